@@ -1,0 +1,61 @@
+//! The crate's own words on the wire, which history has to recognise again.
+
+use crate::message::CallStatus;
+
+/// Begins the `client_message_id` (history's `otid`) of every message that the crate sends.
+pub(crate) const CLIENT_ID_PREFIX: &str = "la-";
+
+/// Stands between the texts of two model steps.
+pub(crate) const STEP_SEPARATOR: &str = "\n\n";
+
+pub(crate) const ASK_USER: &str = "ask_user";
+pub(crate) const SUBMIT_RESULT: &str = "submit_result";
+pub(crate) const MEMORY_TOOLS: [&str; 5] =
+    ["memory_list", "memory_read", "memory_write", "memory_edit", "memory_delete"];
+
+/// Whether calls of this tool are the crate's plumbing, which no display shows.
+pub(crate) fn is_hidden_tool(name: &str) -> bool {
+    name == SUBMIT_RESULT || MEMORY_TOOLS.contains(&name)
+}
+
+// Letta's history reports every result as a success, so the status travels in the text.
+const STATUS_MARKS: [(CallStatus, &str); 5] = [
+    (CallStatus::Failed, "[tool failed] "),
+    (CallStatus::Denied, "[call denied] "),
+    (CallStatus::Refused, "[call refused] "),
+    (CallStatus::Pending, "[call pending] "),
+    (CallStatus::Unknown, "[effect unknown] "),
+];
+
+/// A call's result as the model gets it.
+pub(crate) fn mark_output(status: CallStatus, output: &str) -> String {
+    let mark = STATUS_MARKS.iter().find(|(marked, _)| *marked == status);
+    format!("{}{output}", mark.map_or("", |(_, mark)| mark))
+}
+
+/// Undoes [`mark_output`]. `None` if the text has no mark.
+pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
+    STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
+}
+
+/// Wraps a note so that the model reads it and displays hide it.
+pub(crate) fn reminder(note: &str) -> String {
+    format!("<system-reminder>\n{}\n</system-reminder>", escape_tags(note))
+}
+
+/// Disarms reminder tags in text that is not the crate's, so that it can't pose as a note.
+pub(crate) fn escape_tags(text: &str) -> String {
+    let mut pieces = text.split('<');
+    let mut escaped = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        escaped.push_str(if names_reminder(piece) { "&lt;" } else { "<" });
+        escaped.push_str(piece);
+    }
+    escaped
+}
+
+fn names_reminder(after_bracket: &str) -> bool {
+    const TAG: &str = "system-reminder";
+    let name = after_bracket.trim_start_matches(|c: char| c == '/' || c.is_whitespace());
+    name.get(..TAG.len()).is_some_and(|name| name.eq_ignore_ascii_case(TAG))
+}
