@@ -2,11 +2,14 @@
 
 mod error;
 mod fs;
+pub mod history;
 mod ids;
 mod input;
 mod message;
 mod protocol;
 mod sanitize;
+#[cfg(test)]
+mod seeded;
 mod state;
 mod sync;
 #[cfg(feature = "testing")]

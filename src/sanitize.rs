@@ -52,3 +52,6 @@ fn skip_control_sequence(rest: &mut Peekable<Chars<'_>>) {
 fn skip_control_string(rest: &mut Peekable<Chars<'_>>) {
     while rest.next_if(|&c| !matches!(c, BELL | ESCAPE | STRING_TERMINATOR | '\n')).is_some() {}
 }
+
+#[cfg(test)]
+mod tests;

@@ -56,7 +56,7 @@ impl Image {
     pub async fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         if path.to_string_lossy().contains("://") {
-            refuse_url(&path.to_string_lossy())?;
+            refuse_url(trim(&path.to_string_lossy()))?;
         }
         blocking(move || {
             Self::from_bytes(read_file(&path)?).map_err(|error| in_file(&path, &error))
@@ -256,3 +256,6 @@ fn unsupported(what: &str) -> Error {
     let message = format!("{what} is not PNG, JPEG, GIF or WebP; convert it to one of those");
     Error::new(ErrorKind::ImageUnsupportedType, message)
 }
+
+#[cfg(test)]
+mod tests;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -10,6 +11,8 @@ use crate::{
 };
 
 const VERSION: u64 = 1;
+/// serde_json writes any depth but reads only 128, so deeper arguments are kept as text.
+const MAX_ARGUMENT_DEPTH: usize = 100;
 
 /// The host's complete record of a conversation, which outlives Letta's compaction.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -71,11 +74,24 @@ pub(super) fn encode_header(owner: &str, model: Option<&str>) -> Result<String> 
 
 pub(super) fn encode_turn(mut turn: TranscriptTurn, model: Option<&str>) -> Result<String> {
     for part in turn.messages.iter_mut().flat_map(|message| &mut message.parts) {
-        if let Part::Image { image } = part {
-            image.data = None;
+        match part {
+            Part::Image { image } => image.data = None,
+            Part::ToolCall { call } if nests_beyond(&call.arguments, MAX_ARGUMENT_DEPTH) => {
+                call.arguments = call.arguments.to_string().into();
+            }
+            _ => {}
         }
     }
     encode(&Line { model: model.map(str::to_owned), turn })
+}
+
+fn nests_beyond(value: &Value, depth: usize) -> bool {
+    let beyond = |inner| depth == 0 || nests_beyond(inner, depth - 1);
+    match value {
+        Value::Array(items) => items.iter().any(beyond),
+        Value::Object(fields) => fields.values().any(beyond),
+        _ => false,
+    }
 }
 
 fn encode(value: &impl Serialize) -> Result<String> {

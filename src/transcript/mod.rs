@@ -4,6 +4,8 @@ mod file;
 mod format;
 mod memory;
 mod store;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::SystemTime};
 

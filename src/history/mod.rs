@@ -1,0 +1,160 @@
+//! Letta's own record of a conversation: paging, display and search.
+//!
+//! Compaction removes old records from history for good. A [`Transcript`](crate::Transcript) keeps
+//! every turn, in the same [`Message`] type that [`project`] gives.
+
+mod page;
+mod projection;
+mod reader;
+mod record;
+mod search;
+mod snippet;
+#[cfg(test)]
+mod tests;
+mod user_text;
+
+use std::{fmt, sync::Arc};
+
+use async_trait::async_trait;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+pub use page::{Cursor, Page};
+pub use projection::project;
+use reader::{Growth, Reader};
+pub use record::{Record, RecordKind};
+pub use search::{Match, Search, SearchProgress, SearchResults};
+pub(crate) use search::{Target, search};
+
+use crate::{
+    error::{Error, Result},
+    fs::blocking,
+    message::Message,
+};
+
+const MAX_PAGE: usize = 10_000;
+const DEFAULT_BOUND: usize = 10_000;
+/// Up to here, parsing takes less than a hop to another thread.
+const MAX_INLINE_BYTES: usize = 64 * 1024;
+
+/// Where one conversation's pages come from.
+#[async_trait]
+pub(crate) trait Pager: Send + Sync {
+    fn agent_id(&self) -> &str;
+
+    /// The raw JSON text of the successful `conversation_messages_list_response` frame for
+    /// `order:"desc"`.
+    async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String>;
+}
+
+/// Reads one conversation's history from Letta. Cheap to clone.
+///
+/// A page that makes no sense is an [`ErrorKind::Server`](crate::ErrorKind::Server) error. If a
+/// compaction or a fork takes away the place being read, the error is
+/// [`NotFound`](crate::ErrorKind::NotFound): start again.
+#[derive(Clone)]
+pub struct History {
+    source: Arc<dyn Pager>,
+}
+
+/// What [`History::load`] read.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Loaded {
+    /// The records, oldest first.
+    pub records: Vec<Record>,
+    /// Why they don't reach back to the first turn, if they don't.
+    pub cut: Option<Cut>,
+}
+
+/// Why a load lacks the oldest records.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Cut {
+    /// Letta has more than the bound allowed.
+    Bound,
+    /// This is all that Letta has: compaction replaced the rest by a summary.
+    Compaction,
+}
+
+impl History {
+    pub(crate) fn new(source: Arc<dyn Pager>) -> Self {
+        Self { source }
+    }
+
+    /// Up to `limit` records (1 to 10,000): the newest, or those before a cursor.
+    ///
+    /// Records carry their images, so keep the limit low where there may be many. A page can begin
+    /// in the middle of a turn: project it together with its neighbours.
+    pub async fn page(&self, before: Option<Cursor>, limit: usize) -> Result<Page> {
+        if !(1..=MAX_PAGE).contains(&limit) {
+            let message = format!("a history page can't have {limit} records; use 1 to {MAX_PAGE}");
+            return Err(Error::invalid_input(message));
+        }
+        self.fetch(before, limit).await.map(|(page, _)| page)
+    }
+
+    /// Every record, newest first, fetched as it is needed. An error ends the stream.
+    pub fn stream(&self) -> impl Stream<Item = Result<Record>> + Send + Unpin + 'static + use<> {
+        let reader = Reader::new(self.clone(), Growth::Steady);
+        let pages = stream::try_unfold(reader, |mut reader| async move {
+            if reader.at_start() {
+                return Ok::<_, Error>(None);
+            }
+            let records = reader.next(MAX_PAGE).await?;
+            Ok(Some((stream::iter(records).map(Ok), reader)))
+        });
+        Box::pin(pages.try_flatten())
+    }
+
+    /// The newest records, up to `bound` of them; `None` means 10,000.
+    pub async fn load(&self, bound: impl Into<Option<usize>>) -> Result<Loaded> {
+        let bound = bound.into().unwrap_or(DEFAULT_BOUND);
+        if bound == 0 {
+            return Err(Error::invalid_input("a history load's bound is 0; use 1 or more"));
+        }
+        let mut reader = Reader::new(self.clone(), Growth::Fastest);
+        let mut records = Vec::new();
+        while !reader.at_start() && records.len() < bound {
+            records.extend(reader.next(bound - records.len()).await?);
+        }
+        records.reverse();
+        let compacted = records.iter().any(|record| record.kind() == RecordKind::Summary);
+        let cut =
+            if reader.at_start() { compacted.then_some(Cut::Compaction) } else { Some(Cut::Bound) };
+        Ok(Loaded { records, cut })
+    }
+
+    /// The last `count` messages, oldest first and ready to show. It reads only as far back as they
+    /// need, and never past 10,000 records.
+    pub async fn tail(&self, count: usize) -> Result<Vec<Message>> {
+        let mut reader = Reader::new(self.clone(), Growth::Steady);
+        let mut records = Vec::new();
+        let mut enough = count == 0;
+        while !enough && !reader.at_start() && records.len() < DEFAULT_BOUND {
+            let mut older = reader.next(DEFAULT_BOUND - records.len()).await?;
+            (enough, records) = blocking(move || {
+                older.reverse();
+                older.append(&mut records);
+                Ok((projection::whole_messages(&older) >= count, older))
+            })
+            .await?;
+        }
+        blocking(move || Ok(projection::project_last(&records, count))).await
+    }
+
+    /// A page, and the size of its frame.
+    async fn fetch(&self, cursor: Option<Cursor>, limit: usize) -> Result<(Page, usize)> {
+        let before = cursor.as_ref().map(|cursor| cursor.before.as_str());
+        let frame = self.source.fetch(before, Page::request_size(limit)).await?;
+        let (bytes, agent_id) = (frame.len(), self.source.agent_id().to_owned());
+        let parse = move || Page::parse(&frame, &agent_id, cursor.as_ref(), limit);
+        let page = if bytes <= MAX_INLINE_BYTES { parse() } else { blocking(parse).await };
+        Ok((page?, bytes))
+    }
+}
+
+impl fmt::Debug for History {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("History").field("agent_id", &self.source.agent_id()).finish_non_exhaustive()
+    }
+}

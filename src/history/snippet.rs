@@ -1,0 +1,42 @@
+//! Literal matching that ignores case, and the text around a match.
+//!
+//! Folding changes lengths (`ß` is `ss`), so positions are counted in characters of the original.
+
+const SNIPPET_CHARS: usize = 220;
+const DOT_ABOVE: char = '\u{307}';
+
+pub(super) struct Needle(String);
+
+impl Needle {
+    pub(super) fn new(query: &str) -> Self {
+        Self(fold(query).map(|(_, folded)| folded).collect())
+    }
+
+    /// One line of `text` around its first match.
+    pub(super) fn snippet(&self, text: &str) -> Option<String> {
+        let Self(haystack) = Self::new(text);
+        let skipped = haystack.get(..haystack.find(&self.0)?)?.chars().count();
+        let mut origins = fold(text).skip(skipped).take(self.0.chars().count()).map(|(at, _)| at);
+        let first = origins.next()?;
+        let matched = origins.last().unwrap_or(first) + 1 - first;
+
+        let (total, width) = (text.chars().count(), SNIPPET_CHARS.max(matched));
+        let start = first.saturating_sub((width - matched) / 2).min(total.saturating_sub(width));
+        let shown = text.chars().skip(start).take(width);
+        let shown: String = shown.map(|c| if c.is_whitespace() { ' ' } else { c }).collect();
+        let mark = |cut| if cut { "…" } else { "" };
+        Some(format!("{}{}{}", mark(start > 0), shown.trim(), mark(start + width < total)))
+    }
+}
+
+/// The folded characters, each with the index of the one that it came from.
+fn fold(text: &str) -> impl Iterator<Item = (usize, char)> {
+    let folded = text.chars().enumerate().flat_map(|(at, c)| {
+        // Through upper case and back, so that `ẞ`, `ß` and `ss` meet, as do `ς` and `σ`.
+        let folded = c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+        folded.map(move |folded| (at, folded))
+    });
+    // `İ` lower-cases to `i` and a dot, and should be found by a plain `i`.
+    let mut previous = ' ';
+    folded.filter(move |&(_, c)| (std::mem::replace(&mut previous, c), c) != ('i', DOT_ABOVE))
+}
