@@ -1,30 +1,80 @@
-//! Persistent agents on Letta.
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+#![cfg_attr(
+    not(test),
+    deny(clippy::unwrap_used, clippy::expect_used, clippy::print_stdout, clippy::print_stderr)
+)]
 
+mod agent;
+mod bound;
+mod budget;
+mod conversation;
+mod definition;
 mod error;
+mod event;
 mod fs;
 pub mod history;
 mod ids;
 mod input;
+mod interactions;
+mod limits;
+mod link;
+mod memory;
 mod message;
+mod outcome;
 mod protocol;
+mod provider;
+mod request;
+mod runtime;
 mod sanitize;
+mod secret;
 #[cfg(test)]
 mod seeded;
+mod server;
 mod state;
 mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
 mod time;
+mod tool;
 mod transcript;
+mod turn;
 
+pub use agent::Agent;
 /// The attribute that an implementation of a store trait needs.
+#[doc(no_inline)]
 pub use async_trait::async_trait;
+pub use budget::Budget;
+pub use conversation::{
+    Conversation,
+    approvals::{Decision, PendingApproval},
+    manage::ConversationInfo,
+};
+pub use definition::{
+    AgentDefinition, AgentDefinitionBuilder, Dreaming, MemoryAccess, ModelSettings, ReasoningEffort,
+};
 pub use error::{Error, ErrorKind, Result};
-pub use input::image::Image;
+pub use event::{Event, Usage};
+pub use input::{Input, image::Image};
+pub use interactions::{Prompt, Prompts, ToolInteractions};
+pub use limits::Limits;
+pub use memory::{Memory, MemoryChange, MemoryFile};
 pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
+pub use outcome::Outcome;
+pub use provider::Provider;
+pub use request::{
+    Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
+};
+pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
-pub use state::{Acquired, Lease, StateStore};
+pub use server::{Server, install::LETTA_VERSION};
+pub use state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore};
+pub use tool::{
+    Permission, Tool, ToolContext, ToolError,
+    audit::{Audit, AuditRecord},
+};
 pub use transcript::{
     FileTranscriptStore, MemoryTranscriptStore, Retention, Transcript, TranscriptStore,
     TranscriptTurn, Transcripts,
 };
+pub use turn::Turn;

@@ -146,6 +146,21 @@ impl ToolCall {
         crate::ids::json_hash(serde_json::json!([self.name, self.arguments]))
     }
 
+    /// Keeps a list of the fingerprints of calls whose effect is unknown up to date.
+    pub(crate) fn track_unknown(&self, unknown: &mut Vec<String>) {
+        match self.status {
+            CallStatus::Unknown if !unknown.contains(&self.fingerprint()) => {
+                unknown.push(self.fingerprint())
+            }
+            // A repeat that failed says nothing about the first call, so only a success clears it.
+            CallStatus::Succeeded if !unknown.is_empty() => {
+                let fingerprint = self.fingerprint();
+                unknown.retain(|known| *known != fingerprint);
+            }
+            _ => {}
+        }
+    }
+
     pub(crate) fn key(&self) -> &str {
         self.idempotency_key.as_deref().unwrap_or(&self.id)
     }

@@ -49,7 +49,7 @@ impl Page {
         limit: usize,
     ) -> Result<Self> {
         let frame = serde_json::from_str::<Frame>(frame)
-            .or_else(|_| serde_json::from_str(&mend_surrogates(frame)))
+            .or_else(|_| serde_json::from_str(&crate::protocol::mend_surrogates(frame)))
             .map_err(|error| fault("can't be read").with_source(error))?;
         if frame.messages.len() > Self::request_size(limit) {
             return Err(fault("has more records than were asked for"));
@@ -106,24 +106,4 @@ fn fault(what: impl Display) -> Error {
     let message =
         format!("a page of Letta's history {what}; try again, and check the server's version");
     Error::new(ErrorKind::Server, message)
-}
-
-/// Replaces escapes of half a surrogate pair, which JavaScript writes and serde_json refuses.
-/// Letta cuts long text by UTF-16 unit, and one such record must not block all older ones.
-fn mend_surrogates(json: &str) -> String {
-    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
-    let mut mended = String::with_capacity(json.len());
-    let mut rest = json;
-    while let Some((plain, escape)) = rest.find('\\').and_then(|at| rest.split_at_checked(at)) {
-        mended.push_str(plain);
-        let (length, lone) = match (unit(escape), escape.get(6..).and_then(unit)) {
-            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => (12, false),
-            (Some(0xd800..=0xdfff), _) => (6, true),
-            _ => (2, false),
-        };
-        let (escape, after) = escape.split_at_checked(length).unwrap_or((escape, ""));
-        mended.push_str(if lone { "\u{fffd}" } else { escape });
-        rest = after;
-    }
-    mended + rest
 }

@@ -13,6 +13,49 @@ pub(crate) const SUBMIT_RESULT: &str = "submit_result";
 pub(crate) const MEMORY_TOOLS: [&str; 5] =
     ["memory_list", "memory_read", "memory_write", "memory_edit", "memory_delete"];
 
+/// Letta's tools that a definition can opt in to: those that do their work within one call.
+pub(crate) const BUILTIN_TOOLS: [&str; 9] =
+    ["ApplyPatch", "Bash", "Edit", "Glob", "Grep", "LS", "Read", "ViewImage", "Write"];
+
+/// The rest start agents, turns or sessions, or change directory, beyond the journal's reach.
+const OTHER_LETTA_TOOLS: [&str; 25] = [
+    "Agent",
+    "AskUserQuestion",
+    "AskUserQuestionAsync",
+    "EnterWorktree",
+    "ExitWorktree",
+    "Memory",
+    "Monitor",
+    "ReadLSP",
+    "SendAgentMessage",
+    "SetWorkingDirectory",
+    "Skill",
+    "Task",
+    "TaskCreate",
+    "TaskGet",
+    "TaskList",
+    "TaskStop",
+    "TaskUpdate",
+    "UpdatePlan",
+    "Wake",
+    "WatchPR",
+    "Workflow",
+    "exec_command",
+    "read_artifact_file",
+    "write_artifact_file",
+    "write_stdin",
+];
+
+pub(crate) const NO_TURN: &str = "No turn is running, so the call was not started.";
+
+/// Whether the name belongs to the crate or to Letta.
+pub(crate) fn is_reserved_tool(name: &str) -> bool {
+    name == ASK_USER
+        || is_hidden_tool(name)
+        || BUILTIN_TOOLS.contains(&name)
+        || OTHER_LETTA_TOOLS.contains(&name)
+}
+
 /// Whether calls of this tool are the crate's plumbing, which no display shows.
 pub(crate) fn is_hidden_tool(name: &str) -> bool {
     name == SUBMIT_RESULT || MEMORY_TOOLS.contains(&name)

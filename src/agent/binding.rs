@@ -1,0 +1,305 @@
+//! Binds a definition to its Letta agent: created once, and found again ever after.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::{Map, Value, json};
+
+use super::deletion;
+use crate::{
+    bound::{Bound, Core, id_of, oldest_tagged},
+    conversation::approvals,
+    definition::{AgentDefinition, Definition, MemoryAccess},
+    error::{Error, ErrorKind, Result},
+    ids::{AgentAddress, LettaAgentId, json_hash, random_id},
+    link::http_client,
+    memory,
+    provider::Provider,
+    state::{
+        IdentityLease, keys,
+        records::{AgentRecord, Intent},
+    },
+};
+
+const MEMFS_TAG: &str = "git-memory-enabled";
+
+struct Binding<'a> {
+    core: &'a Arc<Core>,
+    definition: &'a Definition,
+    address: &'a AgentAddress,
+    /// The fields of the Letta agent that the definition decides.
+    body: Value,
+    settings: Map<String, Value>,
+}
+
+/// Opens the agent at `address`. If there is none, it is `adopted`, or else created.
+pub(crate) async fn open(
+    core: Arc<Core>,
+    definition: AgentDefinition,
+    address: AgentAddress,
+    adopted: Option<LettaAgentId>,
+) -> Result<Arc<Bound>> {
+    if definition.0.tools.iter().any(|tool| tool.is_builtin()) {
+        core.require_trusted_settings("built-in tools")?;
+    }
+    check_model(&core, &definition.0.model).await?;
+    let binding = Binding::new(&core, &definition.0, &address);
+    let record = match binding.stored().await? {
+        Some(record) if binding.is_current(&record).await? => {
+            binding.verify(record, adopted.as_ref()).await?
+        }
+        _ => {
+            let lease = core.state().identity_lease(&address).await?;
+            let record = binding.reconcile(&lease, adopted.as_ref()).await;
+            lease.release().await;
+            record?
+        }
+    };
+    let bound = Bound::new(core, definition, &record)?;
+    bound.enforce_dreaming(&"default".into()).await?;
+    approvals::resume(&bound).await?;
+    Ok(bound)
+}
+
+impl<'a> Binding<'a> {
+    fn new(core: &'a Arc<Core>, definition: &'a Definition, address: &'a AgentAddress) -> Self {
+        let settings = definition.settings.to_json(&definition.model);
+        let body = json!({
+            "name": definition.name,
+            "model": definition.model,
+            "system": format!("{}{}", definition.instructions, memory::tools::note(definition.memory)),
+            "model_settings": settings,
+        });
+        Self { core, definition, address, body, settings }
+    }
+
+    fn digest(&self) -> String {
+        json_hash(self.body.clone())
+    }
+
+    async fn stored(&self) -> Result<Option<AgentRecord>> {
+        self.core.state().get(&keys::agent(self.address)).await
+    }
+
+    fn needs_update(&self, record: &AgentRecord) -> bool {
+        let revision = self.definition.revision;
+        revision > record.revision || revision == record.revision && record.applied != self.digest()
+    }
+
+    /// Whether there is nothing to change, and so no need for the lease.
+    async fn is_current(&self, record: &AgentRecord) -> Result<bool> {
+        Ok(!record.deleting
+            && !record.prompt_is_changing()
+            && !self.needs_update(record)
+            && self.core.state().get(&keys::agent_intent(self.address)).await?.is_none())
+    }
+
+    async fn reconcile(
+        &self,
+        lease: &IdentityLease,
+        adopted: Option<&LettaAgentId>,
+    ) -> Result<AgentRecord> {
+        let mut stored = self.stored().await?;
+        if let Some(half_deleted) = stored.take_if(|record| record.deleting) {
+            deletion::finish(self.core, lease, &half_deleted).await?;
+        }
+        let mut record = match (stored, adopted) {
+            (Some(record), _) => self.verify(record, adopted).await?,
+            (None, Some(id)) => self.adopt(lease, id).await?,
+            (None, None) => self.create(lease).await?,
+        };
+        lease.0.delete(&keys::agent_intent(self.address)).await?;
+        if self.needs_update(&record) {
+            self.update(lease, &mut record).await?;
+        }
+        if record.prompt_is_changing() {
+            record.end_prompt_change();
+            lease.0.put(&keys::agent(self.address), &record).await?;
+        }
+        Ok(record)
+    }
+
+    /// Checks that this server has the stored agent. It is never made again, nor found by name.
+    async fn verify(
+        &self,
+        record: AgentRecord,
+        adopted: Option<&LettaAgentId>,
+    ) -> Result<AgentRecord> {
+        let (name, id) = (&self.address.id, &record.letta_id);
+        if adopted.is_some_and(|adopted| adopted != id) {
+            let message = format!(
+                "{name:?} is already bound to the agent {id}; delete that, or use another id"
+            );
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        let missing = || {
+            let message = format!(
+                "this server doesn't have the agent {id} of {name:?}: it was deleted, or belongs to \
+                 another backend; connect to that one, or call `Runtime::delete_agent` to start afresh"
+            );
+            Error::new(ErrorKind::AgentMissing, message)
+        };
+        if self.core.link.connection().await?.backend != record.backend {
+            return Err(missing());
+        }
+        self.retrieve(id)
+            .await
+            .map_err(|error| if error.kind() == ErrorKind::NotFound { missing() } else { error })?;
+        Ok(record)
+    }
+
+    async fn retrieve(&self, id: &LettaAgentId) -> Result<()> {
+        let response =
+            self.core.link.request(json!({"type": "agent_retrieve", "agent_id": id})).await?;
+        self.check_memfs(&response["agent"])
+    }
+
+    fn check_memfs(&self, agent: &Value) -> Result<()> {
+        let has_memfs =
+            agent["tags"].as_array().is_some_and(|tags| tags.iter().any(|tag| tag == MEMFS_TAG));
+        if has_memfs || self.definition.memory == MemoryAccess::Off {
+            return Ok(());
+        }
+        let message = "the agent's MemFS is off; send `enable_memfs` for it, or define it with `MemoryAccess::Off`";
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
+    async fn adopt(&self, lease: &IdentityLease, id: &LettaAgentId) -> Result<AgentRecord> {
+        self.retrieve(id).await?;
+        let records = self.core.state().get_all(&keys::AGENTS.all()).await?;
+        if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
+            let message =
+                format!("the agent {id} is already bound to {:?}; open that", other.address.id);
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        // Recorded as applied, so that the agent stays as it is until the definition changes.
+        self.record(lease, id.clone(), self.digest(), Vec::new()).await
+    }
+
+    async fn create(&self, lease: &IdentityLease) -> Result<AgentRecord> {
+        let (link, key) = (&self.core.link, keys::agent_intent(self.address));
+        let tag = match self.core.state().get(&key).await? {
+            Some(Intent::Create { tag }) => {
+                let listed = link
+                    .request(json!({"type": "agent_list", "query": {"tags": [tag], "limit": 1000}}))
+                    .await?;
+                if let Some((oldest, duplicates)) = oldest_tagged(&listed["agents"], &tag) {
+                    // Its creation may have been cut short, and for an earlier definition.
+                    let id: LettaAgentId = id_of(oldest)?;
+                    link.request(json!({"type": "enable_memfs", "agent_id": id})).await?;
+                    return self.record(lease, id, String::new(), duplicates).await;
+                }
+                tag
+            }
+            _ => {
+                let tag = format!("letta-agent:{}", random_id());
+                lease.0.put(&key, &Intent::Create { tag: tag.clone() }).await?;
+                tag
+            }
+        };
+        let mut body = self.body.clone();
+        (body["tags"], body["tools"], body["include_base_tools"]) =
+            (json!([tag]), json!([]), json!(false));
+        let created = link.request(json!({"type": "agent_create", "body": body})).await?;
+        let record =
+            self.record(lease, id_of(&created["agent"])?, self.digest(), Vec::new()).await?;
+        self.check_memfs(&created["agent"]).map(|()| record)
+    }
+
+    async fn record(
+        &self,
+        lease: &IdentityLease,
+        letta_id: LettaAgentId,
+        applied: String,
+        duplicates: Vec<String>,
+    ) -> Result<AgentRecord> {
+        let record = AgentRecord {
+            address: self.address.clone(),
+            letta_id,
+            backend: self.core.link.connection().await?.backend.clone(),
+            applied,
+            settings: self.settings.clone(),
+            revision: self.definition.revision,
+            prompt_version: 0,
+            duplicates,
+            deleting: false,
+        };
+        lease.0.put(&keys::agent(self.address), &record).await.map(|()| record)
+    }
+
+    async fn update(&self, lease: &IdentityLease, record: &mut AgentRecord) -> Result<()> {
+        let key = keys::agent(self.address);
+        record.revision = self.definition.revision;
+        if record.applied != self.digest() {
+            // Letta merges settings, so one that is no longer defined has to be reset.
+            let mut body = self.body.clone();
+            for dropped in record.settings.keys().filter(|name| !self.settings.contains_key(*name))
+            {
+                body["model_settings"][dropped] = Value::Null;
+            }
+            // If this is cut short, whichever definition comes next is applied in full.
+            record.applied.clear();
+            record.settings.extend(self.settings.clone());
+            record.begin_prompt_change();
+            lease.0.put(&key, record).await?;
+            self.core
+                .link
+                .request(json!({"type": "agent_update", "agent_id": record.letta_id, "body": body}))
+                .await?;
+            (record.applied, record.settings) = (self.digest(), self.settings.clone());
+            record.end_prompt_change();
+        }
+        lease.0.put(&key, record).await
+    }
+}
+
+/// Letta accepts an unknown model, and only fails its first turn.
+async fn check_model(core: &Core, model: &str) -> Result<()> {
+    const SHOWN: usize = 40;
+    let connection = core.link.connection().await?;
+    if connection.has_listed(model) {
+        return Ok(());
+    }
+    let mut available = connection.list_models(true).await?;
+    if available.iter().any(|listed| listed == model) {
+        return Ok(());
+    }
+    // Only a started server shares this machine's view of the network.
+    let provider = core.link.providers().iter().find(|provider| provider.serves(model));
+    if let Some(provider) = provider.filter(|_| core.link.home().is_some()) {
+        probe(provider).await?;
+    }
+    let prefix = model.split('/').next().unwrap_or_default();
+    available.sort_by_key(|listed| !listed.starts_with(prefix));
+    let more = available.len().saturating_sub(SHOWN);
+    available.truncate(SHOWN);
+    let offer = match (available.join(", "), more) {
+        (none, _) if none.is_empty() => {
+            "it offers none; add a `Provider` whose server is reachable and takes its key, or set an API key".to_owned()
+        }
+        (all, 0) => format!("use one of {all}"),
+        (some, more) => format!("use one of {some}, or of the {more} more in `Runtime::models`"),
+    };
+    Err(Error::new(
+        ErrorKind::UnknownModel,
+        format!("Letta doesn't offer the model {model:?}: {offer}"),
+    ))
+}
+
+/// Letta says nothing of a model server that is down, so this asks it directly.
+async fn probe(provider: &Provider) -> Result<()> {
+    const LIMIT: Duration = Duration::from_secs(5);
+    let Some(address) = &provider.base_url else { return Ok(()) };
+    let Ok(url) = reqwest::Url::parse(&address.0) else { return Ok(()) };
+    if url.scheme() == "https" && !cfg!(feature = "tls") {
+        return Ok(());
+    }
+    match http_client(&url, LIMIT).await?.head(url).timeout(LIMIT).send().await {
+        Ok(_) => Ok(()),
+        Err(error) => {
+            let message = format!(
+                "the model server at {address} is unreachable; start it, or correct the provider's URL"
+            );
+            Err(Error::new(ErrorKind::ModelUnreachable, message).with_source(error.without_url()))
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! The handle of one agent.
+
+pub(crate) mod binding;
+pub(crate) mod deletion;
+
+use std::{collections::HashMap, fmt, sync::Arc};
+
+use serde_json::Value;
+
+use crate::{
+    bound::Bound,
+    conversation::{
+        Conversation, Source,
+        approvals::{self, Decision, PendingApproval},
+        creation,
+        manage::ConversationInfo,
+    },
+    definition::AgentDefinition,
+    error::Result,
+    history::{self, Search, SearchResults, Target},
+    ids::{ConversationAddress, ConversationKey, TenantKey},
+    memory::Memory,
+    state::{
+        IdentityLease,
+        keys::{HEADS, PARKED},
+    },
+    turn::Turn,
+};
+
+/// A definition bound to its Letta agent. It is cheap to clone.
+///
+/// Its memory is shared by all its conversations. Where users must not see each other's, give each
+/// an agent of their own with [`Runtime::open_for`](crate::Runtime::open_for).
+#[derive(Clone)]
+pub struct Agent {
+    pub(crate) bound: Arc<Bound>,
+}
+
+impl Agent {
+    /// The conversation with this key, which is any text of 1 to 256 bytes. It is created on first
+    /// use, and opening it settles a turn that a crash left unfinished.
+    pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
+        Conversation::open(&self.bound, key.as_ref(), Source::New).await
+    }
+
+    /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is
+    /// left as it is, but `default` is forked. Adopting it again just opens it.
+    pub async fn adopt_conversation(&self, key: &str, letta_id: &str) -> Result<Conversation> {
+        Conversation::open(&self.bound, key, Source::Adopted(letta_id.into())).await
+    }
+
+    /// All its conversations, archived ones too, the most recently active first.
+    pub async fn conversations(&self) -> Result<Vec<ConversationInfo>> {
+        let heads = self.bound.state().get_all(&HEADS.of_agent(&self.bound.address)).await?;
+        let listed = creation::list(&self.bound).await?;
+        let listed = listed.as_array().into_iter().flatten();
+        let in_letta: HashMap<_, _> =
+            listed.filter_map(|found| Some((found["id"].as_str()?, found))).collect();
+        let mut all: Vec<_> = (heads.into_iter())
+            .map(|head| {
+                let found = in_letta.get(head.letta_id.as_str()).copied();
+                ConversationInfo::new(head, found.unwrap_or(&Value::Null))
+            })
+            .collect();
+        all.sort_by_key(|info| std::cmp::Reverse(info.active));
+        Ok(all)
+    }
+
+    /// Finds literal text, in any case, in what users and the agent said. A plain string is a query.
+    pub async fn search(&self, search: impl Into<Search>) -> Result<SearchResults> {
+        let search = search.into();
+        search.validate()?;
+        let mut targets = Vec::new();
+        for ConversationInfo { key, title, .. } in self.conversations().await? {
+            let address = ConversationAddress {
+                agent: self.bound.address.clone(),
+                key: ConversationKey::new(&key)?,
+            };
+            targets.push(Target {
+                key,
+                title,
+                history: Conversation::new(&self.bound, &address).history(),
+            });
+        }
+        history::search(search, targets).await
+    }
+
+    /// Its memory, for the host to read and change.
+    pub fn memory(&self) -> &Memory {
+        &self.bound.memory
+    }
+
+    /// Its parked calls that await a decision, oldest first.
+    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+        approvals::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
+    }
+
+    /// Decides a parked call, and returns the follow-up turn that tells the model.
+    ///
+    /// An approved call runs first, at most once and with exactly the parked arguments, unless its
+    /// tool has since been removed or denied or its schema no longer fits. The first decision wins:
+    /// a repeat, even one that disagrees, returns the same turn, so read in its outcome whether the
+    /// call ran. A follow-up that a crash kept from starting begins when the agent is next opened.
+    pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
+        approvals::resolve(&self.bound, approval_id, Some(decision)).await
+    }
+
+    /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held.
+    pub async fn identity_lease(&self) -> Result<IdentityLease> {
+        self.bound.state().identity_lease(&self.bound.address).await
+    }
+
+    /// The definition that it was opened with.
+    pub fn definition(&self) -> &AgentDefinition {
+        &self.bound.definition
+    }
+
+    /// The tenant that it was opened for.
+    pub fn tenant_key(&self) -> Option<&str> {
+        self.bound.address.tenant.as_ref().map(TenantKey::as_str)
+    }
+
+    /// Letta's id for it.
+    pub fn letta_id(&self) -> &str {
+        self.bound.letta_id.as_str()
+    }
+
+    /// Letta's ids of unused copies, if a crash made its creation happen more than once.
+    pub fn duplicates(&self) -> &[String] {
+        &self.bound.duplicates
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Agent")
+            .field("id", &self.bound.address.id)
+            .field("tenant", &self.tenant_key())
+            .field("letta_id", &self.letta_id())
+            .finish()
+    }
+}

@@ -1,0 +1,173 @@
+//! What the handles share: a runtime's parts, and an agent bound to them.
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    definition::AgentDefinition,
+    error::{Error, ErrorKind, Result},
+    ids::{AgentAddress, LettaAgentId, LettaConversationId},
+    memory::{self, Memory},
+    protocol::command::Scope,
+    server::{Link, home::Home},
+    state::{State, keys, records::AgentRecord},
+    tool::set::Toolset,
+    turn::Services,
+};
+
+#[derive(Debug)]
+pub(crate) struct Core {
+    pub services: Arc<Services>,
+    pub link: Arc<Link>,
+    /// The host's word that it trusts the settings of a server that isn't private.
+    pub accepts_server_settings: bool,
+    /// The parked calls that have a timer in this runtime.
+    pub watched: Mutex<HashSet<String>>,
+}
+
+impl Core {
+    pub(crate) fn state(&self) -> &State {
+        &self.services.state
+    }
+
+    pub(crate) fn has_private_server(&self) -> bool {
+        self.link.home().is_some_and(Home::is_private)
+    }
+
+    /// Built-in tools and working directories are only as safe as the server's settings.
+    pub(crate) fn require_trusted_settings(&self, feature: &str) -> Result<()> {
+        if self.has_private_server() || self.accepts_server_settings {
+            return Ok(());
+        }
+        let message = format!(
+            "{feature} depend on the server's own allow rules and hooks; use a private server, or \
+             call `Server::accept_server_settings`"
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.services.tasks.closing.cancel();
+        self.services.broker.close();
+    }
+}
+
+/// A definition together with its Letta agent.
+#[derive(Debug)]
+pub(crate) struct Bound {
+    pub core: Arc<Core>,
+    pub definition: AgentDefinition,
+    pub address: AgentAddress,
+    pub letta_id: LettaAgentId,
+    pub duplicates: Vec<String>,
+    /// Whether a later revision of the definition has been applied to the agent.
+    pub is_outdated: bool,
+    pub memory: Memory,
+    /// The definition's tools and the memory tools.
+    pub tools: Toolset,
+}
+
+impl Bound {
+    pub(crate) fn new(
+        core: Arc<Core>,
+        definition: AgentDefinition,
+        record: &AgentRecord,
+    ) -> Result<Arc<Self>> {
+        let services = &core.services;
+        let memory = Memory::new(
+            Arc::clone(&core.link),
+            services.state.clone(),
+            services.tasks.clone(),
+            record,
+        );
+        Ok(Arc::new(Self {
+            tools: definition.0.tools.with(memory::tools::tools(&memory, definition.0.memory)?),
+            is_outdated: definition.0.revision < record.revision,
+            address: record.address.clone(),
+            letta_id: record.letta_id.clone(),
+            duplicates: record.duplicates.clone(),
+            core,
+            definition,
+            memory,
+        }))
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        self.core.state()
+    }
+
+    pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {
+        Scope { agent_id: self.letta_id.clone(), conversation_id: conversation.clone() }
+    }
+
+    /// The agent's record as it is now.
+    pub(crate) async fn record(&self) -> Result<AgentRecord> {
+        let record = self.state().get(&keys::agent(&self.address)).await?;
+        record.filter(|record| record.letta_id == self.letta_id && !record.deleting).ok_or_else(
+            || {
+                let message = format!(
+                    "the agent {:?} was deleted; open it again for a new one",
+                    self.address.id
+                );
+                Error::new(ErrorKind::AgentMissing, message)
+            },
+        )
+    }
+
+    /// Makes Letta dream as the definition says in this conversation, and checks that it will.
+    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+        let (wanted, runtime) = (self.definition.0.dreaming, self.scope(conversation));
+        let read = || {
+            self.core.link.request(json!({"type": "get_reflection_settings", "runtime": runtime}))
+        };
+        let agrees = |response: &Value| wanted.matches(&response["reflection_settings"]);
+        if self.is_outdated || agrees(&read().await?) {
+            return Ok(());
+        }
+        // On a home that isn't the crate's, the global settings are somebody's own defaults.
+        let scope = if self.core.has_private_server() { "global" } else { "local_project" };
+        let settings = wanted.to_json();
+        let set = json!({"type": "set_reflection_settings", "runtime": runtime, "scope": scope, "settings": settings});
+        self.core.link.request(set).await?;
+        let reported = read().await?;
+        if agrees(&reported) {
+            return Ok(());
+        }
+        let message = format!(
+            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
+             .letta/settings.local.json in the working directory",
+            reported["reflection_settings"]["trigger"], settings["trigger"]
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+}
+
+/// The `id` of something in a response.
+pub(crate) fn id_of<T: for<'a> From<&'a str>>(object: &Value) -> Result<T> {
+    let id = object["id"].as_str().filter(|id| !id.is_empty()).map(T::from);
+    id.ok_or_else(|| {
+        Error::new(ErrorKind::Server, "Letta's answer has no id; check the server's version")
+    })
+}
+
+/// Of the agents or conversations that carry a creation tag: the oldest, and the ids of the rest.
+pub(crate) fn oldest_tagged<'a>(listed: &'a Value, tag: &str) -> Option<(&'a Value, Vec<String>)> {
+    let has_tag = |item: &&Value| {
+        item["tags"].as_array().is_some_and(|tags| tags.iter().any(|known| known == tag))
+    };
+    let mut tagged: Vec<_> = listed.as_array()?.iter().filter(has_tag).collect();
+    // An agent has no creation time, but until it has run, this field holds it.
+    tagged.sort_by_key(|item| item["created_at"].as_str().or(item["last_run_completion"].as_str()));
+    let (oldest, rest) = tagged.split_first()?;
+    let duplicates: Vec<String> = rest.iter().filter_map(|item| id_of(item).ok()).collect();
+    if !duplicates.is_empty() {
+        tracing::warn!(?duplicates, "a creation happened more than once; using the oldest");
+    }
+    Some((oldest, duplicates))
+}

@@ -1,0 +1,219 @@
+//! The handle of one conversation.
+
+pub(crate) mod approvals;
+pub(crate) mod creation;
+pub(crate) mod manage;
+mod replay;
+mod transport;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use serde_json::json;
+
+use self::transport::AppServer;
+use crate::{
+    bound::Bound,
+    error::{ErrorKind, Result},
+    history::{History, Pager},
+    ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
+    input::Input,
+    interactions::not_open,
+    request::InteractionResponse,
+    state::{
+        keys,
+        records::{Decided, Head, Health},
+    },
+    transcript::Transcript,
+    turn::{Job, Lane, Turn, forgotten},
+};
+
+/// A thread of turns with one agent, named by the host. It is cheap to clone.
+///
+/// Its turns run one at a time, in the order that they were sent. Many conversations run at once.
+#[derive(Clone)]
+pub struct Conversation {
+    pub(crate) bound: Arc<Bound>,
+    pub(crate) lane: Arc<Lane>,
+}
+
+/// Where a conversation comes from if its key is new.
+pub(crate) enum Source {
+    New,
+    Adopted(LettaConversationId),
+}
+
+impl Conversation {
+    pub(crate) fn new(bound: &Arc<Bound>, address: &ConversationAddress) -> Self {
+        Self { bound: Arc::clone(bound), lane: bound.core.services.lane(address) }
+    }
+
+    /// Creates the conversation if need be, and settles a turn that a crash left unfinished.
+    pub(crate) async fn open(bound: &Arc<Bound>, key: &str, source: Source) -> Result<Self> {
+        let address =
+            ConversationAddress { agent: bound.address.clone(), key: ConversationKey::new(key)? };
+        Self::new(bound, &address)
+            .detached(|this| async move {
+                let give_up = crate::time::after(this.bound.state().patience());
+                loop {
+                    match this.try_open(&source).await {
+                        // Another replica is at work in it, or is creating it just now.
+                        Err(busy) if busy.kind() == ErrorKind::Busy => {
+                            match (this.stored_head().await, &source) {
+                                (Ok(_), Source::New) => return Ok(this),
+                                _ if tokio::time::Instant::now() >= give_up => return Err(busy),
+                                _ => tokio::time::sleep(Duration::from_millis(50)).await,
+                            }
+                        }
+                        opened => return opened.map(|()| this),
+                    }
+                }
+            })
+            .await
+    }
+
+    async fn try_open(&self, source: &Source) -> Result<()> {
+        let (bound, lane) = (&self.bound, &self.lane);
+        let mut desk = lane.desk().await;
+        let owner = lane.claim_within(&mut desk, Duration::ZERO).await?;
+        match (owner.find_head().await, source) {
+            (None, Source::New) => creation::create(bound, &owner, &lane.address).await?,
+            (None, Source::Adopted(id)) => {
+                creation::adopt(bound, &owner, &lane.address, id).await?
+            }
+            (Some(head), Source::Adopted(id))
+                if head.adopted_from.as_ref() != Some(id) && head.letta_id != *id =>
+            {
+                return Err(self.already_exists());
+            }
+            // With Letta away, the next turn does this once it is back.
+            (Some(head), _)
+                if head.health == Health::Unconfirmed
+                    && desk.is_idle()
+                    && bound.core.link.is_up() =>
+            {
+                self.settle_in_letta(&owner).await?;
+            }
+            (Some(_), _) => {}
+        }
+        lane.open_transcript(&owner).await?;
+        owner.release().await;
+        Ok(())
+    }
+
+    /// The host's key for it.
+    pub fn key(&self) -> &str {
+        self.lane.address.key.as_str()
+    }
+
+    /// Sends a turn, and returns once it is recorded and queued.
+    ///
+    /// An error means that nothing was sent. After that, every end is an
+    /// [`Outcome`](crate::Outcome). If this future is dropped, the turn may be sent all the same;
+    /// with a [key](Input::key), sending it again is safe.
+    pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
+        let input = input.into();
+        input.validate(&self.bound.definition.0.limits)?;
+        self.lane.submit(self.job(input, None)).await
+    }
+
+    /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
+    ///
+    /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
+    pub async fn turn(&self, key: &str) -> Result<Option<Turn>> {
+        let key = TurnKey::new(key)?;
+        self.detached(|this| async move { this.lane.find(&key).await }).await
+    }
+
+    /// The turns that are running or queued, oldest first, each with its events from the start.
+    ///
+    /// If another replica has them, the error is [`ErrorKind::Busy`] and names that replica.
+    pub async fn active_turns(&self) -> Result<Vec<Turn>> {
+        self.detached(|this| async move {
+            let mut desk = this.lane.desk().await;
+            if this.lane.live_turns().is_empty() {
+                this.lane.claim(&mut desk).await?.release().await;
+            }
+            Ok(this.lane.live_turns())
+        })
+        .await
+    }
+
+    /// Responds to this conversation's open prompt, and to no other conversation's.
+    ///
+    /// If another replica has the prompt, the error is [`ErrorKind::Busy`] and names that replica.
+    pub async fn respond(&self, response: InteractionResponse) -> Result<()> {
+        let broker = &self.bound.core.services.broker;
+        if broker.is_open_in(&response.id, &self.lane.address) {
+            return broker.respond(response);
+        }
+        self.active_turns().await?;
+        Err(not_open())
+    }
+
+    /// Letta's own record of it, which compaction shortens.
+    pub fn history(&self) -> History {
+        History::new(Arc::new(self.clone()))
+    }
+
+    /// The host's complete record of it, which outlives compaction. `None` before the first turn.
+    pub async fn transcript(&self) -> Result<Option<Transcript>> {
+        let transcripts = &self.bound.core.services.transcripts;
+        transcripts.read_own(&self.lane.address.path(), self.bound.letta_id.as_str()).await
+    }
+
+    fn job(&self, input: Input, decided: Option<Decided>) -> Job {
+        let definition = &self.bound.definition.0;
+        Job {
+            input,
+            tools: self.bound.tools.clone(),
+            limits: definition.limits.clone(),
+            model: definition.model.clone(),
+            transport: Arc::new(AppServer(Arc::clone(&self.bound))),
+            decided,
+        }
+    }
+
+    /// The head as it is stored, read without the lease.
+    async fn stored_head(&self) -> Result<Head> {
+        let head = self.bound.state().get(&keys::head(&self.lane.address)).await?;
+        head.filter(|head| head.letta_agent == self.bound.letta_id)
+            .ok_or_else(|| forgotten(&self.lane.address))
+    }
+
+    /// Runs `work` to its end even if the caller stops waiting.
+    pub(crate) async fn detached<T, Fut>(&self, work: impl FnOnce(Self) -> Fut) -> Result<T>
+    where
+        T: Send + 'static,
+        Fut: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.bound.core.services.tasks.finish(work(self.clone())).await
+    }
+}
+
+#[async_trait]
+impl Pager for Conversation {
+    fn agent_id(&self) -> &str {
+        self.bound.letta_id.as_str()
+    }
+
+    async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
+        let mut query = json!({"order": "desc", "limit": limit});
+        if let Some(before) = before {
+            query["before"] = before.into();
+        }
+        let id = self.stored_head().await?.letta_id;
+        let list =
+            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
+        self.bound.core.link.connection().await?.request_text(list).await
+    }
+}
+
+impl fmt::Debug for Conversation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Conversation")
+            .field("agent", &self.bound.address.id)
+            .field("key", &self.key())
+            .finish()
+    }
+}

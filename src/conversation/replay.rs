@@ -1,0 +1,125 @@
+//! Clears away what an unfinished turn left in Letta.
+//!
+//! After a restart, Letta queues each unfinished input again and runs it as soon as the
+//! conversation is started. After a disconnect, the old turn may still be running.
+
+use std::time::Duration;
+
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    bound::Bound,
+    error::{Error, ErrorKind, Result},
+    limits::Limits,
+    link::{Attachment, Connection, DIAL_LEASE, Route},
+    protocol::{
+        command::{Outbound, Scope},
+        frame::Frame,
+        note::CLIENT_ID_PREFIX,
+    },
+    state::records::Health,
+    turn::Ownership,
+};
+
+/// Leaves nothing of the crate's queued or running, and returns the conversation's health: `Stuck`
+/// if only a fork will do.
+pub(super) async fn suppress(
+    bound: &Bound,
+    owner: &Ownership,
+    connection: &Connection,
+    route: &mut Route,
+    limits: &Limits,
+) -> Result<Health> {
+    let head = owner.head().await?;
+    let scope = bound.scope(&head.letta_id);
+    if head.health == Health::Ready && connection.attachment(&scope).is_some() {
+        return Ok(Health::Ready);
+    }
+    let dial = match head.health {
+        Health::Ready => None,
+        _ => Some(bound.state().lease(DIAL_LEASE, "the server").await?),
+    };
+    let found = clear_queue(connection, &scope, route).await;
+    if let Some(dial) = dial {
+        dial.release().await;
+    }
+    let health = match (head.health, found?) {
+        (Health::Stuck, _) => Health::Stuck,
+        // What runs in a conversation whose last turn ended is another client's.
+        (_, Found::Idle) | (Health::Ready, Found::Running) => Health::Ready,
+        (_, Found::Running | Found::Replaying) => {
+            owner.lease().check()?;
+            timeout(limits.cancel, abort(connection, &scope, route))
+                .await
+                .unwrap_or(Ok(Health::Stuck))?
+        }
+    };
+    owner.update_head(|head| head.health = health).await?;
+    if connection.attachment(&scope).is_none() {
+        connection.set_attachment(Attachment::unstarted(scope));
+    }
+    Ok(health)
+}
+
+enum Found {
+    Idle,
+    Running,
+    /// A queued input began before it could be removed.
+    Replaying,
+}
+
+async fn clear_queue(connection: &Connection, runtime: &Scope, route: &mut Route) -> Result<Found> {
+    route.discard_waiting();
+    let sync = json!({"type": "sync", "runtime": runtime, "recover_approvals": false, "force_device_status": false});
+    connection.request(sync).await?;
+    let snapshot = async {
+        let (mut status, mut queue) = (None, None);
+        while status.is_none() || queue.is_none() {
+            match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
+                Frame::Status { idle, .. } => status = Some(idle),
+                Frame::Queue { items } => queue = Some(items),
+                _ => {}
+            }
+        }
+        Ok::<_, Error>((status == Some(true), queue.unwrap_or_default()))
+    };
+    let (idle, queue) = timeout(connection.request_timeout, snapshot).await.map_err(|_| {
+        Error::new(ErrorKind::Timeout, "Letta didn't report the conversation's queue; try again")
+    })??;
+    let mut found = if idle { Found::Idle } else { Found::Running };
+    // Behind a running turn, others' inputs just wait. With none running, they too are replays.
+    for item in
+        queue.iter().filter(|item| idle || item.client_message_id.starts_with(CLIENT_ID_PREFIX))
+    {
+        match connection
+            .request(json!({"type": "remove_queue_item", "runtime": runtime, "item_id": item.id}))
+            .await
+        {
+            Err(error) if matches!(error.kind(), ErrorKind::Server | ErrorKind::NotFound) => {
+                found = Found::Replaying
+            }
+            removed => drop(removed?),
+        }
+    }
+    Ok(found)
+}
+
+async fn abort(connection: &Connection, scope: &Scope, route: &mut Route) -> Result<Health> {
+    // An abort misses a turn that is about to begin, and one that has just ended.
+    const MISSES_THAT_MEAN_IDLE: u32 = 20;
+    let mut misses = 0;
+    connection.send(&Outbound::Abort.into_json(scope));
+    while misses < MISSES_THAT_MEAN_IDLE {
+        match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
+            Frame::Finished { .. } => break,
+            Frame::AbortMissed => {
+                misses += 1;
+                sleep(Duration::from_millis(50)).await;
+                connection.send(&Outbound::Abort.into_json(scope));
+            }
+            _ => {}
+        }
+    }
+    Ok(Health::Ready)
+}

@@ -1,0 +1,166 @@
+//! Readies a conversation on the App Server for its next turn.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use serde_json::json;
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use super::{approvals, creation, replay};
+use crate::{
+    bound::Bound,
+    error::{Error, ErrorKind, Result},
+    limits::Limits,
+    link::{Attachment, Connection, Route},
+    protocol::{
+        command::{self, Outbound, Scope},
+        frame::Frame,
+    },
+    state::records::{AgentRecord, Head, Health, Parked},
+    tool::set::Toolset,
+    turn::{Channel, Ownership, Transport},
+};
+
+pub(super) struct AppServer(pub Arc<Bound>);
+
+struct Socket {
+    connection: Arc<Connection>,
+    scope: Scope,
+    route: Route,
+}
+
+#[async_trait]
+impl Transport for AppServer {
+    async fn prepare(
+        &self,
+        owner: &Ownership,
+        tools: &Toolset,
+        limits: &Limits,
+    ) -> Result<Box<dyn Channel>> {
+        let connection = self.0.core.link.connection().await?;
+        let record = self.0.record().await?;
+        let mut head = owner.head().await?;
+        let mut socket = self.open_socket(connection, &head)?;
+        let health =
+            replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
+        if health == Health::Stuck {
+            head = creation::continue_in_fork(&self.0, owner, &socket.connection).await?;
+            socket = self.open_socket(socket.connection, &head)?;
+        }
+        self.refresh_prompt(&socket, owner, &head, &record).await?;
+        self.attach(&socket, &head, tools).await?;
+        // What came before the input is no part of the turn.
+        socket.route.discard_waiting();
+        if !socket.connection.is_open() {
+            return Err(socket.connection.cause());
+        }
+        Ok(Box::new(socket))
+    }
+
+    fn on_parked(&self, parked: &Parked) {
+        approvals::watch(&self.0, parked, false);
+    }
+}
+
+impl AppServer {
+    fn open_socket(&self, connection: Arc<Connection>, head: &Head) -> Result<Socket> {
+        let scope = self.0.scope(&head.letta_id);
+        Ok(Socket { route: connection.route(&scope)?, connection, scope })
+    }
+
+    /// Letta shows an existing conversation a change of memory once, and then drops it.
+    async fn refresh_prompt(
+        &self,
+        socket: &Socket,
+        owner: &Ownership,
+        head: &Head,
+        record: &AgentRecord,
+    ) -> Result<()> {
+        if head.compiled == Some(record.prompt_version) {
+            return Ok(());
+        }
+        let (connection, id) = (&socket.connection, &head.letta_id);
+        if head.applied != record.applied {
+            // An adopted conversation can have a model of its own, which would win over the agent's.
+            let body = json!({"model": null, "model_settings": null});
+            connection
+                .request(
+                    json!({"type": "conversation_update", "conversation_id": id, "body": body}),
+                )
+                .await?;
+        }
+        let body = json!({"agent_id": record.letta_id});
+        connection
+            .request(json!({"type": "conversation_recompile", "conversation_id": id, "body": body}))
+            .await?;
+        owner.update_head(|head| head.note_compiled(record)).await
+    }
+
+    async fn attach(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
+        let Socket { connection, scope, .. } = socket;
+        let wanted = Attachment {
+            scope: scope.clone(),
+            tools: Some(tools.digest().to_owned()),
+            directory: head.directory.clone(),
+        };
+        let current = connection.attachment(scope);
+        if current.as_ref() == Some(&wanted) {
+            return Ok(());
+        }
+        // Until Letta has answered, it isn't known what the conversation is started with.
+        connection.set_attachment(Attachment { tools: None, ..wanted.clone() });
+        if current
+            .is_some_and(|current| current.tools.is_some() && current.directory == wanted.directory)
+        {
+            connection
+                .request(command::register_tools(
+                    std::slice::from_ref(scope),
+                    &tools.registration(),
+                ))
+                .await?;
+        } else {
+            self.start(socket, head, tools).await?;
+        }
+        connection.set_attachment(wanted);
+        Ok(())
+    }
+
+    async fn start(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
+        let workspace = self.0.core.link.home().map(|home| home.workspace());
+        let start = json!({
+            "type": "runtime_start",
+            "agent_id": socket.scope.agent_id,
+            "conversation_id": socket.scope.conversation_id,
+            "cwd": head.directory.as_deref().or(workspace).map(|dir| dir.to_string_lossy()),
+            // Every call then stops at an approval, where the crate decides.
+            "mode": "strict",
+            "skill_sources": [],
+            "recover_approvals": false,
+            "force_device_status": false,
+            "wait_for_replay": true,
+            "external_tools": command::tool_groups(&tools.registration()),
+        });
+        socket.connection.request_text(start).await.map_err(|error| match error.kind() {
+            ErrorKind::NotFound => creation::gone(head, &error),
+            _ => error,
+        })?;
+        if head.directory.is_some() {
+            self.0.enforce_dreaming(&head.letta_id).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Channel for Socket {
+    fn frames(&mut self) -> &mut UnboundedReceiver<Frame> {
+        &mut self.route.frames
+    }
+
+    fn send(&self, outbound: Outbound) {
+        self.connection.send(&outbound.into_json(&self.scope));
+    }
+
+    fn cause(&self) -> Error {
+        self.connection.cause()
+    }
+}

@@ -1,0 +1,22 @@
+//! One WebSocket to an App Server.
+
+mod connection;
+mod dial;
+mod socket;
+
+use std::time::Duration;
+
+pub(crate) use connection::{Attachment, Connection, Route};
+pub(crate) use dial::{Endpoint, dial, http_client};
+
+/// Held while dialling and while suppressing a replay, which must not overlap on a shared server.
+pub(crate) const DIAL_LEASE: &str = "dial";
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    pub request: Duration,
+    /// A server that sends nothing for this long, not even a pong, is taken for dead.
+    pub silence: Duration,
+    /// A conversation that is idle for this long gives back its tool registration.
+    pub idle: Duration,
+}

@@ -1,0 +1,257 @@
+//! An agent's memory, over Letta's memory commands.
+
+mod path;
+pub(crate) mod tools;
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use self::path::{INDEX, MemoryPath, refusal};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    fs::blocking,
+    ids::{AgentAddress, LettaAgentId},
+    server::Link,
+    state::{IdentityLease, State, keys, records::AgentRecord},
+    sync::Tasks,
+};
+
+/// An agent's memory: Markdown files in a git repository, shared by all its conversations.
+///
+/// Files at the top level are in the prompt of every later turn; those in directories are read on
+/// demand. Each change is committed, and changes are made one at a time across all replicas.
+///
+/// A path is relative and ends in `.md`. On a started server, links are refused; a remote one
+/// can't be checked for them.
+#[derive(Clone, Debug)]
+pub struct Memory(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    link: Arc<Link>,
+    state: State,
+    tasks: Tasks,
+    address: AgentAddress,
+    agent: LettaAgentId,
+}
+
+/// A file in an agent's [`Memory`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemoryFile {
+    /// Its path within the memory.
+    pub path: String,
+    /// The description in its frontmatter.
+    pub description: Option<String>,
+    /// Its length without the frontmatter, in characters.
+    pub size: u64,
+}
+
+/// A commit in an agent's [`Memory`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct MemoryChange {
+    /// The commit's hash.
+    pub commit: String,
+    /// What was changed.
+    pub message: String,
+    /// When.
+    #[serde(default, with = "crate::time::option")]
+    pub time: Option<SystemTime>,
+}
+
+impl Memory {
+    pub(crate) fn new(link: Arc<Link>, state: State, tasks: Tasks, record: &AgentRecord) -> Self {
+        let (address, agent) = (record.address.clone(), record.letta_id.clone());
+        Self(Arc::new(Inner { link, state, tasks, address, agent }))
+    }
+
+    /// The Markdown files, by path.
+    pub async fn list(&self) -> Result<Vec<MemoryFile>> {
+        let response = self.request(json!({"type": "list_memory"})).await?;
+        let mut files = Vec::new();
+        for entry in response["entries"].as_array().into_iter().flatten() {
+            let Some(path) = entry["relative_path"].as_str() else { continue };
+            if self.checked(path).await.is_ok() {
+                let description = entry["description"].as_str().map(str::to_owned);
+                files.push(MemoryFile {
+                    path: path.to_owned(),
+                    description,
+                    size: entry["size"].as_u64().unwrap_or(0),
+                });
+            }
+        }
+        files.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(files)
+    }
+
+    /// A file's content, with its frontmatter.
+    pub async fn read(&self, path: &str) -> Result<String> {
+        let path = self.checked(path).await?;
+        self.fetch(&path).await?.ok_or_else(|| missing(&path))
+    }
+
+    /// Creates or replaces a file of up to 20,000 characters.
+    ///
+    /// The frontmatter and directory indexes that Letta demands are added if they are missing.
+    pub async fn write(&self, path: &str, content: &str) -> Result<()> {
+        let path = self.checked(path).await?;
+        let content = path.complete(content)?;
+        self.change(path, |_, _| Ok(Some(content))).await
+    }
+
+    /// Replaces `old`, which must occur exactly once in the file, by `new`.
+    pub async fn edit(&self, path: &str, old: &str, new: &str) -> Result<()> {
+        let (old, new) = (old.to_owned(), new.to_owned());
+        self.change(self.checked(path).await?, move |path, content| {
+            let content = content.ok_or_else(|| missing(path))?;
+            match content.matches(&old).count() {
+                1 if !old.is_empty() => path.complete(&content.replacen(&old, &new, 1)).map(Some),
+                times => Err(refusal(format!(
+                    "the text to replace occurs {times} times in {}; give text that occurs exactly once",
+                    path.as_str()
+                ))),
+            }
+        })
+        .await
+    }
+
+    /// Deletes a file.
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        self.change(self.checked(path).await?, |path, content| match content {
+            Some(_) if path.as_str() == INDEX => {
+                Err(refusal(format!("{INDEX} must exist; write to it instead")))
+            }
+            Some(_) => Ok(None),
+            None => Err(missing(path)),
+        })
+        .await
+    }
+
+    /// The latest changes, newest first.
+    pub async fn changes(&self, limit: usize) -> Result<Vec<MemoryChange>> {
+        let limit = limit.min(i32::MAX as usize);
+        let response = self.request(json!({"type": "memory_history", "limit": limit})).await?;
+        let change = |commit: &Value| MemoryChange {
+            commit: commit["sha"].as_str().unwrap_or_default().to_owned(),
+            message: commit["message"].as_str().unwrap_or_default().to_owned(),
+            time: commit["timestamp"].as_str().and_then(crate::time::parse),
+        };
+        Ok(response["commits"].as_array().into_iter().flatten().take(limit).map(change).collect())
+    }
+
+    async fn checked(&self, path: &str) -> Result<MemoryPath> {
+        let path = MemoryPath::new(path)?;
+        let Some(dir) = self.0.link.home().map(|home| home.memory_dir(&self.0.agent)) else {
+            return Ok(path);
+        };
+        blocking(move || path.refuse_links(&dir).map(|()| path)).await
+    }
+
+    /// Turns a file's content into what `make` returns, where `None` is no file.
+    async fn change(
+        &self,
+        path: MemoryPath,
+        make: impl FnOnce(&MemoryPath, Option<&str>) -> Result<Option<String>> + Send + 'static,
+    ) -> Result<()> {
+        let memory = self.clone();
+        let work = async move {
+            let lease = memory.0.state.identity_lease(&memory.0.address).await?;
+            let old = memory.fetch(&path).await?;
+            let new = make(&path, old.as_deref())?;
+            let changed = memory.commit(&lease, &path, old, new).await;
+            lease.release().await;
+            changed
+        };
+        self.0.tasks.finish_while_closing(work).await
+    }
+
+    async fn commit(
+        &self,
+        lease: &IdentityLease,
+        path: &MemoryPath,
+        old: Option<String>,
+        new: Option<String>,
+    ) -> Result<()> {
+        let key = keys::agent(&self.0.address);
+        let record = self.0.state.get(&key).await?.filter(|record| record.letta_id == self.0.agent);
+        let mut record = record.ok_or_else(|| {
+            Error::new(ErrorKind::AgentMissing, "the agent was deleted; open it again")
+        })?;
+        let was_cut_short = record.prompt_is_changing();
+        if old == new && !was_cut_short {
+            return Ok(());
+        }
+        record.begin_prompt_change();
+        lease.0.put(&key, &record).await?;
+
+        let mut steps = Vec::new();
+        for index in path.indexes().into_iter().filter(|_| new.is_some()) {
+            if self.fetch(&self.checked(index.as_str()).await?).await?.is_none() {
+                steps.push((index, None, Some("# Index\n".to_owned())));
+            }
+        }
+        steps.push((path.clone(), old, new));
+        let stored = self.store_all(&steps).await;
+        if stored.as_ref().is_err_and(|error| error.kind() != ErrorKind::MemoryRefused) {
+            // Letta may still be at it, so the change stays marked as under way.
+            return stored;
+        }
+        record.end_prompt_change();
+        lease.0.put(&key, &record).await?;
+        stored
+    }
+
+    /// Takes each file from its old content to its new one, or else puts them all back.
+    async fn store_all(
+        &self,
+        steps: &[(MemoryPath, Option<String>, Option<String>)],
+    ) -> Result<()> {
+        for (done, (path, _, new)) in steps.iter().enumerate() {
+            let Err(error) = self.store(path, new.as_deref()).await else { continue };
+            if !matches!(error.kind(), ErrorKind::Server | ErrorKind::NotFound) {
+                return Err(error);
+            }
+            // Letta leaves a file that it refused on disk, where it would fail later commits.
+            for (path, old, _) in steps.iter().take(done + 1).rev() {
+                let _ = self.store(path, old.as_deref()).await;
+            }
+            let text = error.to_string();
+            let why = text.split_once('\n').map_or(text.as_str(), |(_git_command, why)| why.trim());
+            return Err(refusal(format!("Letta refused the change; mend it and try again: {why}")));
+        }
+        Ok(())
+    }
+
+    async fn store(&self, path: &MemoryPath, content: Option<&str>) -> Result<()> {
+        let command = match content {
+            Some(content) => {
+                json!({"type": "write_memory_file", "path": path.as_str(), "content": content})
+            }
+            None => json!({"type": "delete_memory_file", "path": path.as_str()}),
+        };
+        self.request(command).await.map(drop)
+    }
+
+    async fn fetch(&self, path: &MemoryPath) -> Result<Option<String>> {
+        match self.request(json!({"type": "read_memory_file", "path": path.as_str()})).await {
+            Ok(response) => Ok(response["content"].as_str().map(str::to_owned)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn request(&self, mut command: Value) -> Result<Value> {
+        command["agent_id"] = json!(self.0.agent);
+        self.0.link.request(command).await
+    }
+}
+
+fn missing(path: &MemoryPath) -> Error {
+    Error::new(
+        ErrorKind::NotFound,
+        format!("there is no memory file {}; list them to see what there is", path.as_str()),
+    )
+}

@@ -1,0 +1,93 @@
+//! Letta's rules for memory files.
+
+use std::path::Path;
+
+use crate::error::{Error, ErrorKind, Result};
+
+pub(super) const INDEX: &str = "MEMORY.md";
+const MAX_FILE_CHARS: usize = 20_000;
+
+/// A relative path to a Markdown file inside the memory.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct MemoryPath(String);
+
+pub(super) fn refusal(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::MemoryRefused, message)
+}
+
+impl MemoryPath {
+    pub(super) fn new(path: &str) -> Result<Self> {
+        // git reads `:*?[` in a path as a pattern, and Letta trims white space.
+        let is_plain = |part: &str| {
+            !part.is_empty()
+                && part.trim() == part
+                && !part.starts_with(['.', '~', '-'])
+                && !part.contains(|c: char| c.is_control() || "\\:*?[]<>|\"".contains(c))
+        };
+        if path.len() <= 200 && path.ends_with(".md") && path.split('/').all(is_plain) {
+            return Ok(Self(path.to_owned()));
+        }
+        let shown: String = path.chars().take(200).collect();
+        Err(refusal(format!(
+            "{shown:?} is not a memory path; use a relative one that ends in .md, such as \
+             \"people.md\", with no `..` or dot-files"
+        )))
+    }
+
+    pub(super) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The index that each directory above the file needs, outermost first.
+    pub(super) fn indexes(&self) -> Vec<Self> {
+        let directories = self.0.match_indices('/').filter_map(|(end, _)| self.0.get(..end));
+        directories
+            .map(|dir| Self(format!("{dir}/{INDEX}")))
+            .filter(|index| index != self)
+            .collect()
+    }
+
+    /// `content` with the frontmatter that Letta demands of all files but an index.
+    pub(super) fn complete(&self, content: &str) -> Result<String> {
+        let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let name = self.0.rsplit('/').next().unwrap_or_default();
+        let content = if name == INDEX || content.starts_with("---\n") {
+            content
+        } else {
+            let stem = name.trim_end_matches(".md");
+            let words: String =
+                stem.chars().map(|c| if c.is_alphanumeric() { c } else { ' ' }).collect();
+            let words = if words.trim().is_empty() { "notes" } else { words.trim() };
+            format!("---\nname: {words}\ndescription: Notes on {words}\n---\n{content}")
+        };
+        if content.encode_utf16().count() > MAX_FILE_CHARS {
+            let message = format!(
+                "{} would be over {MAX_FILE_CHARS} characters; shorten or split it",
+                self.0
+            );
+            return Err(refusal(message));
+        }
+        Ok(content)
+    }
+
+    /// Letta follows links, so one could lead it out of the memory. This blocks.
+    pub(super) fn refuse_links(&self, memory_dir: &Path) -> Result<()> {
+        let mut path = memory_dir.to_owned();
+        for part in self.0.split('/') {
+            path.push(part);
+            let Ok(metadata) = path.symlink_metadata() else { break };
+            #[cfg(unix)]
+            let is_hard_link =
+                metadata.is_file() && std::os::unix::fs::MetadataExt::nlink(&metadata) > 1;
+            #[cfg(not(unix))]
+            let is_hard_link = false;
+            if metadata.is_symlink() || is_hard_link {
+                return Err(refusal(format!(
+                    "{} is or lies behind a link; use another path",
+                    self.0
+                )));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,120 @@
+//! The memory tools that the model is given.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::Memory;
+use crate::{
+    definition::MemoryAccess,
+    error::{Error, ErrorKind, Result},
+    protocol::note::MEMORY_TOOLS,
+    tool::{
+        Permission, Tool, ToolError,
+        set::{Exposed, Rule},
+    },
+};
+
+#[derive(Deserialize, JsonSchema)]
+struct File {
+    /// A relative path that ends in .md, such as "people.md".
+    path: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Write {
+    /// A relative path that ends in .md, such as "people.md".
+    path: String,
+    /// The whole new content, in Markdown.
+    content: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+struct Edit {
+    /// The file to change.
+    path: String,
+    /// Text that occurs exactly once in the file.
+    old_text: String,
+    /// What to put in its place.
+    new_text: String,
+}
+
+/// What is added to the instructions.
+pub(crate) fn note(access: MemoryAccess) -> &'static str {
+    match access {
+        MemoryAccess::ReadWrite => {
+            "\n\nYou have a lasting memory of Markdown files, shared by all your conversations. \
+             Files at its top level are always shown to you; read others with memory_list and \
+             memory_read. Keep what is worth remembering with memory_write, memory_edit and \
+             memory_delete."
+        }
+        MemoryAccess::ReadOnly => {
+            "\n\nYou have a read-only memory of Markdown files. Files at its top level are always \
+             shown to you; read others with memory_list and memory_read."
+        }
+        MemoryAccess::Off => "",
+    }
+}
+
+pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Exposed>> {
+    let [list, read, write, edit, delete] = MEMORY_TOOLS;
+    let mut tools = Vec::new();
+    if access != MemoryAccess::Off {
+        tools.extend([
+            Tool::with_state(list, "List your memory files.", memory.clone(), |memory, (), _| async move {
+                memory.list().await.map_err(for_model)
+            }),
+            Tool::with_state(read, "Read a memory file.", memory.clone(), |memory, args: File, _| async move {
+                memory.read(&args.path).await.map_err(for_model)
+            }),
+        ]);
+    }
+    if access == MemoryAccess::ReadWrite {
+        tools.extend([
+            Tool::with_state(
+                write,
+                "Create or replace a memory file.",
+                memory.clone(),
+                |memory, args: Write, _| async move {
+                    memory
+                        .write(&args.path, &args.content)
+                        .await
+                        .map(|()| "Saved.")
+                        .map_err(for_model)
+                },
+            ),
+            Tool::with_state(
+                edit,
+                "Replace text in a memory file.",
+                memory.clone(),
+                |memory, args: Edit, _| async move {
+                    memory
+                        .edit(&args.path, &args.old_text, &args.new_text)
+                        .await
+                        .map(|()| "Saved.")
+                        .map_err(for_model)
+                },
+            ),
+            Tool::with_state(
+                delete,
+                "Delete a memory file.",
+                memory.clone(),
+                |memory, args: File, _| async move {
+                    memory.delete(&args.path).await.map(|()| "Deleted.").map_err(for_model)
+                },
+            ),
+        ]);
+    }
+    // The wait for other conversations' changes counts, so the host's tool timeout may be too short.
+    let expose = |tool: Tool| {
+        let tool = tool.idempotent().timeout(std::time::Duration::from_secs(240));
+        Exposed::host(tool, Rule::Always(Permission::Allow))
+    };
+    tools.into_iter().map(expose).collect()
+}
+
+fn for_model(error: Error) -> ToolError {
+    match error.kind() {
+        ErrorKind::MemoryRefused | ErrorKind::NotFound => ToolError::for_model(error.to_string()),
+        _ => error.into(),
+    }
+}

@@ -1,0 +1,262 @@
+use std::{env, path::PathBuf, sync::Arc, time::Duration};
+
+use tokio::sync::Semaphore;
+
+use super::{Runtime, sweep};
+use crate::{
+    bound::Core,
+    error::{Error, ErrorKind, Result},
+    fs::{PrivateDir, blocking},
+    ids::random_id,
+    link::Timeouts,
+    provider::Provider,
+    secret::Secret,
+    server::{Backend, Link, LinkOptions, Server},
+    state::{FileStateStore, State, StateStore},
+    time::FOREVER,
+    tool::audit::{Audit, AuditTrail},
+    transcript::{FileTranscriptStore, Retention, TranscriptStore, Transcripts},
+    turn::Services,
+};
+
+const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
+
+/// Configures and starts a [`Runtime`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct RuntimeBuilder {
+    app: String,
+    state_dir: Option<PathBuf>,
+    server: Server,
+    providers: Vec<Provider>,
+    state_store: Option<Arc<dyn StateStore>>,
+    transcript_store: Option<Arc<dyn TranscriptStore>>,
+    retention: Retention,
+    audit: Audit,
+    replica: Option<String>,
+    timeouts: Timeouts,
+    lease_ttl: Duration,
+    grace: Duration,
+    key_retention: Duration,
+    turns_in_flight: usize,
+}
+
+impl RuntimeBuilder {
+    pub(super) fn new(app: String) -> Self {
+        Self {
+            app,
+            state_dir: None,
+            server: Server::local(),
+            providers: Vec::new(),
+            state_store: None,
+            transcript_store: None,
+            retention: Retention::default(),
+            audit: Audit::default(),
+            replica: None,
+            timeouts: Timeouts {
+                request: Duration::from_secs(60),
+                silence: Duration::from_secs(30),
+                idle: Duration::from_secs(60),
+            },
+            lease_ttl: Duration::from_secs(15),
+            grace: Duration::from_secs(10),
+            key_retention: Duration::from_secs(30 * 24 * 60 * 60),
+            turns_in_flight: 100,
+        }
+    }
+
+    /// Where the file stores, the audit trail and a started server's home go.
+    ///
+    /// The default is `LETTA_AGENT_STATE_DIR`, else the platform's state location plus the
+    /// application's name, such as `~/.local/state/my-app`.
+    pub fn state_dir(self, dir: impl Into<PathBuf>) -> Self {
+        Self { state_dir: Some(dir.into()), ..self }
+    }
+
+    /// The server to use. The default is [`Server::local`].
+    pub fn server(self, server: Server) -> Self {
+        Self { server, ..self }
+    }
+
+    /// Adds a source of models.
+    pub fn provider(mut self, provider: Provider) -> Self {
+        self.providers.push(provider);
+        self
+    }
+
+    /// Keeps leases, mappings and journals in this store, and not in files.
+    pub fn state_store(self, store: impl StateStore) -> Self {
+        Self { state_store: Some(Arc::new(store)), ..self }
+    }
+
+    /// Keeps transcripts in this store, and not in files.
+    pub fn transcript_store(self, store: impl TranscriptStore) -> Self {
+        Self { transcript_store: Some(Arc::new(store)), ..self }
+    }
+
+    /// How long transcripts are kept. The default is for ever.
+    pub fn transcript_retention(self, retention: Retention) -> Self {
+        Self { retention, ..self }
+    }
+
+    /// Where the audit trail of tool calls goes. The default is [`Audit::files`].
+    pub fn audit(self, audit: Audit) -> Self {
+        Self { audit, ..self }
+    }
+
+    /// The name that other replicas get from [`Error::owner`], such as this one's address. The
+    /// default is made of the application's name and the process id.
+    pub fn replica_name(self, name: impl Into<String>) -> Self {
+        Self { replica: Some(name.into()), ..self }
+    }
+
+    /// How many turns Letta works on at once, 100 by default. Others wait in the order that they
+    /// came, and one that waits for a person doesn't count.
+    pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
+        Self { turns_in_flight, ..self }
+    }
+
+    /// How long a request to Letta or a store may take, 60 s by default.
+    pub fn request_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.request = timeout.min(FOREVER);
+        self
+    }
+
+    /// How long Letta may be silent before it counts as dead, 30 s by default. A busy server
+    /// answers pings late.
+    pub fn silence_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.silence = timeout.min(FOREVER);
+        self
+    }
+
+    /// How long an idle conversation keeps its tools registered in Letta, 60 s by default.
+    pub fn registration_timeout(mut self, timeout: Duration) -> Self {
+        self.timeouts.idle = timeout;
+        self
+    }
+
+    /// How long a lease outlives a replica that died or froze, 15 s by default.
+    pub fn lease_ttl(self, ttl: Duration) -> Self {
+        Self { lease_ttl: ttl.min(FOREVER), ..self }
+    }
+
+    /// How long [`Runtime::shutdown`] lets turns finish, 10 s by default.
+    pub fn shutdown_grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+
+    /// How long turn keys and their outcomes are kept, 30 days by default. They are removed within
+    /// a day after that.
+    pub fn key_retention(self, key_retention: Duration) -> Self {
+        Self { key_retention, ..self }
+    }
+
+    /// Opens the stores, and starts or dials the server.
+    pub async fn start(self) -> Result<Runtime> {
+        self.validate()?;
+        let dir = self.resolve_state_dir()?;
+        let dir = blocking(move || PrivateDir::open(&dir)).await?;
+        let store = match &self.state_store {
+            Some(store) => Arc::clone(store),
+            None => Arc::new(FileStateStore::open(dir.path()).await?),
+        };
+        let transcripts = match &self.transcript_store {
+            Some(store) => Transcripts::from_arc(Arc::clone(store)),
+            None => {
+                let dir = dir.clone();
+                Transcripts::new(FileTranscriptStore::new(
+                    blocking(move || dir.subdir("transcripts")).await?,
+                ))
+            }
+        };
+        let holder = self.replica.clone().unwrap_or_else(|| {
+            format!("{}-{}-{}", self.app, std::process::id(), random_id().split_off(26))
+        });
+        let state = State::new(store, holder, self.lease_ttl, self.timeouts.request);
+        let services = Arc::new(Services {
+            state: state.clone(),
+            transcripts: transcripts.retention(self.retention),
+            broker: Default::default(),
+            audit: AuditTrail::new(self.audit.clone(), dir.clone()),
+            tasks: Default::default(),
+            slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
+            secrets: self.secrets(),
+            lanes: Default::default(),
+            scratch: Default::default(),
+        });
+        let accepts_server_settings = self.server.accept_settings;
+        let backend = Backend::new(self.server, dir).await?;
+        let link = Link::start(LinkOptions {
+            backend,
+            providers: self.providers,
+            timeouts: self.timeouts,
+            state,
+        })
+        .await?;
+        sweep::start(&services, self.key_retention);
+        let core = Core {
+            services,
+            link: Arc::new(link),
+            accepts_server_settings,
+            watched: Default::default(),
+        };
+        Ok(Runtime::new(core, self.grace))
+    }
+
+    fn validate(&self) -> Result<()> {
+        let spans =
+            [self.timeouts.request, self.timeouts.silence, self.lease_ttl, self.key_retention];
+        let is_file_name = !self.app.trim().is_empty()
+            && !self.app.starts_with('.')
+            && !self.app.contains(|c: char| c.is_control() || "/\\:".contains(c));
+        let problem = if !is_file_name {
+            "the application's name must be usable as a directory name, such as \"my-app\""
+        } else if spans.contains(&Duration::ZERO) || self.turns_in_flight == 0 {
+            "a timeout or cap of the runtime is zero; give it a positive value"
+        } else if self
+            .replica
+            .as_ref()
+            .is_some_and(|name| name.trim().is_empty() || name.contains(char::is_control))
+        {
+            "the replica's name must be one line of text"
+        } else {
+            return self.providers.iter().try_for_each(Provider::validate);
+        };
+        Err(Error::new(ErrorKind::InvalidConfig, problem))
+    }
+
+    fn resolve_state_dir(&self) -> Result<PathBuf> {
+        let default = || {
+            let dirs = directories::BaseDirs::new()?;
+            Some(dirs.state_dir().unwrap_or(dirs.data_local_dir()).join(&self.app))
+        };
+        let named =
+            self.state_dir.clone().or_else(|| env::var_os(STATE_DIR_VARIABLE).map(PathBuf::from));
+        named.or_else(default).ok_or_else(|| {
+            let message = format!("there is no home directory for state; set {STATE_DIR_VARIABLE}");
+            Error::new(ErrorKind::InvalidConfig, message)
+        })
+    }
+
+    /// Every key that Letta may send to a provider, which may quote it in an error.
+    fn secrets(&self) -> Vec<Secret> {
+        let is_secret = |name: &std::ffi::OsStr| {
+            name.to_str().is_some_and(|name| name.ends_with("_KEY") || name.ends_with("_TOKEN"))
+        };
+        let inherited = env::vars_os().filter(|(name, _)| is_secret(name));
+        let inherited =
+            inherited.filter_map(|(_, value)| value.into_string().ok().map(Secret::new));
+        let given = self
+            .server
+            .env
+            .iter()
+            .filter(|(name, _)| is_secret(name))
+            .map(|(_, value)| value.clone());
+        self.providers
+            .iter()
+            .filter_map(|provider| provider.api_key.clone())
+            .chain(given)
+            .chain(inherited)
+            .collect()
+    }
+}

@@ -1,0 +1,195 @@
+//! The root handle.
+
+mod builder;
+mod sweep;
+mod unfinished;
+
+use std::{
+    fmt,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+pub use builder::RuntimeBuilder;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use serde_json::Value;
+pub use unfinished::UnfinishedTurn;
+
+use crate::{
+    agent::{Agent, binding, deletion},
+    bound::Core,
+    conversation::approvals::{self, PendingApproval},
+    definition::AgentDefinition,
+    error::{Error, Result},
+    ids::{AgentAddress, LettaAgentId},
+    interactions::ToolInteractions,
+    state::keys::PARKED,
+};
+
+/// How long aborted turns get for Letta's confirmation and for recording their outcomes.
+const ABORT_LIMIT: Duration = Duration::from_secs(7);
+
+/// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
+const REFUSED_COMMANDS: [&str; 6] = [
+    "input",
+    "sync",
+    "runtime_start",
+    "change_device_state",
+    "runtime_external_tools_update",
+    "external_tool_call_response",
+];
+
+/// One link to a Letta App Server, plus the stores. It is cheap to clone.
+///
+/// If the server or the link dies, it is restarted or redialled, and all handles stay valid. Call
+/// [`shutdown`](Self::shutdown) at the end. Dropping every handle also stops a started server, once
+/// the running turns have ended.
+#[derive(Clone)]
+pub struct Runtime {
+    pub(crate) core: Arc<Core>,
+    grace: Duration,
+    shutdown: Arc<OnceLock<Shared<BoxFuture<'static, Result<()>>>>>,
+}
+
+impl Runtime {
+    /// Starts configuring a runtime. The application's name names the default state directory.
+    pub fn builder(app_name: impl Into<String>) -> RuntimeBuilder {
+        RuntimeBuilder::new(app_name.into())
+    }
+
+    fn new(core: Core, grace: Duration) -> Self {
+        Self { core: Arc::new(core), grace, shutdown: Arc::default() }
+    }
+
+    /// The agent of this definition: created the first time, and the same one ever after.
+    ///
+    /// It checks that the model is available, and applies a changed name, model or instructions.
+    pub async fn open(&self, definition: AgentDefinition) -> Result<Agent> {
+        self.bind(definition, None, None).await
+    }
+
+    /// Like [`open`](Self::open), but each tenant gets an agent, and so a memory, of their own.
+    /// The key is any text of 1 to 256 bytes.
+    pub async fn open_for(
+        &self,
+        definition: AgentDefinition,
+        tenant_key: impl AsRef<str>,
+    ) -> Result<Agent> {
+        self.bind(definition, Some(tenant_key.as_ref()), None).await
+    }
+
+    /// Binds the definition to a Letta agent that the crate didn't create. Adopting it again just
+    /// opens it.
+    ///
+    /// The agent keeps its name, model, instructions and memory until the definition next changes.
+    pub async fn adopt(
+        &self,
+        definition: AgentDefinition,
+        tenant_key: Option<&str>,
+        letta_id: &str,
+    ) -> Result<Agent> {
+        self.bind(definition, tenant_key, Some(letta_id.into())).await
+    }
+
+    async fn bind(
+        &self,
+        definition: AgentDefinition,
+        tenant: Option<&str>,
+        adopted: Option<LettaAgentId>,
+    ) -> Result<Agent> {
+        let address = AgentAddress::new(definition.id(), tenant)?;
+        let open = binding::open(Arc::clone(&self.core), definition, address, adopted);
+        Ok(Agent { bound: self.core.services.tasks.finish(open).await? })
+    }
+
+    /// Deletes the agent of a definition's id, and says whether there was one.
+    ///
+    /// Its turns are cancelled, and it goes from Letta and both stores. On a started server its
+    /// memory repository goes too; a remote one leaves that on its disk.
+    pub async fn delete_agent(&self, id: &str, tenant_key: Option<&str>) -> Result<bool> {
+        let (core, address) = (Arc::clone(&self.core), AgentAddress::new(id, tenant_key)?);
+        self.core
+            .services
+            .tasks
+            .finish(async move { deletion::delete(&core, &address).await })
+            .await
+    }
+
+    /// The broker that hands all agents' approvals and questions to the host.
+    pub fn interactions(&self) -> &ToolInteractions {
+        &self.core.services.broker
+    }
+
+    /// The parked calls of all agents that await a decision, oldest first.
+    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+        approvals::pending(self.core.state(), &PARKED.all()).await
+    }
+
+    /// The models that Letta offers now, as `provider/model`.
+    pub async fn models(&self) -> Result<Vec<String>> {
+        self.core.link.connection().await?.list_models(true).await
+    }
+
+    /// Sends an App Server command that the crate doesn't wrap, and returns its response frame.
+    ///
+    /// The `request_id` is filled in. A response with `success: false` is an error, and Letta
+    /// answers a command that it doesn't understand with silence, which is a timeout. Commands
+    /// that would get round the journal are refused: `input`, `sync`, `runtime_start`, the queue
+    /// commands, and those that change a conversation's tools or mode.
+    pub async fn request(&self, command: Value) -> Result<Value> {
+        let Some(kind) = command["type"].as_str() else {
+            return Err(Error::invalid_input("a command is a JSON object with a `type`; add one"));
+        };
+        if REFUSED_COMMANDS.contains(&kind) || kind.contains("queue") {
+            let message =
+                format!("`{kind}` could send a turn or run a tool twice; use `Conversation::send`");
+            return Err(Error::invalid_input(message));
+        }
+        // It may have had its effect, whatever went wrong.
+        self.core
+            .link
+            .connection()
+            .await?
+            .request(command)
+            .await
+            .map_err(|error| error.retryable(false))
+    }
+
+    /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and
+    /// records the rest as `Interrupted`. When it returns, no process or lock is left.
+    ///
+    /// It can be called any number of times, and goes on even if its future is dropped.
+    pub async fn shutdown(&self) -> Result<()> {
+        let begin = || {
+            self.core.services.tasks.closing.cancel();
+            let task = tokio::spawn(shut_down(Arc::clone(&self.core), self.grace));
+            task.map(|joined| joined.unwrap_or_else(|_| Err(Error::shut_down()))).boxed().shared()
+        };
+        self.shutdown.get_or_init(begin).clone().await
+    }
+}
+
+async fn shut_down(core: Arc<Core>, grace: Duration) -> Result<()> {
+    let services = &core.services;
+    services.tasks.drain(grace).await;
+    services.tasks.aborting.cancel();
+    services.tasks.drain(ABORT_LIMIT).await;
+    services.broker.close();
+    core.link.close().await;
+    // Whatever still waited for Letta has failed by now.
+    services.tasks.drain(ABORT_LIMIT).await;
+    let transcripts = services.close_transcripts().await;
+    services.state.close().await.and(transcripts)
+}
+
+impl fmt::Debug for Runtime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Runtime")
+            .field("replica", &self.core.state().holder())
+            .field("connected", &self.core.link.is_up())
+            .finish_non_exhaustive()
+    }
+}

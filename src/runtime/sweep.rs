@@ -1,0 +1,87 @@
+//! Removes turn keys, and what goes with them, once they have been kept long enough.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    error::Result,
+    state::{
+        Held, State,
+        keys::{self, DECIDED, PENDING, RUNS, SETTLED, Table, UNFINISHED},
+        records::{RunEntry, Swept},
+    },
+    turn::{Services, parking},
+};
+
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
+pub(super) fn start(services: &Arc<Services>, retention: Duration) {
+    let (state, interval) = (services.state.clone(), retention.min(DAY));
+    tokio::spawn(services.tasks.closing.clone().run_until_cancelled_owned(async move {
+        loop {
+            if let Err(error) = sweep_if_due(&state, retention, interval).await {
+                tracing::debug!(%error, "expired turn keys were not removed this time");
+            }
+            tokio::time::sleep((interval / 4).max(Duration::from_millis(100))).await;
+        }
+    }));
+}
+
+fn is_older(time: SystemTime, age: Duration) -> bool {
+    time.elapsed().is_ok_and(|elapsed| elapsed >= age)
+}
+
+async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) -> Result<()> {
+    if state.get(&keys::swept()).await?.is_some_and(|last| !is_older(last.time, interval)) {
+        return Ok(());
+    }
+    let lease = state.lease_within("sweep", "the sweep", Duration::ZERO).await?;
+    let expired = |time| is_older(time, retention);
+    // A decision goes before its follow-up's key, or a repeat of it would run the call again.
+    for key in state.list(&DECIDED.all()).await? {
+        let Ok(Some(decided)) = state.get(&key).await else { continue };
+        let parked = &decided.parked;
+        if expired(decided.time)
+            && parking::find(state, &parked.address.agent, &parked.id).await?.is_none()
+        {
+            lease.delete(&key).await?;
+        }
+    }
+    // Likewise a run goes before its rounds' keys, which are all younger than it.
+    let run_began =
+        |entry: &RunEntry| matches!(entry, RunEntry::Begun { time, .. } if expired(*time));
+    remove(state, &lease, &RUNS, run_began).await?;
+    remove(state, &lease, &UNFINISHED, |unfinished| expired(unfinished.time)).await?;
+    // An outcome whose journal is still there would turn into an interruption without it.
+    let journals = state.list(&PENDING.all()).await?;
+    let unconcluded: Vec<_> = journals.iter().map(keys::Key::name).collect();
+    let is_concluded = |key: &str| !unconcluded.contains(&crate::ids::short_hash(key).as_str());
+    remove(state, &lease, &SETTLED, |settled| {
+        expired(settled.time) && is_concluded(&settled.outcome.key)
+    })
+    .await?;
+    lease.put(&keys::swept(), &Swept { time: SystemTime::now() }).await?;
+    lease.release().await;
+    Ok(())
+}
+
+/// A record that can't be read is left for its conversation to report.
+async fn remove<T: DeserializeOwned>(
+    state: &State,
+    lease: &Held,
+    table: &Table<T>,
+    is_due: impl Fn(&T) -> bool,
+) -> Result<()> {
+    for key in state.list(&table.all()).await? {
+        let is_due =
+            state.entries(&key).await.is_ok_and(|entries| entries.first().is_some_and(&is_due));
+        if is_due {
+            lease.delete(&key).await?;
+        }
+    }
+    Ok(())
+}

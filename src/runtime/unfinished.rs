@@ -1,0 +1,90 @@
+//! The turns that a crash or shutdown left undone.
+
+use std::{sync::Arc, time::Duration, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::Runtime;
+use crate::{
+    error::{ErrorKind, Result},
+    ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
+    request::Origin,
+    state::{
+        journal,
+        keys::{INTENT_NAME, PENDING, UNFINISHED},
+        records::Unfinished,
+    },
+    turn::Services,
+};
+
+/// A turn that was interrupted or never sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct UnfinishedTurn {
+    /// Its agent, conversation, key and context.
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// The text of its input. Images are not stored.
+    pub text: String,
+    /// If set, it was interrupted: its key returns that outcome, and it is never sent again.
+    /// Otherwise it never left the host, and its key is free to be sent.
+    pub sent: bool,
+    /// When the host sent it.
+    #[serde(with = "crate::time")]
+    pub time: SystemTime,
+}
+
+impl Runtime {
+    /// The turns of all agents that were interrupted or never sent, oldest first.
+    ///
+    /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
+    /// was never sent, its key is sent again.
+    pub async fn unfinished_turns(&self) -> Result<Vec<UnfinishedTurn>> {
+        let services = Arc::clone(&self.core.services);
+        self.core.services.tasks.finish(async move { settle_orphans(&services).await }).await?;
+        let stored = self.core.state().get_all(&UNFINISHED.all()).await?;
+        let mut turns: Vec<_> = (stored.into_iter())
+            .map(|Unfinished { origin, text, sent, time }| UnfinishedTurn {
+                origin,
+                text,
+                sent,
+                time,
+            })
+            .collect();
+        turns.sort_by_key(|turn| turn.time);
+        Ok(turns)
+    }
+
+    /// Takes a turn that has been dealt with off that list. Its key and outcome stay as they are.
+    pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
+        let Origin { agent, tenant, conversation, turn, .. } = &turn.origin;
+        let agent = AgentAddress::new(agent, tenant.as_deref())?;
+        let address = ConversationAddress { agent, key: ConversationKey::new(conversation)? };
+        let (lane, key) =
+            (self.core.services.lane(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
+        let dismiss = async move {
+            let owner = lane.claim(&mut *lane.desk().await).await?;
+            owner.lease().delete(&key).await?;
+            owner.release().await;
+            Ok(())
+        };
+        self.core.services.tasks.finish(dismiss).await
+    }
+}
+
+/// Recovers each conversation that has a journal, unless another replica is at work in it.
+async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
+    for key in services.state.list(&PENDING.all()).await? {
+        if key.name() == INTENT_NAME {
+            continue;
+        }
+        let Some((queued, _)) = journal::read(&services.state, &key).await? else { continue };
+        let lane = services.lane(&queued.address);
+        let mut desk = lane.desk().await;
+        match lane.claim_within(&mut desk, Duration::ZERO).await {
+            Err(error) if error.kind() == ErrorKind::Busy => {}
+            owner => owner?.release().await,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! The home that a started Letta runs in.
+
+use std::{
+    env,
+    fs::File,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
+
+use super::Server;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    fs::{PrivateDir, blocking},
+    ids::LettaAgentId,
+    protocol::note::BUILTIN_TOOLS,
+};
+
+pub(crate) const QUIET: [(&str, &str); 3] =
+    [("LETTA_CODE_TELEM", "0"), ("DO_NOT_TRACK", "1"), ("DISABLE_AUTOUPDATER", "1")];
+
+const SETTINGS: &str = ".letta/settings.json";
+
+/// The variables by which a Letta session's children find their way back to it.
+const SESSION_VARIABLES: [&str; 4] = ["AGENT_ID", "CONVERSATION_ID", "MEMORY_DIR", "USER_CWD"];
+
+#[derive(Clone, Debug)]
+pub(crate) struct Home {
+    /// What Letta takes for `$HOME`.
+    dir: PrivateDir,
+    backend: PathBuf,
+    /// The working directory of conversations that have none of their own.
+    workspace: PathBuf,
+    private: bool,
+}
+
+impl Home {
+    pub(crate) async fn open(state_dir: PrivateDir, users_own: bool) -> Result<Self> {
+        blocking(move || {
+            let workspace = state_dir.subdir("workspace")?.path().to_owned();
+            if !users_own {
+                let dir = state_dir.subdir("letta")?;
+                let backend = dir.subdir("backend")?.path().to_owned();
+                return Ok(Self { dir, backend, workspace, private: true });
+            }
+            let user = directories::BaseDirs::new().ok_or_else(|| {
+                Error::new(ErrorKind::InvalidConfig, "the user has no home directory; set HOME")
+            })?;
+            let dir = PrivateDir::open(user.home_dir())?;
+            let backend = env::var_os("LETTA_LOCAL_BACKEND_DIR")
+                .map_or_else(|| dir.path().join(".letta/lc-local-backend"), PathBuf::from);
+            Ok(Self { dir, backend, workspace, private: false })
+        })
+        .await
+    }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.private
+    }
+
+    pub(crate) fn workspace(&self) -> &Path {
+        &self.workspace
+    }
+
+    pub(crate) fn memory_dir(&self, agent: &LettaAgentId) -> PathBuf {
+        self.backend.join("memfs").join(agent.as_str()).join("memory")
+    }
+
+    /// Locks the home and readies it. The wait covers a dead host's server, which is on its way out.
+    pub(crate) async fn claim(&self) -> Result<File> {
+        let home = self.clone();
+        let backend = blocking(move || PrivateDir::open(&home.backend)).await?;
+        let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
+        if self.private {
+            let dir = self.dir.clone();
+            blocking(move || enforce_settings(&dir)).await?;
+        }
+        Ok(lock)
+    }
+
+    /// A command that runs Letta in this home.
+    pub(crate) fn command(&self, executable: &Path, server: &Server) -> Command {
+        let mut command = Command::new(executable);
+        command.current_dir(&self.workspace);
+        if server.clear_env {
+            command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        }
+        if self.private {
+            let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+            for name in inherited.filter(|name| is_foreign(name)) {
+                command.env_remove(name);
+            }
+            // A `pip install --user` finds its packages through the real home.
+            let user_base = env::var_os("HOME").map(|home| Path::new(&home).join(".local"));
+            let user_base = env::var_os("PYTHONUSERBASE").map(PathBuf::from).or(user_base);
+            command.envs(user_base.map(|base| ("PYTHONUSERBASE", base)));
+            command.env("HOME", self.dir.path()).env("USERPROFILE", self.dir.path());
+            command.env("LETTA_CODE_OFFLINE", "1").env("LETTA_SKIP_KEYCHAIN_CHECK", "1");
+        }
+        // Letta describes the repository around its directory to the model.
+        command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
+        command.env("LETTA_LOCAL_BACKEND_DIR", &self.backend).envs(QUIET);
+        command.envs(server.env.iter().map(|(name, value)| (name, value.expose())));
+        command
+    }
+
+    /// Removes what `agent_delete` leaves behind.
+    pub(crate) async fn purge(&self, agent: &LettaAgentId) -> Result<()> {
+        let (home, agent) = (self.clone(), agent.clone());
+        blocking(move || {
+            PrivateDir::open(&home.backend)?.remove_tree(&format!("memfs/{agent}"))?;
+            home.dir.remove_tree(&format!(".letta/transcripts/{agent}"))
+        })
+        .await
+    }
+}
+
+/// Whether a variable would tie a private server to the user's Letta, or its git to a repository.
+fn is_foreign(name: &str) -> bool {
+    name.starts_with("LETTA_")
+        || SESSION_VARIABLES.contains(&name)
+        || ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"].contains(&name)
+}
+
+/// Keeps a project's own settings from skipping a prompt or running a hook.
+fn enforce_settings(home: &PrivateDir) -> Result<()> {
+    let stored = home.read(SETTINGS)?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    // Letta doesn't write this file atomically, and all that matters in it is set again on opening.
+    let stored: serde_json::Map<String, Value> = stored.unwrap_or_default();
+    let mut settings = stored.clone();
+    let always_ask: Vec<_> = BUILTIN_TOOLS.iter().chain(&["*"]).collect();
+    settings.insert("permissions".into(), json!({"alwaysAsk": always_ask}));
+    settings.insert("hooks".into(), json!({"disabled": true}));
+    settings.entry("reflectionTrigger").or_insert("off".into());
+    if settings == stored {
+        return Ok(());
+    }
+    home.write(SETTINGS, Value::Object(settings).to_string().as_bytes())
+}
+
+pub(super) async fn wait_for_lock(
+    dir: &PrivateDir,
+    name: &'static str,
+    limit: Duration,
+) -> Result<File> {
+    let give_up = Instant::now() + limit;
+    loop {
+        let dir = dir.clone();
+        match blocking(move || dir.try_lock(name, &format!("process {}", std::process::id()))).await
+        {
+            Err(error) if error.kind() == ErrorKind::Busy && Instant::now() < give_up => {
+                sleep(Duration::from_millis(50)).await;
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! Keeps a connection up: restarts a started server, and redials a remote one.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{Server, child::Guarded, home::Home, local::Launcher};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    fs::PrivateDir,
+    ids::random_id,
+    link::{self, Connection, Endpoint, Timeouts},
+    provider::Provider,
+    secret::Secret,
+    state::State,
+};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+/// How to get a server.
+#[derive(Debug)]
+pub(crate) enum Backend {
+    Started(Launcher),
+    Remote(Endpoint),
+}
+
+impl Backend {
+    pub(crate) async fn new(server: Server, state_dir: PrivateDir) -> Result<Self> {
+        let misplaced = |message| Err(Error::new(ErrorKind::InvalidConfig, message));
+        let has_local_options = server.executable.is_some()
+            || server.install
+            || server.user_home
+            || server.clear_env
+            || !server.env.is_empty();
+        match server.url.clone() {
+            Some(_) if has_local_options => {
+                misplaced("a remote server isn't started or installed; remove those options")
+            }
+            Some(url) => Endpoint::new(url, server.token).map(Self::Remote),
+            None if server.token.is_some() => {
+                misplaced("a started server gets a random token; use `token` with `Server::remote`")
+            }
+            None => Launcher::new(server, state_dir).await.map(Self::Started),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct LinkOptions {
+    pub backend: Backend,
+    pub providers: Vec<Provider>,
+    pub timeouts: Timeouts,
+    pub state: State,
+}
+
+/// The runtime's way to Letta. It stays valid through restarts. Dropping it stops the server.
+#[derive(Debug)]
+pub(crate) struct Link {
+    options: Arc<LinkOptions>,
+    /// The sender is dropped once the server is gone for good.
+    current: watch::Receiver<Result<Arc<Connection>>>,
+    stop: DropGuard,
+}
+
+struct Session {
+    connection: Arc<Connection>,
+    process: Option<Guarded>,
+}
+
+impl Link {
+    /// Connects for the first time. A failure here is the caller's; later ones are retried.
+    pub(crate) async fn start(options: LinkOptions) -> Result<Self> {
+        let options = Arc::new(options);
+        let session = options.establish().await?;
+        let (publish, current) = watch::channel(Ok(Arc::clone(&session.connection)));
+        let stop = CancellationToken::new();
+        tokio::spawn(supervise(Arc::clone(&options), session, publish, stop.clone()));
+        Ok(Self { options, current, stop: stop.drop_guard() })
+    }
+
+    /// The home of a started server.
+    pub(crate) fn home(&self) -> Option<&Home> {
+        match &self.options.backend {
+            Backend::Started(launcher) => Some(&launcher.home),
+            Backend::Remote(_) => None,
+        }
+    }
+
+    pub(crate) fn providers(&self) -> &[Provider] {
+        &self.options.providers
+    }
+
+    /// The open connection. While there is none, it waits as long as a request may take.
+    pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
+        let mut current = self.current.clone();
+        let is_up = |now: &Result<Arc<Connection>>| now.as_ref().is_ok_and(|up| up.is_open());
+        match timeout(self.options.timeouts.request, current.wait_for(is_up)).await {
+            Ok(Ok(up)) => up.clone(),
+            Ok(Err(_)) => Err(Error::shut_down()),
+            Err(_) => {
+                let cause = self.current.borrow().as_ref().err().map(Error::to_string);
+                let message = format!("Letta is still unreachable: {}", cause.unwrap_or_default());
+                Err(Error::new(ErrorKind::Disconnected, message))
+            }
+        }
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.current.borrow().as_ref().is_ok_and(|connection| connection.is_open())
+    }
+
+    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
+        self.connection().await?.request(command).await
+    }
+
+    /// Closes the connection, and returns when a started server is gone.
+    pub(crate) async fn close(&self) {
+        self.stop.token().cancel();
+        let mut current = self.current.clone();
+        while current.changed().await.is_ok() {}
+    }
+}
+
+impl LinkOptions {
+    async fn establish(&self) -> Result<Session> {
+        match &self.backend {
+            Backend::Remote(endpoint) => {
+                // A new connection sets off any replay that another replica is busy suppressing.
+                let lease = self.state.lease(link::DIAL_LEASE, "the server").await?;
+                let connection = link::dial(endpoint, self.timeouts).await;
+                lease.release().await;
+                Ok(Session { connection: self.warm(connection?).await?, process: None })
+            }
+            Backend::Started(launcher) => {
+                let token = Secret::new(random_id() + &random_id());
+                let (process, url) = launcher.launch(0, &token).await?;
+                let connect = async {
+                    let endpoint = Endpoint::new(url, Some(token))?;
+                    self.warm(link::dial(&endpoint, self.timeouts).await?).await
+                };
+                match connect.await {
+                    Ok(connection) => Ok(Session { connection, process: Some(process) }),
+                    Err(error) => {
+                        process.stop().await;
+                        Err(error)
+                    }
+                }
+            }
+        }
+    }
+
+    async fn warm(&self, connection: Arc<Connection>) -> Result<Arc<Connection>> {
+        for provider in &self.providers {
+            connection.request(provider.connect_command()).await.map_err(|error| {
+                if error.kind() != ErrorKind::Server {
+                    return error;
+                }
+                let message = format!(
+                    "can't connect the provider {:?}; check its id, URL and key: {error}",
+                    provider.id()
+                );
+                let message = provider.api_key.iter().fold(message, |text, key| key.redact(&text));
+                Error::new(ErrorKind::InvalidConfig, message)
+            })?;
+        }
+        // Letta's first list after a start is empty, and turns fail with "Unknown model" until
+        // there has been a second.
+        connection.list_models(false).await?;
+        connection.list_models(false).await?;
+        Ok(connection)
+    }
+}
+
+async fn supervise(
+    options: Arc<LinkOptions>,
+    mut session: Session,
+    publish: watch::Sender<Result<Arc<Connection>>>,
+    stop: CancellationToken,
+) {
+    let mut backoff = FIRST_BACKOFF;
+    loop {
+        let since = Instant::now();
+        let cause = stop.run_until_cancelled(session.connection.closed()).await;
+        session.connection.close(Error::shut_down());
+        publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
+        // A started server is replaced even if only its link broke, which cures stuck conversations.
+        if let Some(process) = session.process {
+            process.stop().await;
+        }
+        let Some(cause) = cause else { return };
+        tracing::warn!(%cause, "lost Letta; reconnecting");
+        if since.elapsed() > MAX_BACKOFF {
+            backoff = FIRST_BACKOFF;
+        }
+        session = loop {
+            let attempt = async {
+                sleep(backoff).await;
+                options.establish().await
+            };
+            let Some(attempt) = stop.run_until_cancelled(attempt).await else {
+                // An attempt that is dropped leaves its server to the watchdog; the home's lock
+                // tells when it is gone.
+                if let Backend::Started(launcher) = &options.backend {
+                    let _ = launcher.home.claim().await;
+                }
+                return;
+            };
+            backoff = MAX_BACKOFF.min(backoff * 2);
+            match attempt {
+                Ok(session) => break session,
+                Err(error) => {
+                    tracing::warn!(%error, "can't reconnect to Letta yet");
+                    publish.send_modify(|now| *now = Err(error));
+                }
+            }
+        };
+        publish.send_modify(|now| *now = Ok(Arc::clone(&session.connection)));
+    }
+}

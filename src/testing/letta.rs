@@ -1,0 +1,156 @@
+//! Throwaway Letta servers and runtimes.
+
+use std::{ops::Deref, path::Path};
+
+use tempfile::TempDir;
+
+use super::ScriptedModel;
+use crate::{
+    Runtime, RuntimeBuilder, Server,
+    error::{Error, Result},
+    fs::{PrivateDir, blocking},
+    ids::random_id,
+    secret::Secret,
+    server::{
+        Progress,
+        child::Guarded,
+        install::{self, CLI_VARIABLE},
+        local::Launcher,
+    },
+};
+
+/// A started server for tests: the pinned Letta, or `LETTA_AGENT_CLI`, without the host's
+/// environment and so without its API keys.
+pub async fn local_server() -> Result<Server> {
+    let executable = match std::env::var_os(CLI_VARIABLE) {
+        Some(executable) => executable.into(),
+        None => install::install(&Progress::default()).await?,
+    };
+    // Node then compiles Letta once and not for every test, which takes a third off each start.
+    let compiled = install::cache_dir()?.join("node-compile-cache");
+    Ok(Server::local()
+        .executable(executable)
+        .env_clear()
+        .env("NODE_COMPILE_CACHE", compiled.to_string_lossy()))
+}
+
+async fn temporary_dir() -> Result<TempDir> {
+    let create = || TempDir::with_prefix("letta-agent-");
+    blocking(move || create().map_err(|error| Error::file("use", &std::env::temp_dir(), error)))
+        .await
+}
+
+/// A [`Runtime`] on real Letta in a temporary directory, which goes when this value is dropped.
+///
+/// Call [`shutdown`](Runtime::shutdown) first, so that Letta has stopped writing to it.
+#[derive(Debug)]
+pub struct TestRuntime {
+    runtime: Runtime,
+    builder: RuntimeBuilder,
+    dir: TempDir,
+    _model: ScriptedModel,
+}
+
+impl TestRuntime {
+    /// Starts a runtime whose one provider is `model`.
+    pub async fn start(model: &ScriptedModel) -> Result<Self> {
+        Self::start_with(model, |builder| builder).await
+    }
+
+    /// The same with more options.
+    pub async fn start_with(
+        model: &ScriptedModel,
+        configure: impl FnOnce(RuntimeBuilder) -> RuntimeBuilder,
+    ) -> Result<Self> {
+        let dir = temporary_dir().await?;
+        let builder = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
+        let builder = configure(builder.server(local_server().await?));
+        Ok(Self { runtime: builder.clone().start().await?, builder, dir, _model: model.clone() })
+    }
+
+    /// Shuts down and starts again on the same state, as a host does that is restarted.
+    pub async fn restart(&mut self) -> Result<()> {
+        self.runtime.shutdown().await?;
+        self.runtime = self.builder.clone().start().await?;
+        Ok(())
+    }
+
+    /// The temporary state directory.
+    pub fn state_dir(&self) -> &Path {
+        self.dir.path()
+    }
+}
+
+impl Deref for TestRuntime {
+    type Target = Runtime;
+
+    fn deref(&self) -> &Runtime {
+        &self.runtime
+    }
+}
+
+/// A real Letta App Server on loopback with a temporary home, for testing a host that connects to
+/// a remote one. Dropping it stops it.
+#[derive(Debug)]
+pub struct TestServer {
+    process: Option<Guarded>,
+    launcher: Launcher,
+    url: String,
+    token: Secret,
+    dir: TempDir,
+}
+
+impl TestServer {
+    /// Starts one on a free port.
+    pub async fn start() -> Result<Self> {
+        let dir = temporary_dir().await?;
+        let path = dir.path().to_owned();
+        let launcher =
+            Launcher::new(local_server().await?, blocking(move || PrivateDir::open(&path)).await?)
+                .await?;
+        let token = Secret::new(random_id());
+        let (process, url) = launcher.launch(0, &token).await?;
+        Ok(Self { process: Some(process), launcher, url: url.0, token, dir })
+    }
+
+    /// What to give [`RuntimeBuilder::server`] to connect to it.
+    pub fn remote(&self) -> Server {
+        Server::remote(&self.url).token(self.token())
+    }
+
+    /// Its WebSocket URL.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Its bearer token.
+    pub fn token(&self) -> &str {
+        self.token.expose()
+    }
+
+    /// Its process id, while it runs.
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref()?.child.id()
+    }
+
+    /// The directory that holds its home, `letta`, and its working directory, `workspace`.
+    pub fn dir(&self) -> &Path {
+        self.dir.path()
+    }
+
+    /// Kills it with no warning, as a crash would, and returns when it is gone.
+    pub async fn kill(&mut self) {
+        if let Some(mut process) = self.process.take() {
+            process.signal("KILL").await;
+            process.stop().await;
+        }
+    }
+
+    /// Kills it if it runs, and starts it again with the same home, URL and token.
+    pub async fn restart(&mut self) -> Result<()> {
+        self.kill().await;
+        let port = reqwest::Url::parse(&self.url).ok().and_then(|url| url.port()).unwrap_or(0);
+        self.process = Some(self.launcher.launch(port, &self.token).await?.0);
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+use std::time::Duration;
+
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+/// What a [`ScriptedModel`](super::ScriptedModel) does with one request, step by step.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Reply {
+    pub(super) steps: Vec<Step>,
+    pub(super) failure: Option<(u16, String)>,
+    pub(super) tokens: Tokens,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Step {
+    Text(String),
+    Reasoning(String),
+    Call { id: Option<String>, name: String, arguments: String },
+    Delay(Duration),
+    Wait(Gate),
+    Cut,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Tokens {
+    pub input: u64,
+    pub cached: u64,
+    pub output: u64,
+}
+
+impl Default for Reply {
+    fn default() -> Self {
+        Self {
+            steps: Vec::new(),
+            failure: None,
+            tokens: Tokens { input: 10, cached: 0, output: 5 },
+        }
+    }
+}
+
+impl Reply {
+    /// An empty reply to add steps to.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// A reply that starts with text.
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::new().and_text(text)
+    }
+
+    /// A reply that starts with a tool call.
+    pub fn call(name: impl Into<String>, arguments: Value) -> Self {
+        Self::new().and_call(name, arguments)
+    }
+
+    /// An HTTP error. Letta gives up at once on a 400, and retries a 429 or a 500 for a while.
+    pub fn error(status: u16, message: impl Into<String>) -> Self {
+        Self { failure: Some((status, message.into())), ..Self::new() }
+    }
+
+    /// Streams one more piece of text.
+    pub fn and_text(self, text: impl Into<String>) -> Self {
+        self.and(Step::Text(text.into()))
+    }
+
+    /// Streams a piece of reasoning.
+    pub fn and_reasoning(self, text: impl Into<String>) -> Self {
+        self.and(Step::Reasoning(text.into()))
+    }
+
+    /// Adds a tool call with an id of its own. Several in one reply are parallel calls.
+    pub fn and_call(self, name: impl Into<String>, arguments: Value) -> Self {
+        self.and(Step::Call { id: None, name: name.into(), arguments: arguments.to_string() })
+    }
+
+    /// Adds a tool call with a chosen id, and arguments that need not be JSON.
+    pub fn and_raw_call(
+        self,
+        id: impl Into<String>,
+        name: impl Into<String>,
+        arguments: impl Into<String>,
+    ) -> Self {
+        self.and(Step::Call { id: Some(id.into()), name: name.into(), arguments: arguments.into() })
+    }
+
+    /// Pauses the stream.
+    pub fn and_delay(self, delay: Duration) -> Self {
+        self.and(Step::Delay(delay))
+    }
+
+    /// Pauses the stream until the gate is opened.
+    pub fn and_wait(self, gate: &Gate) -> Self {
+        self.and(Step::Wait(gate.clone()))
+    }
+
+    /// Drops the connection in the middle of the stream.
+    pub fn and_cut(self) -> Self {
+        self.and(Step::Cut)
+    }
+
+    /// The tokens to report: uncached input, cached input and output. The default is 10, 0 and 5.
+    pub fn usage(self, input: u64, cached: u64, output: u64) -> Self {
+        Self { tokens: Tokens { input, cached, output }, ..self }
+    }
+
+    fn and(mut self, step: Step) -> Self {
+        self.steps.push(step);
+        self
+    }
+}
+
+/// Holds a model or a tool at a chosen point, so that a test waits on a condition and not a sleep.
+///
+/// It opens once, and its clones are the same gate.
+#[derive(Clone, Debug, Default)]
+pub struct Gate {
+    reached: CancellationToken,
+    opened: CancellationToken,
+}
+
+impl Gate {
+    /// A closed gate.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Arrives at the gate, and waits for it to open.
+    pub async fn pass(&self) {
+        self.reached.cancel();
+        self.opened.cancelled().await;
+    }
+
+    /// Waits until someone has arrived at the gate.
+    pub async fn reached(&self) {
+        self.reached.cancelled().await;
+    }
+
+    /// Opens the gate for good.
+    pub fn open(&self) {
+        self.opened.cancel();
+    }
+}

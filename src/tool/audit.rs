@@ -1,0 +1,132 @@
+//! The audit trail of tool calls.
+
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    error::{Error, ErrorKind},
+    fs::{Flush, PrivateDir, blocking},
+    ids::sha256_hex,
+    message::{CallStatus, ToolCall},
+};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// Where the audit trail of tool calls goes. It never holds arguments or output.
+///
+/// A failure to write it is logged and doesn't stop a turn: the journal is what guards the calls.
+#[derive(Clone, Default)]
+pub struct Audit(Target);
+
+#[derive(Clone, Default)]
+enum Target {
+    #[default]
+    Files,
+    Sink(Arc<dyn Fn(AuditRecord) + Send + Sync>),
+    Off,
+}
+
+impl Audit {
+    /// One NDJSON file for each UTC day, in `audit` in the state directory. This is the default.
+    pub fn files() -> Self {
+        Self(Target::Files)
+    }
+
+    /// Hands each record to `sink`, which runs off the async runtime and may block briefly.
+    pub fn sink(sink: impl Fn(AuditRecord) + Send + Sync + 'static) -> Self {
+        Self(Target::Sink(Arc::new(sink)))
+    }
+
+    /// No audit trail.
+    pub fn off() -> Self {
+        Self(Target::Off)
+    }
+}
+
+impl fmt::Debug for Audit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self.0 {
+            Target::Files => "Audit::files",
+            Target::Sink(_) => "Audit::sink",
+            Target::Off => "Audit::off",
+        })
+    }
+}
+
+/// One ended tool call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AuditRecord {
+    v: u32,
+    /// When it ended.
+    #[serde(with = "crate::time")]
+    pub time: SystemTime,
+    /// The agent definition's id.
+    pub agent: String,
+    /// The tool's name, or `(unknown)` if the model made one up.
+    pub tool: String,
+    /// How far it got.
+    pub status: CallStatus,
+    /// Why, in a word: `ok`, `error`, `timeout`, `panic`, `denied`, `expired`, `invalid_arguments`, …
+    pub code: String,
+    /// How long the tool ran, in milliseconds.
+    pub duration_ms: u64,
+    /// The SHA-256 of the call's idempotency key, in hex.
+    pub call: String,
+}
+
+pub(crate) const UNKNOWN_TOOL: &str = "unknown_tool";
+
+#[derive(Debug)]
+pub(crate) struct AuditTrail {
+    audit: Audit,
+    state_dir: PrivateDir,
+    /// Appends to one file must not overlap.
+    writing: Arc<std::sync::Mutex<()>>,
+}
+
+impl AuditTrail {
+    pub(crate) fn new(audit: Audit, state_dir: PrivateDir) -> Self {
+        Self { audit, state_dir, writing: Arc::default() }
+    }
+
+    pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {
+        let record = AuditRecord {
+            v: FORMAT_VERSION,
+            time: SystemTime::now(),
+            agent: agent.to_owned(),
+            // A made-up name is the model's text, and could hold anything.
+            tool: if code == UNKNOWN_TOOL { "(unknown)" } else { &call.name }.to_owned(),
+            status: call.status,
+            code: code.to_owned(),
+            duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
+            call: sha256_hex(call.key()),
+        };
+        let (target, dir, writing) =
+            (self.audit.0.clone(), self.state_dir.clone(), Arc::clone(&self.writing));
+        let write = move || match target {
+            Target::Off => Ok(()),
+            Target::Sink(sink) => {
+                sink(record);
+                Ok(())
+            }
+            Target::Files => {
+                let line = serde_json::to_string(&record)
+                    .map_err(|error| Error::new(ErrorKind::Store, error.to_string()))?;
+                let day = jiff::Timestamp::now().strftime("%Y-%m-%d");
+                let _writing = crate::sync::lock(&writing);
+                dir.append(&format!("audit/{day}.ndjson"), (line + "\n").as_bytes(), Flush::Now)
+            }
+        };
+        match tokio::time::timeout(Duration::from_secs(2), blocking(write)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => tracing::error!(%error, "can't write the audit trail"),
+            Err(_) => tracing::warn!("the audit trail is slow; not waiting for it"),
+        }
+    }
+}

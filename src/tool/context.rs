@@ -1,0 +1,71 @@
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    error::{Error, Result},
+    request::Origin,
+};
+
+/// Which call this is, and for whom. Nothing in it comes from the model.
+#[derive(Clone, Debug)]
+pub struct ToolContext {
+    pub(crate) idempotency_key: String,
+    pub(crate) origin: Arc<Origin>,
+    pub(crate) cancel: CancellationToken,
+}
+
+impl ToolContext {
+    /// Unique to this call, and in the turn's outcome even after a crash. Pass it to the system
+    /// that the tool acts on, so that you can ask later whether the effect took place.
+    pub fn idempotency_key(&self) -> &str {
+        &self.idempotency_key
+    }
+
+    /// The agent definition's id.
+    pub fn agent_id(&self) -> &str {
+        &self.origin.agent
+    }
+
+    /// The key given to [`Runtime::open_for`](crate::Runtime::open_for).
+    pub fn tenant_key(&self) -> Option<&str> {
+        self.origin.tenant.as_deref()
+    }
+
+    /// The conversation's key.
+    pub fn conversation_key(&self) -> &str {
+        &self.origin.conversation
+    }
+
+    /// The turn's key.
+    pub fn turn_key(&self) -> &str {
+        &self.origin.turn
+    }
+
+    /// The turn's [context](crate::Input::context), or `null`.
+    pub fn context(&self) -> &Value {
+        &self.origin.context
+    }
+
+    /// The turn's context as a `T`.
+    pub fn context_as<T: DeserializeOwned>(&self) -> Result<T> {
+        T::deserialize(self.context()).map_err(|error| {
+            Error::invalid_input(format!(
+                "the turn's context doesn't fit ({error}); set it with `Input::context`"
+            ))
+        })
+    }
+
+    /// Resolves when the call times out or its turn is stopped. The tool then has one second to
+    /// wind up before its future is dropped, and its effect counts as unknown either way.
+    pub fn cancelled(&self) -> impl Future<Output = ()> + Send + use<> {
+        self.cancel.clone().cancelled_owned()
+    }
+
+    /// Whether [`cancelled`](Self::cancelled) has resolved.
+    pub fn is_cancelled(&self) -> bool {
+        self.cancel.is_cancelled()
+    }
+}

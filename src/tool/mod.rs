@@ -1,0 +1,184 @@
+//! Host tools: their schemas, permissions, execution and audit trail.
+
+pub(crate) mod audit;
+mod context;
+mod error;
+pub(crate) mod run;
+pub(crate) mod schema;
+pub(crate) mod set;
+
+use std::{fmt, sync::Arc, time::Duration};
+
+pub use context::ToolContext;
+pub use error::ToolError;
+use futures::{FutureExt, future::BoxFuture};
+use schemars::JsonSchema;
+use serde::{Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use self::schema::Schema;
+
+/// Host code that takes a call's arguments.
+pub(crate) type Callback<T> =
+    Arc<dyn Fn(Value, ToolContext) -> BoxFuture<'static, Result<T, ToolError>> + Send + Sync>;
+
+/// Whether a tool's calls run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Permission {
+    /// They run without a prompt, unless an identical call's effect is unknown.
+    Allow,
+    /// Each one waits for a person's approval.
+    Ask,
+    /// Each one is parked at once, to be [resolved](crate::Agent::resolve) later. No renderer is
+    /// needed.
+    Defer,
+    /// They never run, and the model isn't shown the tool.
+    Deny,
+}
+
+/// A function of the host that the model can call.
+///
+/// The crate starts each call at most once and never retries it. A model can ask for the same
+/// action again, though; see [`Permission::Allow`] and [`ToolContext::idempotency_key`].
+///
+/// Each call runs as a task of its own, so it must not block its thread. A string result reaches
+/// the model as it is, and any other as JSON.
+#[derive(Clone)]
+#[must_use]
+pub struct Tool {
+    pub(crate) name: String,
+    pub(crate) description: String,
+    /// A bad schema is reported when the definition is built.
+    pub(crate) schema: Result<Schema, String>,
+    pub(crate) timeout: Option<Duration>,
+    pub(crate) idempotent: bool,
+    pub(crate) handler: Callback<String>,
+}
+
+impl Tool {
+    /// A tool whose schema comes from its argument type: a struct, or `()` for none.
+    ///
+    /// ```
+    /// use letta_agent::{Tool, ToolContext};
+    ///
+    /// #[derive(serde::Deserialize, schemars::JsonSchema)]
+    /// struct Sum {
+    ///     /// Doc comments are shown to the model.
+    ///     numbers: Vec<f64>,
+    /// }
+    ///
+    /// let sum = Tool::new("sum", "Add numbers", |args: Sum, _cx: ToolContext| async move {
+    ///     Ok(args.numbers.iter().sum::<f64>())
+    /// });
+    /// ```
+    pub fn new<A, O, F, Fut>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        run: F,
+    ) -> Self
+    where
+        A: DeserializeOwned + JsonSchema,
+        O: Serialize,
+        F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
+    {
+        Self::with_schema(name, description, schema::of_type::<A>(), run)
+    }
+
+    /// A tool that gets a clone of `state`, such as a pool or a client, with each call.
+    ///
+    /// ```
+    /// use std::sync::{Arc, atomic::{AtomicU32, Ordering}};
+    /// use letta_agent::Tool;
+    ///
+    /// let tickets = Arc::new(AtomicU32::new(1));
+    /// let next = Tool::with_state("next_ticket", "Take a ticket", tickets, |tickets, (), _cx| async move {
+    ///     Ok(tickets.fetch_add(1, Ordering::Relaxed))
+    /// });
+    /// ```
+    pub fn with_state<S, A, O, F, Fut>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        state: S,
+        run: F,
+    ) -> Self
+    where
+        S: Clone + Send + Sync + 'static,
+        A: DeserializeOwned + JsonSchema,
+        O: Serialize,
+        F: Fn(S, A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
+    {
+        Self::new(name, description, move |args, cx| run(state.clone(), args, cx))
+    }
+
+    /// A tool with a raw JSON Schema, which must describe an object. Its argument type can be
+    /// [`serde_json::Value`].
+    pub fn with_schema<A, O, F, Fut>(
+        name: impl Into<String>,
+        description: impl Into<String>,
+        schema: Value,
+        run: F,
+    ) -> Self
+    where
+        A: DeserializeOwned,
+        O: Serialize,
+        F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
+    {
+        Self {
+            name: name.into(),
+            description: description.into(),
+            schema: Schema::new::<A>(schema),
+            timeout: None,
+            idempotent: false,
+            handler: callback(move |args, cx| run(args, cx).map(|output| encode(&output?))),
+        }
+    }
+
+    /// Gives this tool a deadline of its own, from 1 ms to 299 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Says that repeating a call does no harm, so that one whose effect is unknown can be made
+    /// again without approval.
+    pub fn idempotent(self) -> Self {
+        Self { idempotent: true, ..self }
+    }
+
+    /// The name that the model calls it by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+}
+
+pub(crate) fn callback<A, T, F, Fut>(run: F) -> Callback<T>
+where
+    A: DeserializeOwned,
+    T: Send + 'static,
+    F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+    Fut: Future<Output = Result<T, ToolError>> + Send + 'static,
+{
+    Arc::new(move |arguments, cx| match schema::parse(&arguments) {
+        Ok(args) => run(args, cx).boxed(),
+        Err(error) => std::future::ready(Err(error.into())).boxed(),
+    })
+}
+
+fn encode(output: &impl Serialize) -> Result<String, ToolError> {
+    // The tool has run by now, so this must not look like a failure that is safe to repeat.
+    let json =
+        serde_json::to_string(output).map_err(|error| ToolError::from(error).effect_unknown())?;
+    Ok(serde_json::from_str(&json).unwrap_or(json))
+}
+
+impl fmt::Debug for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tool")
+            .field("name", &self.name)
+            .field("schema", &self.schema)
+            .finish_non_exhaustive()
+    }
+}

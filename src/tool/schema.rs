@@ -1,0 +1,110 @@
+//! The JSON Schema of a tool's arguments, or of a typed result.
+
+use std::{
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
+
+use schemars::{JsonSchema, generate::SchemaSettings};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+/// A compiled schema for a JSON object.
+#[derive(Clone)]
+pub(crate) struct Schema {
+    pub json: Arc<Value>,
+    validator: Arc<jsonschema::Validator>,
+    /// A type can demand more than its schema says, such as a date's format.
+    fits_type: fn(&Value) -> serde_json::Result<()>,
+}
+
+/// The schema of `T`, with subschemas inline since not every provider follows `$ref`.
+pub(crate) fn of_type<T: JsonSchema>() -> Value {
+    let settings = SchemaSettings::draft2020_12().with(|settings| {
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
+    });
+    let mut schema = settings.into_generator().into_root_schema_for::<T>();
+    schema.remove("title");
+    schema.to_value()
+}
+
+/// Arguments as an `A`. A model sends `{}` where Rust has `()`.
+pub(crate) fn parse<A: DeserializeOwned>(arguments: &Value) -> serde_json::Result<A> {
+    A::deserialize(arguments).or_else(|error| match arguments {
+        Value::Object(fields) if fields.is_empty() => {
+            A::deserialize(Value::Null).map_err(|_| error)
+        }
+        _ => Err(error),
+    })
+}
+
+impl Schema {
+    /// Compiles a schema for arguments that deserialise as `A`. `$ref` never fetches anything.
+    pub(crate) fn new<A: DeserializeOwned>(mut json: Value) -> Result<Self, String> {
+        let kind = json["type"].clone();
+        match json.as_object_mut() {
+            Some(schema) if kind == "object" || kind == "null" || kind.is_null() => {
+                schema.insert("type".to_owned(), "object".into());
+                schema.entry("properties").or_insert_with(|| json!({}));
+            }
+            _ => return Err("its arguments are not a JSON object; use a struct".to_owned()),
+        }
+        let validator = jsonschema::validator_for(&json)
+            .map_err(|error| format!("its JSON Schema is invalid ({error}); correct it"))?;
+        let fits_type = |arguments: &Value| parse::<A>(arguments).map(drop);
+        Ok(Self { json: Arc::new(json), validator: Arc::new(validator), fits_type })
+    }
+
+    /// On failure, says what the model has to mend.
+    pub(crate) fn check(&self, arguments: &Value) -> Result<(), String> {
+        let problems: Vec<_> = (self.validator.iter_errors(arguments).take(5))
+            .map(|error| match error.instance_path().to_string() {
+                path if path.is_empty() => error.to_string(),
+                path => format!("{path}: {error}"),
+            })
+            .collect();
+        if !problems.is_empty() {
+            return Err(problems.join("; "));
+        }
+        match catch_unwind(AssertUnwindSafe(|| (self.fits_type)(arguments))) {
+            Ok(fits) => fits.map_err(|error| error.to_string()),
+            Err(_) => Err("they could not be read".to_owned()),
+        }
+    }
+}
+
+impl fmt::Debug for Schema {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.json)
+    }
+}
+
+/// The schema of a typed result. A tool's arguments are an object, so other types get a wrapper.
+#[derive(Clone, Debug)]
+pub(crate) struct ResultSchema {
+    pub schema: Schema,
+    wrapped: bool,
+}
+
+#[derive(serde::Deserialize, JsonSchema)]
+struct Wrapper<T> {
+    #[expect(dead_code, reason = "it is read as JSON, once it is known to deserialise")]
+    value: T,
+}
+
+impl ResultSchema {
+    pub(crate) fn of<T: JsonSchema + DeserializeOwned>() -> Result<Self, String> {
+        let json = of_type::<T>();
+        if json["type"] == "object" {
+            return Ok(Self { schema: Schema::new::<T>(json)?, wrapped: false });
+        }
+        Ok(Self { schema: Schema::new::<Wrapper<T>>(of_type::<Wrapper<T>>())?, wrapped: true })
+    }
+
+    /// The result within valid arguments.
+    pub(crate) fn unwrap_value(&self, arguments: &Value) -> Value {
+        if self.wrapped { arguments["value"].clone() } else { arguments.clone() }
+    }
+}

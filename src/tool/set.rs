@@ -1,0 +1,177 @@
+//! The tools that a turn may use, with what governs each.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use serde_json::{Value, json};
+
+use super::{
+    Callback, Permission, Tool,
+    schema::{self, ResultSchema, Schema},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    limits::{LETTA_TOOL_TIMEOUT, check_tool_timeout},
+    protocol::note::{ASK_USER, SUBMIT_RESULT},
+    request::Question,
+};
+
+/// One tool that the model is shown.
+#[derive(Clone, Debug)]
+pub(crate) struct Exposed {
+    pub name: String,
+    pub description: String,
+    /// `None` for Letta's built-ins, which it checks itself.
+    pub schema: Option<Schema>,
+    pub action: Action,
+    pub rule: Rule,
+    pub idempotent: bool,
+}
+
+#[derive(Clone)]
+pub(crate) enum Action {
+    Host {
+        handler: Callback<String>,
+        timeout: Option<Duration>,
+    },
+    /// Letta runs it once it is approved.
+    Builtin,
+    AskUser,
+    SubmitResult(ResultSchema),
+}
+
+#[derive(Clone)]
+pub(crate) enum Rule {
+    Always(Permission),
+    Check(Callback<Permission>),
+}
+
+impl Exposed {
+    pub(crate) fn host(tool: Tool, rule: Rule) -> Result<Self> {
+        tool.timeout.map(check_tool_timeout).transpose()?;
+        let schema = tool.schema.map_err(|why| invalid_tool(&tool.name, &why))?;
+        Ok(Self {
+            name: tool.name,
+            description: tool.description,
+            schema: Some(schema),
+            action: Action::Host { handler: tool.handler, timeout: tool.timeout },
+            rule,
+            idempotent: tool.idempotent,
+        })
+    }
+
+    pub(crate) fn builtin(name: String, rule: Rule) -> Self {
+        let idempotent = matches!(name.as_str(), "Glob" | "Grep" | "LS" | "Read" | "ViewImage");
+        Self {
+            name,
+            description: String::new(),
+            schema: None,
+            action: Action::Builtin,
+            rule,
+            idempotent,
+        }
+    }
+
+    pub(crate) fn ask_user() -> Result<Self> {
+        let schema = Schema::new::<Question>(schema::of_type::<Question>());
+        let schema = schema.map_err(|why| invalid_tool(ASK_USER, &why))?;
+        let description = "Ask the user a question and wait for the answer.";
+        Ok(Self::own(ASK_USER, description, schema, Action::AskUser))
+    }
+
+    pub(crate) fn submit_result(result: ResultSchema) -> Self {
+        let description =
+            "Hand in the result of this turn. Call it once, when you have the result.";
+        Self::own(SUBMIT_RESULT, description, result.schema.clone(), Action::SubmitResult(result))
+    }
+
+    fn own(name: &str, description: &str, schema: Schema, action: Action) -> Self {
+        Self {
+            name: name.to_owned(),
+            description: description.to_owned(),
+            schema: Some(schema),
+            action,
+            rule: Rule::Always(Permission::Allow),
+            idempotent: true,
+        }
+    }
+
+    pub(crate) fn is_builtin(&self) -> bool {
+        matches!(self.action, Action::Builtin)
+    }
+}
+
+pub(crate) fn invalid_tool(name: &str, why: &str) -> Error {
+    Error::new(ErrorKind::InvalidDefinition, format!("the tool {name:?} is invalid: {why}"))
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Toolset {
+    tools: Arc<[Arc<Exposed>]>,
+    /// Changes when the registration does.
+    digest: Arc<str>,
+}
+
+impl FromIterator<Arc<Exposed>> for Toolset {
+    fn from_iter<I: IntoIterator<Item = Arc<Exposed>>>(tools: I) -> Self {
+        let mut set = Self { tools: tools.into_iter().collect(), digest: Arc::default() };
+        set.digest = crate::ids::json_hash(set.registration().into()).into();
+        set
+    }
+}
+
+impl Toolset {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Exposed>> {
+        self.tools.iter()
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Arc<Exposed>> {
+        self.iter().find(|tool| tool.name == name)
+    }
+
+    pub(crate) fn with(&self, more: impl IntoIterator<Item = Exposed>) -> Self {
+        self.iter().cloned().chain(more.into_iter().map(Arc::new)).collect()
+    }
+
+    pub(crate) fn names(&self, filter: impl Fn(&Exposed) -> bool) -> Vec<String> {
+        self.iter().filter(|tool| filter(tool)).map(|tool| tool.name.clone()).collect()
+    }
+
+    pub(crate) fn digest(&self) -> &str {
+        &self.digest
+    }
+
+    /// What Letta has to be told of the tools that aren't its own.
+    pub(crate) fn registration(&self) -> Vec<Value> {
+        let describe = |tool: &Arc<Exposed>| {
+            Some(json!({
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": tool.schema.as_ref()?.json,
+                // Letta would otherwise give up on a call after 10 s and let the model go on.
+                "auto_background": false,
+                "timeout_ms": LETTA_TOOL_TIMEOUT.as_secs() * 1000,
+            }))
+        };
+        self.iter().filter_map(describe).collect()
+    }
+}
+
+impl fmt::Debug for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Host { .. } => "Host",
+            Self::Builtin => "Builtin",
+            Self::AskUser => "AskUser",
+            Self::SubmitResult(_) => "SubmitResult",
+        })
+    }
+}
+
+impl fmt::Debug for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Always(permission) => permission.fmt(f),
+            Self::Check(_) => f.write_str("Check"),
+        }
+    }
+}

@@ -1,0 +1,91 @@
+//! A turn's idle and total limits, and its place among the turns in flight.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep},
+};
+
+use crate::{
+    error::{Error, ErrorKind},
+    limits::Limits,
+    sync::lock,
+};
+
+#[derive(Debug)]
+pub(super) struct Clock {
+    slots: Arc<Semaphore>,
+    idle: Duration,
+    total: Duration,
+    times: Mutex<Times>,
+}
+
+#[derive(Debug, Default)]
+struct Times {
+    /// While the clock runs: its slot, and since when.
+    running: Option<(OwnedSemaphorePermit, Instant)>,
+    used_before: Duration,
+    /// `None` while a tool runs, since that has a deadline of its own.
+    quiet_since: Option<Instant>,
+}
+
+impl Clock {
+    pub(super) fn new(slots: Arc<Semaphore>, limits: &Limits) -> Self {
+        Self { slots, idle: limits.idle, total: limits.total, times: Mutex::default() }
+    }
+
+    /// Waits for a slot, and then starts the clock.
+    pub(super) async fn run(&self) {
+        if let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await {
+            let mut times = lock(&self.times);
+            times.running = Some((slot, Instant::now()));
+            times.quiet_since = Some(Instant::now());
+        }
+    }
+
+    /// Stops the clock and gives up the slot, so that the wait for a person holds up nobody.
+    pub(super) fn pause(&self) {
+        let mut times = lock(&self.times);
+        if let Some((_, since)) = times.running.take() {
+            times.used_before += since.elapsed();
+        }
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        lock(&self.times).running.is_none()
+    }
+
+    pub(super) fn progress(&self, tool_is_running: bool) {
+        lock(&self.times).quiet_since = (!tool_is_running).then(Instant::now);
+    }
+
+    /// Resolves when a limit is passed.
+    pub(super) async fn expired(&self) -> Error {
+        loop {
+            let (used, quiet) = {
+                let times = lock(&self.times);
+                match &times.running {
+                    Some((_, since)) => (
+                        times.used_before + since.elapsed(),
+                        times.quiet_since.map(|since| since.elapsed()).unwrap_or_default(),
+                    ),
+                    None => (times.used_before, Duration::ZERO),
+                }
+            };
+            let message = if used >= self.total {
+                format!("the turn took over {:?}; raise `Limits::total_timeout`", self.total)
+            } else if quiet >= self.idle {
+                format!("the turn made no progress for {:?}; check Letta and the model", self.idle)
+            } else {
+                sleep((self.total - used).min(self.idle - quiet).max(Duration::from_millis(10)))
+                    .await;
+                continue;
+            };
+            return Error::new(ErrorKind::Timeout, message);
+        }
+    }
+}

@@ -1,0 +1,274 @@
+//! Carries out the machine's commands.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures::FutureExt;
+use serde_json::Value;
+use tokio::time::Instant;
+use tracing::{Instrument, field::Empty};
+
+use super::Driver;
+use crate::{
+    error::{ErrorKind, Result},
+    event::Event,
+    message::{CallStatus, ToolCall},
+    outcome::Ending,
+    protocol::{
+        command::{Outbound, text_part},
+        note,
+    },
+    state::records::{Health, Parked},
+    time::FOREVER,
+    tool::{
+        run::{self, CallEnd},
+        set::{Action, Exposed},
+    },
+    turn::{
+        machine::{CallIndex, Command, Delivery, Review, Verdict},
+        notes, parking,
+        review::Ruling,
+        settle::in_flight,
+    },
+};
+
+impl Driver {
+    pub(super) async fn carry_out_commands(&mut self) {
+        while let Some(command) = self.machine.next_command() {
+            if let Err(error) = self.carry_out(command).await {
+                self.stop_for(Ending::Interrupted(error));
+            }
+        }
+        self.recorder.publish();
+    }
+
+    async fn carry_out(&mut self, command: Command) -> Result<()> {
+        match command {
+            Command::Deliver { client_id, what } => {
+                if let Err(ending) = self.deliver(client_id, what).await {
+                    self.machine.undelivered(ending);
+                }
+            }
+            Command::Send(outbound) => self.send(outbound)?,
+            Command::Emit(event) => self.recorder.add(event),
+            Command::Review(review) => {
+                self.recorder.flush(None).await?;
+                self.begin_review(review);
+            }
+            Command::DropReview => {
+                // Another client answered the prompt, and the turn goes on.
+                if self.review.take().is_some() && self.machine.ending().is_none() {
+                    self.resume_clock().await;
+                }
+            }
+            Command::MarkStarted(call) => {
+                // A memory tool has no effect outside Letta, and isn't among the turn's calls.
+                if !note::is_hidden_tool(&call.name) {
+                    self.recorder.flush(Some(call.key().to_owned())).await?;
+                }
+                // The host may have been paused since the write was fenced.
+                self.recorder.owner.lease().check()?;
+                self.started_at.insert(call.key().to_owned(), Instant::now());
+            }
+            Command::Run(index, call) => self.run_tool(index, call),
+            Command::Record { call, code } => self.record_call(call, code).await?,
+            Command::SignalTools => self.tools.clear(),
+        }
+        Ok(())
+    }
+
+    fn send(&self, outbound: Outbound) -> Result<()> {
+        // A result answers a request made to this connection, so it can't touch another's turn.
+        if !matches!(outbound, Outbound::CallResult { .. }) {
+            self.recorder.owner.lease().check()?;
+        }
+        self.channel.iter().for_each(|channel| channel.send(outbound.clone()));
+        Ok(())
+    }
+
+    async fn resume_clock(&mut self) {
+        if self.reviewer.clock.is_paused() {
+            tokio::select! {
+                ending = &mut self.stop => self.stop_for(ending),
+                () = self.reviewer.clock.run() => {}
+            }
+        }
+    }
+
+    pub(super) async fn checkpoint(&mut self) {
+        if let Err(error) = self.recorder.flush(None).await {
+            self.stop_for(Ending::Interrupted(error));
+        }
+    }
+
+    async fn deliver(&mut self, client_id: String, what: Delivery) -> Result<(), Ending> {
+        if let Some(ending) = self.machine.ending() {
+            return Err(ending.clone());
+        }
+        self.recorder.publish();
+        if what == Delivery::InputInFork {
+            let stuck = self.recorder.owner.update_head(|head| head.health = Health::Stuck);
+            stuck.await.map_err(Ending::Interrupted)?;
+        }
+        if what != Delivery::Nudge {
+            self.prepare().await?;
+        }
+        let content = self.content(&what).await.map_err(Ending::Failed)?;
+        self.recorder.mark_sending().await.map_err(Ending::Interrupted)?;
+        let tools = &self.job.tools;
+        let (tools, builtins) = (tools.names(|_| true), tools.names(Exposed::is_builtin));
+        self.send(Outbound::Input { client_id, content, tools, builtins })
+            .map_err(Ending::Interrupted)?;
+        if what == Delivery::Input {
+            // Letta is at work by now, so these cost the turn no time. Settling does both again.
+            if let Err(error) = self.note_in_flight().await {
+                tracing::warn!(%error, "can't note a turn as in flight");
+            }
+        }
+        Ok(())
+    }
+
+    /// Gets a channel, for as long as it takes Letta to come back.
+    async fn prepare(&mut self) -> Result<(), Ending> {
+        self.channel = None;
+        let (job, owner) = (&self.job, &self.recorder.owner);
+        let prepare = async {
+            loop {
+                match job.transport.prepare(owner, &job.tools, &job.limits).await {
+                    Err(error) if error.kind() == ErrorKind::Disconnected => {
+                        tokio::task::yield_now().await
+                    }
+                    prepared => return prepared,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            ending = &mut self.stop => Err(ending),
+            channel = prepare => {
+                self.channel = Some(channel.map_err(Ending::Failed)?);
+                Ok(())
+            }
+        }
+    }
+
+    async fn content(&mut self, what: &Delivery) -> Result<Vec<Value>> {
+        let reminder = |text: &str| text_part(&note::reminder(text));
+        if *what == Delivery::Nudge {
+            return Ok(vec![reminder(notes::RESULT_MISSING)]);
+        }
+        let mut content = Vec::new();
+        let untold = self.recorder.owner.head().await?.untold;
+        if !untold.is_empty() {
+            content.push(reminder(&notes::untold(&untold)));
+        }
+        if let Some(decided) = &self.job.decided {
+            let call =
+                self.recorder.tally.message.tool_calls().next().unwrap_or(&decided.parked.call);
+            content.push(reminder(&notes::decision(decided, call)));
+        }
+        content.extend(self.job.input.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
+        content.extend(self.job.input.content());
+        Ok(content)
+    }
+
+    async fn note_in_flight(&mut self) -> Result<()> {
+        let (lane, owner, queued) =
+            (&self.reviewer.lane, &self.recorder.owner, &self.recorder.queued);
+        if let Some(id) = &queued.approval {
+            parking::retire(&lane.services.state, owner.lease(), &lane.address.agent, id).await?;
+        }
+        let (id, agent) = (lane.address.path(), owner.head().await?.letta_agent);
+        lane.services
+            .transcripts
+            .mark_in_flight(&id, agent.as_str(), &queued.model, &in_flight(queued))
+            .await
+    }
+
+    fn begin_review(&mut self, review: Review) {
+        let Some(tool) = self.job.tools.get(&review.call.name).cloned() else { return };
+        let (reviewer, index, call) = (self.reviewer.clone(), review.index, review.call.clone());
+        self.review =
+            Some(async move { (index, call, reviewer.review(tool, review).await) }.boxed());
+    }
+
+    pub(super) async fn apply_ruling(
+        &mut self,
+        index: CallIndex,
+        call: ToolCall,
+        ruling: Result<Ruling>,
+    ) {
+        let verdict = match ruling {
+            Ok(Ruling::Final(verdict)) => Ok(verdict),
+            Ok(Ruling::Park { warning }) => self.park(call, warning).await,
+            Err(error) => Err(error),
+        };
+        match verdict {
+            Ok(verdict) => self.machine.reviewed(index, verdict),
+            Err(error) => self.stop_for(Ending::Interrupted(error)),
+        }
+    }
+
+    async fn park(&mut self, call: ToolCall, warning: Option<String>) -> Result<Verdict> {
+        let (address, now) = (&self.reviewer.lane.address, SystemTime::now());
+        let parked = Parked {
+            id: parking::new_id(address, &call),
+            address: address.clone(),
+            origin: (*self.reviewer.origin).clone(),
+            call,
+            warning,
+            time: now,
+            expires: self.job.limits.parked_expiry.map(|expiry| now + expiry.min(FOREVER)),
+        };
+        self.recorder.owner.lease().put(&parking::key(&address.agent, &parked.id), &parked).await?;
+        self.job.transport.on_parked(&parked);
+        Ok(Verdict::Parked { id: parked.id })
+    }
+
+    fn run_tool(&mut self, index: CallIndex, call: ToolCall) {
+        let action = self.job.tools.get(&call.name).map(|tool| &tool.action);
+        let Some(Action::Host { handler, timeout }) = action else {
+            let end = CallEnd::new(
+                CallStatus::Refused,
+                "not_a_host_tool",
+                "The application can't run this tool.",
+            );
+            return self.machine.ran(index, end);
+        };
+        let span = tracing::info_span!(
+            "execute_tool",
+            otel.name = %format_args!("execute_tool {}", call.name),
+            gen_ai.operation.name = "execute_tool",
+            gen_ai.tool.name = call.name,
+            gen_ai.tool.call.id = call.id,
+            "error.type" = Empty,
+        );
+        let (cx, deadline) =
+            (self.reviewer.context(&call), timeout.unwrap_or(self.job.limits.tool_timeout));
+        let running = run::call(Arc::clone(handler), call.arguments, cx, deadline);
+        let ended = running.map(move |result| {
+            let end = CallEnd::from(result);
+            if end.status != CallStatus::Succeeded {
+                tracing::Span::current().record("error.type", end.code);
+            }
+            (index, end)
+        });
+        self.tools.push(ended.instrument(span).boxed());
+    }
+
+    /// The result is durable before the model or a watcher hears of it.
+    async fn record_call(&mut self, call: ToolCall, code: &'static str) -> Result<()> {
+        let took =
+            self.started_at.remove(call.key()).map_or(Duration::ZERO, |start| start.elapsed());
+        let mut journalled = Ok(());
+        if !note::is_hidden_tool(&call.name) {
+            self.recorder.add(Event::ToolResult { call: Box::new(call.clone()) });
+            journalled = self.recorder.flush(None).await;
+        }
+        let lane = &self.reviewer.lane;
+        lane.services.audit.record(&lane.address.agent.id, &call, code, took).await;
+        journalled
+    }
+}

@@ -1,0 +1,368 @@
+//! Takes one admitted turn from its place in the queue to its recorded outcome.
+
+mod commands;
+mod recorder;
+
+use std::{
+    collections::HashMap,
+    future::pending,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until},
+};
+
+use self::recorder::Recorder;
+use super::{
+    Channel, Job, Lane, Ownership,
+    clock::Clock,
+    handle::Feed,
+    machine::{CallIndex, Machine, Plan},
+    review::{Reviewer, Ruling},
+    settle::Pass,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    message::{Status, ToolCall},
+    outcome::{Ending, Outcome, Tally},
+    protocol::frame::{Delta, Frame},
+    state::{
+        journal::Queued,
+        records::{Health, Settled},
+    },
+    time::after,
+    tool::run::CallEnd,
+};
+
+const ABORT_RETRY: Duration = Duration::from_millis(50);
+/// How many waiting frames are taken before looking at anything else.
+const FRAME_BATCH: usize = 256;
+
+/// A turn that is journalled and has its place in the queue.
+pub(super) struct Ticket {
+    pub lane: Arc<Lane>,
+    pub owner: Ownership,
+    pub job: Job,
+    pub queued: Queued,
+    pub feed: Arc<Feed>,
+    pub previous: Option<oneshot::Receiver<()>>,
+    /// Dropping it lets the next turn begin.
+    pub done: oneshot::Sender<()>,
+}
+
+struct Driver {
+    job: Job,
+    reviewer: Reviewer,
+    recorder: Recorder,
+    machine: Machine,
+    channel: Option<Box<dyn Channel>>,
+    /// Resolves when something outside wants the turn to stop. It is polled until then only.
+    stop: BoxFuture<'static, Ending>,
+    review: Option<BoxFuture<'static, (CallIndex, ToolCall, Result<Ruling>)>>,
+    tools: FuturesUnordered<BoxFuture<'static, (CallIndex, CallEnd)>>,
+    started_at: HashMap<String, Instant>,
+    abort_again_at: Option<Instant>,
+}
+
+/// Gives the turn's watchers an outcome even if its task is dropped with the async runtime.
+struct LastWord {
+    lane: Arc<Lane>,
+    feed: Arc<Feed>,
+    queued: Arc<Queued>,
+    /// Still here only if the turn was not settled.
+    owner: Option<Ownership>,
+}
+
+impl Drop for LastWord {
+    fn drop(&mut self) {
+        if let Some(owner) = &self.owner {
+            owner.set_orphans(true);
+        }
+        self.lane.retire(&self.feed);
+        self.feed.end(|| {
+            Tally::new(self.queued.time).into_outcome(&self.queued.key, shutting_down(), true)
+        });
+    }
+}
+
+pub(super) async fn run(ticket: Ticket) {
+    let Ticket { lane, owner, job, queued, feed, mut previous, done } = ticket;
+    let queued = Arc::new(queued);
+    let mut last_word = LastWord {
+        lane: lane.clone(),
+        feed: feed.clone(),
+        queued: queued.clone(),
+        owner: Some(owner.clone()),
+    };
+    let mut driver = Driver::new(&lane, owner, job, queued, &feed);
+
+    let front = driver.reach_front(&mut previous).await;
+    match front {
+        Ok(()) => driver.drive().await,
+        Err(ending) => driver.machine.stop(ending),
+    }
+    driver.reviewer.clock.pause();
+    let outcome = driver.settle().await;
+    last_word.owner = None;
+    lane.retire(&feed);
+    record_in_span(&outcome);
+
+    let is_unconfirmed = driver.machine.health().is_none();
+    if is_unconfirmed {
+        feed.end(|| outcome.clone());
+        driver.await_late_confirmation().await;
+    }
+    // Released first, so that whoever sees the outcome can send the next turn to any replica.
+    driver.into_owner().release().await;
+    feed.end(|| outcome);
+    if let Some(previous) = previous {
+        let _ = previous.await;
+    }
+    drop(done);
+}
+
+impl Driver {
+    fn new(
+        lane: &Arc<Lane>,
+        owner: Ownership,
+        job: Job,
+        queued: Arc<Queued>,
+        feed: &Arc<Feed>,
+    ) -> Self {
+        let clock = Arc::new(Clock::new(Arc::clone(&lane.services.slots), &job.limits));
+        let stop = {
+            let (cancel, aborting) = (feed.cancel.clone(), lane.services.tasks.aborting.clone());
+            let (clock, owner) = (Arc::clone(&clock), owner.clone());
+            async move {
+                tokio::select! {
+                    biased;
+                    () = cancel.cancelled() => Ending::Cancelled,
+                    () = aborting.cancelled() => shutting_down(),
+                    cause = owner.lease().lost() => Ending::Interrupted(cause),
+                    cause = clock.expired() => Ending::Failed(cause),
+                }
+            }
+        };
+        let plan = Plan {
+            id: queued.id.clone(),
+            tools: job.tools.clone(),
+            limits: job.limits.clone(),
+            caps: job.input.caps.clone(),
+        };
+        let origin = Arc::new(queued.origin());
+        Self {
+            reviewer: Reviewer {
+                lane: lane.clone(),
+                feed: feed.clone(),
+                clock,
+                origin,
+                limits: job.limits.clone(),
+            },
+            recorder: Recorder::new(owner, queued, feed.clone()),
+            machine: Machine::new(plan),
+            job,
+            channel: None,
+            stop: stop.fuse().boxed(),
+            review: None,
+            tools: FuturesUnordered::new(),
+            started_at: HashMap::new(),
+            abort_again_at: None,
+        }
+    }
+
+    fn into_owner(self) -> Ownership {
+        self.recorder.owner
+    }
+
+    /// Waits for the turns ahead and for a slot, and then begins.
+    async fn reach_front(
+        &mut self,
+        previous: &mut Option<oneshot::Receiver<()>>,
+    ) -> Result<(), Ending> {
+        let Reviewer { lane, clock, .. } = &self.reviewer;
+        let wait = async {
+            if let Some(ahead) = previous {
+                let _ = ahead.await;
+                *previous = None;
+            }
+            clock.run().await;
+        };
+        tokio::select! {
+            biased;
+            ending = &mut self.stop => return Err(ending),
+            () = wait => {}
+        }
+        let owner = &self.recorder.owner;
+        if owner.has_orphans() {
+            // Whoever has the desk may be waiting for this turn to end.
+            let mut desk = tokio::select! {
+                ending = &mut self.stop => return Err(ending),
+                desk = lane.desk() => desk,
+            };
+            lane.recover(owner, &mut desk).await.map_err(Ending::Interrupted)?;
+        }
+        self.job.input.caps.check(0, 0).map_err(Ending::Failed)?;
+        let head = owner.head().await.map_err(Ending::Failed)?;
+        let span = tracing::Span::current();
+        span.record("gen_ai.agent.id", head.letta_agent.as_str());
+        span.record("gen_ai.conversation.id", head.letta_id.as_str());
+        let approved = self.job.decided.as_ref().filter(|decided| decided.approved);
+        self.machine.begin(
+            head.unknown,
+            head.call_ids,
+            approved.map(|decided| decided.parked.call.clone()),
+        );
+        Ok(())
+    }
+
+    /// Runs until Letta reports the end, or fails to confirm a stop in time.
+    async fn drive(&mut self) {
+        let mut give_up = None;
+        loop {
+            self.carry_out_commands().await;
+            if self.machine.health().is_some() {
+                return;
+            }
+            if give_up.is_none() && self.machine.ending().is_some() {
+                // The rest of the limit is for recording the outcome.
+                give_up = Some(after(self.job.limits.cancel / 10 * 9));
+            }
+            if !self.step(give_up).await {
+                return;
+            }
+        }
+    }
+
+    /// Feeds the machine whatever happens next. `false` once `give_up` has come.
+    async fn step(&mut self, give_up: Option<Instant>) -> bool {
+        let Self { channel, review, .. } = self;
+        let frames = channel.as_mut().map(|channel| channel.frames().recv());
+        tokio::select! {
+            biased;
+            Some((index, end)) = self.tools.next() => self.machine.ran(index, end),
+            ending = &mut self.stop => self.stop_for(ending),
+            () = until(give_up) => return false,
+            (index, call, ruling) = or_never(review.as_mut()) => {
+                self.review = None;
+                self.apply_ruling(index, call, ruling).await;
+            }
+            () = until(self.recorder.checkpoint_at) => self.checkpoint().await,
+            () = until(self.abort_again_at) => {
+                self.abort_again_at = None;
+                self.machine.abort_again();
+            }
+            frame = or_never(frames) => self.on_frames(frame),
+        }
+        self.reviewer.clock.progress(!self.tools.is_empty());
+        true
+    }
+
+    fn on_frames(&mut self, first: Option<Frame>) {
+        let Some(channel) = &mut self.channel else { return };
+        let Some(first) = first else { return self.machine.lost(channel.cause()) };
+        let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
+        for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
+            match &mut frame {
+                Frame::AbortMissed => self.abort_again_at = Some(after(ABORT_RETRY)),
+                Frame::Finished { error: Some(text), .. }
+                | Frame::Delta { delta: Delta::Retry { reason: text, .. }, .. } => {
+                    self.reviewer.lane.services.redact(text);
+                }
+                _ => {}
+            }
+            self.machine.on_frame(frame);
+        }
+    }
+
+    /// Without the lease, even an abort could hit the next owner's turn.
+    fn stop_for(&mut self, ending: Ending) {
+        match self.recorder.owner.lease().check() {
+            Ok(()) => self.machine.stop(ending),
+            Err(lost) => self.machine.lost(lost),
+        }
+    }
+
+    /// Records the outcome. One that can't be recorded becomes `Interrupted`.
+    async fn settle(&mut self) -> Outcome {
+        let (lane, recorder) = (&self.reviewer.lane, &self.recorder);
+        let (owner, queued) = (&recorder.owner, &*recorder.queued);
+        let outcome =
+            |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
+        let leave_to_recovery = |error: &Error| {
+            tracing::error!(%error, "can't finish recording a turn; recovery will");
+            owner.set_orphans(true);
+        };
+        let ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
+        if !recorder.committed && ending != Ending::Cancelled {
+            let _ = lane.free_key(owner, queued).await.inspect_err(leave_to_recovery);
+            return outcome(ending);
+        }
+        let mut settled = Settled {
+            id: queued.id.clone(),
+            digest: queued.digest.clone(),
+            time: SystemTime::now(),
+            health: self.machine.health().unwrap_or(Health::Stuck),
+            call_ids: self.machine.call_ids(),
+            outcome: outcome(ending),
+        };
+        settled.outcome.value = self.machine.value().cloned();
+        if let Err(error) = lane.record_outcome(owner, queued, &settled).await {
+            leave_to_recovery(&error);
+            return outcome(Ending::Interrupted(error));
+        }
+        let _ = lane
+            .conclude(owner, queued, &settled, Pass::First)
+            .await
+            .inspect_err(leave_to_recovery);
+        settled.outcome
+    }
+
+    /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
+    async fn await_late_confirmation(&mut self) {
+        let give_up = Some(after(self.job.limits.cancel));
+        let closing = self.reviewer.lane.services.tasks.closing.clone();
+        self.recorder.close();
+        while self.machine.health().is_none()
+            && closing.run_until_cancelled(self.step(give_up)).await == Some(true)
+        {
+            self.carry_out_commands().await;
+        }
+        if let Some(health) = self.machine.health() {
+            let _ = self.recorder.owner.update_head(|head| head.health = health).await;
+        }
+    }
+}
+
+fn shutting_down() -> Ending {
+    let message = "the runtime shut down before the turn ended; go on with it after a restart";
+    Ending::Interrupted(Error::new(ErrorKind::Interrupted, message))
+}
+
+fn record_in_span(outcome: &Outcome) {
+    let span = tracing::Span::current();
+    let usage = &outcome.usage;
+    span.record(
+        "gen_ai.usage.input_tokens",
+        usage.total_tokens().saturating_sub(usage.output_tokens),
+    );
+    span.record("gen_ai.usage.output_tokens", usage.output_tokens);
+    span.record("letta_agent.status", tracing::field::debug(outcome.status));
+    if let Some(error) = outcome.error.as_ref().filter(|_| outcome.status != Status::Completed) {
+        span.record("error.type", error.kind().code());
+    }
+}
+
+async fn or_never<F: Future>(future: Option<F>) -> F::Output {
+    match future {
+        Some(future) => future.await,
+        None => pending().await,
+    }
+}
+
+async fn until(deadline: Option<Instant>) {
+    or_never(deadline.map(sleep_until)).await;
+}

@@ -1,0 +1,104 @@
+//! Passes a turn's events to its watchers, its journal and its tally.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    error::Result,
+    event::Event,
+    outcome::Tally,
+    state::{
+        journal::{Entry, Queued},
+        keys::PENDING,
+    },
+    time::after,
+    turn::{Ownership, handle::Feed},
+};
+
+/// How much of a streaming reply a crash can lose.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
+
+pub(super) struct Recorder {
+    pub owner: Ownership,
+    pub queued: Arc<Queued>,
+    pub tally: Tally,
+    /// Whether a mark that uses up the key may be in the journal.
+    pub committed: bool,
+    pub checkpoint_at: Option<Instant>,
+    feed: Arc<Feed>,
+    unjournalled: Vec<Event>,
+    unpublished: Vec<Event>,
+    closed: bool,
+}
+
+impl Recorder {
+    pub(super) fn new(owner: Ownership, queued: Arc<Queued>, feed: Arc<Feed>) -> Self {
+        Self {
+            owner,
+            tally: Tally::new(queued.time),
+            queued,
+            committed: false,
+            checkpoint_at: None,
+            feed,
+            unjournalled: Vec::new(),
+            unpublished: Vec::new(),
+            closed: false,
+        }
+    }
+
+    pub(super) fn add(&mut self, event: Event) {
+        if self.closed {
+            return;
+        }
+        self.tally.add(&event);
+        match (&event, self.unjournalled.last_mut()) {
+            (Event::Reasoning { .. }, _) => {}
+            (Event::Text { text: more }, Some(Event::Text { text })) => text.push_str(more),
+            _ => {
+                self.unjournalled.push(event.clone());
+                self.checkpoint_at.get_or_insert_with(|| after(CHECKPOINT_INTERVAL));
+            }
+        }
+        self.unpublished.push(event);
+    }
+
+    pub(super) fn publish(&mut self) {
+        if !self.unpublished.is_empty() {
+            self.feed.push(self.unpublished.drain(..));
+        }
+    }
+
+    /// Makes the events so far durable, with the key of a call that is about to start.
+    pub(super) async fn flush(&mut self, starting: Option<String>) -> Result<()> {
+        self.checkpoint_at = None;
+        if self.unjournalled.is_empty() && starting.is_none() {
+            return Ok(());
+        }
+        let commits = starting.is_some();
+        let events = std::mem::take(&mut self.unjournalled);
+        self.append(&Entry::Progress { events, starting }).await?;
+        self.committed |= commits;
+        Ok(())
+    }
+
+    pub(super) async fn mark_sending(&mut self) -> Result<()> {
+        self.append(&Entry::Sending).await?;
+        self.committed = true;
+        Ok(())
+    }
+
+    /// The outcome is settled and the journal gone, so a write now would make a new one.
+    pub(super) fn close(&mut self) {
+        self.closed = true;
+        self.checkpoint_at = None;
+        self.unjournalled.clear();
+    }
+
+    async fn append(&self, entry: &Entry) -> Result<()> {
+        self.owner
+            .lease()
+            .append(&PENDING.of_turn(&self.queued.address, &self.queued.key), entry)
+            .await
+    }
+}

@@ -1,0 +1,480 @@
+//! The life of a tool call within the machine: announced, checked, reviewed, run and ended.
+
+use std::{collections::HashSet, sync::Arc};
+
+use serde_json::{Value, json};
+
+use super::{CallIndex, Command, Delivery, Machine, Phase, Review, ReviewStage, Verdict};
+use crate::{
+    error::{Error, ErrorKind},
+    event::Event,
+    input::{MAX_DEPTH, depth},
+    message::{CallStatus, ToolCall},
+    outcome::Ending,
+    protocol::{command::Outbound, frame::CallRequest, note},
+    state::journal::CUT_OFF,
+    tool::{
+        Permission,
+        audit::UNKNOWN_TOOL,
+        run::{CallEnd, cut},
+        set::{Action, Exposed, Rule},
+    },
+};
+
+/// How many refusals a model gets past the limit on calls before its turn is stopped.
+const CALLS_PAST_LIMIT: usize = 10;
+
+#[derive(Debug, Default)]
+pub(super) struct Calls {
+    all: Vec<Call>,
+    /// Where the current step's calls begin. A provider's id counts only among those.
+    step_start: usize,
+    /// The current step's calls, while their arguments stream in.
+    fragments: Vec<Fragment>,
+    requests_seen: HashSet<String>,
+}
+
+#[derive(Debug)]
+struct Fragment {
+    id: String,
+    name: String,
+    arguments: String,
+}
+
+#[derive(Debug)]
+struct Call {
+    call: ToolCall,
+    stage: Stage,
+    waiter: Option<Waiter>,
+    /// Letta drops the result of a call whose id it has seen before, so the model asks again.
+    result_is_dropped: bool,
+}
+
+#[derive(Debug, PartialEq)]
+enum Stage {
+    Announced,
+    AwaitingReview(ReviewStage),
+    InReview,
+    Approved {
+        by_person: bool,
+    },
+    /// The crate has the result already, and waits for Letta to ask for it.
+    Answered(String),
+    Running,
+    Ended,
+}
+
+/// The request that Letta wants answered next.
+#[derive(Debug)]
+enum Waiter {
+    Approval(String),
+    Result(String),
+}
+
+impl Calls {
+    pub(super) fn begin_step(&mut self) {
+        self.step_start = self.all.len();
+        self.fragments.clear();
+    }
+
+    pub(super) fn none_in_step(&self) -> bool {
+        self.step_start == self.all.len()
+    }
+
+    /// A fragment with no id continues the last call.
+    pub(super) fn add_fragment(&mut self, id: String, name: &str, arguments: &str) {
+        match self.fragments.iter_mut().rfind(|known| id.is_empty() || known.id == id) {
+            Some(known) => {
+                known.arguments.push_str(arguments);
+                if known.name.is_empty() {
+                    name.clone_into(&mut known.name);
+                }
+            }
+            None => {
+                self.fragments.push(Fragment { id, name: name.into(), arguments: arguments.into() })
+            }
+        }
+    }
+
+    fn find(&self, id: &str) -> Option<CallIndex> {
+        (self.step_start..self.all.len())
+            .find(|&index| self.all[index].call.id == id)
+            .map(CallIndex)
+    }
+
+    // Only this file makes an index, and calls are never removed.
+    fn get(&mut self, index: CallIndex) -> &mut Call {
+        &mut self.all[index.0]
+    }
+
+    fn indices(&self) -> impl Iterator<Item = CallIndex> + use<> {
+        (self.step_start..self.all.len()).map(CallIndex)
+    }
+}
+
+impl Machine {
+    /// The provider's ids of all the turn's calls.
+    pub(crate) fn call_ids(&self) -> Vec<String> {
+        self.calls.all.iter().map(|call| call.call.id.clone()).collect()
+    }
+
+    pub(crate) fn reviewed(&mut self, index: CallIndex, verdict: Verdict) {
+        if self.calls.get(index).stage != Stage::InReview {
+            return;
+        }
+        self.calls.get(index).stage = Stage::Announced;
+        match verdict {
+            Verdict::Run { by_person } => self.approve(index, Stage::Approved { by_person }),
+            Verdict::Answer(answer) => self.approve(index, Stage::Answered(answer)),
+            Verdict::Reject(end) => self.end_call(index, end),
+            Verdict::Parked { id } => {
+                self.calls.get(index).call.approval_id = Some(id);
+                let output = "The call has not run. It awaits a person's decision, and you will be \
+                              told the result in a later message. Don't call it again.";
+                self.end_call(index, CallEnd::new(CallStatus::Pending, "parked", output));
+            }
+        }
+        self.review_next();
+    }
+
+    pub(crate) fn ran(&mut self, index: CallIndex, end: CallEnd) {
+        if self.calls.get(index).stage == Stage::Running {
+            self.end_call(index, end);
+        }
+    }
+
+    /// Takes up a parked call, under the key that it had then.
+    pub(super) fn resume(&mut self, call: ToolCall) {
+        let index = self.add_call(call, false);
+        self.check(index, ReviewStage::Decided);
+    }
+
+    /// Turns the step's fragments into calls, now that their arguments are whole.
+    pub(super) fn announce_calls(&mut self) {
+        for Fragment { id, name, arguments } in std::mem::take(&mut self.calls.fragments) {
+            if self.calls.find(&id).is_some() {
+                continue;
+            }
+            let reused =
+                self.used_ids.contains(&id) || self.calls.all.iter().any(|old| old.call.id == id);
+            let arguments = serde_json::from_str(&arguments).map_or_else(|_| json!({}), storable);
+            let mut call = ToolCall::new(id, name, arguments);
+            call.idempotency_key = Some(format!("{}-{}", self.plan.id, self.calls.all.len() + 1));
+            self.add_call(call, reused);
+        }
+    }
+
+    fn add_call(&mut self, call: ToolCall, result_is_dropped: bool) -> CallIndex {
+        if !note::is_hidden_tool(&call.name) {
+            self.emit(Event::ToolCall { call: Box::new(call.clone()) });
+        }
+        self.calls.all.push(Call {
+            call,
+            stage: Stage::Announced,
+            waiter: None,
+            result_is_dropped,
+        });
+        CallIndex(self.calls.all.len() - 1)
+    }
+
+    pub(super) fn on_approval(&mut self, request: CallRequest) {
+        self.announce_calls();
+        // Anything but a first request about a call of this step is a repeat, or someone else's.
+        let Some(index) = self.calls.find(&request.call_id) else { return };
+        let entry = self.calls.get(index);
+        if entry.stage != Stage::Announced || entry.call.name != request.name {
+            return;
+        }
+        entry.waiter = Some(Waiter::Approval(request.request_id));
+        if self.ending.is_some() {
+            return self.reply(index, CallStatus::Refused, "The turn was stopped.");
+        }
+        entry.call.arguments = storable(request.arguments);
+        self.check(index, ReviewStage::Approval);
+    }
+
+    pub(super) fn on_call(&mut self, request: CallRequest) {
+        if !self.calls.requests_seen.insert(request.request_id.clone()) {
+            return;
+        }
+        let running = self.phase == Phase::Running && self.ending.is_none();
+        if running {
+            self.announce_calls();
+        }
+        let index = self.calls.find(&request.call_id).filter(|&index| {
+            let Call { call, stage, waiter, .. } = &self.calls.all[index.0];
+            let is_taken = matches!(stage, Stage::Running | Stage::Ended)
+                || matches!(waiter, Some(Waiter::Result(_)));
+            running && call.name == request.name && !is_taken
+        });
+        let Some(index) = index else {
+            let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
+            let CallRequest { request_id, call_id, .. } = request;
+            let refusal = Outbound::CallResult { request_id, call_id, text, is_error: true };
+            return self.commands.push_back(Command::Send(refusal));
+        };
+        let entry = self.calls.get(index);
+        entry.waiter = Some(Waiter::Result(request.request_id));
+        match entry.stage {
+            Stage::Announced => {
+                entry.call.arguments = storable(request.arguments);
+                self.check(index, ReviewStage::Unapproved);
+            }
+            Stage::AwaitingReview(_) | Stage::InReview => {
+                self.refuse(index, "unapproved", "The call was not approved by the application.");
+            }
+            _ if entry.call.arguments != request.arguments => {
+                let output =
+                    "The arguments differ from those that were approved. Send a JSON object.";
+                self.refuse(index, "arguments_changed", output);
+            }
+            _ => self.start(index),
+        }
+    }
+
+    /// A built-in that Letta runs with no approval still has to be in the journal.
+    pub(super) fn on_call_started(&mut self, id: &str) {
+        self.announce_calls();
+        let Some(index) = self.calls.find(id) else { return };
+        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
+        if is_builtin && !matches!(self.calls.get(index).stage, Stage::Running | Stage::Ended) {
+            self.leave_review(index);
+            self.mark_started(index);
+        }
+    }
+
+    /// The result of a built-in, or of a call that Letta turned down by itself.
+    pub(super) fn on_call_returned(&mut self, id: &str, ok: bool, output: String) {
+        self.announce_calls();
+        let Some(index) = self.calls.find(id) else { return };
+        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
+        let entry = self.calls.get(index);
+        let end = match entry.stage {
+            Stage::Ended => return,
+            _ if is_builtin && ok => CallEnd::ok(output),
+            Stage::Running if is_builtin => CallEnd::new(CallStatus::Failed, "error", output),
+            // Letta gave up on it, but the tool runs on and its own end counts.
+            Stage::Running => return,
+            _ => CallEnd::new(CallStatus::Refused, "refused_by_letta", output),
+        };
+        entry.waiter = None;
+        self.end_call(index, end);
+    }
+
+    /// Ends what a stop interrupts: running calls become unknown, and the rest never start.
+    pub(super) fn cut_off_calls(&mut self) {
+        self.commands.extend([Command::DropReview, Command::SignalTools]);
+        for index in self.calls.indices() {
+            let entry = self.calls.get(index);
+            match (&entry.stage, &entry.waiter) {
+                (Stage::Running, _) => {
+                    self.end_call(index, CallEnd::new(CallStatus::Unknown, "cancelled", CUT_OFF))
+                }
+                (Stage::Announced | Stage::Ended, _) => {}
+                // Letta reports no end while it waits for a result.
+                (_, Some(Waiter::Result(_))) => {
+                    entry.stage = Stage::Ended;
+                    self.reply(index, CallStatus::Refused, "The turn was stopped.");
+                }
+                _ => entry.stage = Stage::Ended,
+            }
+        }
+    }
+
+    pub(super) fn take_result_from_step(&mut self) {
+        for index in self.calls.indices() {
+            if let Some(Action::SubmitResult(result)) =
+                self.tool(index).as_ref().map(|tool| &tool.action)
+            {
+                let arguments = &self.calls.get(index).call.arguments;
+                if result.schema.check(arguments).is_ok() {
+                    self.value.get_or_insert(result.unwrap_value(arguments));
+                }
+            }
+        }
+    }
+
+    fn tool(&self, index: CallIndex) -> Option<Arc<Exposed>> {
+        self.plan.tools.get(&self.calls.all[index.0].call.name).cloned()
+    }
+
+    /// The checks that need no host code, in order; then the permission.
+    fn check(&mut self, index: CallIndex, stage: ReviewStage) {
+        if let Err(error) = self.check_for_runaway(index) {
+            return self.stop(Ending::Failed(error));
+        }
+        let limit = self.plan.limits.tool_calls;
+        let Some(tool) = self.tool(index) else {
+            return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
+        };
+        let arguments = &self.calls.get(index).call.arguments;
+        let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
+        match (&tool.action, problem) {
+            (Action::SubmitResult(result), None) => {
+                self.value.get_or_insert(result.unwrap_value(arguments));
+                self.approve(
+                    index,
+                    Stage::Answered("The result is recorded. End your turn.".into()),
+                );
+            }
+            (Action::SubmitResult(_), Some(problem)) => match self.spend_result_attempt(&problem) {
+                Err(error) if self.value.is_none() => self.stop(Ending::Failed(error)),
+                _ => self.refuse(
+                    index,
+                    "invalid_arguments",
+                    format!("The result is invalid: {problem}. Mend it."),
+                ),
+            },
+            _ if index.0 >= limit as usize => {
+                let output = format!(
+                    "This turn's limit of {limit} tool calls is reached. Answer without tools."
+                );
+                self.refuse(index, "call_limit", output);
+            }
+            (_, Some(problem)) => {
+                self.refuse(
+                    index,
+                    "invalid_arguments",
+                    format!("The arguments are invalid: {problem}"),
+                );
+            }
+            (Action::Host { .. } | Action::Builtin, None)
+                if matches!(tool.rule, Rule::Always(Permission::Allow))
+                    && !self.repeats_unknown(index) =>
+            {
+                self.approve(index, Stage::Approved { by_person: false });
+            }
+            _ => {
+                self.calls.get(index).stage = Stage::AwaitingReview(stage);
+                self.review_next();
+            }
+        }
+    }
+
+    fn check_for_runaway(&self, index: CallIndex) -> Result<(), Error> {
+        let limit = self.plan.limits.tool_calls as usize;
+        if index.0 >= limit.saturating_add(CALLS_PAST_LIMIT) && self.calls.step_start > limit {
+            let message = format!(
+                "the model kept calling tools past the limit of {limit}; raise `Limits::max_tool_calls`"
+            );
+            return Err(Error::new(ErrorKind::ToolCallLimit, message));
+        }
+        let call = &self.calls.all[index.0].call;
+        let is_repeat = self.calls.all[..self.calls.step_start].iter().any(|earlier| {
+            earlier.result_is_dropped
+                && earlier.call.status.started()
+                && (&earlier.call.id, &earlier.call.name, &earlier.call.arguments)
+                    == (&call.id, &call.name, &call.arguments)
+        });
+        if is_repeat {
+            let message = "the model's provider reuses call ids, so Letta drops the results and the \
+                           model asked for a finished call again; use a provider with unique ids";
+            return Err(Error::new(ErrorKind::Model, message));
+        }
+        Ok(())
+    }
+
+    fn repeats_unknown(&self, index: CallIndex) -> bool {
+        !self.unknown.is_empty()
+            && self.tool(index).is_some_and(|tool| !tool.idempotent)
+            && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
+    }
+
+    /// Reviews go one at a time and in order, and so do the prompts that they open.
+    fn review_next(&mut self) {
+        if self.calls.all.iter().any(|call| call.stage == Stage::InReview) {
+            return;
+        }
+        for index in self.calls.indices() {
+            if let Stage::AwaitingReview(stage) = self.calls.get(index).stage {
+                let repeats_unknown = self.repeats_unknown(index);
+                let entry = self.calls.get(index);
+                entry.stage = Stage::InReview;
+                let review = Review { index, call: entry.call.clone(), stage, repeats_unknown };
+                return self.commands.push_back(Command::Review(review));
+            }
+        }
+    }
+
+    fn leave_review(&mut self, index: CallIndex) {
+        if std::mem::replace(&mut self.calls.get(index).stage, Stage::Ended) == Stage::InReview {
+            self.commands.push_back(Command::DropReview);
+            self.review_next();
+        }
+    }
+
+    fn approve(&mut self, index: CallIndex, stage: Stage) {
+        let entry = self.calls.get(index);
+        entry.stage = stage;
+        let Some(Waiter::Approval(request_id)) =
+            entry.waiter.take_if(|w| matches!(w, Waiter::Approval(_)))
+        else {
+            return self.start(index);
+        };
+        if self.tool(index).is_some_and(|tool| tool.is_builtin()) {
+            self.mark_started(index);
+        }
+        self.commands.push_back(Command::Send(Outbound::Approve { request_id }));
+    }
+
+    fn start(&mut self, index: CallIndex) {
+        match std::mem::replace(&mut self.calls.get(index).stage, Stage::Announced) {
+            Stage::Answered(answer) => self.end_call(index, CallEnd::ok(answer)),
+            // Two identical calls of one step are both allowed before the first one runs.
+            Stage::Approved { by_person: false } if self.repeats_unknown(index) => {
+                let output =
+                    "An identical call's effect is unknown, so this one needs approval. Ask again.";
+                self.refuse(index, "repeats_unknown", output);
+            }
+            _ => {
+                self.mark_started(index);
+                let call = self.calls.get(index).call.clone();
+                self.commands.push_back(Command::Run(index, call));
+            }
+        }
+    }
+
+    fn mark_started(&mut self, index: CallIndex) {
+        let entry = self.calls.get(index);
+        entry.stage = Stage::Running;
+        self.commands.push_back(Command::MarkStarted(entry.call.clone()));
+    }
+
+    fn refuse(&mut self, index: CallIndex, code: &'static str, output: impl Into<String>) {
+        self.end_call(index, CallEnd::new(CallStatus::Refused, code, output));
+    }
+
+    fn end_call(&mut self, index: CallIndex, CallEnd { status, code, output, error }: CallEnd) {
+        let output = cut(output, self.plan.limits.tool_output_chars);
+        let entry = self.calls.get(index);
+        entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
+        let call = entry.call.clone();
+        call.track_unknown(&mut self.unknown);
+        self.commands.push_back(Command::Record { call, code });
+        self.reply(index, status, &output);
+        self.leave_review(index);
+        if self.phase == Phase::Local && self.ending.is_none() {
+            self.deliver(Delivery::Input);
+        }
+    }
+
+    fn reply(&mut self, index: CallIndex, status: CallStatus, output: &str) {
+        let entry = self.calls.get(index);
+        let text = note::mark_output(status, output);
+        self.commands.extend(entry.waiter.take().map(|waiter| {
+            Command::Send(match waiter {
+                Waiter::Approval(request_id) => Outbound::Deny { request_id, message: text },
+                Waiter::Result(request_id) => {
+                    let (call_id, is_error) =
+                        (entry.call.id.clone(), status != CallStatus::Succeeded);
+                    Outbound::CallResult { request_id, call_id, text, is_error }
+                }
+            })
+        }));
+    }
+}
+
+/// Arguments too deep to read back from the journal become `null`, which no schema accepts.
+fn storable(arguments: Value) -> Value {
+    if depth(&arguments) <= MAX_DEPTH { arguments } else { Value::Null }
+}

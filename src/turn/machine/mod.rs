@@ -1,0 +1,494 @@
+//! A turn as a state machine with no I/O: frames and verdicts go in, commands come out.
+
+mod calls;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
+};
+
+use serde_json::Value;
+
+use self::calls::Calls;
+use crate::{
+    budget::Caps,
+    error::{Error, ErrorKind},
+    event::Event,
+    ids::TurnId,
+    limits::Limits,
+    message::ToolCall,
+    outcome::Ending,
+    protocol::{
+        command::Outbound,
+        frame::{Delta, Frame},
+        note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
+    },
+    state::records::Health,
+    tool::{run::CallEnd, set::Toolset},
+};
+
+/// A first try at a typed result, and two chances to mend it.
+const RESULT_ATTEMPTS: u32 = 3;
+
+/// What a turn knows before it starts.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub id: TurnId,
+    pub tools: Toolset,
+    pub limits: Limits,
+    pub caps: Caps,
+}
+
+/// The position of a call within its turn.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct CallIndex(usize);
+
+/// What the driver has to do, in order. Each is complete before the next begins.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Command {
+    /// Make the conversation ready, journal the `sending` mark, and send an input.
+    Deliver {
+        client_id: String,
+        what: Delivery,
+    },
+    Send(Outbound),
+    Emit(Event),
+    /// Decide whether the call may run, and answer with [`Machine::reviewed`].
+    Review(Review),
+    DropReview,
+    /// Journal that the call is about to start.
+    MarkStarted(ToolCall),
+    /// Run the host's tool, and answer with [`Machine::ran`].
+    Run(CallIndex, ToolCall),
+    /// Journal, audit and announce how the call ended.
+    Record {
+        call: ToolCall,
+        code: &'static str,
+    },
+    /// Signal the tools that are running.
+    SignalTools,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Delivery {
+    /// The turn's own input.
+    Input,
+    /// The same in a fork, since Letta refused it unread: the conversation is stuck.
+    InputInFork,
+    /// A reminder to hand in the typed result.
+    Nudge,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Review {
+    pub index: CallIndex,
+    pub call: ToolCall,
+    pub stage: ReviewStage,
+    /// An identical call's effect is unknown.
+    pub repeats_unknown: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReviewStage {
+    /// Letta's approval step, which has no timer, so a person can be asked.
+    Approval,
+    /// The call skipped that step, and now nobody can be asked.
+    Unapproved,
+    /// A person approved it while it was parked.
+    Decided,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Verdict {
+    Run {
+        by_person: bool,
+    },
+    /// The person's answer to `ask_user`.
+    Answer(String),
+    Reject(CallEnd),
+    Parked {
+        id: String,
+    },
+}
+
+#[derive(Debug, PartialEq)]
+enum Phase {
+    /// Nothing is with Letta: the turn hasn't begun, or a parked call is being run first.
+    Local,
+    /// An input is sent, but Letta may still be busy with someone else's.
+    Sent,
+    Running,
+    Over {
+        health: Health,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) struct Machine {
+    plan: Plan,
+    phase: Phase,
+    /// Set by the first stop, or by Letta's report of the end.
+    ending: Option<Ending>,
+    commands: VecDeque<Command>,
+    deliveries: u32,
+    /// Of the last input that was delivered.
+    client_id: Arc<str>,
+    /// Runs that serve other inputs, earlier turns among them.
+    foreign_runs: HashSet<String>,
+    last_seq: HashMap<String, u64>,
+    retries_seen: HashSet<String>,
+    step: Step,
+    has_text: bool,
+    steps: u64,
+    tokens: u64,
+    model_error_is_transient: bool,
+    calls: Calls,
+    /// Fingerprints of the conversation's calls whose effect is unknown.
+    unknown: Vec<String>,
+    /// Call ids that the provider used in earlier turns.
+    used_ids: Vec<String>,
+    failed_results: u32,
+    value: Option<Value>,
+}
+
+/// The model's current step.
+#[derive(Debug, Default)]
+struct Step {
+    ended: bool,
+    text: String,
+}
+
+impl Machine {
+    pub(crate) fn new(plan: Plan) -> Self {
+        Self {
+            plan,
+            phase: Phase::Local,
+            ending: None,
+            commands: VecDeque::new(),
+            deliveries: 0,
+            client_id: Arc::default(),
+            foreign_runs: HashSet::new(),
+            last_seq: HashMap::new(),
+            retries_seen: HashSet::new(),
+            step: Step::default(),
+            has_text: false,
+            steps: 0,
+            tokens: 0,
+            model_error_is_transient: false,
+            calls: Calls::default(),
+            unknown: Vec::new(),
+            used_ids: Vec::new(),
+            failed_results: 0,
+            value: None,
+        }
+    }
+
+    /// Begins the turn, after running a parked call that was approved, if there is one.
+    pub(crate) fn begin(
+        &mut self,
+        unknown: Vec<String>,
+        used_ids: Vec<String>,
+        approved: Option<ToolCall>,
+    ) {
+        (self.unknown, self.used_ids) = (unknown, used_ids);
+        match approved {
+            Some(call) => self.resume(call),
+            None => self.deliver(Delivery::Input),
+        }
+    }
+
+    pub(crate) fn next_command(&mut self) -> Option<Command> {
+        self.commands.pop_front()
+    }
+
+    pub(crate) fn ending(&self) -> Option<&Ending> {
+        self.ending.as_ref()
+    }
+
+    /// What the turn left behind in Letta. `None` while Letta has yet to report its end.
+    pub(crate) fn health(&self) -> Option<Health> {
+        match self.phase {
+            Phase::Over { health } => Some(health),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn value(&self) -> Option<&Value> {
+        self.value.as_ref()
+    }
+
+    /// Ends the turn from this side. It is over once Letta has confirmed.
+    pub(crate) fn stop(&mut self, ending: Ending) {
+        if self.ending.is_some() {
+            return;
+        }
+        self.ending = Some(ending);
+        // Nothing that lets the turn go on may follow a stop.
+        self.commands.retain(|command| {
+            !matches!(
+                command,
+                Command::Review(_)
+                    | Command::MarkStarted(_)
+                    | Command::Run(..)
+                    | Command::Send(Outbound::Approve { .. })
+            )
+        });
+        match self.phase {
+            Phase::Local => self.phase = Phase::Over { health: Health::Ready },
+            // An abort now would hit someone else's turn, and park this input for later.
+            Phase::Sent | Phase::Over { .. } => {}
+            // First, so that the results that follow don't send the model on.
+            Phase::Running => self.commands.push_front(Command::Send(Outbound::Abort)),
+        }
+        self.cut_off_calls();
+    }
+
+    /// The last `Deliver` was not carried out.
+    pub(crate) fn undelivered(&mut self, ending: Ending) {
+        self.phase = Phase::Over { health: Health::Ready };
+        self.stop(ending);
+    }
+
+    /// Letta can no longer be heard, or spoken to.
+    pub(crate) fn lost(&mut self, cause: Error) {
+        if self.health().is_none() {
+            let health =
+                if self.phase == Phase::Local { Health::Ready } else { Health::Unconfirmed };
+            self.phase = Phase::Over { health };
+        }
+        self.stop(Ending::Interrupted(cause));
+    }
+
+    /// Aborts again, after an abort that came too early.
+    pub(crate) fn abort_again(&mut self) {
+        if self.ending.is_some() && self.phase == Phase::Running {
+            self.commands.push_back(Command::Send(Outbound::Abort));
+        }
+    }
+
+    pub(crate) fn on_frame(&mut self, frame: Frame) {
+        let own_id = Arc::clone(&self.client_id);
+        let is_ours = |client_id: &String| **client_id == *own_id;
+        match frame {
+            Frame::Call(request) => self.on_call(request),
+            _ if !matches!(self.phase, Phase::Sent | Phase::Running) => {}
+            Frame::Accepted { client_id, started: true } if is_ours(&client_id) => self.started(),
+            Frame::Rejected { client_id, error } if is_ours(&client_id) => {
+                let message = format!("Letta refused the input: {error}");
+                self.finish(Ending::Failed(Error::new(ErrorKind::Server, message)));
+            }
+            Frame::Status { runs, .. } => {
+                for (run, client_ids) in runs {
+                    if client_ids.iter().any(is_ours) {
+                        self.foreign_runs.remove(&run);
+                        self.started();
+                    } else if !client_ids.is_empty() {
+                        self.foreign_runs.insert(run);
+                    }
+                }
+            }
+            Frame::Delta { run, seq, delta } => {
+                match &delta {
+                    Delta::Echo { client_id } if is_ours(client_id) => self.started(),
+                    Delta::Error { client_ids, .. } if client_ids.iter().any(is_ours) => {
+                        self.started()
+                    }
+                    _ => {}
+                }
+                if self.owns(run.as_deref()) && self.is_new(run, seq) {
+                    self.on_delta(delta);
+                }
+            }
+            Frame::Approval(request) if self.phase == Phase::Running => self.on_approval(request),
+            Frame::Finished { run, stop_reason, error } if self.owns(run.as_deref()) => {
+                self.on_finished(run.is_some(), &stop_reason, error);
+            }
+            _ => {}
+        }
+    }
+
+    fn deliver(&mut self, what: Delivery) {
+        self.deliveries += 1;
+        self.client_id = format!("{CLIENT_ID_PREFIX}{}-{}", self.plan.id, self.deliveries).into();
+        self.phase = Phase::Sent;
+        self.step.ended = true;
+        self.foreign_runs.extend(self.last_seq.drain().map(|(run, _)| run));
+        self.commands.push_back(Command::Deliver { client_id: self.client_id.to_string(), what });
+    }
+
+    fn started(&mut self) {
+        if self.phase == Phase::Sent {
+            self.phase = Phase::Running;
+            self.abort_again();
+        }
+    }
+
+    /// Letta runs one turn at a time, so once this one has begun, every new run is its own.
+    fn owns(&self, run: Option<&str>) -> bool {
+        self.phase == Phase::Running && run.is_none_or(|run| !self.foreign_runs.contains(run))
+    }
+
+    fn is_new(&mut self, run: Option<String>, seq: Option<u64>) -> bool {
+        let (Some(run), Some(seq)) = (run, seq) else { return true };
+        let last = self.last_seq.entry(run).or_default();
+        let is_new = seq >= *last;
+        *last = seq.saturating_add(1).max(*last);
+        is_new
+    }
+
+    fn on_delta(&mut self, delta: Delta) {
+        let stopping = self.ending.is_some();
+        match delta {
+            Delta::Usage(usage) => {
+                self.tokens = self.tokens.saturating_add(usage.total_tokens());
+                self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
+                self.emit(Event::Usage { usage });
+            }
+            _ if stopping => {}
+            Delta::Text(text) => self.on_text(text),
+            Delta::Reasoning(text) => {
+                self.enter_step();
+                self.emit(Event::Reasoning { text });
+            }
+            Delta::CallFragment { call_id, name, arguments } => {
+                self.enter_step();
+                self.calls.add_fragment(call_id, &name, &arguments);
+            }
+            Delta::CallStarted { call_id } => self.on_call_started(&call_id),
+            Delta::CallReturned { call_id, ok, output } => {
+                self.on_call_returned(&call_id, ok, output)
+            }
+            Delta::StepEnded { wants_tools } => {
+                // A step that failed before it said anything must not stand for the one before.
+                self.enter_step();
+                self.step.ended = true;
+                self.steps += 1;
+                if wants_tools {
+                    self.announce_calls();
+                    self.stop_at_caps();
+                }
+            }
+            Delta::Retry { id, attempt, reason } => {
+                if id.is_empty() || self.retries_seen.insert(id) {
+                    self.on_retry(attempt, reason);
+                }
+            }
+            Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
+            Delta::Echo { .. } => {}
+        }
+    }
+
+    fn enter_step(&mut self) {
+        if self.step.ended {
+            self.has_text |= !self.step.text.is_empty();
+            self.step = Step::default();
+            self.calls.begin_step();
+        }
+    }
+
+    fn on_text(&mut self, mut text: String) {
+        self.enter_step();
+        if self.step.text.is_empty() {
+            if text.trim_start().is_empty() {
+                return;
+            }
+            let separator = if self.has_text { STEP_SEPARATOR } else { "" };
+            text = format!("{separator}{}", text.trim_start());
+        }
+        self.step.text.push_str(&text);
+        self.emit(Event::Text { text });
+    }
+
+    fn on_retry(&mut self, attempt: u32, reason: String) {
+        // A step whose calls were announced is whole; the retry is of the request after it.
+        if !self.calls.none_in_step() {
+            self.enter_step();
+        }
+        self.calls.begin_step();
+        self.model_error_is_transient = false;
+        let discarded = std::mem::take(&mut self.step.text);
+        self.emit(Event::Retry { attempt, reason, discarded });
+    }
+
+    fn stop_at_caps(&mut self) {
+        if let Err(reached) = self.plan.caps.check(self.steps, self.tokens) {
+            // The step that passes a cap may be the one that brings the result.
+            self.take_result_from_step();
+            self.stop(if self.value.is_some() {
+                Ending::Completed
+            } else {
+                Ending::Failed(reached)
+            });
+        }
+    }
+
+    fn on_finished(&mut self, ran: bool, stop_reason: &str, error: Option<String>) {
+        let is_stuck =
+            error.as_deref().is_some_and(|error| error.contains("already has an active run"));
+        match stop_reason {
+            "requires_approval" => {}
+            _ if self.ending.is_some() => self.phase = Phase::Over { health: Health::Ready },
+            _ if is_stuck && !ran && self.deliveries == 1 && self.last_seq.is_empty() => {
+                self.deliver(Delivery::InputInFork);
+            }
+            "end_turn" if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() => {
+                let may_go_on = self.plan.caps.check(self.steps, self.tokens);
+                match self.spend_result_attempt("it answered in plain text").and(may_go_on) {
+                    Ok(()) => self.deliver(Delivery::Nudge),
+                    Err(error) => self.finish(Ending::Failed(error)),
+                }
+            }
+            "end_turn" => self.finish(Ending::Completed),
+            "cancelled" => self.finish(Ending::Cancelled),
+            _ => {
+                let transient = self.model_error_is_transient || stop_reason == "llm_api_error";
+                let error =
+                    model_error(&error.unwrap_or_else(|| stop_reason.to_owned()), transient);
+                self.finish(Ending::Failed(error));
+            }
+        }
+    }
+
+    fn finish(&mut self, ending: Ending) {
+        self.phase = Phase::Over { health: Health::Ready };
+        self.stop(ending);
+    }
+
+    fn spend_result_attempt(&mut self, problem: &str) -> Result<(), Error> {
+        self.failed_results += 1;
+        if self.failed_results < RESULT_ATTEMPTS {
+            return Ok(());
+        }
+        let message = format!(
+            "the model gave no valid result in {RESULT_ATTEMPTS} tries (the last: {problem}); \
+             simplify the type, or use a stronger model"
+        );
+        Err(Error::new(ErrorKind::InvalidResult, message))
+    }
+
+    fn emit(&mut self, event: Event) {
+        self.commands.push_back(Command::Emit(event));
+    }
+}
+
+fn model_error(cause: &str, transient: bool) -> Error {
+    let mentions = |words: &[&str]| words.iter().any(|word| cause.contains(word));
+    if mentions(&["Connection error", "ECONNREFUSED", "ENOTFOUND", "fetch failed"]) {
+        let message =
+            format!("the model's server is unreachable ({cause}); check that it is running");
+        Error::new(ErrorKind::ModelUnreachable, message)
+    } else if mentions(&["Unknown model"]) {
+        let message = format!("Letta doesn't offer the model ({cause}); check its provider");
+        Error::new(ErrorKind::UnknownModel, message)
+    } else {
+        let next = if transient {
+            "try again under a new key"
+        } else {
+            "check the model and its settings"
+        };
+        Error::new(ErrorKind::Model, format!("the model failed ({cause}); {next}"))
+            .retryable(transient)
+    }
+}

@@ -1,0 +1,101 @@
+//! Turns, from the host's `send` to the recorded outcome.
+//!
+//! A [`Lane`] admits a conversation's turns and runs them one at a time. For each, a driver feeds
+//! the frames of a [`Transport`] to the machine, and carries out its commands.
+
+mod clock;
+mod driver;
+mod handle;
+mod lane;
+mod machine;
+mod notes;
+mod ownership;
+pub(crate) mod parking;
+mod review;
+mod settle;
+
+use std::{
+    collections::HashSet,
+    sync::{Arc, Mutex},
+};
+
+use async_trait::async_trait;
+pub use handle::Turn;
+pub(crate) use lane::{Job, Lane, archived};
+pub(crate) use ownership::{Ownership, forgotten};
+use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
+
+use crate::{
+    error::{Error, Result},
+    ids::ConversationAddress,
+    interactions::ToolInteractions,
+    limits::Limits,
+    protocol::{command::Outbound, frame::Frame},
+    secret::Secret,
+    state::{State, records::Parked},
+    sync::{Registry, Tasks, lock},
+    tool::{audit::AuditTrail, set::Toolset},
+    transcript::Transcripts,
+};
+
+/// What all of a runtime's turns share.
+#[derive(Debug)]
+pub(crate) struct Services {
+    pub state: State,
+    pub transcripts: Transcripts,
+    pub broker: ToolInteractions,
+    pub audit: AuditTrail,
+    pub tasks: Tasks,
+    /// Caps the turns in flight. Its queue is first come, first served.
+    pub slots: Arc<Semaphore>,
+    /// What a provider's error might quote.
+    pub secrets: Vec<Secret>,
+    pub lanes: Registry<ConversationAddress, Lane>,
+    /// The scratch transcripts that this runtime has begun, to be closed with it.
+    pub scratch: Mutex<HashSet<String>>,
+}
+
+impl Services {
+    pub(crate) fn lane(self: &Arc<Self>, address: &ConversationAddress) -> Arc<Lane> {
+        self.lanes.get_or_insert(address, || Lane::new(Arc::clone(self), address.clone()))
+    }
+
+    pub(crate) async fn close_transcripts(&self) -> Result<()> {
+        let ids = std::mem::take(&mut *lock(&self.scratch));
+        for id in ids {
+            self.transcripts.close(&id).await?;
+        }
+        Ok(())
+    }
+
+    fn redact(&self, text: &mut String) {
+        self.secrets.iter().for_each(|secret| *text = secret.redact(text));
+    }
+}
+
+/// How a conversation's turns reach Letta.
+#[async_trait]
+pub(crate) trait Transport: Send + Sync {
+    /// Makes the conversation ready for an input, without sending one. It is tried again after a
+    /// `Disconnected`, and may be dropped at any point.
+    async fn prepare(
+        &self,
+        owner: &Ownership,
+        tools: &Toolset,
+        limits: &Limits,
+    ) -> Result<Box<dyn Channel>>;
+
+    /// Hears of a call that was just parked, to see to its expiry.
+    fn on_parked(&self, parked: &Parked);
+}
+
+/// A conversation that is ready for an input.
+pub(crate) trait Channel: Send + Sync {
+    /// The conversation's frames. They end when Letta is lost.
+    fn frames(&mut self) -> &mut UnboundedReceiver<Frame>;
+
+    fn send(&self, outbound: Outbound);
+
+    /// Why the frames ended.
+    fn cause(&self) -> Error;
+}

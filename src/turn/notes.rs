@@ -1,0 +1,64 @@
+//! What the crate tells the model beside a user's message. Displays hide all of it.
+
+use crate::{
+    message::{CallStatus, ToolCall},
+    state::records::Decided,
+    tool::run::cut,
+};
+
+const BRIEF: usize = 2_000;
+
+pub(super) const RESULT_WANTED: &str =
+    "This turn needs a structured result. Hand it in by calling the `submit_result` tool.";
+
+pub(super) const RESULT_MISSING: &str =
+    "You have not handed in a result, and plain text can't be used. Call `submit_result` now.";
+
+/// What became of the calls of turns that didn't complete. Letta's own account may be wrong.
+pub(super) fn untold(calls: &[ToolCall]) -> String {
+    let lines: String = calls.iter().map(|call| format!("\n- {}", describe(call, BRIEF))).collect();
+    format!(
+        "An earlier turn was cut short. This is what really became of its tool calls, whatever \
+         the conversation says. Don't repeat one that finished, or one whose effect is unknown, \
+         unless the user asks for that.{lines}"
+    )
+}
+
+/// As much of a call as [`untold`] needs, since the head is read before every turn.
+pub(super) fn abridge(call: &ToolCall) -> ToolCall {
+    ToolCall {
+        output: call.output.clone().map(|output| cut(output, BRIEF)),
+        error: None,
+        ..call.clone()
+    }
+}
+
+/// `call` is the parked call as it ended, once it was decided.
+pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
+    let verdict = match (&decided.by, decided.approved) {
+        (Some(by), true) => format!("was approved by {by}"),
+        (Some(by), false) => format!("was denied by {by}"),
+        (None, _) => "expired with no decision, and so was denied".to_owned(),
+    };
+    let reason =
+        decided.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
+    format!(
+        "A tool call that awaited a decision {verdict}.{reason}\n{}\nTell the user, and don't make \
+         the call again.",
+        describe(call, usize::MAX)
+    )
+}
+
+fn describe(call: &ToolCall, limit: usize) -> String {
+    let output = cut(call.output.clone().unwrap_or_default(), limit);
+    let fate = match call.status {
+        CallStatus::Succeeded => format!("finished with the result: {output}"),
+        CallStatus::Failed => format!("finished with the error: {output}"),
+        CallStatus::Unknown => "started, and its effect is unknown".to_owned(),
+        CallStatus::Pending => "has not run, and awaits a decision".to_owned(),
+        CallStatus::NotStarted | CallStatus::Denied | CallStatus::Refused => {
+            format!("did not run. {output}")
+        }
+    };
+    format!("{} {} {}", call.name, cut(call.arguments.to_string(), limit), fate.trim_end())
+}

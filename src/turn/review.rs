@@ -1,0 +1,201 @@
+//! Decides whether a call may run: by its permission, or by asking a person.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Lane,
+    clock::Clock,
+    handle::Feed,
+    machine::{Review, ReviewStage, Verdict},
+    parking,
+};
+use crate::{
+    error::Result,
+    event::Event,
+    ids::random_id,
+    interactions::Asked,
+    limits::Limits,
+    message::{CallStatus, ToolCall},
+    request::{InteractionKind, InteractionRequest, Origin, Question, Reply},
+    sanitize::sanitize,
+    time::FOREVER,
+    tool::{
+        Permission, ToolContext,
+        run::{self, CallEnd},
+        schema,
+        set::{Action, Exposed, Rule},
+    },
+};
+
+const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown. \
+                              Running it again may repeat that effect.";
+
+pub(super) enum Ruling {
+    Final(Verdict),
+    /// The driver stores it, so that a stop can't cut the write short.
+    Park {
+        warning: Option<String>,
+    },
+}
+
+#[derive(Clone)]
+pub(super) struct Reviewer {
+    pub lane: Arc<Lane>,
+    pub feed: Arc<Feed>,
+    pub clock: Arc<Clock>,
+    pub origin: Arc<Origin>,
+    pub limits: Limits,
+}
+
+impl Reviewer {
+    pub(super) fn context(&self, call: &ToolCall) -> ToolContext {
+        ToolContext {
+            idempotency_key: call.key().to_owned(),
+            origin: Arc::clone(&self.origin),
+            cancel: CancellationToken::new(),
+        }
+    }
+
+    pub(super) async fn review(self, tool: Arc<Exposed>, review: Review) -> Result<Ruling> {
+        let Review { call, stage, repeats_unknown, .. } = review;
+        let permission = match (&tool.action, self.permission(&tool, &call).await) {
+            (Action::AskUser, _) => Permission::Ask,
+            (_, Permission::Allow) if repeats_unknown => Permission::Ask,
+            (_, permission) => permission,
+        };
+        if permission == Permission::Deny {
+            return Ok(denied("denied", "The application does not permit this call."));
+        }
+        if stage == ReviewStage::Decided {
+            return Ok(Ruling::Final(Verdict::Run { by_person: true }));
+        }
+        let lane = &self.lane;
+        if let Some(parked) =
+            parking::find_identical(&lane.services.state, &lane.address, &call).await?
+        {
+            return Ok(Ruling::Final(Verdict::Parked { id: parked.id }));
+        }
+        let warning = repeats_unknown.then(|| REPEAT_WARNING.to_owned());
+        Ok(match permission {
+            Permission::Allow => Ruling::Final(Verdict::Run { by_person: false }),
+            Permission::Defer => Ruling::Park { warning },
+            _ if stage == ReviewStage::Unapproved => refused(
+                "unapproved",
+                "The call needs a person, and Letta's settings skipped that step.",
+            ),
+            _ if matches!(tool.action, Action::AskUser) => self.ask_question(&call).await,
+            _ => self.ask_approval(&tool, call, warning).await,
+        })
+    }
+
+    async fn permission(&self, tool: &Exposed, call: &ToolCall) -> Permission {
+        match &tool.rule {
+            Rule::Always(permission) => *permission,
+            Rule::Check(check) => {
+                let (arguments, cx) = (call.arguments.clone(), self.context(call));
+                let checked =
+                    run::call(Arc::clone(check), arguments, cx, self.limits.tool_timeout).await;
+                checked.unwrap_or_else(|_| {
+                    tracing::warn!(tool = tool.name, "a permission check failed; asking a person");
+                    Permission::Ask
+                })
+            }
+        }
+    }
+
+    async fn ask_approval(
+        &self,
+        tool: &Exposed,
+        call: ToolCall,
+        warning: Option<String>,
+    ) -> Ruling {
+        let text = approval_text(&call, warning.as_deref());
+        let kind = InteractionKind::Approval {
+            tool: call.name,
+            arguments: call.arguments,
+            warning: warning.clone(),
+        };
+        match self.ask(text, kind).await {
+            Ok(Reply::Approve) => Ruling::Final(Verdict::Run { by_person: true }),
+            Ok(Reply::Defer) if !tool.is_builtin() => Ruling::Park { warning },
+            Ok(Reply::Deny { reason }) => {
+                denied("denied", format!("A person denied the call. {reason}").trim_end())
+            }
+            Ok(_) => denied("cancelled", "The request for approval was closed without a decision."),
+            Err(unanswered) => unanswered,
+        }
+    }
+
+    async fn ask_question(&self, call: &ToolCall) -> Ruling {
+        let question =
+            schema::parse::<Question>(&call.arguments).map_err(|_| "The question is invalid.");
+        let (text, kind) = match question.and_then(Question::into_prompt) {
+            Ok(prompt) => prompt,
+            Err(problem) => return refused("invalid_arguments", problem),
+        };
+        match self.ask(text, kind).await {
+            Ok(Reply::Answer(answer)) => {
+                Ruling::Final(Verdict::Answer(serde_json::json!(answer).to_string()))
+            }
+            Ok(_) => denied("cancelled", "The user did not answer the question."),
+            Err(unanswered) => unanswered,
+        }
+    }
+
+    async fn ask(&self, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
+        let request =
+            InteractionRequest { id: random_id(), origin: (*self.origin).clone(), text, kind };
+        let Some(asked) = self.lane.services.broker.ask(request.clone()) else {
+            return Err(denied(
+                "no_renderer",
+                "The call needs a person, and nobody is there to ask.",
+            ));
+        };
+        let mut shown = Shown { asked, feed: &self.feed };
+        self.feed.push([Event::PromptOpened { request: Box::new(request) }]);
+        self.clock.pause();
+        let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
+        let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
+        let reply = reply.or_else(|| shown.asked.expire());
+        drop(shown);
+        self.clock.run().await;
+        reply.ok_or_else(|| denied("expired", "Nobody answered in time, and the request expired."))
+    }
+}
+
+/// Tells the turn's watchers when its prompt closes, however it does.
+struct Shown<'a> {
+    asked: Asked,
+    feed: &'a Feed,
+}
+
+impl Drop for Shown<'_> {
+    fn drop(&mut self) {
+        self.feed.push([Event::PromptClosed { id: self.asked.id().to_owned() }]);
+    }
+}
+
+/// Characters that the sanitiser would drop are spelled out, so that the line hides nothing.
+fn approval_text(call: &ToolCall, warning: Option<&str>) -> String {
+    let spell = |c: char| {
+        if c.is_ascii() && !c.is_ascii_control() || !sanitize(c.encode_utf8(&mut [0; 4])).is_empty()
+        {
+            c.to_string()
+        } else {
+            format!("\\u{:04x}", u32::from(c))
+        }
+    };
+    let arguments: String = call.arguments.to_string().chars().map(spell).collect();
+    let warning = warning.map(|warning| format!(" {warning}")).unwrap_or_default();
+    format!("Run {} with {arguments}?{warning}", call.name)
+}
+
+fn denied(code: &'static str, output: &str) -> Ruling {
+    Ruling::Final(Verdict::Reject(CallEnd::new(CallStatus::Denied, code, output)))
+}
+
+fn refused(code: &'static str, output: &str) -> Ruling {
+    Ruling::Final(Verdict::Reject(CallEnd::new(CallStatus::Refused, code, output)))
+}

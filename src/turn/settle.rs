@@ -1,0 +1,188 @@
+//! Makes a turn's end durable. A live turn and recovery take the same steps, each safe to repeat.
+
+use std::time::{Duration, SystemTime};
+
+use tracing::Instrument;
+
+use super::{Lane, Ownership, lane::Desk, parking};
+use crate::{
+    error::Result,
+    message::Status,
+    state::{
+        journal::{self, Entry, Queued, Recovery},
+        keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
+        records::{Head, Health, Settled},
+    },
+    transcript::TranscriptTurn,
+};
+
+const MAX_UNTOLD: usize = 100;
+const MAX_CALL_IDS: usize = 64;
+
+/// Whether some of the steps may have been taken before.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Pass {
+    First,
+    Recovery,
+}
+
+impl Lane {
+    /// Settles the journals that no running turn looks after.
+    pub(super) async fn recover(&self, owner: &Ownership, _held: &mut Desk) -> Result<()> {
+        if !owner.has_orphans() {
+            return Ok(());
+        }
+        // Cleared first, so that a turn that fails to settle meanwhile isn't forgotten.
+        owner.set_orphans(false);
+        self.recover_all(owner).await.inspect_err(|_| owner.set_orphans(true))
+    }
+
+    async fn recover_all(&self, owner: &Ownership) -> Result<()> {
+        let mut journals = Vec::new();
+        for key in self.services.state.list(&PENDING.of_conversation(&self.address)).await? {
+            if key.name() != INTENT_NAME {
+                journals.extend(self.read_orphan(&key).await?);
+            } else if owner.find_head().await.is_some() && self.live_turns().is_empty() {
+                // The creation was recorded, or it is a fork that wasn't, and is abandoned.
+                owner.lease().delete(&key).await?;
+            }
+        }
+        journals.sort_by_key(|(queued, _)| queued.time);
+        for (queued, entries) in journals {
+            let span =
+                tracing::info_span!("recover_turn", gen_ai.agent.name = self.address.agent.id);
+            self.recover_turn(owner, &queued, &entries).instrument(span).await?;
+        }
+        Ok(())
+    }
+
+    async fn read_orphan(&self, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
+        // Asked before reading: a turn that is live now settles itself, or raises the flag again.
+        if self.is_live(key.name()) {
+            return Ok(None);
+        }
+        journal::read(&self.services.state, key).await
+    }
+
+    async fn recover_turn(
+        &self,
+        owner: &Ownership,
+        queued: &Queued,
+        entries: &[Entry],
+    ) -> Result<()> {
+        if let Some(settled) = self.settled(&queued.key).await? {
+            return self.conclude(owner, queued, &settled, Pass::Recovery).await;
+        }
+        match journal::recover(queued, entries, SystemTime::now()) {
+            Recovery::NeverSent => self.free_key(owner, queued).await,
+            Recovery::Interrupted { settled, cut_off } => {
+                tracing::warn!(unknown_calls = cut_off.len(), "settling an interrupted turn");
+                self.record_outcome(owner, queued, &settled).await?;
+                for call in &cut_off {
+                    self.services
+                        .audit
+                        .record(&self.address.agent.id, call, "crash", Duration::ZERO)
+                        .await;
+                }
+                self.conclude(owner, queued, &settled, Pass::Recovery).await
+            }
+        }
+    }
+
+    /// From here on, the outcome stands.
+    pub(super) async fn record_outcome(
+        &self,
+        owner: &Ownership,
+        queued: &Queued,
+        settled: &Settled,
+    ) -> Result<()> {
+        owner.lease().put(&SETTLED.of_turn(&self.address, &queued.key), settled).await
+    }
+
+    /// Carries a recorded outcome to everything that depends on it, and then drops the journal.
+    pub(super) async fn conclude(
+        &self,
+        owner: &Ownership,
+        queued: &Queued,
+        settled: &Settled,
+        pass: Pass,
+    ) -> Result<()> {
+        let (lease, outcome) = (owner.lease(), &settled.outcome);
+        if let Some(head) = owner.find_head().await {
+            owner.update_head(|head| head.absorb(settled)).await?;
+            let mut turn = in_flight(queued);
+            turn.status = Some(outcome.status);
+            turn.error = outcome.error.as_ref().map(ToString::to_string);
+            turn.messages
+                .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
+            let (transcripts, id, agent) =
+                (&self.services.transcripts, self.address.path(), head.letta_agent.as_str());
+            match pass {
+                Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await?,
+                Pass::Recovery => transcripts.record_once(&id, agent, &queued.model, &turn).await?,
+            }
+        }
+        if outcome.status == Status::Interrupted {
+            lease
+                .put(&UNFINISHED.of_turn(&self.address, &queued.key), &queued.unfinished(true))
+                .await?;
+        }
+        if let Some(id) = &queued.approval {
+            parking::retire(&self.services.state, lease, &self.address.agent, id).await?;
+        }
+        lease.delete(&PENDING.of_turn(&self.address, &queued.key)).await
+    }
+
+    /// Ends a turn that never left the host.
+    pub(super) async fn free_key(&self, owner: &Ownership, queued: &Queued) -> Result<()> {
+        // A decision's follow-up is taken up again from the decision itself.
+        if queued.approval.is_none() {
+            let key = UNFINISHED.of_turn(&self.address, &queued.key);
+            owner.lease().put(&key, &queued.unfinished(false)).await?;
+        }
+        owner.lease().delete(&PENDING.of_turn(&self.address, &queued.key)).await
+    }
+}
+
+/// The turn as a transcript has it before it ends.
+pub(super) fn in_flight(queued: &Queued) -> TranscriptTurn {
+    TranscriptTurn {
+        id: queued.id.as_str().to_owned(),
+        key: Some(queued.key.to_string()),
+        status: None,
+        error: None,
+        messages: Some(queued.message.clone())
+            .filter(|said| !said.parts.is_empty())
+            .into_iter()
+            .collect(),
+    }
+}
+
+impl Head {
+    fn absorb(&mut self, settled: &Settled) {
+        let outcome = &settled.outcome;
+        if settled.health != Health::Ready {
+            self.health = settled.health;
+        }
+        if outcome.status == Status::Completed {
+            self.untold.clear();
+        }
+        for call in &outcome.tool_calls {
+            call.track_unknown(&mut self.unknown);
+            if outcome.status != Status::Completed {
+                self.untold.retain(|told| told.key() != call.key());
+                self.untold.push(super::notes::abridge(call));
+            }
+        }
+        for id in &settled.call_ids {
+            self.call_ids.retain(|known| known != id);
+            self.call_ids.push(id.clone());
+        }
+        keep_newest(&mut self.untold, MAX_UNTOLD);
+        keep_newest(&mut self.call_ids, MAX_CALL_IDS);
+    }
+}
+
+fn keep_newest<T>(items: &mut Vec<T>, count: usize) {
+    items.drain(..items.len().saturating_sub(count));
+}

@@ -1,0 +1,5 @@
+//! The core of the crate against real Letta.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod turns;

@@ -1,0 +1,107 @@
+//! What the integration tests share. Each uses a part of it.
+#![allow(dead_code)]
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use futures::StreamExt;
+use letta_agent::{
+    AgentDefinition, AgentDefinitionBuilder, CallStatus, Conversation, Input, Outcome, Prompt,
+    Prompts, Runtime, Tool, ToolContext,
+    testing::{Reply, ScriptedModel, TestRuntime},
+};
+use serde_json::json;
+
+/// Bounds a wait that should end long before, on however busy a machine.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+pub async fn within<T>(future: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, future).await.expect("the wait should have ended")
+}
+
+/// Polls until `check` gives a value.
+pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
+    within(async {
+        loop {
+            match check().await {
+                Some(value) => return value,
+                None => tokio::time::sleep(Duration::from_millis(10)).await,
+            }
+        }
+    })
+    .await
+}
+
+/// A model that says "ok" unless replies are pushed.
+pub async fn model() -> ScriptedModel {
+    ScriptedModel::start(|_| Reply::text("ok")).await.unwrap()
+}
+
+pub async fn start() -> (ScriptedModel, TestRuntime) {
+    let model = model().await;
+    let runtime = TestRuntime::start(&model).await.unwrap();
+    (model, runtime)
+}
+
+pub fn define(id: &str) -> AgentDefinitionBuilder {
+    AgentDefinition::builder(id).model(ScriptedModel::MODEL).instructions("You help customers.")
+}
+
+/// The conversation `main` of the definition's agent.
+pub async fn chat(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Conversation {
+    runtime.open(definition.build().unwrap()).await.unwrap().conversation("main").await.unwrap()
+}
+
+pub async fn run(chat: &Conversation, input: impl Into<Input>) -> Outcome {
+    within(chat.send(input).await.unwrap().outcome()).await
+}
+
+pub async fn next_prompt(prompts: &mut Prompts) -> Prompt {
+    within(prompts.next()).await.expect("the broker should be open")
+}
+
+pub fn statuses(outcome: &Outcome) -> Vec<CallStatus> {
+    outcome.tool_calls.iter().map(|call| call.status).collect()
+}
+
+pub fn last_request(model: &ScriptedModel) -> letta_agent::testing::ModelRequest {
+    model.requests().pop().expect("the model should have been asked")
+}
+
+#[derive(serde::Deserialize, schemars::JsonSchema)]
+pub struct Payment {
+    pub cents: u32,
+}
+
+/// The witness of a tool's side effects.
+#[derive(Clone, Default)]
+pub struct Ledger(Arc<Mutex<Vec<(u32, ToolContext)>>>);
+
+impl Ledger {
+    /// The tool `pay`, which makes an entry.
+    pub fn tool(&self) -> Tool {
+        Tool::with_state("pay", "Pay", self.clone(), |ledger, payment: Payment, cx| async move {
+            ledger.enter(payment.cents, cx);
+            Ok(format!("paid {}", payment.cents))
+        })
+    }
+
+    pub fn enter(&self, cents: u32, cx: ToolContext) {
+        self.0.lock().unwrap().push((cents, cx));
+    }
+
+    pub fn cents(&self) -> Vec<u32> {
+        self.0.lock().unwrap().iter().map(|(cents, _)| *cents).collect()
+    }
+
+    pub fn contexts(&self) -> Vec<ToolContext> {
+        self.0.lock().unwrap().iter().map(|(_, cx)| cx.clone()).collect()
+    }
+}
+
+/// A reply that calls `pay`.
+pub fn pay(cents: u32) -> Reply {
+    Reply::call("pay", json!({"cents": cents}))
+}
