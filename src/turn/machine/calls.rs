@@ -164,6 +164,13 @@ impl Machine {
         }
     }
 
+    /// Word of one of the step's calls means that all are whole. Word of another's means nothing.
+    fn announce_step_of(&mut self, id: &str) {
+        if self.calls.fragments.iter().any(|fragment| fragment.id == id) {
+            self.announce_calls();
+        }
+    }
+
     fn add_call(&mut self, call: ToolCall, result_is_dropped: bool) -> CallIndex {
         if !note::is_hidden_tool(&call.name) {
             self.emit(Event::ToolCall { call: Box::new(call.clone()) });
@@ -178,7 +185,7 @@ impl Machine {
     }
 
     pub(super) fn on_approval(&mut self, request: CallRequest) {
-        self.announce_calls();
+        self.announce_step_of(&request.call_id);
         // Anything but a first request about a call of this step is a repeat, or someone else's.
         let Some(index) = self.calls.find(&request.call_id) else { return };
         let entry = self.calls.get(index);
@@ -199,7 +206,7 @@ impl Machine {
         }
         let running = self.phase == Phase::Running && self.ending.is_none();
         if running {
-            self.announce_calls();
+            self.announce_step_of(&request.call_id);
         }
         let index = self.calls.find(&request.call_id).filter(|&index| {
             let Call { call, stage, waiter, .. } = &self.calls.all[index.0];
@@ -234,7 +241,7 @@ impl Machine {
 
     /// A built-in that Letta runs with no approval still has to be in the journal.
     pub(super) fn on_call_started(&mut self, id: &str) {
-        self.announce_calls();
+        self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
         let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
         if is_builtin && !matches!(self.calls.get(index).stage, Stage::Running | Stage::Ended) {
@@ -245,7 +252,7 @@ impl Machine {
 
     /// The result of a built-in, or of a call that Letta turned down by itself.
     pub(super) fn on_call_returned(&mut self, id: &str, ok: bool, output: String) {
-        self.announce_calls();
+        self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
         let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
         let entry = self.calls.get(index);

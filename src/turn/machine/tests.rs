@@ -1,1 +1,323 @@
+//! Feeds the machine the frames of a turn as Letta sends them: repeated, late, unknown and cut off.
 
+use std::sync::LazyLock;
+
+use proptest::prelude::*;
+use serde_json::json;
+
+use super::*;
+use crate::{
+    message::CallStatus,
+    outcome::Tally,
+    protocol::frame::Envelope,
+    tool::{
+        Permission, Tool,
+        set::{Exposed, Rule},
+    },
+};
+
+static TOOLS: LazyLock<Toolset> = LazyLock::new(|| {
+    let tool = Tool::with_schema("pay", "", json!({}), |_: Value, _| async { Ok(()) });
+    Toolset::default().with(Exposed::host(tool, Rule::Always(Permission::Ask)))
+});
+
+/// One model step: its pieces of text, and for each of its calls whether the person approves.
+type ModelStep = (Vec<String>, Vec<bool>);
+
+fn steps() -> impl Strategy<Value = Vec<ModelStep>> {
+    let texts = || prop::collection::vec("[a-zé]{1,4}", 0..4);
+    let with_calls =
+        prop::collection::vec((texts(), prop::collection::vec(any::<bool>(), 1..4)), 0..4);
+    (with_calls, texts()).prop_map(|(mut steps, last)| {
+        steps.push((last, Vec::new()));
+        steps
+    })
+}
+
+fn delta(run: &str, seq: usize, mut body: Value) -> Value {
+    (body["run_id"], body["seq_id"]) = (json!(run), json!(seq));
+    json!({"type": "stream_delta", "delta": body, "a_new_field": [1]})
+}
+
+fn text(run: &str, seq: usize, text: &str) -> Value {
+    delta(
+        run,
+        seq,
+        json!({"message_type": "assistant_message", "content": [{"type": "text", "text": text}]}),
+    )
+}
+
+/// Call ids start again in each step, and arguments come in two fragments.
+fn frames(client_id: &str, steps: &[ModelStep]) -> Vec<Value> {
+    let mut runs = json!({"earlier": ["la-earlier"]});
+    let mut frames = vec![
+        json!({"type": "update_loop_status", "loop_status": {"status": "WAITING_ON_INPUT", "client_message_ids_by_run_id": runs}}),
+    ];
+    frames.push(json!({"type": "input_accepted", "request_id": client_id, "accepted": true, "disposition": "started"}));
+    for (step, (texts, calls)) in steps.iter().enumerate() {
+        let run = format!("run-{step}");
+        runs[&run] = json!([client_id]);
+        frames.push(json!({"type": "update_loop_status", "loop_status": {"status": "WAITING_ON_INPUT", "client_message_ids_by_run_id": runs}}));
+        frames.push(delta(
+            &run,
+            1,
+            json!({"message_type": "reasoning_message", "reasoning": "THOUGHT"}),
+        ));
+        for piece in texts {
+            frames.push(text(&run, frames.len(), piece));
+        }
+        let arguments = |call: usize| json!({"step": step, "approve": calls[call], "call": call});
+        for call in 0..calls.len() {
+            let whole = arguments(call).to_string();
+            let (head, tail) = whole.split_at(5);
+            for fragment in [
+                json!({"tool_call_id": format!("c{call}"), "name": "pay", "arguments": head}),
+                json!({"arguments": tail}),
+            ] {
+                frames.push(delta(
+                    &run,
+                    frames.len(),
+                    json!({"message_type": "approval_request_message", "tool_call": fragment}),
+                ));
+            }
+        }
+        frames.push(delta(
+            &run,
+            frames.len(),
+            json!({"message_type": "usage_statistics", "prompt_tokens": 2}),
+        ));
+        let stop_reason = if calls.is_empty() { "end_turn" } else { "requires_approval" };
+        frames.push(delta(
+            &run,
+            frames.len(),
+            json!({"message_type": "stop_reason", "stop_reason": stop_reason}),
+        ));
+        let request = |call: usize| json!({"tool_call_id": format!("c{call}"), "tool_name": "pay", "input": arguments(call)});
+        frames.extend((0..calls.len()).map(|call| json!({"type": "control_request", "request_id": format!("perm-c{call}"), "request": request(call)})));
+        // Letta asks for denied calls too here, as it would if another client had approved them.
+        for call in 0..calls.len() {
+            let mut frame = request(call);
+            (frame["type"], frame["request_id"]) =
+                (json!("external_tool_call_request"), json!(format!("{run}-{call}")));
+            frames.push(frame);
+        }
+        if calls.is_empty() {
+            frames.push(json!({"type": "turn_finished", "run_id": run, "stop_reason": "end_turn"}));
+        }
+    }
+    frames
+}
+
+fn noise(kind: usize) -> Value {
+    let foreign = json!({"tool_call_id": "theirs", "tool_name": "pay", "input": {"approve": true}});
+    let mut background = text("dream", 1, "DREAM");
+    background["subagent_id"] = json!("reflection");
+    let all = [
+        text("earlier", 999, "LATE"),
+        json!({"type": "turn_finished", "run_id": "earlier", "stop_reason": "cancelled"}),
+        json!({"type": "control_request", "request_id": "perm-theirs", "request": foreign}),
+        json!({"type": "stream_delta", "delta": {"message_type": "user_message", "content": "DREAM", "otid": "x"}}),
+        json!({"type": "stream_delta", "delta": {"message_type": "from_the_future"}}),
+        json!({"type": "stream_delta", "delta": 7}),
+        json!({"type": "from_the_future", "runtime": null}),
+        background,
+    ];
+    all[kind % all.len()].clone()
+}
+
+/// Plays the driver, and keeps what the machine asked of it.
+struct Bench {
+    machine: Machine,
+    client_id: String,
+    tally: Tally,
+    marked: Vec<String>,
+    ran: Vec<Value>,
+    sent: Vec<Outbound>,
+    /// A tool that has started, and ends before the next frame.
+    running: Option<CallIndex>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        let plan = Plan {
+            id: TurnId::random(),
+            tools: TOOLS.clone(),
+            limits: Limits::default(),
+            caps: Caps::default(),
+        };
+        let mut machine = Machine::new(plan);
+        machine.begin(Vec::new(), Vec::new(), None);
+        let Some(Command::Deliver { client_id, .. }) = machine.next_command() else {
+            panic!("no input")
+        };
+        let tally = Tally::new(std::time::SystemTime::UNIX_EPOCH);
+        Self {
+            machine,
+            client_id,
+            tally,
+            marked: Vec::new(),
+            ran: Vec::new(),
+            sent: Vec::new(),
+            running: None,
+        }
+    }
+
+    fn feed(&mut self, frame: &Value) {
+        if let Some(index) = self.running.take() {
+            self.machine.ran(index, CallEnd::ok("paid"));
+        }
+        let text = frame.to_string();
+        if let Some(frame) = Envelope::parse(&text).and_then(|envelope| envelope.into_frame(&text))
+        {
+            self.machine.on_frame(frame);
+        }
+        self.obey();
+    }
+
+    fn obey(&mut self) {
+        while let Some(command) = self.machine.next_command() {
+            match command {
+                Command::Deliver { .. } => panic!("the input is sent twice"),
+                Command::Send(outbound) => self.sent.push(outbound),
+                Command::Emit(event) => self.tally.add(&event),
+                Command::Record { call, .. } => {
+                    self.tally.add(&Event::ToolResult { call: Box::new(call) })
+                }
+                Command::Review(Review { index, call, .. }) => {
+                    let denial = Verdict::Reject(CallEnd::new(CallStatus::Denied, "denied", "no"));
+                    let approved = call.arguments["approve"] == true;
+                    self.machine.reviewed(
+                        index,
+                        if approved { Verdict::Run { by_person: true } } else { denial },
+                    );
+                }
+                Command::MarkStarted(call) => self.marked.push(call.key().to_owned()),
+                Command::Run(index, call) => {
+                    assert_eq!(
+                        self.marked.last().map(String::as_str),
+                        Some(call.key()),
+                        "run before it is journalled"
+                    );
+                    assert!(
+                        call.arguments["approve"] == true && !self.ran.contains(&call.arguments),
+                        "{call:?}"
+                    );
+                    assert!(self.machine.ending().is_none(), "run after a stop");
+                    self.ran.push(call.arguments);
+                    self.running = Some(index);
+                }
+                Command::DropReview | Command::SignalTools => {}
+            }
+        }
+    }
+
+    fn count(&self, wanted: impl Fn(&Outbound) -> bool) -> usize {
+        self.sent.iter().filter(|outbound| wanted(outbound)).count()
+    }
+}
+
+fn reply(steps: &[ModelStep]) -> String {
+    let texts = steps.iter().map(|(texts, _)| texts.concat()).filter(|text| !text.is_empty());
+    texts.collect::<Vec<_>>().join(STEP_SEPARATOR)
+}
+
+proptest! {
+    #![proptest_config(crate::seeded::config())]
+
+    #[test]
+    fn repeated_late_and_unknown_frames_change_nothing(
+        steps in steps(),
+        disturbances in prop::collection::vec((any::<bool>(), any::<prop::sample::Index>(), 0..24_usize), 120),
+    ) {
+        let mut bench = Bench::new();
+        let frames = frames(&bench.client_id, &steps);
+        for (at, (frame, (repeat, earlier, kind))) in frames.iter().zip(disturbances).enumerate() {
+            prop_assert!(bench.machine.health().is_none(), "over before `turn_finished`");
+            bench.feed(frame);
+            if repeat {
+                bench.feed(frame);
+            }
+            // A request for approval has no run or sequence number, so Letta can't repeat it late.
+            let old = &frames[earlier.index(at + 1)];
+            if old["type"] != "control_request" {
+                bench.feed(old);
+            }
+            if kind < 8 {
+                bench.feed(&noise(kind));
+            }
+        }
+        let calls: Vec<_> = steps.iter().flat_map(|(_, calls)| calls.iter().copied()).collect();
+        let statuses: Vec<_> = bench.tally.message.tool_calls().map(|call| call.status == CallStatus::Succeeded).collect();
+        prop_assert_eq!((bench.machine.ending(), bench.machine.health()), (Some(&Ending::Completed), Some(Health::Ready)));
+        prop_assert_eq!(&bench.tally.text, &reply(&steps));
+        prop_assert_eq!(bench.tally.usage.input_tokens, 2 * steps.len() as u64);
+        prop_assert_eq!(&statuses, &calls);
+        prop_assert_eq!(bench.count(|sent| matches!(sent, Outbound::Approve { .. } | Outbound::Deny { .. })), calls.len());
+        prop_assert_eq!(bench.count(|sent| matches!(sent, Outbound::CallResult { .. })), calls.len());
+    }
+
+    #[test]
+    fn a_turn_that_is_cut_off_or_cancelled_starts_nothing_more_and_accounts_for_what_it_started(
+        steps in steps(),
+        cut in any::<prop::sample::Index>(),
+        is_lost in any::<bool>(),
+    ) {
+        let mut bench = Bench::new();
+        let frames = frames(&bench.client_id, &steps);
+        let (before, after) = frames.split_at(cut.index(frames.len()));
+        before.iter().for_each(|frame| bench.feed(frame));
+        let (was_running, text, cause) = (bench.running.is_some(), bench.tally.text.clone(), Error::shut_down());
+        let sent_before = bench.sent.len();
+        if is_lost { bench.machine.lost(cause.clone()) } else { bench.machine.stop(Ending::Cancelled) }
+        bench.obey();
+        after.iter().for_each(|frame| bench.feed(frame));
+
+        let calls: Vec<_> = bench.tally.message.tool_calls().collect();
+        prop_assert_eq!(calls.iter().filter(|call| call.status.started()).count(), bench.ran.len());
+        prop_assert_eq!(calls.iter().filter(|call| call.status == CallStatus::Unknown).count(), usize::from(was_running));
+        prop_assert!(bench.tally.text == text && reply(&steps).starts_with(&text));
+        let requests = frames.iter().filter(|frame| frame["type"] == "external_tool_call_request").count();
+        prop_assert_eq!(bench.count(|sent| matches!(sent, Outbound::CallResult { .. })), requests, "Letta is left waiting");
+        if is_lost {
+            prop_assert_eq!((bench.machine.ending(), bench.machine.health()), (Some(&Ending::Interrupted(cause)), Some(Health::Unconfirmed)));
+        } else {
+            prop_assert_eq!(bench.sent.get(sent_before), Some(&Outbound::Abort));
+            prop_assert_eq!((bench.machine.ending(), bench.machine.health()), (Some(&Ending::Cancelled), Some(Health::Ready)));
+        }
+    }
+}
+
+#[test]
+fn a_turn_queued_behind_another_clients_ignores_it_and_does_not_abort_it() {
+    let mut bench = Bench::new();
+    bench.feed(
+        &json!({"type": "input_accepted", "request_id": bench.client_id, "disposition": "queued"}),
+    );
+    bench.machine.stop(Ending::Cancelled);
+    let theirs = frames("theirs", &[(vec!["THEIRS".into()], vec![true]), (Vec::new(), Vec::new())]);
+    theirs
+        .iter()
+        .filter(|frame| frame["type"] != "external_tool_call_request")
+        .for_each(|frame| bench.feed(frame));
+    assert_eq!(
+        (bench.machine.health(), bench.sent.len(), bench.tally.message.parts.len()),
+        (None, 0, 0)
+    );
+
+    bench.feed(&json!({"type": "stream_delta", "delta": {"message_type": "user_message", "otid": bench.client_id}}));
+    assert_eq!(bench.sent, [Outbound::Abort]);
+}
+
+#[test]
+fn an_abort_that_came_too_early_is_repeated() {
+    let mut bench = Bench::new();
+    bench.feed(
+        &json!({"type": "input_accepted", "request_id": bench.client_id, "disposition": "started"}),
+    );
+    bench.machine.stop(Ending::Cancelled);
+    bench.machine.abort_again();
+    bench.feed(&json!({"type": "turn_finished", "stop_reason": "cancelled"}));
+    bench.machine.abort_again();
+    bench.obey();
+    assert_eq!(bench.sent, [Outbound::Abort, Outbound::Abort]);
+}
