@@ -1,6 +1,9 @@
 //! Throwaway Letta servers and runtimes.
 
-use std::{ops::Deref, path::Path};
+use std::{
+    ops::Deref,
+    path::{Path, PathBuf},
+};
 
 use tempfile::TempDir;
 
@@ -19,13 +22,17 @@ use crate::{
     },
 };
 
-/// A started server for tests: the pinned Letta, or `LETTA_AGENT_CLI`, without the host's
-/// environment and so without its API keys.
+/// The Letta that tests run: `LETTA_AGENT_CLI`, or else the pinned version, installed if need be.
+pub async fn letta_executable() -> Result<PathBuf> {
+    match std::env::var_os(CLI_VARIABLE) {
+        Some(executable) => Ok(executable.into()),
+        None => install::install(&Progress::default()).await,
+    }
+}
+
+/// A started server for tests, without the host's environment and so without its API keys.
 pub async fn local_server() -> Result<Server> {
-    let executable = match std::env::var_os(CLI_VARIABLE) {
-        Some(executable) => executable.into(),
-        None => install::install(&Progress::default()).await?,
-    };
+    let executable = letta_executable().await?;
     // Node then compiles Letta once and not for every test, which takes a third off each start.
     let compiled = install::cache_dir()?.join("node-compile-cache");
     Ok(Server::local()

@@ -34,7 +34,7 @@ mod request;
 mod state_suite;
 mod transcript_suite;
 
-pub use letta::{TestRuntime, TestServer, local_server};
+pub use letta::{TestRuntime, TestServer, letta_executable, local_server};
 pub use model::ScriptedModel;
 pub use reply::{Gate, Reply};
 pub use request::ModelRequest;

@@ -1,6 +1,8 @@
 //! What the integration tests share. Each uses a part of it.
 #![allow(dead_code)]
 
+pub mod example;
+
 use std::{
     sync::{Arc, Mutex},
     time::Duration,

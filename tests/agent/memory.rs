@@ -1,0 +1,182 @@
+use futures::{StreamExt, future::try_join_all};
+use letta_agent::{Agent, Dreaming, ErrorKind, Event, MemoryAccess, testing::Reply};
+use serde_json::json;
+
+use crate::common::*;
+
+async fn paths(agent: &Agent) -> Vec<String> {
+    agent.memory().list().await.unwrap().into_iter().map(|file| file.path).collect()
+}
+
+#[tokio::test]
+async fn what_is_remembered_reaches_every_later_turn_of_that_tenant_alone() {
+    let (model, mut runtime) = start().await;
+    let definition = define("desk").build().unwrap();
+    let agent = runtime.open_for(definition.clone(), "A").await.unwrap();
+    let (first, second) =
+        (agent.conversation("1").await.unwrap(), agent.conversation("2").await.unwrap());
+    run(&second, "before").await;
+
+    let write = Reply::call("memory_write", json!({"path": "user.md", "content": "Likes tea."}));
+    let edit = Reply::call(
+        "memory_edit",
+        json!({"path": "user.md", "old_text": "tea", "new_text": "oolong"}),
+    );
+    let escape = Reply::call("memory_read", json!({"path": "../../../settings.md"}));
+    model.push([write, edit, escape.and_call("memory_list", json!({}))]);
+    let turn = first.send("remember").await.unwrap();
+    assert_eq!(within(turn.outcome()).await.tool_calls, []);
+    assert!(
+        !turn
+            .any(async |event| matches!(event, Event::ToolCall { .. } | Event::ToolResult { .. }))
+            .await
+    );
+    let results = last_request(&model).tool_results();
+    assert!(
+        results[0].contains("not a memory path") && results[1].contains("user.md"),
+        "{results:?}"
+    );
+
+    for chat in [&first, &second, &second] {
+        run(chat, "later").await;
+        assert!(last_request(&model).system().contains("Likes oolong."));
+    }
+    let stranger = runtime.open_for(definition.clone(), "a").await.unwrap();
+    run(&stranger.conversation("1").await.unwrap(), "hello").await;
+    assert!(!last_request(&model).mentions("oolong"));
+
+    runtime.restart().await.unwrap();
+    let again = runtime.open_for(definition, "A").await.unwrap();
+    assert_eq!(again.letta_id(), agent.letta_id());
+    run(&again.conversation("2").await.unwrap(), "back").await;
+    let request = last_request(&model);
+    assert!(
+        request.system().contains("Likes oolong.") && request.system().contains("memory_write")
+    );
+    assert_eq!(request.user_texts(), ["before", "later", "later", "back"]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
+    let (model, runtime) = start().await;
+    let agent =
+        runtime.open(define("desk").memory(MemoryAccess::ReadOnly).build().unwrap()).await.unwrap();
+    let memory = agent.memory();
+
+    try_join_all(["a.md", "b.md", "Ünï c.md", "deep/d.md"].map(|path| memory.write(path, "text")))
+        .await
+        .unwrap();
+    memory.delete("b.md").await.unwrap();
+    let expected = ["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", "Ünï c.md"];
+    assert_eq!(paths(&agent).await, expected);
+    assert_eq!(memory.changes(100).await.unwrap().len(), 7);
+
+    let (before, bad_frontmatter) =
+        (memory.read("a.md").await.unwrap(), "---\nfoo: bar\n---\ntext");
+    let mut refusals = vec![
+        memory.write("a.md", bad_frontmatter).await,
+        memory.write("new/e.md", bad_frontmatter).await,
+        memory.write("big.md", &"x".repeat(20_001)).await,
+        memory.edit("a.md", "absent", "").await,
+        memory.edit("a.md", "", "x").await,
+        memory.delete("MEMORY.md").await,
+        memory.delete("deep/MEMORY.md").await,
+    ];
+    for path in [
+        "/etc/a.md",
+        "../a.md",
+        "deep/../a.md",
+        ".git/a.md",
+        ".a.md",
+        "a.txt",
+        "",
+        "a\\b.md",
+        "*.md",
+        "~/a.md",
+    ] {
+        refusals.push(memory.write(path, "text").await);
+    }
+    let dir = runtime.state_dir().join("letta/backend/memfs").join(agent.letta_id()).join("memory");
+    #[cfg(unix)]
+    {
+        let outside = runtime.state_dir().join("outside.md");
+        std::fs::write(&outside, "private").unwrap();
+        std::os::unix::fs::symlink(&outside, dir.join("soft.md")).unwrap();
+        std::os::unix::fs::symlink(runtime.state_dir(), dir.join("up")).unwrap();
+        std::fs::hard_link(&outside, dir.join("hard.md")).unwrap();
+        for path in ["soft.md", "hard.md", "up/outside.md"] {
+            refusals.extend([memory.read(path).await.map(drop), memory.write(path, "text").await]);
+        }
+        ["soft.md", "hard.md", "up"]
+            .iter()
+            .for_each(|link| std::fs::remove_file(dir.join(link)).unwrap());
+    }
+    for (index, refusal) in refusals.into_iter().enumerate() {
+        assert_eq!(
+            refusal.map_err(|error| error.kind()),
+            Err(ErrorKind::MemoryRefused),
+            "refusal {index}"
+        );
+    }
+    assert_eq!(memory.read("b.md").await.unwrap_err().kind(), ErrorKind::NotFound);
+    assert_eq!(
+        (paths(&agent).await, memory.read("a.md").await.unwrap()),
+        (expected.map(String::from).into(), before)
+    );
+    let status = std::process::Command::new("git")
+        .args(["status", "--porcelain"])
+        .current_dir(&dir)
+        .output()
+        .unwrap();
+    assert_eq!(String::from_utf8_lossy(&status.stdout), "");
+
+    let chat = agent.conversation("main").await.unwrap();
+    model.push([Reply::call("memory_write", json!({"path": "model.md", "content": "x"}))]);
+    run(&chat, "try").await;
+    assert_eq!(last_request(&model).tool_names(), ["memory_list", "memory_read"]);
+    assert_eq!(paths(&agent).await, expected);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
+    const DREAM: &str = "background thoughts";
+    let script = |request: &letta_agent::testing::ModelRequest| {
+        Reply::text(if request.system().starts_with("You help customers.") { "ok" } else { DREAM })
+    };
+    let model = letta_agent::testing::ScriptedModel::start(script).await.unwrap();
+    let runtime = letta_agent::testing::TestRuntime::start(&model).await.unwrap();
+    let trigger = async |agent: &Agent| {
+        let scope = json!({"agent_id": agent.letta_id(), "conversation_id": "default"});
+        let response = runtime
+            .request(json!({"type": "get_reflection_settings", "runtime": scope}))
+            .await
+            .unwrap();
+        response["reflection_settings"]["trigger"].clone()
+    };
+    let dreamer = runtime
+        .open(define("dreamer").dreaming(Dreaming::EverySteps(1)).build().unwrap())
+        .await
+        .unwrap();
+    let plain = runtime.open(define("plain").build().unwrap()).await.unwrap();
+    assert_eq!(
+        (trigger(&dreamer).await, trigger(&plain).await),
+        (json!("step-count"), json!("off"))
+    );
+
+    let chat = dreamer.conversation("main").await.unwrap();
+    assert_eq!(run(&chat, "hello").await.text, "ok");
+    let has_dreamt = || {
+        model.requests().iter().any(|request| !request.system().starts_with("You help customers."))
+    };
+    eventually(async || has_dreamt().then_some(())).await;
+    for _ in 0..3 {
+        let outcome = run(&chat, "hello").await;
+        assert_eq!(
+            (outcome.text.as_str(), outcome.usage.steps, outcome.tool_calls.len()),
+            ("ok", 1, 0)
+        );
+    }
+    runtime.shutdown().await.unwrap();
+}
