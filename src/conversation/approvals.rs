@@ -119,6 +119,20 @@ pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<P
     Ok(pending)
 }
 
+/// The turn that parked the call with this id, of whichever agent, decided or not.
+pub(crate) async fn origin(state: &State, id: &str) -> Result<Option<Origin>> {
+    for key in state.list(&PARKED.all()).await?.iter().filter(|key| id.starts_with(key.name())) {
+        if let Some(parked) = state.get(key).await?.filter(|parked| parked.id == id) {
+            return Ok(Some(parked.origin));
+        }
+    }
+    let Some(key) = state.list(&DECIDED.all()).await?.into_iter().find(|key| key.name() == id)
+    else {
+        return Ok(None);
+    };
+    Ok(state.get(&key).await?.map(|decided| decided.parked.origin))
+}
+
 /// Records the decision unless there is one, and returns the follow-up turn. `None` is for an
 /// approval that has expired or is decided already.
 pub(crate) async fn resolve(

@@ -26,6 +26,7 @@ use crate::{
     error::{Error, Result},
     ids::{AgentAddress, LettaAgentId},
     interactions::ToolInteractions,
+    request::Origin,
     state::keys::PARKED,
 };
 
@@ -126,6 +127,12 @@ impl Runtime {
     /// The parked calls of all agents that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
         approvals::pending(self.core.state(), &PARKED.all()).await
+    }
+
+    /// The turn that an approval comes from, whether it is pending or decided. It names the agent
+    /// and tenant to open in order to [resolve](Agent::resolve) it.
+    pub async fn approval_origin(&self, approval_id: &str) -> Result<Option<Origin>> {
+        approvals::origin(self.core.state(), approval_id).await
     }
 
     /// The models that Letta offers now, as `provider/model`.
