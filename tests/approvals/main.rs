@@ -1,0 +1,9 @@
+//! Approvals that wait, typed results and budgets, against real Letta.
+
+mod budgets;
+#[path = "../common/mod.rs"]
+mod common;
+#[cfg(unix)]
+mod kills;
+mod parked;
+mod typed;
