@@ -31,13 +31,16 @@ impl ModelOptions {
         builder: RuntimeBuilder,
         script: impl Fn(&ModelRequest) -> Reply + Send + Sync + 'static,
     ) -> anyhow::Result<Setup> {
-        let server = Server::local().install_if_missing().on_install_progress(|step| eprintln!("{step}"));
+        let server =
+            Server::local().install_if_missing().on_install_progress(|step| eprintln!("{step}"));
         let mut builder = builder.server(server);
         let mut demo = None;
         if let Some(base_url) = &self.base_url {
             builder = builder.provider(provider(self.model.as_deref(), base_url));
         } else if self.model.is_none() {
-            eprintln!("No model is configured (see --help), so this is real Letta on a scripted demo model.");
+            eprintln!(
+                "No model is configured (see --help), so this is real Letta on a scripted demo model."
+            );
             let scripted = demo.insert(ScriptedModel::start(script).await?);
             builder = builder.provider(scripted.vision_provider());
         }
@@ -48,8 +51,14 @@ impl ModelOptions {
             (Some(model), Some(_)) if has_local_provider(model) => model.clone(),
             (Some(model), Some(_)) => format!("openai-compatible/{model}"),
             (None, Some(url)) => {
-                let served = runtime.models().await?.into_iter().find(|model| model.starts_with("openai-compatible/"));
-                served.ok_or_else(|| anyhow::anyhow!("{url} is unreachable or lists no models; check --base-url"))?
+                let served = runtime
+                    .models()
+                    .await?
+                    .into_iter()
+                    .find(|model| model.starts_with("openai-compatible/"));
+                served.ok_or_else(|| {
+                    anyhow::anyhow!("{url} is unreachable or lists no models; check --base-url")
+                })?
             }
         };
         Ok(Setup { runtime, model, demo })
