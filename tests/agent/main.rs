@@ -7,5 +7,6 @@ mod definitions;
 mod memory;
 mod prompts;
 mod server;
+mod shared;
 mod tools;
 mod turns;

@@ -8,6 +8,19 @@ async fn paths(agent: &Agent) -> Vec<String> {
     agent.memory().list().await.unwrap().into_iter().map(|file| file.path).collect()
 }
 
+/// When Letta last compiled each conversation's system prompt.
+fn prompts_compiled(state_dir: &std::path::Path) -> Vec<String> {
+    let conversations = std::fs::read_dir(state_dir.join("letta/backend/conversations")).unwrap();
+    let compiled = |dir: std::fs::DirEntry| {
+        let prompt = std::fs::read(dir.path().join("system-prompt.json")).unwrap();
+        serde_json::from_slice::<serde_json::Value>(&prompt).unwrap()["compiledAt"]
+            .as_str()
+            .unwrap()
+            .to_owned()
+    };
+    conversations.flatten().map(compiled).collect()
+}
+
 #[tokio::test]
 async fn what_is_remembered_reaches_every_later_turn_of_that_tenant_alone() {
     let (model, mut runtime) = start().await;
@@ -37,10 +50,17 @@ async fn what_is_remembered_reaches_every_later_turn_of_that_tenant_alone() {
         "{results:?}"
     );
 
-    for chat in [&first, &second, &second] {
+    for chat in [&first, &second] {
         run(chat, "later").await;
         assert!(last_request(&model).system().contains("Likes oolong."));
     }
+    let compiled = prompts_compiled(runtime.state_dir());
+    run(&second, "later").await;
+    assert_eq!(
+        prompts_compiled(runtime.state_dir()),
+        compiled,
+        "nothing changed, so nothing is recompiled"
+    );
     let stranger = runtime.open_for(definition.clone(), "a").await.unwrap();
     run(&stranger.conversation("1").await.unwrap(), "hello").await;
     assert!(!last_request(&model).mentions("oolong"));

@@ -1,0 +1,99 @@
+//! A server that another client uses too.
+
+use futures::{FutureExt, SinkExt, StreamExt};
+use letta_agent::{
+    CallStatus, Permission, RuntimeBuilder,
+    testing::{Reply, TestRuntime, TestServer},
+};
+use serde_json::{Value, json};
+use tokio::net::TcpStream;
+use tokio_tungstenite::{
+    WebSocketStream, client_async,
+    tungstenite::{Message, client::IntoClientRequest},
+};
+
+use crate::common::*;
+
+struct OtherClient {
+    socket: WebSocketStream<TcpStream>,
+    scope: Value,
+}
+
+impl OtherClient {
+    async fn join(server: &TestServer, scope: Value) -> Self {
+        let mut request = server.url().into_client_request().unwrap();
+        request
+            .headers_mut()
+            .insert("authorization", format!("Bearer {}", server.token()).parse().unwrap());
+        let stream = TcpStream::connect(request.uri().authority().unwrap().as_str()).await.unwrap();
+        let mut client = Self { socket: client_async(request, stream).await.unwrap().0, scope };
+        client
+            .send(json!({"type": "sync", "request_id": "join", "recover_approvals": false}))
+            .await;
+        client.next("sync_response").await;
+        client
+    }
+
+    async fn send(&mut self, mut command: Value) {
+        command["runtime"] = self.scope.clone();
+        self.socket.send(Message::text(command.to_string())).await.unwrap();
+    }
+
+    async fn next(&mut self, kind: &str) -> Value {
+        loop {
+            let message = within(self.socket.next()).await.unwrap().unwrap();
+            match serde_json::from_slice::<Value>(&message.into_data()) {
+                Ok(frame) if frame["type"] == kind => return frame,
+                _ => {}
+            }
+        }
+    }
+
+    async fn approve(&mut self, request: Value) {
+        let decision = json!({"kind": "approval_response", "request_id": request["request_id"], "decision": {"behavior": "allow"}});
+        self.send(json!({"type": "input", "payload": decision})).await;
+    }
+}
+
+#[tokio::test]
+async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {
+    let (model, server) = (model().await, TestServer::start().await.unwrap());
+    let runtime =
+        TestRuntime::start_with(&model, |builder: RuntimeBuilder| builder.server(server.remote()))
+            .await
+            .unwrap();
+    let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
+    let agent = runtime
+        .open(define("desk").tool(ledger.tool(), Permission::Ask).build().unwrap())
+        .await
+        .unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    run(&chat, "hello").await;
+    let scope = json!({"agent_id": agent.letta_id(), "conversation_id": chat.info().await.unwrap().letta_id});
+    let mut other = OtherClient::join(&server, scope).await;
+
+    model.push([pay(1), Reply::text("theirs")]);
+    let messages =
+        json!([{"role": "user", "content": "their turn", "client_message_id": "theirs"}]);
+    let input = json!({"kind": "create_message", "messages": messages, "client_toolset": {"base": "none"}, "client_tool_allowlist": ["pay"]});
+    other.send(json!({"type": "input", "payload": input})).await;
+    let request = other.next("control_request").await;
+    // A round trip, so that the runtime has seen that request too.
+    runtime.models().await.unwrap();
+    assert!(prompts.next().now_or_never().is_none());
+    other.approve(request).await;
+    other.next("turn_finished").await;
+    // A denial would have come first, and the call would never have been made.
+    assert!(last_request(&model).tool_results()[0].contains("No turn is running"));
+
+    model.push([pay(2)]);
+    let turn = chat.send("our turn").await.unwrap();
+    let prompt = next_prompt(&mut prompts).await;
+    let request = other.next("control_request").await;
+    other.approve(request).await;
+    within(prompt.withdrawn()).await;
+    let outcome = within(turn.outcome()).await;
+    assert_eq!((outcome.text.as_str(), statuses(&outcome)), ("ok", vec![CallStatus::Refused]));
+    assert!(ledger.cents().is_empty());
+    runtime.shutdown().await.unwrap();
+}
