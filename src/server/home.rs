@@ -76,6 +76,7 @@ impl Home {
         let home = self.clone();
         let backend = blocking(move || PrivateDir::open(&home.backend)).await?;
         let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
+        blocking(move || super::git_locks::clear(&backend)).await?;
         if self.private {
             let dir = self.dir.clone();
             blocking(move || enforce_settings(&dir)).await?;

@@ -1,6 +1,7 @@
 //! Finding, installing, starting and supervising Letta.
 
 pub(crate) mod child;
+mod git_locks;
 pub(crate) mod home;
 pub(crate) mod install;
 pub(crate) mod local;
