@@ -180,8 +180,8 @@ impl Memory {
         let mut record = record.ok_or_else(|| {
             Error::new(ErrorKind::AgentMissing, "the agent was deleted; open it again")
         })?;
-        let was_cut_short = record.prompt_is_changing();
-        if old == new && !was_cut_short {
+        // A crash can leave the content on disk but not committed, so only Letta can tell.
+        if old == new && !record.prompt_is_changing() && !self.store(path, new.as_deref()).await? {
             return Ok(());
         }
         record.begin_prompt_change();
@@ -225,14 +225,15 @@ impl Memory {
         Ok(())
     }
 
-    async fn store(&self, path: &MemoryPath, content: Option<&str>) -> Result<()> {
+    /// Says whether it made a commit.
+    async fn store(&self, path: &MemoryPath, content: Option<&str>) -> Result<bool> {
         let command = match content {
             Some(content) => {
                 json!({"type": "write_memory_file", "path": path.as_str(), "content": content})
             }
             None => json!({"type": "delete_memory_file", "path": path.as_str()}),
         };
-        self.request(command).await.map(drop)
+        Ok(self.request(command).await?["committed"] == true)
     }
 
     async fn fetch(&self, path: &MemoryPath) -> Result<Option<String>> {
