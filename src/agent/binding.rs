@@ -179,12 +179,8 @@ impl<'a> Binding<'a> {
         let (link, key) = (&self.core.link, keys::agent_intent(self.address));
         let tag = match self.core.state().get(&key).await? {
             Some(Intent::Create { tag }) => {
-                let listed = link
-                    .request(json!({"type": "agent_list", "query": {"tags": [tag], "limit": 1000}}))
-                    .await?;
-                if let Some((oldest, duplicates)) = oldest_tagged(&listed["agents"], &tag) {
+                if let Some((id, duplicates)) = find_by_tag(self.core, &tag).await? {
                     // Its creation may have been cut short, and for an earlier definition.
-                    let id: LettaAgentId = id_of(oldest)?;
                     link.request(json!({"type": "enable_memfs", "agent_id": id})).await?;
                     return self.record(lease, id, String::new(), duplicates).await;
                 }
@@ -250,6 +246,17 @@ impl<'a> Binding<'a> {
         }
         lease.0.put(&key, record).await
     }
+}
+
+/// Of the agents with this creation tag: the oldest, and the rest.
+pub(super) async fn find_by_tag(
+    core: &Core,
+    tag: &str,
+) -> Result<Option<(LettaAgentId, Vec<String>)>> {
+    let list = json!({"type": "agent_list", "query": {"tags": [tag], "limit": 1000}});
+    let listed = core.link.request(list).await?;
+    let found = oldest_tagged(&listed["agents"], tag);
+    found.map(|(oldest, duplicates)| Ok((id_of(oldest)?, duplicates))).transpose()
 }
 
 /// Letta accepts an unknown model, and only fails its first turn.
