@@ -8,6 +8,9 @@ use std::{
 
 use crate::error::{Error, ErrorKind, Result};
 
+/// Begins the name of a file that is still being written. All lie at the top of their [`PrivateDir`].
+const DRAFT_PREFIX: &str = ".draft-";
+
 /// Runs file work off the async runtime.
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
@@ -70,11 +73,24 @@ impl PrivateDir {
     pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.attempt("write", name, |path| {
             self.make_room_for(name, path)?;
-            let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&self.0))?;
+            let mut file = tempfile::NamedTempFile::with_prefix_in(DRAFT_PREFIX, &self.0)?;
             file.write_all(bytes)?;
             file.as_file().sync_all()?;
             file.persist(path)?;
             sync_parent(path)
+        })
+    }
+
+    /// Removes what writes that a crash cut short have left. Nobody else may be writing.
+    pub(crate) fn discard_drafts(&self) -> Result<()> {
+        self.attempt("clean", "", |path| {
+            for entry in fs::read_dir(path)? {
+                let entry = entry?;
+                if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX) {
+                    fs::remove_file(entry.path())?;
+                }
+            }
+            Ok(())
         })
     }
 
