@@ -1,0 +1,16 @@
+//! Kills hosts and servers, cuts links and breaks stores, with real processes and real Letta.
+//!
+//! It reads `/proc` and uses a subreaper, so it is for Linux.
+#![cfg(target_os = "linux")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod damage;
+mod identity;
+mod keys;
+mod phases;
+mod replay;
+mod rig;
+mod soak;
+mod supervision;
+mod writes;

@@ -1,0 +1,97 @@
+//! The life of a started server.
+
+use std::{fs, path::Path, process::Command, time::Duration};
+
+use letta_agent::{
+    ErrorKind, Runtime, RuntimeBuilder, Status,
+    testing::{Gate, Reply, ScriptedModel, local_server},
+};
+use rustix::process::Signal;
+
+use crate::{
+    common::*,
+    rig::{Kind, Rig, host::Host, job, processes::Launches},
+};
+
+#[tokio::test]
+async fn a_server_never_outlives_its_host_even_frozen_under_a_subreaper() {
+    let mut rig = Rig::start(Kind::Started).await;
+    rig.host.kill().await;
+    rig.launches.assert_all_end().await;
+
+    // This one can't obey SIGTERM, so it is still there when the next host wants its home.
+    rig.host = Host::start(&rig.config).await.unwrap();
+    rig.launches.signal_newest(Signal::STOP);
+    rig.host.kill().await;
+    rig.host = Host::start(&rig.config).await.unwrap();
+    assert_eq!(rig.host.finish(&job("main", "hello")).await.text, "ok");
+    assert_eq!(rig.launches.count(), 3);
+    rig.finish().await;
+}
+
+async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBuilder) {
+    let launches = Launches::watch(dir, None).await;
+    let server = local_server().await.unwrap().executable(dir.join("letta"));
+    let builder = Runtime::builder("supervised").state_dir(dir.join("state")).server(server);
+    (launches, builder.provider(model.provider()))
+}
+
+#[tokio::test]
+async fn a_silent_server_is_replaced_and_handles_stay_valid() {
+    let (dir, model, gate) = (tempfile::tempdir().unwrap(), model().await, Gate::new());
+    let (launches, builder) = watched(dir.path(), &model).await;
+    let runtime = builder.silence_timeout(Duration::from_secs(6)).start().await.unwrap();
+    let chat = chat(&runtime, define("desk")).await;
+    model.push([Reply::new().and_wait(&gate)]);
+    let (turn, queued) = (chat.send("one").await.unwrap(), chat.send("two").await.unwrap());
+    within(gate.reached()).await;
+
+    launches.signal_newest(Signal::STOP);
+
+    let outcome = within(turn.outcome()).await;
+    assert_eq!((outcome.status, outcome.retryable), (Status::Interrupted, true));
+    assert!(outcome.error.unwrap().to_string().contains("silent"));
+    assert_eq!(within(queued.text()).await.unwrap(), "ok");
+    assert_eq!(model.requests().len(), 2);
+    assert_eq!(futures::join!(runtime.shutdown(), runtime.shutdown()), (Ok(()), Ok(())));
+    assert_eq!(chat.send("three").await.unwrap_err().kind(), ErrorKind::ShutDown);
+    launches.assert_all_end().await;
+    letta_agent::FileStateStore::open(dir.path().join("state")).await.expect("the lock is free");
+}
+
+#[tokio::test]
+async fn a_kill_in_the_middle_of_a_memory_commit_needs_no_repair() {
+    let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
+    let (launches, builder) = watched(dir.path(), &model).await;
+    let runtime = builder.start().await.unwrap();
+    let desk = define("desk").build().unwrap();
+    let agent = runtime.open(desk.clone()).await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    // Git runs a filter while it holds the index's lock, and this one never ends.
+    let git =
+        dir.path().join(format!("state/letta/backend/memfs/{}/memory/.git", agent.letta_id()));
+    let (stalled, attributes) = (dir.path().join("stalled"), git.join("info/attributes"));
+    let mut configure = Command::new("git");
+    configure.args(["config", "--file"]).arg(git.join("config")).arg("filter.stall.clean");
+    let stall = format!("touch '{}'; sleep 600", stalled.display());
+    assert!(configure.arg(stall).status().unwrap().success());
+    fs::create_dir_all(git.join("info")).unwrap();
+    fs::write(&attributes, "tea.md filter=stall\n").unwrap();
+
+    let (cut_short, ()) = futures::join!(agent.memory().write("tea.md", "Likes oolong."), async {
+        eventually(async || stalled.exists().then_some(())).await;
+        fs::remove_file(&attributes).unwrap();
+        assert!(git.join("index.lock").exists());
+        launches.kill_newest_group();
+    });
+    assert_eq!(cut_short.unwrap_err().kind(), ErrorKind::Disconnected);
+
+    // As after a restart of the host. The file is on disk by now, but not committed.
+    let agent = runtime.open(desk).await.unwrap();
+    run(&chat, "Hello").await;
+    agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
+    run(&chat, "What do I like?").await;
+    assert!(last_request(&model).system().contains("Likes oolong."));
+    runtime.shutdown().await.unwrap();
+    launches.assert_all_end().await;
+}
