@@ -1,5 +1,8 @@
 //! A turn's journal, and recovery as a pure function of it.
 
+#[cfg(test)]
+mod tests;
+
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};

@@ -6,6 +6,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod damage;
+mod example;
 mod identity;
 mod keys;
 mod phases;
