@@ -1,58 +1,42 @@
 //! `examples/durable_worker.rs`, killed and restarted.
 
-use std::{fs, process::Stdio};
+use std::fs;
 
 use letta_agent::testing::{Gate, Reply};
-use serde_json::{Value, json};
-use tokio::process::Command;
+use serde_json::json;
 
 use crate::{
-    common::{model, within},
+    common::{example, model, within},
     rig::processes::Launches,
 };
 
-async fn build_example() -> String {
-    let mut build = Command::new(env!("CARGO"));
-    build.args(["build", "--quiet", "--example", "durable_worker", "--message-format", "json"]);
-    let built = build.current_dir(env!("CARGO_MANIFEST_DIR")).output().await.unwrap();
-    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    let messages = serde_json::Deserializer::from_slice(&built.stdout).into_iter::<Value>();
-    messages.flatten().find_map(|message| Some(message["executable"].as_str()?.to_owned())).unwrap()
-}
-
 #[tokio::test]
 async fn the_durable_worker_books_nothing_twice_and_lists_what_was_interrupted() {
-    let (example, dir, model) =
-        (build_example().await, tempfile::tempdir().unwrap(), model().await);
+    let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
     let launches = Launches::watch(dir.path(), None).await;
-    let worker = |jobs: &[u8]| {
-        fs::write(dir.path().join("jobs.txt"), jobs).unwrap();
-        let mut worker = Command::new(&example);
-        worker.arg("jobs.txt").current_dir(dir.path()).stdout(Stdio::null()).kill_on_drop(true);
-        worker.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        worker.env("HOME", dir.path()).env("LETTA_AGENT_CLI", dir.path().join("letta"));
-        worker
-    };
+    let mut worker = example::command("durable_worker", dir.path()).await;
+    worker.arg("jobs.txt").env("LETTA_AGENT_CLI", dir.path().join("letta"));
+    let list = |jobs: &[u8]| fs::write(dir.path().join("jobs.txt"), jobs).unwrap();
     let book = |entry: &str| Reply::call("book", json!({"entry": entry}));
     let (after_booking, before_booking) = (Gate::new(), Gate::new());
     model.push([book("paper"), Reply::text("Booked.")]);
     model.push([book("coffee"), Reply::new().and_wait(&after_booking)]);
     model.push([Reply::new().and_wait(&before_booking)]);
 
+    list(b"a Buy paper\nb Buy coffee\nc Pay rent\nd Buy stamps\n");
     for gate in [after_booking, before_booking] {
-        let mut worker = worker(b"a Buy paper\nb Buy coffee\nc Pay rent\nd Buy stamps\n");
-        let mut worker = worker.args(["--base-url", &model.base_url()]).spawn().unwrap();
+        let mut worker = worker.env("LETTA_AGENT_BASE_URL", model.base_url()).spawn().unwrap();
         within(gate.reached()).await;
         worker.kill().await.unwrap();
     }
     // The same jobs as another editor saves them, and this time with the example's own model.
-    let saved =
-        "\u{feff}a\tBuy  paper \r\n\r\n# Later\r\nb Buy coffee\r\nc Pay rent\r\nd Buy stamps";
-    let last = within(worker(saved.as_bytes()).stdout(Stdio::piped()).output()).await.unwrap();
+    list(
+        b"\xef\xbb\xbfa\tBuy  paper \r\n\r\n# Later\r\nb Buy coffee\r\nc Pay rent\r\nd Buy stamps",
+    );
+    let report = example::stdout(worker.env_remove("LETTA_AGENT_BASE_URL"), "").await;
 
-    assert!(last.status.success(), "{}", String::from_utf8_lossy(&last.stderr));
     assert_eq!(
-        String::from_utf8(last.stdout).unwrap(),
+        report,
         "a: Completed\nb: Interrupted\nc: Interrupted\nd: Completed\n2 of 4 jobs completed.\n\
          b was interrupted after it was booked; there is nothing left to do\n\
          c was interrupted before it was booked; list it again under a new id\n"
@@ -68,7 +52,8 @@ async fn the_durable_worker_books_nothing_twice_and_lists_what_was_interrupted()
         (b"\xff\xfea\0", "save it as UTF-8"),
         (b"\n", "it has no jobs"),
     ] {
-        let refused = within(worker(jobs).output()).await.unwrap();
+        list(jobs);
+        let refused = example::output(&mut worker, "").await;
         assert!(String::from_utf8_lossy(&refused.stderr).contains(problem), "{refused:?}");
     }
 }

@@ -1,5 +1,7 @@
 //! What an unfinished turn leaves in a shared server: replays, stuck conversations, unknown calls.
 
+use std::time::Duration;
+
 use futures::{SinkExt, StreamExt};
 use letta_agent::{
     CallStatus, ConversationInfo, InteractionKind, Permission, Status, Tool,
@@ -75,7 +77,7 @@ async fn a_replay_that_was_set_off_is_aborted_and_runs_no_tool() {
             break frame;
         }
     };
-    hears("control_request").await;
+    hears("can_use_tool").await;
     assert_eq!(times_begun(&rig, &theirs), 2, "Letta replays unless it is stopped");
     rig.host.finish(&theirs).await;
     assert!(hears("\"turn_finished\"").await.contains("cancelled"));
@@ -98,6 +100,8 @@ async fn a_stuck_conversation_goes_on_in_a_fork_and_an_unknown_call_needs_approv
     rig.host.finish(&job("stuck", "earlier")).await;
     rig.host.finish(&calm).await;
     let before = [letta_id(&rig, &stuck).await, letta_id(&rig, &calm).await];
+    let chunk = |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
+    rig.model.push([(0..10_000).fold(Reply::new(), chunk)]);
     drop(rig.park(&stuck, in_host(&["after append", "Paying."])).await);
     drop(rig.park(&unknown, in_host(&["in-tool"])).await);
     rig.inflict(&[Fault::KillHost]).await;

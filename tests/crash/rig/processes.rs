@@ -6,19 +6,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use letta_agent::{LETTA_VERSION, testing::local_server};
+use letta_agent::testing::letta_executable;
 use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group, set_child_subreaper};
 
 use crate::common::eventually;
-
-/// The executable that [`local_server`] uses.
-pub async fn letta() -> PathBuf {
-    drop(local_server().await.unwrap());
-    std::env::var_os("LETTA_AGENT_CLI").map(PathBuf::from).unwrap_or_else(|| {
-        let cache = directories::BaseDirs::new().unwrap().cache_dir().to_owned();
-        cache.join(format!("letta-agent/letta-{LETTA_VERSION}/bin/letta"))
-    })
-}
 
 /// Notes each start of real Letta through the script `letta` in its directory.
 pub struct Launches(PathBuf);
@@ -38,7 +29,7 @@ impl Launches {
              done < \"$d/launches\"\n\
              cat /proc/$$/stat >> \"$d/launches\"\n{redirect}\nexec '{}' \"$@\"\n",
             dir.display(),
-            letta().await.display(),
+            letta_executable().await.unwrap().display(),
         );
         fs::write(dir.join("launches"), "").unwrap();
         write_script(&dir.join("letta"), &script);
@@ -78,7 +69,7 @@ impl Launches {
     }
 }
 
-pub fn write_script(path: &Path, script: &str) {
+fn write_script(path: &Path, script: &str) {
     // Written by a child: a file that another thread's fork has open for writing can't be run.
     let mut write = std::process::Command::new("/bin/sh");
     write.args(["-c", "printf %s \"$1\" > \"$0\""]).arg(path).arg(script);
