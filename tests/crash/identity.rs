@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::{
     common::*,
-    rig::{Kind, Rig, copy_tree, files_below, host::Host, job, on_link, worker::Job},
+    rig::{Kind, Rig, copy_tree, create, files_below, host::Host, job, on_link, worker::Job},
 };
 
 fn builder(dir: &Path, server: Server, model: &ScriptedModel) -> RuntimeBuilder {
@@ -27,12 +27,6 @@ fn desk() -> AgentDefinition {
 async fn agent_ids(runtime: &Runtime) -> Vec<Value> {
     let listed = runtime.request(json!({"type": "agent_list", "query": {"limit": 100}})).await;
     listed.unwrap()["agents"].as_array().unwrap().iter().map(|agent| agent["id"].clone()).collect()
-}
-
-/// Creates an `agent` or a `conversation` behind the crate's back.
-async fn create(runtime: &Runtime, what: &str, body: Value) -> String {
-    let made = runtime.request(json!({"type": format!("{what}_create"), "body": body})).await;
-    made.unwrap()[what]["id"].as_str().unwrap().to_owned()
 }
 
 fn pending_tag(dir: &Path) -> Value {

@@ -7,6 +7,7 @@
 mod common;
 mod damage;
 mod example;
+mod fixtures;
 mod identity;
 mod keys;
 mod phases;

@@ -72,16 +72,13 @@ fn phases(fault: Fault) -> Vec<Phase> {
 }
 
 /// Steps in the recovery of a turn whose tool was running when host and server died.
-fn recovery_phases(kind: Kind, fault: Fault) -> Vec<Phase> {
-    // On a server that lives on, a reconnection after `sync` sets the replay off: see `replay.rs`.
-    let server_lives = kind == Kind::Remote && fault != Fault::KillServer;
-    let suppression = if server_lives { "\"sync\"" } else { "remove_queue_item" };
+fn recovery_phases() -> Vec<Phase> {
     [
         ("recovering", in_host(&["before put turns/"])),
         ("recovered the outcome", in_host(&["after put turns/"])),
         ("recovered the head", in_host(&["after put conversations/"])),
         ("recovered the transcript", in_host(&["before delete pending/"])),
-        ("suppressing the replay", on_link(&["to-server", suppression])),
+        ("suppressing the replay", on_link(&["to-server", "remove_queue_item"])),
     ]
     .map(|(name, watch)| phase(name, watch, Interrupted, &[Unknown]))
     .into()
@@ -89,7 +86,7 @@ fn recovery_phases(kind: Kind, fault: Fault) -> Vec<Phase> {
 
 async fn survives(kind: Kind, fault: Fault) {
     let mut rig = Rig::start(kind).await;
-    let mut all = recovery_phases(kind, fault);
+    let mut all = recovery_phases();
     for phase in &all {
         drop(rig.park(&phase.job, in_host(&["in-tool"])).await);
     }

@@ -84,10 +84,12 @@ async fn a_replay_that_was_set_off_is_aborted_and_runs_no_tool() {
     assert_goes_on(&rig, &theirs, 1).await;
     drop(other);
 
-    // The host's own next connection does the same if it dies between `sync` and the removal.
+    // Merely connecting does it too, between the host's `sync` and its removal of the input.
     drop(rig.park(&ours, on_link(&["to-server", "remove_queue_item"])).await);
-    rig.inflict(&[Fault::KillHost]).await;
+    let info = json!({"type": "app_server_info", "request_id": "info"});
+    let _other = other_client(rig.remote.as_ref().unwrap(), info).await;
     eventually(async || (times_begun(&rig, &ours) == 2).then_some(())).await;
+    rig.inflict(&[Fault::CutLink]).await;
     assert_goes_on(&rig, &ours, 1).await;
     rig.finish().await;
 }

@@ -89,7 +89,7 @@ async fn random_faults_never_repeat_a_turn_or_a_tool() {
         soak.work_until(watch).await;
         soak.rig.inflict(&[fault]).await;
         if fault == Fault::KillServer {
-            // A second fault in the middle of suppressing the replay is the case of `replay.rs`.
+            // Otherwise the faults that follow would often come before the replay is even met.
             soak.finish_job().await;
         }
         heard.assert_nothing_twice(&soak.rig.model);

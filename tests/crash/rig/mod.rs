@@ -20,7 +20,7 @@ use letta_agent::{
     testing::{Gate, ModelRequest, Reply, ScriptedModel, TestServer},
 };
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use self::{
@@ -74,6 +74,12 @@ pub fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     let mut copy = std::process::Command::new("cp");
     assert!(copy.arg("-a").arg(from.join(".")).arg(to).status().unwrap().success());
+}
+
+/// Creates an `agent` or a `conversation` behind the crate's back.
+pub async fn create(runtime: &Runtime, what: &str, body: Value) -> String {
+    let made = runtime.request(json!({"type": format!("{what}_create"), "body": body})).await;
+    made.unwrap()[what]["id"].as_str().unwrap().to_owned()
 }
 
 pub struct Rig {
