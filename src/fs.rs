@@ -8,7 +8,7 @@ use std::{
 
 use crate::error::{Error, ErrorKind, Result};
 
-/// Begins the name of a file that is still being written. All lie at the top of their [`PrivateDir`].
+/// Begins the name of a file that is still being written.
 const DRAFT_PREFIX: &str = ".draft-";
 
 /// Runs file work off the async runtime.
@@ -23,7 +23,16 @@ pub(crate) async fn blocking<T: Send + 'static>(
 
 /// A directory that the crate owns. Paths are relative to it, and no symlink below it is followed.
 #[derive(Clone, Debug)]
-pub(crate) struct PrivateDir(PathBuf);
+pub(crate) struct PrivateDir(PathBuf, Drafts);
+
+/// Where a file is written before it is moved into place.
+#[derive(Clone, Copy, Debug)]
+enum Drafts {
+    /// Beside it, which works even if its directory is a mount of its own.
+    Beside,
+    /// At the top, where those that a crash left are found without a search.
+    OnTop,
+}
 
 impl PrivateDir {
     /// Creates the directory if it is missing. An existing one keeps its permissions.
@@ -41,7 +50,9 @@ impl PrivateDir {
             }
             Ok(root)
         };
-        create().map(Self).map_err(|error| Error::file("create the directory", root, error))
+        create()
+            .map(|root| Self(root, Drafts::Beside))
+            .map_err(|error| Error::file("create the directory", root, error))
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -51,7 +62,7 @@ impl PrivateDir {
     pub(crate) fn subdir(&self, name: &str) -> Result<Self> {
         self.attempt("create the directory", name, |path| {
             self.walk(Path::new(name), true)?;
-            Ok(Self(path.to_owned()))
+            Ok(Self(path.to_owned(), Drafts::Beside))
         })
     }
 
@@ -73,7 +84,11 @@ impl PrivateDir {
     pub(crate) fn write(&self, name: &str, bytes: &[u8]) -> Result<()> {
         self.attempt("write", name, |path| {
             self.make_room_for(name, path)?;
-            let mut file = tempfile::NamedTempFile::with_prefix_in(DRAFT_PREFIX, &self.0)?;
+            let drafts = match self.1 {
+                Drafts::Beside => path.parent().unwrap_or(&self.0),
+                Drafts::OnTop => &self.0,
+            };
+            let mut file = tempfile::NamedTempFile::with_prefix_in(DRAFT_PREFIX, drafts)?;
             file.write_all(bytes)?;
             file.as_file().sync_all()?;
             file.persist(path)?;
@@ -81,8 +96,8 @@ impl PrivateDir {
         })
     }
 
-    /// Removes what writes that a crash cut short have left. Nobody else may be writing.
-    pub(crate) fn discard_drafts(&self) -> Result<()> {
+    /// For the directory's only writer: removes what its writes left when a crash cut them short.
+    pub(crate) fn for_sole_writer(self) -> Result<Self> {
         self.attempt("clean", "", |path| {
             for entry in fs::read_dir(path)? {
                 let entry = entry?;
@@ -91,7 +106,8 @@ impl PrivateDir {
                 }
             }
             Ok(())
-        })
+        })?;
+        Ok(Self(self.0, Drafts::OnTop))
     }
 
     /// Adds whole lines to the file, in place of a torn last line. Creates it if it is missing.

@@ -58,8 +58,7 @@ impl FileStateStore {
             let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
             let last_fence = u64::try_from(now.as_micros()).unwrap_or(0);
             let grants = Grants { os_lock: Some(os_lock), last_fence, held: HashMap::new() };
-            let records = root.subdir("records")?;
-            records.discard_drafts()?;
+            let records = root.subdir("records")?.for_sole_writer()?;
             Ok(Self { records, grants: Arc::new(Mutex::new(grants)) })
         })
         .await

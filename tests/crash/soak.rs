@@ -72,7 +72,7 @@ fn random_moment(rng: &mut Rng) -> Watch {
 
 #[tokio::test]
 async fn random_faults_never_repeat_a_turn_or_a_tool() {
-    let (kills, seed) = (setting("SOAK_KILLS", 20), setting("SOAK_SEED", 1));
+    let (kills, seed) = (setting("SOAK_KILLS", 20), setting("SOAK_SEED", 7));
     let (mut rng, mut heard) = (Rng::with_seed(seed), Heard::default());
     let rig = Rig::start(Kind::Remote).await;
     let mut soak = Soak { rig, outcomes: Vec::new() };

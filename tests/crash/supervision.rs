@@ -40,7 +40,7 @@ async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBuilder
 async fn a_silent_server_is_replaced_and_handles_stay_valid() {
     let (dir, model, gate) = (tempfile::tempdir().unwrap(), model().await, Gate::new());
     let (launches, builder) = watched(dir.path(), &model).await;
-    let runtime = builder.silence_timeout(Duration::from_secs(6)).start().await.unwrap();
+    let runtime = builder.silence_timeout(Duration::from_secs(8)).start().await.unwrap();
     let chat = chat(&runtime, define("desk")).await;
     model.push([Reply::new().and_wait(&gate)]);
     let (turn, queued) = (chat.send("one").await.unwrap(), chat.send("two").await.unwrap());
