@@ -22,7 +22,7 @@ use crate::{
     memory::Memory,
     state::{
         IdentityLease,
-        keys::{HEADS, PARKED},
+        keys::{self, HEADS, PARKED},
     },
     turn::Turn,
 };
@@ -41,6 +41,23 @@ impl Agent {
     /// use, and opening it settles a turn that a crash left unfinished.
     pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
         Conversation::open(&self.bound, key.as_ref(), Source::New).await
+    }
+
+    /// Like [`conversation`](Self::conversation), but `None` if the key is new. Use it for a key
+    /// that comes from outside, such as one in a URL.
+    pub async fn find_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
+        let address = self.address_of(key.as_ref())?;
+        match self.bound.state().get(&keys::head(&address)).await? {
+            Some(_) => self.conversation(key).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn address_of(&self, key: &str) -> Result<ConversationAddress> {
+        Ok(ConversationAddress {
+            agent: self.bound.address.clone(),
+            key: ConversationKey::new(key)?,
+        })
     }
 
     /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is
@@ -72,10 +89,7 @@ impl Agent {
         search.validate()?;
         let mut targets = Vec::new();
         for ConversationInfo { key, title, .. } in self.conversations().await? {
-            let address = ConversationAddress {
-                agent: self.bound.address.clone(),
-                key: ConversationKey::new(&key)?,
-            };
+            let address = self.address_of(&key)?;
             targets.push(Target {
                 key,
                 title,
