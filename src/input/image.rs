@@ -104,6 +104,16 @@ impl Image {
         self.0.media_type
     }
 
+    /// The SHA-256 of its bytes in hex, by which a transcript refers to it.
+    pub fn sha256(&self) -> &str {
+        &self.0.sha256
+    }
+
+    /// Its bytes. Transcripts don't hold them, so a host that shows pictures later keeps these.
+    pub fn bytes(&self) -> &[u8] {
+        &self.0.bytes
+    }
+
     pub(crate) fn reference(&self) -> ImageRef {
         ImageRef {
             media_type: self.0.media_type.to_owned(),
