@@ -1,0 +1,179 @@
+//! Headless Chromium, through ChromeDriver's WebDriver API.
+
+use std::{
+    env, fs,
+    io::{Read, Write},
+    net::TcpStream,
+    path::{Path, PathBuf},
+    process::{Child, Command},
+    time::{Duration, Instant},
+};
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::common::{PATIENCE, eventually};
+
+pub struct Browser {
+    driver: Child,
+    port: u16,
+    session: String,
+    client: reqwest::Client,
+    dir: TempDir,
+}
+
+fn find(names: &[&str]) -> PathBuf {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut all =
+        names.iter().flat_map(|name| env::split_paths(&path).map(move |dir| dir.join(name)));
+    all.find(|file| file.is_file()).unwrap_or_else(|| {
+        panic!("{} is not on PATH; on Debian, install chromium and chromium-driver", names[0])
+    })
+}
+
+impl Browser {
+    pub async fn start() -> Self {
+        let binary = find(&["chromium", "chromium-browser", "google-chrome"]);
+        let dir = tempfile::tempdir().unwrap();
+        let log = dir.path().join("driver.log");
+        let mut command = Command::new(find(&["chromedriver"]));
+        let driver =
+            command.arg("--port=0").stdout(fs::File::create(&log).unwrap()).spawn().unwrap();
+        let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
+        let mut browser = Self { driver, port: 0, session: "session".into(), client, dir };
+        browser.port = eventually(async || {
+            let log = fs::read_to_string(&log).ok()?;
+            log.split_once("successfully on port ")?.1.split_once('.')?.0.parse().ok()
+        })
+        .await;
+
+        let profile = format!("--user-data-dir={}", browser.dir.path().join("profile").display());
+        let mut args = vec![
+            "--headless",
+            "--disable-gpu",
+            "--disable-quic",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--window-size=1120,900",
+            &profile,
+        ];
+        // Chromium won't start as root with its sandbox on.
+        if Command::new("id").arg("-u").output().is_ok_and(|id| id.stdout == b"0\n") {
+            args.push("--no-sandbox");
+        }
+        let wanted = json!({
+            "goog:chromeOptions": {"binary": binary, "args": args},
+            "goog:loggingPrefs": {"browser": "SEVERE"},
+        });
+        let session =
+            browser.post("", json!({"capabilities": {"alwaysMatch": wanted}})).await.unwrap();
+        browser.session = format!("session/{}", session["sessionId"].as_str().unwrap());
+        browser
+    }
+
+    /// The command's value, or its error.
+    async fn post(&self, path: &str, body: Value) -> Result<Value, Value> {
+        let url = format!("http://127.0.0.1:{}/{}{path}", self.port, self.session);
+        let response = self.client.post(url).body(body.to_string()).send().await.unwrap();
+        let succeeded = response.status().is_success();
+        let mut body: Value = serde_json::from_str(&response.text().await.unwrap()).unwrap();
+        if succeeded { Ok(body["value"].take()) } else { Err(body["value"]["message"].take()) }
+    }
+
+    pub async fn go(&self, url: &str) {
+        self.post("/url", json!({"url": url})).await.unwrap();
+    }
+
+    pub async fn reload(&self) {
+        self.post("/refresh", json!({})).await.unwrap();
+    }
+
+    pub async fn run(&self, script: &str) -> Value {
+        self.post("/execute/sync", json!({"script": script, "args": []})).await.unwrap()
+    }
+
+    /// Tries until it works, since the page draws what the server sends whenever that comes.
+    async fn retry(&self, what: &str, mut attempt: impl AsyncFnMut() -> Result<Value, Value>) {
+        let start = Instant::now();
+        while let Err(last) = attempt().await {
+            if start.elapsed() > PATIENCE {
+                let page = self.run("return document.body.innerText").await;
+                panic!("{what}: {last}\nthe page: {page}\nits errors: {:?}", self.errors().await);
+            }
+            tokio::time::sleep(Duration::from_millis(30)).await;
+        }
+    }
+
+    async fn act(&self, xpath: &str, action: &str, body: Value) {
+        self.retry(xpath, async || {
+            let found = self.post("/element", json!({"using": "xpath", "value": xpath})).await?;
+            let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
+            self.post(&format!("/element/{id}/{action}"), body.clone()).await
+        })
+        .await;
+    }
+
+    /// Clicks the button, label or conversation with this text.
+    pub async fn click(&self, text: &str) {
+        let xpath = format!("(//button[not(@disabled)] | //label | //nav//b)[. = '{text}']");
+        self.act(&xpath, "click", json!({})).await;
+    }
+
+    /// Types into the field with this id or name. A file field takes a path.
+    pub async fn fill(&self, field: &str, text: &str) {
+        let xpath = format!("//*[(@id = '{field}' or @name = '{field}') and not(@readonly)]");
+        self.act(&xpath, "value", json!({"text": text})).await;
+    }
+
+    pub async fn upload(&self, field: &str, name: &str, bytes: &[u8]) {
+        let file = self.dir.path().join(name);
+        fs::write(&file, bytes).unwrap();
+        self.fill(field, file.to_str().unwrap()).await;
+    }
+
+    /// Waits until the script returns `expected`.
+    pub async fn expect(&self, script: &str, expected: Value) {
+        self.retry(&format!("`{script}` should give {expected}"), async || {
+            let found = self.run(script).await;
+            if found == expected { Ok(found) } else { Err(found) }
+        })
+        .await;
+    }
+
+    /// Waits until the visible elements that match have exactly these texts.
+    pub async fn see(&self, selector: &str, texts: &[&str]) {
+        let script = format!(
+            "return [...document.querySelectorAll({selector:?})]
+                .filter(found => found.checkVisibility()).map(found => found.textContent)"
+        );
+        self.expect(&script, json!(texts)).await;
+    }
+
+    /// The errors in the console since the last call, breaches of the content policy among them.
+    pub async fn errors(&self) -> Vec<String> {
+        let log = self.post("/se/log", json!({"type": "browser"})).await.unwrap();
+        log.as_array().unwrap().iter().map(|entry| entry["message"].to_string()).collect()
+    }
+
+    pub async fn screenshot(&self, file: &Path) {
+        let capture = json!({"cmd": "Page.captureScreenshot", "params": {}});
+        let shot = self.post("/goog/cdp/execute", capture).await.unwrap();
+        fs::write(file, STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()).unwrap();
+    }
+}
+
+impl Drop for Browser {
+    /// Killing the driver alone would leave Chromium running.
+    fn drop(&mut self) {
+        let _ = TcpStream::connect(("127.0.0.1", self.port)).and_then(|mut driver| {
+            driver.set_read_timeout(Some(PATIENCE))?;
+            driver.write_all(b"GET /shutdown HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")?;
+            driver.read(&mut [0])
+        });
+        let _ = self.driver.kill();
+        let _ = self.driver.wait();
+    }
+}

@@ -1,0 +1,35 @@
+//! The web example's router and agent, on a throwaway runtime and a free port.
+
+#[path = "../../examples/web/app.rs"]
+mod app;
+#[path = "../../examples/web/desk.rs"]
+mod desk;
+
+use letta_agent::testing::{ScriptedModel, TestRuntime};
+use tokio::net::TcpListener;
+
+/// A square of 8 by 8 pixels.
+pub const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAACXBIWXMAAAPoAAAD6AG1e1JrAAAAEklEQVR4nGP4z8CAFWEXHbQSACj/P8Fu7N9hAAAAAElFTkSuQmCC";
+
+pub struct Site {
+    pub url: String,
+    /// Plays the example's demo, unless replies are pushed.
+    pub model: ScriptedModel,
+    pub runtime: TestRuntime,
+}
+
+impl Site {
+    pub async fn start() -> Self {
+        let model = ScriptedModel::start(desk::script).await.unwrap();
+        let runtime =
+            TestRuntime::start_with(&model, |builder| builder.provider(model.vision_provider()));
+        let runtime = runtime.await.unwrap();
+        let definition = desk::definition(ScriptedModel::VISION_MODEL).unwrap();
+        let agent = runtime.open(definition).await.unwrap();
+        let router = app::router(&runtime, agent, runtime.state_dir().join("uploads")).unwrap();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, router).into_future());
+        Self { url, model, runtime }
+    }
+}
