@@ -22,10 +22,10 @@ impl Needle {
 
         let (total, width) = (text.chars().count(), SNIPPET_CHARS.max(matched));
         let start = first.saturating_sub((width - matched) / 2).min(total.saturating_sub(width));
-        let shown = text.chars().skip(start).take(width);
-        let shown: String = shown.map(|c| if c.is_whitespace() { ' ' } else { c }).collect();
+        let shown: String = text.chars().skip(start).take(width).collect();
+        let line = shown.split_whitespace().collect::<Vec<_>>().join(" ");
         let mark = |cut| if cut { "…" } else { "" };
-        Some(format!("{}{}{}", mark(start > 0), shown.trim(), mark(start + width < total)))
+        Some(format!("{}{line}{}", mark(start > 0), mark(start + width < total)))
     }
 }
 

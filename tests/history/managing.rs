@@ -89,7 +89,7 @@ async fn search_finds_what_was_said_in_this_agents_conversations() {
     let tenant = runtime.open_for(desk, "customer-42").await.unwrap();
     run(&tenant.conversation("old").await.unwrap(), "Another tenant's café").await;
     let old = agent.conversation("old").await.unwrap();
-    model.push([pay(7), Reply::new().and_reasoning("unspoken").and_text("The CAFÉ is\nclosed.")]);
+    model.push([pay(7), Reply::new().and_reasoning("unspoken").and_text("The CAFÉ is\n\nclosed.")]);
     run(&old, "Is the café open (a.*)?").await;
     old.rename("Hours").await.unwrap();
     old.archive().await.unwrap();

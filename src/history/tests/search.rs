@@ -118,7 +118,8 @@ proptest! {
         for query in [word.to_lowercase(), word.to_uppercase()] {
             let snippet = Needle::new(&query).snippet(&text).unwrap();
             prop_assert!(snippet.contains(&word) && snippet.chars().count() <= 222);
-            prop_assert!(text.contains(snippet.trim_matches('…')));
+            let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+            prop_assert!(line.contains(snippet.trim_matches('…')));
         }
     }
 }
