@@ -3,7 +3,8 @@
 use futures::StreamExt;
 use letta_agent::{
     CallStatus, Conversation, Input, Message, Part, Permission, Role, Status, Tool, ToolError,
-    history::RecordKind, testing::Reply,
+    history::{Cut, RecordKind},
+    testing::Reply,
 };
 use serde_json::{Value, json};
 
@@ -91,6 +92,15 @@ async fn a_conversation_looks_the_same_live_from_history_and_from_the_transcript
     assert_eq!(outline(&from_transcript(&chat).await), outline(&seen));
     let turns = chat.transcript().await.unwrap().unwrap().turns;
     assert_eq!((turns[1].key.as_deref(), turns[5].status), (Some("all"), Some(Status::Failed)));
+
+    // Letta compacts in the middle of this turn, and its summary is no part of the reply.
+    let overflow = Reply::error(400, "This model's maximum context length is 8192 tokens.");
+    model.push([pay(5), overflow, Reply::text("A summary."), Reply::text("Paid again.")]);
+    seen.extend(live(&chat, "Overflow").await);
+    assert_eq!(seen.last().unwrap().text(), "Paid again.");
+    assert_eq!(chat.history().load(None).await.unwrap().cut, Some(Cut::Compaction));
+    assert_eq!(outline(&chat.history().tail(2).await.unwrap()), outline(&seen[14..]));
+    assert_eq!(outline(&from_transcript(&chat).await), outline(&seen));
     runtime.shutdown().await.unwrap();
 }
 

@@ -94,7 +94,9 @@ async fn pages_join_up_during_a_turn_after_a_fork_and_across_a_compaction() {
 
     let (early, late) =
         (history.page(None, 21).await.unwrap().older, history.page(None, 1).await.unwrap().older);
-    model.push([Reply::text("They paid five times.")]);
+    model.push([Reply::error(400, "no summary today"), Reply::text("They paid five times.")]);
+    assert!(within(chat.compact()).await.unwrap_err().to_string().contains("no summary today"));
+    assert_eq!(texts(&from_history(&chat).await), whole);
     within(chat.compact()).await.unwrap();
     let after = history.load(None).await.unwrap();
     assert_eq!((after.cut, after.records[0].kind()), (Some(Cut::Compaction), RecordKind::Summary));
