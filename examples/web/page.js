@@ -35,8 +35,21 @@ function drawPart({ type, text, image, call }) {
   const status = CALL_STATUS[call.status] ?? call.status;
   return h("div", { className: "tool" },
     h("header", {}, h("code", {}, call.name), h("span", { className: `badge ${call.status}` }, status)),
-    h("code", { className: "arguments" }, JSON.stringify(call.arguments)),
-    call.output && h("code", { className: "output" }, call.output));
+    h("code", { className: "arguments" }, call.name === "ask_user" ? call.arguments?.question : fields(call.arguments)),
+    call.output && h("code", { className: "output" }, readable(call.output)));
+}
+
+function fields(value) {
+  if (value?.constructor !== Object) return JSON.stringify(value);
+  return Object.entries(value).map(([name, field]) => `${name}: ${JSON.stringify(field)}`).join(", ");
+}
+
+function readable(output) {
+  try {
+    return fields(JSON.parse(output));
+  } catch {
+    return output;
+  }
 }
 
 /** What `Message::apply` does in Rust. */
@@ -91,7 +104,7 @@ function drawPrompt(request) {
     const reason = field("reason", "Reason, if you deny it");
     submit = () => respond({ type: "deny", reason: reason.value });
     form.append(
-      h("b", {}, "Allow this call?"),
+      h("b", {}, "Your approval is needed"),
       h("code", {}, request.text),
       ...(request.warning ? [h("p", { className: "warning" }, request.warning)] : []),
       row(button("Approve", () => respond({ type: "approve" }), "primary"), button("Deny", submit), reason));

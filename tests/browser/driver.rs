@@ -57,7 +57,7 @@ impl Browser {
             "--disable-background-networking",
             "--disable-component-update",
             "--disable-sync",
-            "--window-size=1120,900",
+            "--window-size=1120,750",
             &profile,
         ];
         // Chromium won't start as root with its sandbox on.

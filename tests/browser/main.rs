@@ -75,6 +75,7 @@ async fn streaming(site: &Site, page: &Browser) {
     assert_eq!(site.model.requests().len(), 3);
 
     new_conversation(page).await;
+    site.model.push([site::endless()]);
     page.click("Explain the returns policy").await;
     page.expect("return document.querySelectorAll('.assistant p').length", json!(1)).await;
     page.click("Stop").await;
@@ -99,7 +100,7 @@ async fn approvals_and_questions(site: &Site, page: &Browser) {
 
     new_conversation(page).await;
     page.click("Please refund order A-17").await;
-    page.see(".prompt b", &["Allow this call?"]).await;
+    page.see(".prompt b", &["Your approval is needed"]).await;
     page.reload().await;
     page.see(".badge", &["done", "not started"]).await;
     page.see(".waiting", &["Waiting for you"; 2]).await;

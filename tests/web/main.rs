@@ -10,6 +10,7 @@ use letta_agent::testing::{Gate, Reply};
 use reqwest::{Method, RequestBuilder, Response};
 use serde_json::{Value, json};
 use site::{PNG, Site};
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 const CHAT: &str = "/api/conversations/main";
 
@@ -120,6 +121,7 @@ async fn a_turn_can_be_repeated_rejoined_stopped_and_found() {
     let other = site.post("turns", json!({"key": "k1", "text": "Other words"})).await;
     assert_eq!(refusal(&other), (409, "key_conflict"));
 
+    site.model.push([site::endless()]);
     let mut long = site.say("k3", "Explain the returns policy").await;
     long.with("text").await;
     let stopped = site.post("turns/k3/stop", json!({})).await.1;
@@ -176,7 +178,7 @@ async fn prompts_outlive_their_readers_and_images_reach_the_model() {
     assert_eq!(refusal(&huge), (400, "image_too_large"));
     site.model.push([Reply::text("A red square.")]);
     let sent = upload(format!("data:image/png;base64,{PNG}")).await.1;
-    within(site.events("k4").await.outcome()).await;
+    site.events("k4").await.outcome().await;
     assert!(last_request(&site.model).json().to_string().contains(PNG));
     let sha256 = sent["messages"][0]["parts"][0]["image"]["sha256"].as_str().unwrap();
     let kept = site.request(Method::GET, &format!("/api/images/{sha256}")).send().await.unwrap();
@@ -224,4 +226,32 @@ async fn other_sites_and_bad_requests_are_refused_and_change_nothing() {
     assert!(policy.starts_with("default-src 'none'") && !policy.contains("unsafe"), "{policy}");
     assert!(page.text().await.unwrap().contains("<title>Support desk</title>"));
     site.runtime.shutdown().await.unwrap();
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn the_program_serves_its_demo_and_stops_on_ctrl_c() {
+    let home = tempfile::tempdir().unwrap();
+    let mut command = common::example::command("web", home.path()).await;
+    let mut server = command.args(["--port", "0"]).spawn().unwrap();
+    let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
+    let line = within(lines.next_line()).await.unwrap().expect("it should print its address");
+    let chat = format!("{}{CHAT}", line.split(' ').nth(1).unwrap());
+    let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
+    for (request, body) in [
+        (client.put(&chat), json!({"title": "Orders"})),
+        (client.post(format!("{chat}/turns")), json!({"key": "k", "text": "Refund A-17"})),
+    ] {
+        let request = request.header("content-type", "application/json").body(body.to_string());
+        request.send().await.unwrap().error_for_status().unwrap();
+    }
+    let response = client.get(format!("{chat}/turns/k/events")).send().await.unwrap();
+    let mut events = Events { response, unread: Vec::new() };
+    assert_eq!(events.with("request").await["request"]["tool"], "refund");
+
+    // Neither the open prompt nor the open stream holds it up.
+    let pid = server.id().unwrap().to_string();
+    tokio::process::Command::new("sh").args(["-c", "kill -INT $0", &pid]).status().await.unwrap();
+    let output = within(server.wait_with_output()).await.unwrap();
+    assert!(output.status.success(), "{output:?}");
 }

@@ -5,7 +5,9 @@ mod app;
 #[path = "../../examples/web/desk.rs"]
 mod desk;
 
-use letta_agent::testing::{ScriptedModel, TestRuntime};
+use std::time::Duration;
+
+use letta_agent::testing::{Reply, ScriptedModel, TestRuntime};
 use tokio::net::TcpListener;
 
 /// A square of 8 by 8 pixels.
@@ -32,4 +34,11 @@ impl Site {
         tokio::spawn(axum::serve(listener, router).into_future());
         Self { url, model, runtime }
     }
+}
+
+/// A reply that streams for longer than any test waits.
+pub fn endless() -> Reply {
+    (0..2000).fold(Reply::new(), |reply, _| {
+        reply.and_text("and so on ").and_delay(Duration::from_millis(50))
+    })
 }
