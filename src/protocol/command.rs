@@ -24,6 +24,11 @@ pub(crate) enum Outbound {
     Approve {
         request_id: String,
     },
+    /// Approves a call, which Letta then runs with these arguments.
+    ApproveWith {
+        request_id: String,
+        arguments: Value,
+    },
     Deny {
         request_id: String,
         message: String,
@@ -58,6 +63,9 @@ impl Outbound {
                 },
             }),
             Self::Approve { request_id } => decide(request_id, json!({"behavior": "allow"})),
+            Self::ApproveWith { request_id, arguments } => {
+                decide(request_id, json!({"behavior": "allow", "updated_input": arguments}))
+            }
             Self::Deny { request_id, message } => {
                 decide(request_id, json!({"behavior": "deny", "message": message}))
             }

@@ -257,7 +257,7 @@ impl Driver {
             }
             frame = or_never(frames) => self.on_frames(frame),
         }
-        self.reviewer.clock.progress(!self.tools.is_empty());
+        self.reviewer.clock.progress(!self.tools.is_empty() || self.machine.runs_shell());
         true
     }
 

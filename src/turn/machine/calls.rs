@@ -11,7 +11,7 @@ use crate::{
     input::{MAX_DEPTH, depth},
     message::{CallStatus, ToolCall},
     outcome::Ending,
-    protocol::{command::Outbound, frame::CallRequest, note},
+    protocol::{command::Outbound, frame::CallRequest, note, shell},
     state::journal::CUT_OFF,
     tool::{
         Permission,
@@ -116,6 +116,12 @@ impl Machine {
     /// The provider's ids of all the turn's calls.
     pub(crate) fn call_ids(&self) -> Vec<String> {
         self.calls.all.iter().map(|call| call.call.id.clone()).collect()
+    }
+
+    /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
+    pub(crate) fn runs_shell(&self) -> bool {
+        let mut step = self.calls.all.iter().skip(self.calls.step_start);
+        step.any(|entry| entry.stage == Stage::Running && entry.call.name == shell::BASH)
     }
 
     pub(crate) fn reviewed(&mut self, index: CallIndex, verdict: Verdict) {
@@ -309,6 +315,7 @@ impl Machine {
         };
         let arguments = &self.calls.get(index).call.arguments;
         let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
+        let problem = problem.or_else(|| shell::problem(&tool.name, arguments));
         match (&tool.action, problem) {
             (Action::SubmitResult(result), None) => {
                 self.value.get_or_insert(result.unwrap_value(arguments));
@@ -414,7 +421,11 @@ impl Machine {
         if self.tool(index).is_some_and(|tool| tool.is_builtin()) {
             self.mark_started(index);
         }
-        self.commands.push_back(Command::Send(Outbound::Approve { request_id }));
+        let approval = match shell::in_foreground(&self.calls.get(index).call) {
+            Some(arguments) => Outbound::ApproveWith { request_id, arguments },
+            None => Outbound::Approve { request_id },
+        };
+        self.commands.push_back(Command::Send(approval));
     }
 
     fn start(&mut self, index: CallIndex) {

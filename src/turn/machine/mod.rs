@@ -232,7 +232,7 @@ impl Machine {
                 Command::Review(_)
                     | Command::MarkStarted(_)
                     | Command::Run(..)
-                    | Command::Send(Outbound::Approve { .. })
+                    | Command::Send(Outbound::Approve { .. } | Outbound::ApproveWith { .. })
             )
         });
         match self.phase {
