@@ -23,6 +23,8 @@ const EXIT_GRACE: Duration = Duration::from_secs(3);
 /// The group's leader is a tiny shell that reads a pipe from the host. However the host ends, the
 /// pipe closes, and the shell ends the group. Letta's own check of its parent fails under a
 /// subreaper, and Linux's parent-death signal follows a thread, not the process.
+///
+/// Letta's shell commands leave the group. On Linux they are found by a mark in their environment.
 #[derive(Debug)]
 pub(crate) struct Guarded {
     pub child: Child,
@@ -32,16 +34,24 @@ pub(crate) struct Guarded {
 
 /// It passes on each signal that it reads. TERM comes before KILL so that git removes its locks.
 #[cfg(unix)]
-const WATCHDOG: &str = "trap '' HUP INT TERM; echo; while read -r signal; do kill -s \"$signal\" 0; done; \
-                        kill -s TERM 0; sleep 1; kill -s KILL 0";
+const WATCHDOG: &str = r#"
+    trap '' HUP INT TERM; echo
+    while read -r signal && [ "$signal" != KILL ]; do kill -s "$signal" 0; done
+    [ "$signal" = KILL ] || { kill -s TERM 0; sleep 1; }
+    for file in $(grep -lsF "$1" /proc/[0-9]*/environ); do
+        file=${file#/proc/}; marked="$marked ${file%/*}"
+    done
+    kill -s KILL $marked 0
+"#;
 
 impl Guarded {
     #[cfg(unix)]
     pub(crate) async fn spawn(mut command: Command) -> io::Result<Self> {
         use std::process::Stdio;
 
+        let mark = format!("LETTA_AGENT_CHILD_{}", crate::ids::random_id());
         let mut watchdog = Command::new("/bin/sh")
-            .args(["-c", WATCHDOG])
+            .args(["-c", WATCHDOG, "watchdog", &mark])
             .env_clear()
             .env("PATH", "/bin:/usr/bin")
             .stdin(Stdio::piped())
@@ -55,7 +65,7 @@ impl Guarded {
         }
         let group = watchdog.id().and_then(|id| i32::try_from(id).ok());
         let group = group.ok_or_else(|| io::Error::other("the watchdog has no process id"))?;
-        match command.process_group(group).spawn() {
+        match command.env(mark, "1").process_group(group).spawn() {
             Ok(child) => Ok(Self { child, watchdog }),
             Err(error) => {
                 let _ = watchdog.kill().await;
