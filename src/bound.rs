@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -17,6 +18,7 @@ use crate::{
     state::{State, keys, records::AgentRecord},
     tool::set::Toolset,
     turn::Services,
+    workspace::Allowlist,
 };
 
 #[derive(Debug)]
@@ -25,6 +27,7 @@ pub(crate) struct Core {
     pub link: Arc<Link>,
     /// The host's word that it trusts the settings of a server that isn't private.
     pub accepts_server_settings: bool,
+    pub directories: Allowlist,
     /// The parked calls that have a timer in this runtime.
     pub watched: Mutex<HashSet<String>>,
 }
@@ -36,6 +39,12 @@ impl Core {
 
     pub(crate) fn has_private_server(&self) -> bool {
         self.link.home().is_some_and(Home::is_private)
+    }
+
+    /// The real path of a directory that conversations may work in, created if it is missing.
+    pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
+        self.require_trusted_settings("working directories")?;
+        self.directories.admit(dir).await
     }
 
     /// Built-in tools and working directories are only as safe as the server's settings.

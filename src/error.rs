@@ -126,6 +126,8 @@ error_kinds! {
     BudgetExhausted = "budget_exhausted",
     /// The model handed in no valid typed result.
     InvalidResult = "invalid_result",
+    /// The host's check of a run returned an error.
+    CheckFailed = "check_failed",
     /// The work was cancelled.
     Cancelled = "cancelled",
     /// The host or its server stopped in the middle of the turn.

@@ -13,6 +13,8 @@ mod definition;
 mod error;
 mod event;
 mod fs;
+#[cfg(feature = "headless")]
+pub mod headless;
 pub mod history;
 mod ids;
 mod input;
@@ -25,6 +27,7 @@ mod outcome;
 mod protocol;
 mod provider;
 mod request;
+mod run;
 mod runtime;
 mod sanitize;
 mod secret;
@@ -39,6 +42,7 @@ mod time;
 mod tool;
 mod transcript;
 mod turn;
+mod workspace;
 
 pub use agent::Agent;
 /// The attribute that an implementation of a store trait needs.
@@ -65,6 +69,7 @@ pub use provider::Provider;
 pub use request::{
     Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
 };
+pub use run::{RunEnd, RunOptions, RunOutcome};
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
 pub use server::{Server, install::LETTA_VERSION};

@@ -3,7 +3,7 @@
 pub(crate) mod binding;
 pub(crate) mod deletion;
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use serde_json::Value;
 
@@ -39,8 +39,25 @@ pub struct Agent {
 impl Agent {
     /// The conversation with this key, which is any text of 1 to 256 bytes. It is created on first
     /// use, and opening it settles a turn that a crash left unfinished.
+    ///
+    /// If it has a [working directory](Self::conversation_in), that must still be allowed.
     pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
         Conversation::open(&self.bound, key.as_ref(), Source::New).await
+    }
+
+    /// Like [`conversation`](Self::conversation), with a working directory for built-in tools,
+    /// which is remembered. **It is where they start, and no sandbox.**
+    ///
+    /// `dir` is absolute or starts with `~/`, is created if it is missing, and must lie within the
+    /// [allowlist](crate::RuntimeBuilder::allow_directory) once symlinks are resolved. Naming
+    /// another directory moves the conversation, which is [`Busy`](crate::ErrorKind::Busy) while a
+    /// turn is queued or running.
+    pub async fn conversation_in(
+        &self,
+        key: impl AsRef<str>,
+        dir: impl AsRef<Path>,
+    ) -> Result<Conversation> {
+        Conversation::open_in(&self.bound, key.as_ref(), dir.as_ref()).await
     }
 
     /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is

@@ -6,7 +6,7 @@ pub(crate) mod manage;
 mod replay;
 mod transport;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use serde_json::json;
@@ -19,7 +19,9 @@ use crate::{
     ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
     input::Input,
     interactions::not_open,
+    outcome::Outcome,
     request::InteractionResponse,
+    run::{self, RunOptions, RunOutcome},
     state::{
         keys,
         records::{Decided, Head, Health},
@@ -48,8 +50,39 @@ impl Conversation {
         Self { bound: Arc::clone(bound), lane: bound.core.services.lane(address) }
     }
 
-    /// Creates the conversation if need be, and settles a turn that a crash left unfinished.
+    /// Opens the conversation, provided that its remembered directory is still allowed.
     pub(crate) async fn open(bound: &Arc<Bound>, key: &str, source: Source) -> Result<Self> {
+        let this = Self::open_anywhere(bound, key, source).await?;
+        if let Some(directory) = this.stored_head().await?.directory {
+            bound.core.admit_directory(&directory).await?;
+        }
+        Ok(this)
+    }
+
+    /// Opens the conversation, and makes `dir` its working directory.
+    pub(crate) async fn open_in(bound: &Arc<Bound>, key: &str, dir: &Path) -> Result<Self> {
+        // First, so that a bad key creates no directory.
+        ConversationKey::new(key)?;
+        let directory = Some(bound.core.admit_directory(dir).await?);
+        let this = Self::open_anywhere(bound, key, Source::New).await?;
+        if this.stored_head().await?.directory == directory {
+            return Ok(this);
+        }
+        this.detached(|this| async move {
+            let mut desk = this.lane.desk().await;
+            // A caller who was ahead at the desk may have set it, and sent a turn already.
+            if this.stored_head().await?.directory != directory {
+                let owner = this.lane.claim_idle(&mut desk).await?;
+                owner.update_head(|head| head.directory = directory).await?;
+                owner.release().await;
+            }
+            Ok(this)
+        })
+        .await
+    }
+
+    /// Creates the conversation if need be, and settles a turn that a crash left unfinished.
+    async fn open_anywhere(bound: &Arc<Bound>, key: &str, source: Source) -> Result<Self> {
         let address =
             ConversationAddress { agent: bound.address.clone(), key: ConversationKey::new(key)? };
         Self::new(bound, &address)
@@ -109,7 +142,7 @@ impl Conversation {
     /// Sends a turn, and returns once it is recorded and queued.
     ///
     /// An error means that nothing was sent. After that, every end is an
-    /// [`Outcome`](crate::Outcome). If this future is dropped, the turn may be sent all the same;
+    /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
     /// with a [key](Input::key), sending it again is safe.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         let input = input.into();
@@ -121,8 +154,44 @@ impl Conversation {
     ///
     /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
     pub async fn turn(&self, key: &str) -> Result<Option<Turn>> {
-        let key = TurnKey::new(key)?;
-        self.detached(|this| async move { this.lane.find(&key).await }).await
+        self.lane.look_up(TurnKey::new(key)?).await
+    }
+
+    /// Sends `input`, and prompts again with what is unmet until `check` finds nothing.
+    ///
+    /// `check` gets each round's outcome, a failed or interrupted one too, and returns the unmet
+    /// items. It may run again for the same round after a restart. Later rounds keep the input's
+    /// context, tools and caps.
+    ///
+    /// The input's [key](Input::key) names the run. Under the same key it goes on where it was and
+    /// repeats no round, or returns how it ended. That also holds after an error, such as
+    /// [`ErrorKind::CheckFailed`] or a round that couldn't be sent, and after this future is
+    /// dropped, which leaves the current round running.
+    ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input, RunEnd, RunOptions};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let task = Input::text("Write NOTES.md.").key("job-17");
+    /// let run = chat
+    ///     .run_until(task, RunOptions::new().max_rounds(5), |_round| async {
+    ///         let written = tokio::fs::try_exists("/srv/app/NOTES.md").await?;
+    ///         Ok(if written { vec![] } else { vec!["NOTES.md is missing".to_owned()] })
+    ///     })
+    ///     .await?;
+    /// assert_eq!(run.end, RunEnd::Complete);
+    /// # Ok(()) }
+    /// ```
+    pub async fn run_until<F, Fut>(
+        &self,
+        input: impl Into<Input>,
+        options: RunOptions,
+        check: F,
+    ) -> Result<RunOutcome>
+    where
+        F: FnMut(Outcome) -> Fut + Send,
+        Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
+    {
+        run::run_until(&self.lane, self.job(input.into(), None), options, check).await
     }
 
     /// The turns that are running or queued, oldest first, each with its events from the start.

@@ -126,6 +126,9 @@ impl AppServer {
     }
 
     async fn start(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
+        if let Some(directory) = &head.directory {
+            self.0.core.admit_directory(directory).await?;
+        }
         let workspace = self.0.core.link.home().map(|home| home.workspace());
         let start = json!({
             "type": "runtime_start",

@@ -2,7 +2,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 
-use super::{Runtime, sweep};
+use super::{Runtime, Shutdown, sweep};
 use crate::{
     bound::Core,
     error::{Error, ErrorKind, Result},
@@ -17,6 +17,7 @@ use crate::{
     tool::audit::{Audit, AuditTrail},
     transcript::{FileTranscriptStore, Retention, TranscriptStore, Transcripts},
     turn::Services,
+    workspace::Allowlist,
 };
 
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
@@ -27,7 +28,8 @@ const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
 pub struct RuntimeBuilder {
     app: String,
     state_dir: Option<PathBuf>,
-    server: Server,
+    server: Option<Server>,
+    directories: Vec<PathBuf>,
     providers: Vec<Provider>,
     state_store: Option<Arc<dyn StateStore>>,
     transcript_store: Option<Arc<dyn TranscriptStore>>,
@@ -46,7 +48,8 @@ impl RuntimeBuilder {
         Self {
             app,
             state_dir: None,
-            server: Server::local(),
+            server: None,
+            directories: Vec::new(),
             providers: Vec::new(),
             state_store: None,
             transcript_store: None,
@@ -75,7 +78,14 @@ impl RuntimeBuilder {
 
     /// The server to use. The default is [`Server::local`].
     pub fn server(self, server: Server) -> Self {
-        Self { server, ..self }
+        Self { server: Some(server), ..self }
+    }
+
+    /// Lets conversations [work](crate::Agent::conversation_in) in this directory and below it. It
+    /// is absolute or starts with `~/`. By default no directory is allowed.
+    pub fn allow_directory(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.directories.push(dir.into());
+        self
     }
 
     /// Adds a source of models.
@@ -153,9 +163,46 @@ impl RuntimeBuilder {
 
     /// Opens the stores, and starts or dials the server.
     pub async fn start(self) -> Result<Runtime> {
+        let (dir, directories) = self.prepare().await?;
+        let server = self.server_or(Server::local);
+        let services = Arc::new(self.services(dir.clone(), &server).await?);
+        let accepts_server_settings = server.accept_settings;
+        let link = Link::start(LinkOptions {
+            backend: Backend::new(server, dir).await?,
+            providers: self.providers.clone(),
+            timeouts: self.timeouts,
+            state: services.state.clone(),
+        })
+        .await?;
+        let shutdown = self.begin(&services);
+        let core = Core {
+            services,
+            link: Arc::new(link),
+            accepts_server_settings,
+            directories,
+            watched: Default::default(),
+        };
+        Ok(Runtime { core: Arc::new(core), shutdown })
+    }
+
+    /// Checks the options, and opens the state directory.
+    pub(crate) async fn prepare(&self) -> Result<(PrivateDir, Allowlist)> {
         self.validate()?;
-        let dir = self.resolve_state_dir()?;
-        let dir = blocking(move || PrivateDir::open(&dir)).await?;
+        let (dir, directories) = (self.resolve_state_dir()?, Allowlist::new(&self.directories)?);
+        Ok((blocking(move || PrivateDir::open(&dir)).await?, directories))
+    }
+
+    pub(crate) fn server_or(&self, default: impl FnOnce() -> Server) -> Server {
+        self.server.clone().unwrap_or_else(default)
+    }
+
+    #[cfg(feature = "headless")]
+    pub(crate) fn has_providers(&self) -> bool {
+        !self.providers.is_empty()
+    }
+
+    /// Opens the stores.
+    pub(crate) async fn services(&self, dir: PrivateDir, server: &Server) -> Result<Services> {
         let store = match &self.state_store {
             Some(store) => Arc::clone(store),
             None => Arc::new(FileStateStore::open(dir.path()).await?),
@@ -172,35 +219,24 @@ impl RuntimeBuilder {
         let holder = self.replica.clone().unwrap_or_else(|| {
             format!("{}-{}-{}", self.app, std::process::id(), random_id().split_off(26))
         });
-        let state = State::new(store, holder, self.lease_ttl, self.timeouts.request);
-        let services = Arc::new(Services {
-            state: state.clone(),
+        Ok(Services {
+            state: State::new(store, holder, self.lease_ttl, self.timeouts.request),
             transcripts: transcripts.retention(self.retention),
             broker: Default::default(),
-            audit: AuditTrail::new(self.audit.clone(), dir.clone()),
+            audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
-            secrets: self.secrets(),
+            secrets: self.secrets(server),
             lanes: Default::default(),
             scratch: Default::default(),
-        });
-        let accepts_server_settings = self.server.accept_settings;
-        let backend = Backend::new(self.server, dir).await?;
-        let link = Link::start(LinkOptions {
-            backend,
-            providers: self.providers,
-            timeouts: self.timeouts,
-            state,
+            parks: true,
         })
-        .await?;
-        sweep::start(&services, self.key_retention);
-        let core = Core {
-            services,
-            link: Arc::new(link),
-            accepts_server_settings,
-            watched: Default::default(),
-        };
-        Ok(Runtime::new(core, self.grace))
+    }
+
+    /// Begins the housekeeping, and returns what ends it.
+    pub(crate) fn begin(&self, services: &Arc<Services>) -> Shutdown {
+        sweep::start(services, self.key_retention);
+        Shutdown::new(self.grace)
     }
 
     fn validate(&self) -> Result<()> {
@@ -239,19 +275,15 @@ impl RuntimeBuilder {
     }
 
     /// Every key that Letta may send to a provider, which may quote it in an error.
-    fn secrets(&self) -> Vec<Secret> {
+    fn secrets(&self, server: &Server) -> Vec<Secret> {
         let is_secret = |name: &std::ffi::OsStr| {
             name.to_str().is_some_and(|name| name.ends_with("_KEY") || name.ends_with("_TOKEN"))
         };
         let inherited = env::vars_os().filter(|(name, _)| is_secret(name));
         let inherited =
             inherited.filter_map(|(_, value)| value.into_string().ok().map(Secret::new));
-        let given = self
-            .server
-            .env
-            .iter()
-            .filter(|(name, _)| is_secret(name))
-            .map(|(_, value)| value.clone());
+        let given =
+            server.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
         self.providers
             .iter()
             .filter_map(|provider| provider.api_key.clone())

@@ -1,21 +1,15 @@
 //! The root handle.
 
 mod builder;
+mod shutdown;
 mod sweep;
 mod unfinished;
 
-use std::{
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, sync::Arc};
 
 pub use builder::RuntimeBuilder;
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
 use serde_json::Value;
+pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
 use crate::{
@@ -28,9 +22,6 @@ use crate::{
     interactions::ToolInteractions,
     state::keys::PARKED,
 };
-
-/// How long aborted turns get for Letta's confirmation and for recording their outcomes.
-const ABORT_LIMIT: Duration = Duration::from_secs(7);
 
 /// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
 const REFUSED_COMMANDS: [&str; 6] = [
@@ -50,18 +41,13 @@ const REFUSED_COMMANDS: [&str; 6] = [
 #[derive(Clone)]
 pub struct Runtime {
     pub(crate) core: Arc<Core>,
-    grace: Duration,
-    shutdown: Arc<OnceLock<Shared<BoxFuture<'static, Result<()>>>>>,
+    shutdown: Shutdown,
 }
 
 impl Runtime {
     /// Starts configuring a runtime. The application's name names the default state directory.
     pub fn builder(app_name: impl Into<String>) -> RuntimeBuilder {
         RuntimeBuilder::new(app_name.into())
-    }
-
-    fn new(core: Core, grace: Duration) -> Self {
-        Self { core: Arc::new(core), grace, shutdown: Arc::default() }
     }
 
     /// The agent of this definition: created the first time, and the same one ever after.
@@ -163,26 +149,9 @@ impl Runtime {
     ///
     /// It can be called any number of times, and goes on even if its future is dropped.
     pub async fn shutdown(&self) -> Result<()> {
-        let begin = || {
-            self.core.services.tasks.closing.cancel();
-            let task = tokio::spawn(shut_down(Arc::clone(&self.core), self.grace));
-            task.map(|joined| joined.unwrap_or_else(|_| Err(Error::shut_down()))).boxed().shared()
-        };
-        self.shutdown.get_or_init(begin).clone().await
+        let core = Arc::clone(&self.core);
+        self.shutdown.run(&self.core.services, async move { core.link.close().await }).await
     }
-}
-
-async fn shut_down(core: Arc<Core>, grace: Duration) -> Result<()> {
-    let services = &core.services;
-    services.tasks.drain(grace).await;
-    services.tasks.aborting.cancel();
-    services.tasks.drain(ABORT_LIMIT).await;
-    services.broker.close();
-    core.link.close().await;
-    // Whatever still waited for Letta has failed by now.
-    services.tasks.drain(ABORT_LIMIT).await;
-    let transcripts = services.close_transcripts().await;
-    services.state.close().await.and(transcripts)
 }
 
 impl fmt::Debug for Runtime {

@@ -59,6 +59,24 @@ impl Home {
         .await
     }
 
+    /// A home for `letta -p`. A private one has no say in prompts: the permission mode decides.
+    #[cfg(feature = "headless")]
+    pub(crate) async fn open_headless(state_dir: PrivateDir, users_own: bool) -> Result<Self> {
+        let home =
+            Self::open(blocking(move || state_dir.subdir("headless")).await?, users_own).await?;
+        if home.private {
+            let dir = home.dir.clone();
+            blocking(move || enforce_settings(&dir, &[])).await?;
+        }
+        Ok(home)
+    }
+
+    /// Where Letta keeps its settings and transcripts.
+    #[cfg(feature = "headless")]
+    pub(crate) fn letta_dir(&self) -> PathBuf {
+        self.dir.path().join(".letta")
+    }
+
     pub(crate) fn is_private(&self) -> bool {
         self.private
     }
@@ -78,7 +96,8 @@ impl Home {
         let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
         if self.private {
             let dir = self.dir.clone();
-            blocking(move || enforce_settings(&dir)).await?;
+            let every_tool = [&BUILTIN_TOOLS[..], &["*"]].concat();
+            blocking(move || enforce_settings(&dir, &every_tool)).await?;
         }
         Ok(lock)
     }
@@ -101,6 +120,8 @@ impl Home {
             command.envs(user_base.map(|base| ("PYTHONUSERBASE", base)));
             command.env("HOME", self.dir.path()).env("USERPROFILE", self.dir.path());
             command.env("LETTA_CODE_OFFLINE", "1").env("LETTA_SKIP_KEYCHAIN_CHECK", "1");
+            // With a built-in, a model could leave code or a schedule in the home, to run unasked.
+            command.env("LETTA_DISABLE_MODS", "1").env("LETTA_DISABLE_CRON_SCHEDULER", "1");
         }
         // Letta describes the repository around its directory to the model.
         command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
@@ -128,12 +149,11 @@ fn is_foreign(name: &str) -> bool {
 }
 
 /// Keeps a project's own settings from skipping a prompt or running a hook.
-fn enforce_settings(home: &PrivateDir) -> Result<()> {
+fn enforce_settings(home: &PrivateDir, always_ask: &[&str]) -> Result<()> {
     let stored = home.read(SETTINGS)?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
     // Letta doesn't write this file atomically, and all that matters in it is set again on opening.
     let stored: serde_json::Map<String, Value> = stored.unwrap_or_default();
     let mut settings = stored.clone();
-    let always_ask: Vec<_> = BUILTIN_TOOLS.iter().chain(&["*"]).collect();
     settings.insert("permissions".into(), json!({"alwaysAsk": always_ask}));
     settings.insert("hooks".into(), json!({"disabled": true}));
     settings.entry("reflectionTrigger").or_insert("off".into());

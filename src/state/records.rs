@@ -10,6 +10,7 @@ use crate::{
     message::ToolCall,
     outcome::Outcome,
     request::Origin,
+    run::RunEnd,
 };
 
 /// Binds a definition, and perhaps a tenant, to its Letta agent.
@@ -181,7 +182,10 @@ pub(crate) struct Decided {
 pub(crate) enum RunEntry {
     Begun {
         key: TurnKey,
+        /// Goes into its rounds' keys, so that no key of the host's can be one of them.
+        salt: String,
         digest: String,
+        max_rounds: Option<u32>,
         #[serde(with = "crate::time")]
         time: SystemTime,
         #[serde(with = "crate::time::option")]
@@ -190,9 +194,11 @@ pub(crate) enum RunEntry {
     /// The message of the next round after the first.
     Round {
         message: String,
+        unmet: Vec<String>,
     },
     Ended {
-        why: String,
+        end: RunEnd,
+        rounds: usize,
         unmet: Vec<String>,
     },
 }

@@ -35,6 +35,7 @@ use crate::{
 const BRIEF_WAIT: Duration = Duration::from_millis(300);
 
 /// A turn to run, with all that comes from its agent's definition.
+#[derive(Clone)]
 pub(crate) struct Job {
     pub input: Input,
     pub tools: Toolset,
@@ -47,7 +48,7 @@ pub(crate) struct Job {
 
 #[derive(Debug)]
 pub(crate) struct Lane {
-    pub(super) services: Arc<Services>,
+    pub services: Arc<Services>,
     pub address: ConversationAddress,
     desk: Arc<tokio::sync::Mutex<Desk>>,
     /// Queued and running turns, oldest first.
@@ -319,7 +320,7 @@ pub(crate) fn archived(address: &ConversationAddress) -> Error {
 }
 
 impl Job {
-    fn tools_for_turn(&self) -> Result<Toolset> {
+    pub(crate) fn tools_for_turn(&self) -> Result<Toolset> {
         let mut tools = self.tools.clone();
         if let Some(only) = &self.input.only_tools {
             if let Some(name) = only.iter().find(|name| tools.get(name).is_none()) {

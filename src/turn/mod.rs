@@ -27,7 +27,7 @@ use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 
 use crate::{
     error::{Error, Result},
-    ids::ConversationAddress,
+    ids::{ConversationAddress, TurnKey},
     interactions::ToolInteractions,
     limits::Limits,
     protocol::{command::Outbound, frame::Frame},
@@ -53,6 +53,8 @@ pub(crate) struct Services {
     pub lanes: Registry<ConversationAddress, Lane>,
     /// The scratch transcripts that this runtime has begun, to be closed with it.
     pub scratch: Mutex<HashSet<String>>,
+    /// Whether there is a way to resolve a parked call.
+    pub parks: bool,
 }
 
 impl Services {
@@ -68,8 +70,16 @@ impl Services {
         Ok(())
     }
 
-    fn redact(&self, text: &mut String) {
+    pub(crate) fn redact(&self, text: &mut String) {
         self.secrets.iter().for_each(|secret| *text = secret.redact(text));
+    }
+}
+
+impl Lane {
+    /// [`find`](Self::find), which runs to its end even if the caller stops waiting.
+    pub(crate) async fn look_up(self: &Arc<Self>, key: TurnKey) -> Result<Option<Turn>> {
+        let lane = Arc::clone(self);
+        self.services.tasks.finish(async move { lane.find(&key).await }).await
     }
 }
 

@@ -119,7 +119,9 @@ impl Reviewer {
         };
         match self.ask(text, kind).await {
             Ok(Reply::Approve) => Ruling::Final(Verdict::Run { by_person: true }),
-            Ok(Reply::Defer) if !tool.is_builtin() => Ruling::Park { warning },
+            Ok(Reply::Defer) if !tool.is_builtin() && self.lane.services.parks => {
+                Ruling::Park { warning }
+            }
             Ok(Reply::Deny { reason }) => {
                 denied("denied", format!("A person denied the call. {reason}").trim_end())
             }

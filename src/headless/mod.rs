@@ -1,0 +1,194 @@
+//! Drives the user's own Letta Code over stdio, with no App Server and no port.
+//!
+//! A [`Session`] takes the same [`Input`](crate::Input) as a conversation, and has the same events,
+//! outcomes, prompts, host tools and rules for keys. **Calls that its [`PermissionMode`] or Letta's
+//! settings allow run with no prompt, and a working directory is no sandbox.**
+//!
+//! ```no_run
+//! use letta_agent::headless::{Headless, PermissionMode, SessionOptions};
+//! use letta_agent::{Input, Runtime};
+//!
+//! # async fn example() -> letta_agent::Result<()> {
+//! let letta = Headless::start(Runtime::builder("my-queue").allow_directory("~/src")).await?;
+//! let options = SessionOptions::new().permission_mode(PermissionMode::AcceptEdits);
+//! let session = letta.create("~/src/app", options).await?;
+//! let reply = session.send(Input::text("Fix the typos.").key("job-17")).await?.text().await?;
+//! println!("{}: {reply}", session.id());
+//! letta.shutdown().await
+//! # }
+//! ```
+
+mod files;
+mod id;
+mod launch;
+mod options;
+mod process;
+mod session;
+mod wire;
+
+use std::{
+    collections::HashMap,
+    fmt,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+pub use self::{
+    files::SessionInfo,
+    options::{PermissionMode, SessionOptions},
+    session::Session,
+};
+use self::{
+    id::SessionId,
+    launch::{Launch, LettaCode},
+    session::Slot,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    fs::blocking,
+    interactions::ToolInteractions,
+    runtime::{RuntimeBuilder, Shutdown},
+    server::Server,
+    state::keys::{self, HEADS},
+    sync::Registry,
+    turn::Services,
+    workspace::Allowlist,
+};
+
+/// Letta Code plus the stores: what a [`Runtime`](crate::Runtime) is to an App Server. It is cheap
+/// to clone.
+#[derive(Clone)]
+pub struct Headless(Arc<Shared>);
+
+struct Shared {
+    services: Arc<Services>,
+    letta: LettaCode,
+    directories: Allowlist,
+    slots: Registry<String, Slot>,
+    /// Letta numbers a new conversation from what it finds on disk, so two at once would collide.
+    creating: tokio::sync::Mutex<()>,
+    shutdown: Shutdown,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.services.tasks.closing.cancel();
+        self.services.broker.close();
+    }
+}
+
+impl Headless {
+    /// Opens the builder's stores and finds Letta Code. No process runs until a session does.
+    ///
+    /// If the builder names no server, Letta Code runs in the user's own home, with their agents,
+    /// keys and settings. With a [`Server::local`] it gets a private home in the state directory,
+    /// unless that server is told to [use the user's](Server::use_user_home). A remote server and
+    /// [providers](RuntimeBuilder::provider) are refused.
+    pub async fn start(builder: RuntimeBuilder) -> Result<Self> {
+        if builder.has_providers() {
+            let message = "headless mode uses Letta Code's own providers; connect one with `letta \
+                           connect`, or give its variable to `Server::env`";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        let (dir, directories) = builder.prepare().await?;
+        let server = builder.server_or(|| Server::local().use_user_home());
+        let letta = LettaCode::find(server, dir.clone()).await?;
+        let services = Services { parks: false, ..builder.services(dir, letta.server()).await? };
+        let services = Arc::new(services);
+        Ok(Self(Arc::new(Shared {
+            shutdown: builder.begin(&services),
+            services,
+            letta,
+            directories,
+            slots: Registry::default(),
+            creating: Default::default(),
+        })))
+    }
+
+    /// Starts a new conversation in a working directory, which is created if it is missing and must
+    /// lie within the [allowlist](RuntimeBuilder::allow_directory). Keep its [id](Session::id).
+    pub async fn create(&self, dir: impl AsRef<Path>, options: SessionOptions) -> Result<Session> {
+        self.open(None, dir.as_ref().to_owned(), options).await
+    }
+
+    /// Goes on with a conversation in its remembered directory, which is checked against the
+    /// allowlist again. It settles a turn that a crash left unfinished.
+    pub async fn resume(&self, id: &str, options: SessionOptions) -> Result<Session> {
+        let id = SessionId::parse(id)?;
+        let head = self.0.services.state.get(&keys::head(&id.address()?)).await?;
+        let dir = head.and_then(|head| head.directory).ok_or_else(|| {
+            let message = format!("no directory is remembered for {id}; name one with `resume_in`");
+            Error::new(ErrorKind::NotFound, message)
+        })?;
+        self.open(Some(id), dir, options).await
+    }
+
+    /// Like [`resume`](Self::resume), in a directory that is remembered from now on. This also
+    /// opens a conversation that was begun in Letta Code itself.
+    pub async fn resume_in(
+        &self,
+        id: &str,
+        dir: impl AsRef<Path>,
+        options: SessionOptions,
+    ) -> Result<Session> {
+        self.open(Some(SessionId::parse(id)?), dir.as_ref().to_owned(), options).await
+    }
+
+    async fn open(
+        &self,
+        id: Option<SessionId>,
+        dir: PathBuf,
+        options: SessionOptions,
+    ) -> Result<Session> {
+        let (shared, tools) = (Arc::clone(&self.0), options.validate()?);
+        let open = async move {
+            let launch = Launch::new(shared.directories.admit(&dir).await?, tools, &options);
+            let (id, started) = match id {
+                Some(id) => (id, None),
+                None => {
+                    let _alone = shared.creating.lock().await;
+                    let process = shared.letta.start(None, &launch, &options, &shared.services);
+                    (process.ready().await?, Some(process))
+                }
+            };
+            Session::open(shared, id, launch, options, started).await
+        };
+        self.0.services.tasks.finish(open).await
+    }
+
+    /// The conversations that Letta Code has transcripts of, and those that this host has opened,
+    /// the most recently active first.
+    pub async fn sessions(&self) -> Result<Vec<SessionInfo>> {
+        let root = self.0.letta.transcript_root();
+        let listed = blocking(move || Ok(files::transcripts(&root))).await?;
+        let mut by_id: HashMap<_, _> =
+            listed.into_iter().map(|info| (info.id.clone(), info)).collect();
+        for head in self.0.services.state.get_all(&HEADS.of_agent(&id::agent())).await? {
+            let id = head.address.key.to_string();
+            let info = by_id.entry(id.clone()).or_insert_with(|| SessionInfo::new(id));
+            (info.directory, info.active) = (head.directory, info.active.or(Some(head.created)));
+        }
+        let mut sessions: Vec<_> = by_id.into_values().collect();
+        sessions.sort_by(|a, b| (b.active, &a.id).cmp(&(a.active, &b.id)));
+        Ok(sessions)
+    }
+
+    /// The broker that hands all sessions' approvals to the host.
+    pub fn interactions(&self) -> &ToolInteractions {
+        &self.0.services.broker
+    }
+
+    /// Shuts down just as [`Runtime::shutdown`](crate::Runtime::shutdown) does.
+    pub async fn shutdown(&self) -> Result<()> {
+        let shared = Arc::clone(&self.0);
+        self.0.shutdown.run(&self.0.services, async move { shared.letta.close().await }).await
+    }
+}
+
+impl fmt::Debug for Headless {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Headless")
+            .field("replica", &self.0.services.state.holder())
+            .finish_non_exhaustive()
+    }
+}

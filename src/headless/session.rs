@@ -1,0 +1,216 @@
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use async_trait::async_trait;
+
+use super::{
+    PermissionMode, SessionOptions, Shared, id::SessionId, launch::Launch, process::Process,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    ids::TurnKey,
+    input::Input,
+    limits::Limits,
+    outcome::Outcome,
+    run::{self, RunOptions, RunOutcome},
+    state::records::{Head, Parked},
+    sync::lock,
+    tool::set::Toolset,
+    transcript::Transcript,
+    turn::{Channel, Job, Lane, Ownership, Transport, Turn},
+};
+
+/// A session's one process, which all its handles share.
+pub(super) type Slot = tokio::sync::Mutex<Option<(Launch, Process)>>;
+
+/// One conversation of Letta Code, in a working directory. It is cheap to clone.
+///
+/// Its process is replaced when need be, and stops once every handle is dropped and no turn is left.
+#[derive(Clone)]
+pub struct Session {
+    shared: Arc<Shared>,
+    id: SessionId,
+    lane: Arc<Lane>,
+    slot: Arc<Slot>,
+    directory: PathBuf,
+    tools: Toolset,
+    options: Arc<Mutex<SessionOptions>>,
+}
+
+/// A session as one turn sees it, with the options that it had when the turn was sent.
+struct Stdio {
+    session: Session,
+    options: SessionOptions,
+}
+
+impl Session {
+    /// Takes the conversation over, with `started` as its process if it is new.
+    pub(super) async fn open(
+        shared: Arc<Shared>,
+        id: SessionId,
+        launch: Launch,
+        options: SessionOptions,
+        started: Option<Process>,
+    ) -> Result<Self> {
+        let lane = shared.services.lane(&id.address()?);
+        let slot = shared.slots.get_or_insert(&id.to_string(), Slot::default);
+        let this = Self {
+            directory: launch.directory.clone(),
+            tools: launch.tools.clone(),
+            options: Arc::new(Mutex::new(options.clone())),
+            shared,
+            id,
+            lane,
+            slot,
+        };
+        let mut desk = this.lane.desk().await;
+        let is_idle = this.lane.live_turns().is_empty();
+        let owner = match is_idle {
+            true => this.lane.claim_idle(&mut desk).await?,
+            false => this.lane.claim(&mut desk).await?,
+        };
+        let head = owner.find_head().await;
+        let mut slot = this.slot.lock().await;
+        if let Some(process) = started {
+            *slot = Some((launch.clone(), process));
+        }
+        if is_idle {
+            this.ready(&mut slot, launch, &options).await?;
+        } else if !slot.as_ref().is_some_and(|(running, _)| running.serves(&launch)) {
+            // Other options need another process, and this one is in the middle of a turn.
+            let holder = this.shared.services.state.holder();
+            return Err(Error::busy(&format!("the session {}", this.id), holder));
+        }
+        drop(slot);
+        let SessionId { agent, conversation } = this.id.clone();
+        let head =
+            head.unwrap_or_else(|| Head::new(this.lane.address.clone(), agent, conversation));
+        owner.set_head(Some(Head { directory: Some(this.directory.clone()), ..head })).await?;
+        this.lane.open_transcript(&owner).await?;
+        owner.release().await;
+        drop(desk);
+        Ok(this)
+    }
+
+    /// `letta:<agent>:<conversation>`, by which it is [resumed](super::Headless::resume).
+    pub fn id(&self) -> &str {
+        self.lane.address.key.as_str()
+    }
+
+    /// The real path of its working directory.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
+    /// Sends a turn, just as [`Conversation::send`](crate::Conversation::send) does.
+    pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
+        let job = self.job(input.into());
+        job.input.validate(&job.limits)?;
+        self.lane.submit(job).await
+    }
+
+    /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
+    pub async fn turn(&self, key: &str) -> Result<Option<Turn>> {
+        self.lane.look_up(TurnKey::new(key)?).await
+    }
+
+    /// Prompts until `check` passes, just as
+    /// [`Conversation::run_until`](crate::Conversation::run_until) does.
+    pub async fn run_until<F, Fut>(
+        &self,
+        input: impl Into<Input>,
+        options: RunOptions,
+        check: F,
+    ) -> Result<RunOutcome>
+    where
+        F: FnMut(Outcome) -> Fut + Send,
+        Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
+    {
+        run::run_until(&self.lane, self.job(input.into()), options, check).await
+    }
+
+    /// Sets the mode of the turns and runs that are sent from now on. It costs a new process.
+    pub fn set_permission_mode(&self, mode: PermissionMode) {
+        lock(&self.options).mode = mode;
+    }
+
+    /// The host's record of the turns that went through the crate. `None` before the first.
+    pub async fn transcript(&self) -> Result<Option<Transcript>> {
+        let transcripts = &self.shared.services.transcripts;
+        transcripts.read_own(&self.lane.address.path(), self.id.agent.as_str()).await
+    }
+
+    fn job(&self, input: Input) -> Job {
+        let mut options = lock(&self.options).clone();
+        Job {
+            input,
+            tools: self.tools.clone(),
+            limits: options.limits.clone(),
+            // Letta has stored it, and naming it again could change the model of a whole agent.
+            model: options.model.take().unwrap_or_default(),
+            transport: Arc::new(Stdio { session: self.clone(), options }),
+            decided: None,
+        }
+    }
+
+    /// The session's process, after replacing one that is spent or was started otherwise.
+    async fn ready<'a>(
+        &self,
+        slot: &'a mut Option<(Launch, Process)>,
+        launch: Launch,
+        options: &SessionOptions,
+    ) -> Result<&'a Process> {
+        let is_stale = |(running, process): &&(Launch, Process)| {
+            !running.serves(&launch) || !process.is_usable()
+        };
+        if let Some((_, process)) = slot.as_ref().filter(is_stale) {
+            process.stop().await;
+            *slot = None;
+        }
+        let Shared { letta, services, directories, .. } = &*self.shared;
+        if slot.is_none() {
+            directories.admit(&launch.directory).await?;
+        }
+        let (_, process) = slot.get_or_insert_with(|| {
+            let process = letta.start(Some(&self.id), &launch, options, services);
+            (launch, process)
+        });
+        let served = process.ready().await?;
+        if served != self.id {
+            process.stop().await;
+            let message =
+                format!("Letta has no session {}, but has {served}; check the id", self.id);
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        Ok(process)
+    }
+}
+
+#[async_trait]
+impl Transport for Stdio {
+    async fn prepare(
+        &self,
+        _: &Ownership,
+        tools: &Toolset,
+        _: &Limits,
+    ) -> Result<Box<dyn Channel>> {
+        let Self { session, options } = self;
+        let launch = Launch::new(session.directory.clone(), tools.clone(), options);
+        let mut slot = session.slot.lock().await;
+        Ok(Box::new(session.ready(&mut slot, launch, options).await?.attach()))
+    }
+
+    fn on_parked(&self, _: &Parked) {}
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Session")
+            .field("id", &self.id())
+            .field("directory", &self.directory)
+            .finish()
+    }
+}

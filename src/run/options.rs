@@ -1,0 +1,100 @@
+use std::{fmt, time::Duration};
+
+use futures::{FutureExt, future::BoxFuture};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    error::{Error, Result},
+    outcome::Outcome,
+};
+
+/// When a [`run_until`](crate::Conversation::run_until) gives up. It needs a number of rounds, a
+/// deadline or both.
+///
+/// A run that is taken up again under its key keeps the bounds that it began with.
+///
+/// ```
+/// # use std::time::Duration;
+/// let options = letta_agent::RunOptions::new().max_rounds(5).deadline(Duration::from_secs(3600));
+/// ```
+#[derive(Default)]
+#[must_use]
+pub struct RunOptions {
+    pub(super) max_rounds: Option<u32>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) cancel: Option<BoxFuture<'static, ()>>,
+}
+
+impl RunOptions {
+    /// Options with no bound yet.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Ends the run after this many rounds, the first and failed ones included.
+    pub fn max_rounds(self, rounds: u32) -> Self {
+        Self { max_rounds: Some(rounds), ..self }
+    }
+
+    /// Ends the run this long after it first began, by the wall clock, so downtime and the wait for
+    /// a person count. A running round is cancelled, and a running check is dropped.
+    pub fn deadline(self, after: Duration) -> Self {
+        Self { deadline: Some(after), ..self }
+    }
+
+    /// Ends the run for good, in the same way, when `signal` resolves.
+    pub fn cancel_on(self, signal: impl Future + Send + 'static) -> Self {
+        Self { cancel: Some(signal.map(drop).boxed()), ..self }
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        let problem = match (self.max_rounds, self.deadline) {
+            (None, None) => "a run needs a finite bound; set `max_rounds` or `deadline`",
+            (Some(0), _) | (_, Some(Duration::ZERO)) => {
+                "a bound of zero allows no round; give it a positive value"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::invalid_input(problem))
+    }
+}
+
+impl fmt::Debug for RunOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RunOptions")
+            .field("max_rounds", &self.max_rounds)
+            .field("deadline", &self.deadline)
+            .finish_non_exhaustive()
+    }
+}
+
+/// How a [`run_until`](crate::Conversation::run_until) ended, and what its rounds did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunOutcome {
+    /// The run's key: the host's, or one that the crate made up.
+    pub key: String,
+    /// Why it ended.
+    pub end: RunEnd,
+    /// Every round's outcome, in order, those from before a restart too.
+    pub rounds: Vec<Outcome>,
+    /// What the last check found unmet. It is also empty if no check got to finish.
+    pub unmet: Vec<String>,
+}
+
+/// Why a run ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunEnd {
+    /// The check passed.
+    Complete,
+    /// Its rounds were used up.
+    Rounds,
+    /// Its deadline came.
+    Deadline,
+    /// Three rounds in a row failed or were interrupted.
+    Failures,
+    /// It was cancelled, or its running round was.
+    Cancelled,
+}
