@@ -261,8 +261,8 @@ impl Actor {
     async fn await_init(&mut self, limit: Duration, no_dreams: bool) -> Result<SessionId, End> {
         let init = self.expect("system", limit, "start up").await?;
         if no_dreams && init["reflection_trigger"].as_str().is_some_and(|when| when != "off") {
-            let message = "the project turns on Letta's dreaming, which has an unrestricted shell; \
-                           remove the reflection settings from its .letta/settings.local.json";
+            let message = "Letta's dreaming, which has an unrestricted shell, is on in the private \
+                           home; remove the reflection settings from its .letta/settings.json";
             return Err(End::Refused(Error::new(ErrorKind::InvalidConfig, message)));
         }
         let field = |name: &str| init[name].as_str().unwrap_or_default();

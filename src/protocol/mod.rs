@@ -1,9 +1,9 @@
 //! The App Server's wire format.
 
+pub(crate) mod builtin;
 pub(crate) mod command;
 pub(crate) mod frame;
 pub(crate) mod note;
-pub(crate) mod shell;
 
 /// Replaces escapes of half a surrogate pair, which JavaScript writes and serde_json refuses.
 /// Letta cuts long text by UTF-16 unit, and that must not cost a whole frame or page.

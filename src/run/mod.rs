@@ -51,7 +51,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
         tokio::select! {
             biased;
             () = expired => RunEnd::Deadline,
-            () = cancel.unwrap_or_else(|| pending().boxed()) => RunEnd::Cancelled,
+            () = cancel.unwrap_or_else(|| pending().boxed().shared()) => RunEnd::Cancelled,
         }
     };
     let stop = stop.shared();

@@ -1,6 +1,9 @@
 use std::{fmt, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -17,12 +20,12 @@ use crate::{
 /// # use std::time::Duration;
 /// let options = letta_agent::RunOptions::new().max_rounds(5).deadline(Duration::from_secs(3600));
 /// ```
-#[derive(Default)]
+#[derive(Clone, Default)]
 #[must_use]
 pub struct RunOptions {
     pub(super) max_rounds: Option<u32>,
     pub(super) deadline: Option<Duration>,
-    pub(super) cancel: Option<BoxFuture<'static, ()>>,
+    pub(super) cancel: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
 impl RunOptions {
@@ -44,7 +47,7 @@ impl RunOptions {
 
     /// Ends the run for good, in the same way, when `signal` resolves.
     pub fn cancel_on(self, signal: impl Future + Send + 'static) -> Self {
-        Self { cancel: Some(signal.map(drop).boxed()), ..self }
+        Self { cancel: Some(signal.map(drop).boxed().shared()), ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

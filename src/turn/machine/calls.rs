@@ -11,7 +11,7 @@ use crate::{
     input::{MAX_DEPTH, depth},
     message::{CallStatus, ToolCall},
     outcome::Ending,
-    protocol::{command::Outbound, frame::CallRequest, note, shell},
+    protocol::{builtin, command::Outbound, frame::CallRequest, note},
     state::journal::CUT_OFF,
     tool::{
         Permission,
@@ -121,7 +121,7 @@ impl Machine {
     /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
     pub(crate) fn runs_shell(&self) -> bool {
         let mut step = self.calls.all.iter().skip(self.calls.step_start);
-        step.any(|entry| entry.stage == Stage::Running && entry.call.name == shell::BASH)
+        step.any(|entry| entry.stage == Stage::Running && entry.call.name == builtin::BASH)
     }
 
     pub(crate) fn reviewed(&mut self, index: CallIndex, verdict: Verdict) {
@@ -320,9 +320,10 @@ impl Machine {
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
         };
-        let arguments = &self.calls.get(index).call.arguments;
+        let call = &self.calls.get(index).call;
+        let arguments = &call.arguments;
         let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
-        let problem = problem.or_else(|| shell::problem(&tool.name, arguments));
+        let problem = problem.or_else(|| tool.is_builtin().then(|| builtin::problem(call))?);
         match (&tool.action, problem) {
             (Action::SubmitResult(result), None) => {
                 self.value.get_or_insert(result.unwrap_value(arguments));
@@ -428,7 +429,7 @@ impl Machine {
         if self.tool(index).is_some_and(|tool| tool.is_builtin()) {
             self.mark_started(index);
         }
-        let approval = match shell::in_foreground(&self.calls.get(index).call) {
+        let approval = match builtin::in_foreground(&self.calls.get(index).call) {
             Some(arguments) => Outbound::ApproveWith { request_id, arguments },
             None => Outbound::Approve { request_id },
         };
