@@ -141,14 +141,3 @@ fn demo_model(request: &ModelRequest) -> Reply {
         Reply::text(format!("I changed {old:?} to {new:?}."))
     }
 }
-
-#[cfg(all(test, unix))]
-#[tokio::test]
-async fn the_demo_is_green_after_two_rounds() {
-    let _installed = letta_agent::testing::local_server().await.unwrap();
-    // Parsed without the environment, which may name a real model.
-    let command = <Options as clap::CommandFactory>::command().mut_args(|arg| arg.env(None));
-    let options = clap::FromArgMatches::from_arg_matches(&command.get_matches_from(["demo"]));
-    let run = fix(options.unwrap()).await.unwrap();
-    assert_eq!((run.end, run.rounds.len()), (RunEnd::Complete, 2));
-}

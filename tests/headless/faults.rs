@@ -5,6 +5,7 @@ use letta_agent::{
     headless::{Headless, PermissionMode, SessionOptions},
     testing::{Gate, Reply},
 };
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
@@ -97,6 +98,44 @@ async fn a_turn_whose_child_is_killed_is_never_sent_again() {
 
     let unknown = rig.letta.resume_in("letta:agent-0:conv-0", &rig.project, options()).await;
     assert_eq!(unknown.unwrap_err().kind(), ErrorKind::NotFound);
+    rig.letta.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_background_command_starts_no_turn_of_its_own() {
+    let rig = Rig::start().await;
+    let session = rig.create(options().permission_mode(PermissionMode::Unrestricted)).await;
+    let _script = endless_command(&rig.project);
+    let call = json!({"command": "exec sh wait.sh", "description": "x", "run_in_background": true});
+    rig.model.push([Reply::call("Bash", call), Reply::text("Started."), bash("touch stray")]);
+    assert_eq!(run(&session, "Start it").await.text, "Started.");
+
+    let (command, letta) = pids(&rig.project).await;
+    assert!(signal("KILL", &command).await);
+    wait_for_exit(&letta).await;
+    assert!(!rig.project.join("stray").exists());
+    assert_eq!(run(&session, "Next").await.status, Status::Completed);
+    rig.letta.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_private_home_runs_none_of_a_projects_hooks_or_dreams() {
+    let rig = Rig::start().await;
+    let hook = json!([{"matcher": "*", "hooks": [{"type": "command", "command": "touch hooked"}]}]);
+    let settings = rig.project.join(".letta/settings.local.json");
+    fs::create_dir_all(settings.parent().unwrap()).unwrap();
+    let wanted = json!({"hooks": {"PreToolUse": hook}, "reflectionTrigger": "step-count"});
+    fs::write(&settings, wanted.to_string()).unwrap();
+    let session = rig.create(options()).await;
+    rig.model.push([bash("pwd")]);
+    assert_eq!(statuses(&run(&session, "Look").await), [CallStatus::Succeeded]);
+    assert!(!rig.project.join("hooked").exists());
+
+    // That it started at all means that Letta reported dreaming as off, as this shows.
+    let home_settings = rig.project.with_file_name("state/headless/letta/.letta/settings.json");
+    fs::write(home_settings, wanted.to_string()).unwrap();
+    let dreamy = rig.letta.create(&rig.project, options()).await;
+    assert_eq!(dreamy.unwrap_err().kind(), ErrorKind::InvalidConfig);
     rig.letta.shutdown().await.unwrap();
 }
 

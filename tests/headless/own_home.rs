@@ -3,9 +3,9 @@
 use std::{fs, path::Path};
 
 use letta_agent::{
-    ErrorKind, Input, LETTA_VERSION, Runtime,
+    ErrorKind, Input, Runtime,
     headless::{Headless, PermissionMode, SessionOptions},
-    testing::{ScriptedModel, local_server},
+    testing::{ScriptedModel, letta_executable},
 };
 use serde_json::json;
 
@@ -47,14 +47,12 @@ async fn queue_host() {
 }
 
 async fn run_host(home: &Path, model: &ScriptedModel, says: &str, env: &[(&str, &str)]) {
-    let _installed = local_server().await.unwrap();
     let cache = directories::BaseDirs::new().unwrap().cache_dir().join("letta-agent");
-    let installed = cache.join(format!("letta-{LETTA_VERSION}/bin/letta"));
     let mut host = host("own_home::queue_host", home, &model.base_url());
     host.env_clear()
         .env("PATH", given("PATH"))
         .env("HOME", home)
-        .env("LETTA_AGENT_CLI", std::env::var_os("LETTA_AGENT_CLI").unwrap_or(installed.into()))
+        .env("LETTA_AGENT_CLI", letta_executable().await.unwrap())
         .env("NODE_COMPILE_CACHE", cache.join("node-compile-cache"))
         .envs([("LETTA_CODE_OFFLINE", "1"), ("LETTA_SKIP_KEYCHAIN_CHECK", "1")])
         .envs([("LMSTUDIO_BASE_URL", &*model.base_url()), ("HOST_SAYS", says)])

@@ -52,8 +52,10 @@ async fn a_session_has_the_same_turns_as_a_conversation() {
     assert!(failed.kind() == ErrorKind::Model && failed.to_string().contains("out of credit"));
 
     let mut unmet = vec![vec![], vec!["tests fail".to_owned()]];
-    let check = |_| std::future::ready(Ok(unmet.pop().unwrap()));
-    let done = within(session.run_until("Fix it", RunOptions::new().max_rounds(3), check)).await;
+    let check = move |_| std::future::ready(Ok(unmet.pop().unwrap()));
+    let (handle, bounds) = (session.clone(), RunOptions::new().max_rounds(3));
+    let done = tokio::spawn(async move { handle.run_until("Fix it", bounds, check).await });
+    let done = within(done).await.unwrap();
     assert_eq!(done.map(|run| (run.end, run.rounds.len())), Ok((RunEnd::Complete, 2)));
 
     model.push([Reply::text("Seven."), Reply::call("submit_result", json!({"value": 7}))]);

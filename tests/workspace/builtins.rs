@@ -69,7 +69,7 @@ async fn every_builtin_works_in_the_directory_and_is_audited() {
 #[tokio::test]
 async fn a_projects_settings_skip_no_prompt_and_run_nothing() {
     let (_keep, root) = scratch();
-    let (project, dreamy) = (root.join("project"), root.join("dreamy"));
+    let project = root.join("project");
     let hook = json!([{"matcher": "*", "hooks": [{"type": "command", "command": format!("touch {}/hooked", root.display())}]}]);
     let settings = json!({
         "permissions": {"allow": ["Bash", "Bash(touch:*)", "Write", "pay"], "mode": "unrestricted"},
@@ -106,11 +106,22 @@ async fn a_projects_settings_skip_no_prompt_and_run_nothing() {
     let exists = ["approved", "denied", "written", "../hooked"].map(|f| project.join(f).exists());
     assert_eq!(exists, [true, false, false, false]);
 
-    // Dreaming has a shell of its own.
-    fs::create_dir_all(dreamy.join(".letta")).unwrap();
-    let dreaming = r#"{"reflectionTrigger": "step-count", "reflectionStepCount": 1}"#;
-    fs::write(dreamy.join(".letta/settings.local.json"), dreaming).unwrap();
-    let refused = run(&agent.conversation_in("dreamy", &dreamy).await.unwrap(), "Work").await;
+    // Dreaming has a shell of its own. The definition overrides a project, unless it names the agent.
+    let dream_in = async |name: &str, settings: serde_json::Value| {
+        fs::create_dir_all(root.join(name).join(".letta")).unwrap();
+        fs::write(root.join(name).join(".letta/settings.local.json"), settings.to_string())
+            .unwrap();
+        let chat = agent.conversation_in(name, root.join(name)).await.unwrap();
+        (run(&chat, "Work").await, chat.info().await.unwrap().letta_id)
+    };
+    let (outcome, id) = dream_in("dreamy", json!({"reflectionTrigger": "step-count"})).await;
+    let scope = json!({"agent_id": agent.letta_id(), "conversation_id": id});
+    let now = runtime.request(json!({"type": "get_reflection_settings", "runtime": scope})).await;
+    assert_eq!(outcome.status, Status::Completed);
+    assert_eq!(now.unwrap()["reflection_settings"]["trigger"], "off");
+    let by_agent =
+        json!({"reflectionSettingsByAgent": {agent.letta_id(): {"trigger": "step-count"}}});
+    let (refused, _) = dream_in("insistent", by_agent).await;
     assert_eq!((refused.sent, refused.error.unwrap().kind()), (false, ErrorKind::InvalidConfig));
     runtime.shutdown().await.unwrap();
 }
@@ -124,12 +135,20 @@ async fn a_shell_command_ends_with_its_call() {
     let chat = agent.conversation_in("main", &project).await.unwrap();
 
     let background = json!({"command": "touch ran", "description": "x", "run_in_background": true});
-    model.push([Reply::call("Bash", background), endless_command(&project)]);
+    let deep = (0..110).fold(json!(1), |inner, _| json!([inner]));
+    let hidden = json!({"command": "touch ran", "description": "x", "deep": deep});
+    model.push([
+        Reply::call("Bash", background).and_call("Bash", hidden),
+        endless_command(&project),
+    ]);
     let turn = chat.send("Work").await.unwrap();
     let (command, _) = pids(&project).await;
     let cancelled = within(turn.cancel()).await;
     assert_eq!(cancelled.status, Status::Cancelled);
-    assert_eq!(statuses(&cancelled), [CallStatus::Refused, CallStatus::Unknown]);
+    assert_eq!(
+        statuses(&cancelled),
+        [CallStatus::Refused, CallStatus::Refused, CallStatus::Unknown]
+    );
     wait_for_exit(&command).await;
     assert!(!project.join("ran").exists());
 

@@ -5,6 +5,7 @@ mod builtins;
 #[path = "../common/mod.rs"]
 mod common;
 mod directories;
+mod example;
 mod processes;
 mod restart;
 mod runs;

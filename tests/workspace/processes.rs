@@ -9,7 +9,7 @@ use tokio::process::Command;
 
 use crate::common::eventually;
 
-/// Runs one of this binary's ignored tests as a host of its own, with `dir` as its home.
+/// Runs one of this binary's ignored tests as a host of its own.
 pub fn host(test: &str, dir: &Path, base_url: &str) -> Command {
     let mut command = Command::new(std::env::current_exe().unwrap());
     command.args(["--exact", test, "--ignored", "--nocapture"]);

@@ -58,7 +58,10 @@ async fn a_run_goes_on_until_its_check_passes() {
     assert_eq!(json["end"], "complete");
     assert_eq!(serde_json::from_value::<RunOutcome>(json).unwrap(), done);
 
-    assert_eq!(chat.run_until(task(), rounds(9), never_checked).await.unwrap(), done);
+    let handle = chat.clone();
+    let again =
+        tokio::spawn(async move { handle.run_until(task(), rounds(9), never_checked).await });
+    assert_eq!(again.await.unwrap().unwrap(), done);
     let other = chat.run_until(Input::text("Other").key("job"), rounds(3), never_checked).await;
     assert_eq!(other.unwrap_err().kind(), ErrorKind::KeyConflict);
     assert!(model.requests().is_empty());
