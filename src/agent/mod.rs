@@ -22,7 +22,7 @@ use crate::{
     memory::Memory,
     state::{
         IdentityLease,
-        keys::{HEADS, PARKED},
+        keys::{self, HEADS, PARKED},
     },
     turn::Turn,
 };
@@ -60,6 +60,23 @@ impl Agent {
         Conversation::open_in(&self.bound, key.as_ref(), dir.as_ref()).await
     }
 
+    /// Like [`conversation`](Self::conversation), but `None` if the key is new. Use it for a key
+    /// that comes from outside, such as one in a URL.
+    pub async fn find_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
+        let address = self.address_of(key.as_ref())?;
+        match self.bound.state().get(&keys::head(&address)).await? {
+            Some(_) => self.conversation(key).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    fn address_of(&self, key: &str) -> Result<ConversationAddress> {
+        Ok(ConversationAddress {
+            agent: self.bound.address.clone(),
+            key: ConversationKey::new(key)?,
+        })
+    }
+
     /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is
     /// left as it is, but `default` is forked. Adopting it again just opens it.
     pub async fn adopt_conversation(&self, key: &str, letta_id: &str) -> Result<Conversation> {
@@ -89,10 +106,7 @@ impl Agent {
         search.validate()?;
         let mut targets = Vec::new();
         for ConversationInfo { key, title, .. } in self.conversations().await? {
-            let address = ConversationAddress {
-                agent: self.bound.address.clone(),
-                key: ConversationKey::new(&key)?,
-            };
+            let address = self.address_of(&key)?;
             targets.push(Target {
                 key,
                 title,
