@@ -22,6 +22,8 @@ mod link;
 mod memory;
 mod message;
 mod outcome;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod protocol;
 mod provider;
 mod request;

@@ -1,0 +1,80 @@
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    PostgresStore,
+    database::{Database, Schema},
+    migrate, tls,
+    url::Target,
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    fs::blocking,
+    secret::Secret,
+};
+
+/// PostgreSQL counts its own timeouts in 32 bits of milliseconds.
+const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_POOL_SIZE: usize = 10_000;
+
+/// Configures and connects a [`PostgresStore`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PostgresStoreBuilder {
+    url: Secret,
+    schema: String,
+    pool_size: usize,
+    timeout: Duration,
+    roots: Vec<Vec<u8>>,
+}
+
+impl PostgresStoreBuilder {
+    pub(super) fn new(url: String) -> Self {
+        Self {
+            url: Secret::new(url),
+            schema: "letta_agent".to_owned(),
+            pool_size: 10,
+            timeout: Duration::from_secs(10),
+            roots: Vec::new(),
+        }
+    }
+
+    /// The schema that holds the tables, `letta_agent` by default: up to 63 of `a-z 0-9 _`.
+    /// Runtimes on different Letta servers need one each.
+    pub fn schema(self, schema: impl Into<String>) -> Self {
+        Self { schema: schema.into(), ..self }
+    }
+
+    /// The most connections to open, 10 by default. A running turn doesn't keep one.
+    pub fn pool_size(self, pool_size: usize) -> Self {
+        Self { pool_size, ..self }
+    }
+
+    /// How long one call may take, with the wait for a connection. The default is 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
+    }
+
+    /// Trusts the certificate authorities in this PEM text, like a file named by `sslrootcert`.
+    pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.roots.push(pem.into());
+        self
+    }
+
+    /// Connects, and creates or upgrades the schema. Any number of replicas can do so at once.
+    ///
+    /// A schema that a newer release has upgraded is refused with [`ErrorKind::NewerFormat`]. One
+    /// that is up to date needs no right to create anything.
+    pub async fn connect(self) -> Result<PostgresStore> {
+        let Self { url, schema, pool_size, timeout, roots } = self;
+        if !(1..=MAX_POOL_SIZE).contains(&pool_size) || timeout.is_zero() {
+            let message =
+                format!("use a pool of 1 to {MAX_POOL_SIZE} connections, and a timeout above zero");
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        let (schema, Target { config, security }) = (Schema::new(schema)?, Target::parse(&url)?);
+        let tls = blocking(move || tls::connector(&security, roots)).await?;
+        let database = Database::new(config, tls, schema, pool_size, timeout)?;
+        migrate::run(&database).await?;
+        Ok(PostgresStore(Arc::new(database)))
+    }
+}

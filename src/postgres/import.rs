@@ -1,0 +1,65 @@
+//! Copies a state directory into the database.
+
+use std::path::Path;
+
+use super::{
+    PostgresStore,
+    records::{Change, Records},
+};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    state::{FileStateStore, StateStore},
+    transcript::{FileTranscriptStore, TranscriptStore},
+};
+
+/// What [`PostgresStore::import`] did.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Imported {
+    /// State records that were copied.
+    pub records: usize,
+    /// Transcripts that were copied.
+    pub transcripts: usize,
+    /// Records and transcripts that the database has already, or got from an earlier import.
+    pub skipped: usize,
+}
+
+impl PostgresStore {
+    /// Copies the records and transcripts of a [state directory](crate::RuntimeBuilder::state_dir),
+    /// and leaves them there too. Do it before the replicas first start.
+    ///
+    /// It is safe to repeat, after a failure as well: it overwrites nothing, and doesn't bring back
+    /// what was deleted since. A directory that a runtime has open is refused with
+    /// [`ErrorKind::Busy`]. The agents themselves are Letta's, and are not copied.
+    pub async fn import(&self, state_dir: impl AsRef<Path>) -> Result<Imported> {
+        let dir = state_dir.as_ref();
+        // Opening would create it, and a mistyped path would then pass for an empty store.
+        if !tokio::fs::try_exists(dir.join("records")).await.unwrap_or(true) {
+            let message = format!(
+                "{} has no records; name the directory that the runtime had as its `state_dir`",
+                dir.display()
+            );
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        // Its lock keeps runtimes out until the copy is done.
+        let records = FileStateStore::open(dir).await?;
+        let transcripts = FileTranscriptStore::open(dir.join("transcripts")).await?;
+        let (keys, ids) = (records.list("").await?, transcripts.list("").await?);
+        let mut imported = Imported::default();
+        for id in &ids {
+            imported.transcripts +=
+                copy(self.transcripts(), id, transcripts.load(id).await?).await?;
+        }
+        for key in &keys {
+            imported.records += copy(self.state(), key, records.get(key).await?).await?;
+        }
+        imported.skipped = keys.len() + ids.len() - imported.records - imported.transcripts;
+        Ok(imported)
+    }
+}
+
+/// How many were copied: one or none.
+async fn copy(to: Records<'_>, key: &str, lines: Option<Vec<String>>) -> Result<usize> {
+    let Some(lines) = lines else { return Ok(0) };
+    to.write(None, key, Change::Import(&lines)).await.map(usize::from)
+}

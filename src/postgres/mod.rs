@@ -1,0 +1,74 @@
+//! Both stores on PostgreSQL, so that several replicas serve the same agents.
+//!
+//! ```no_run
+//! use letta_agent::{Runtime, Server, postgres::PostgresStore};
+//!
+//! async fn start(database_url: &str, letta: Server) -> letta_agent::Result<Runtime> {
+//!     let store = PostgresStore::connect(database_url).await?;
+//!     Runtime::builder("my-app")
+//!         .server(letta)
+//!         .state_store(store.clone())
+//!         .transcript_store(store)
+//!         .replica_name("10.0.0.7:8080")
+//!         .start()
+//!         .await
+//! }
+//! ```
+
+mod builder;
+mod database;
+mod import;
+mod migrate;
+mod records;
+mod stores;
+mod tls;
+mod url;
+
+use std::{fmt, sync::Arc};
+
+pub use builder::PostgresStoreBuilder;
+pub use import::Imported;
+
+use self::database::Database;
+use crate::error::Result;
+
+/// A [`StateStore`](crate::StateStore) and a [`TranscriptStore`](crate::TranscriptStore) in one
+/// schema of a PostgreSQL database. Clones share a pool of connections.
+///
+/// Leases run by the database's clock, and each write checks its lease in the same transaction. No
+/// lock is held while the database waits for a replica, so one that freezes blocks no other. While
+/// the database is away, calls fail with [`StoreUnavailable`](crate::ErrorKind::StoreUnavailable);
+/// they work again when it is back.
+#[derive(Clone)]
+pub struct PostgresStore(Arc<Database>);
+
+impl PostgresStore {
+    /// Connects with the [builder](Self::builder)'s defaults.
+    pub async fn connect(url: impl Into<String>) -> Result<Self> {
+        Self::builder(url).connect().await
+    }
+
+    /// Starts configuring a store at a URL like `postgres://user:password@host/database`.
+    ///
+    /// The URL's `sslmode` and `sslrootcert` mean what they do to `psql`:
+    ///
+    /// | `sslmode` | Encrypted | The server's certificate |
+    /// |---|---|---|
+    /// | `disable` | no | |
+    /// | `prefer` (the default), `allow` | if the server can | as for `require` |
+    /// | `require` | yes | is not checked, or as for `verify-ca` if a root is given |
+    /// | `verify-ca` | yes | comes from the given root |
+    /// | `verify-full` | yes | comes from the given root or the system's, and names the host |
+    pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
+        PostgresStoreBuilder::new(url.into())
+    }
+}
+
+impl fmt::Debug for PostgresStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PostgresStore")
+            .field("database", &self.0.place)
+            .field("schema", &self.0.schema)
+            .finish_non_exhaustive()
+    }
+}

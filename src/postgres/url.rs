@@ -1,0 +1,83 @@
+//! Reads a database URL without ever quoting it.
+
+use std::{error::Error as _, path::PathBuf};
+
+use tokio_postgres::{Config, config::SslMode};
+
+use super::tls::{Check, Security};
+use crate::{
+    error::{Error, ErrorKind, Result},
+    secret::Secret,
+};
+
+pub(super) struct Target {
+    pub config: Config,
+    pub security: Security,
+}
+
+fn invalid(why: &str) -> Error {
+    Error::new(ErrorKind::InvalidConfig, format!("the database URL {why}"))
+}
+
+impl Target {
+    pub(super) fn parse(url: &Secret) -> Result<Self> {
+        let url = url.expose().trim();
+        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
+            return Err(invalid("is invalid; use one like postgres://user:password@host/database"));
+        }
+        // The driver would take the rest of such a password for the host, which errors name.
+        if url.matches('@').count() > 1 {
+            return Err(invalid("has more than one @; write %40 for one in a user or password"));
+        }
+        let (credentials, rest) = url.split_at(url.find('@').unwrap_or(0));
+        let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
+
+        // The driver knows neither `sslrootcert` nor the modes that verify.
+        let (mut mode, mut root_file, mut others) = ("prefer", None, Vec::new());
+        for option in query.split('&').filter(|option| !option.is_empty()) {
+            match option.split_once('=') {
+                Some(("sslmode", value)) => mode = value,
+                Some(("sslrootcert", "system")) => root_file = None,
+                Some(("sslrootcert", _)) => root_file = decoded_value(option).map(PathBuf::from),
+                _ => others.push(option),
+            }
+        }
+        let wants_system_roots = query.split('&').any(|option| option == "sslrootcert=system");
+        let (ssl_mode, check) = match mode {
+            "disable" => (SslMode::Disable, Check::IssuerIfKnown),
+            "verify-full" => (SslMode::Require, Check::IssuerAndName),
+            "allow" | "prefer" | "require" | "verify-ca" if wants_system_roots => {
+                (SslMode::Require, Check::IssuerAndName)
+            }
+            "allow" | "prefer" => (SslMode::Prefer, Check::IssuerIfKnown),
+            "require" => (SslMode::Require, Check::IssuerIfKnown),
+            "verify-ca" => (SslMode::Require, Check::Issuer),
+            _ => {
+                return Err(invalid(
+                    "has an unknown sslmode; use disable, prefer, require, verify-ca or verify-full",
+                ));
+            }
+        };
+        let plain = format!("{credentials}{server}?{}", others.join("&"));
+        let mut config: Config = plain.parse().map_err(|error: tokio_postgres::Error| {
+            // An unescaped `&` turns the rest of a password into the name of an option.
+            let cause = error.source().filter(|_| !query.contains("password="));
+            let cause = cause.map_or("a bad option".to_owned(), ToString::to_string);
+            invalid(&format!("is invalid ({cause}); correct it, and percent-encode its values"))
+        })?;
+        if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
+            return Err(invalid("names no host; add one, or `?host=` and a socket's directory"));
+        }
+        config.ssl_mode(ssl_mode);
+        if config.get_application_name().is_none() {
+            config.application_name("letta-agent");
+        }
+        Ok(Self { config, security: Security { check, root_file } })
+    }
+}
+
+fn decoded_value(option: &str) -> Option<String> {
+    // Only in a form does `+` stand for a space.
+    let url = reqwest::Url::parse(&format!("postgres:?{}", option.replace('+', "%2B"))).ok()?;
+    url.query_pairs().next().map(|(_, value)| value.into_owned())
+}

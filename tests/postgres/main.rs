@@ -1,0 +1,19 @@
+//! The PostgreSQL store, and replicas on it as real processes.
+//!
+//! Each test starts a throwaway server, or makes a schema of its own at `DATABASE_URL`, which must
+//! accept connections without TLS. The tests in `own_server` always start their own.
+#![cfg(unix)]
+
+mod cluster;
+#[path = "../common/mod.rs"]
+mod common;
+mod database;
+mod failures;
+mod fleet;
+mod import;
+mod own_server;
+mod replica;
+mod sharing;
+mod store;
+#[path = "../load/tap.rs"]
+mod tap;
