@@ -47,10 +47,12 @@ pub(super) async fn suppress(
     let health = match (head.health, found?) {
         (Health::Stuck, _) => Health::Stuck,
         // What runs in a conversation whose last turn ended is another client's.
-        (_, Found::Idle) | (Health::Ready, Found::Running) => Health::Ready,
-        (_, Found::Running | Found::Replaying) => {
+        (Health::Ready, Found::Idle | Found::Running) => Health::Ready,
+        // A turn that a disconnect cancelled looks idle, yet holds back every input until its model
+        // speaks again. Only an abort tells the two apart.
+        (_, found) => {
             owner.lease().check()?;
-            timeout(limits.cancel, abort(connection, &scope, route))
+            timeout(limits.cancel, abort(connection, &scope, route, found))
                 .await
                 .unwrap_or(Ok(Health::Stuck))?
         }
@@ -105,7 +107,12 @@ async fn clear_queue(connection: &Connection, runtime: &Scope, route: &mut Route
     Ok(found)
 }
 
-async fn abort(connection: &Connection, scope: &Scope, route: &mut Route) -> Result<Health> {
+async fn abort(
+    connection: &Connection,
+    scope: &Scope,
+    route: &mut Route,
+    found: Found,
+) -> Result<Health> {
     // An abort misses a turn that is about to begin, and one that has just ended.
     const MISSES_THAT_MEAN_IDLE: u32 = 20;
     let mut misses = 0;
@@ -113,6 +120,7 @@ async fn abort(connection: &Connection, scope: &Scope, route: &mut Route) -> Res
     while misses < MISSES_THAT_MEAN_IDLE {
         match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
             Frame::Finished { .. } => break,
+            Frame::AbortMissed if matches!(found, Found::Idle) => break,
             Frame::AbortMissed => {
                 misses += 1;
                 sleep(Duration::from_millis(50)).await;
