@@ -49,8 +49,14 @@ impl Lane {
         }
         journals.sort_by_key(|(queued, _)| queued.time);
         for (queued, entries) in journals {
-            let span =
-                tracing::info_span!("recover_turn", gen_ai.agent.name = self.address.agent.id);
+            let head = owner.find_head().await;
+            let span = tracing::info_span!(
+                "recover_turn",
+                otel.name = %format_args!("recover_turn {}", self.address.agent.id),
+                gen_ai.agent.name = self.address.agent.id,
+                gen_ai.agent.id = head.as_ref().map(|head| head.letta_agent.as_str()),
+                gen_ai.conversation.id = head.as_ref().map(|head| head.letta_id.as_str()),
+            );
             self.recover_turn(owner, &queued, &entries).instrument(span).await?;
         }
         Ok(())
