@@ -58,12 +58,10 @@ impl Cluster {
         cluster
     }
 
-    /// One that has yet to be started with [`resume`](Self::resume).
-    pub fn create() -> Self {
+    fn create() -> Self {
         let programs = programs().expect(
             "PostgreSQL's initdb and postgres were not found; install them (`apt-get install \
-             postgresql` or `brew install postgresql`), or set DATABASE_URL for the tests that \
-             need no server of their own",
+             postgresql` or `brew install postgresql`), or set DATABASE_URL",
         );
         let dir = TempDir::with_prefix("letta-agent-postgres-").unwrap();
         let user = (dir.path().metadata().unwrap().uid() == 0).then_some(NOBODY);

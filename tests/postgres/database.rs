@@ -18,10 +18,14 @@ pub struct Database {
     cluster: Option<Cluster>,
 }
 
+pub fn external_url() -> Option<String> {
+    std::env::var("DATABASE_URL").ok().filter(|url| !url.is_empty())
+}
+
 impl Database {
     pub async fn start() -> Self {
         let schema = format!("test_{}", uuid::Uuid::new_v4().simple());
-        match std::env::var("DATABASE_URL").ok().filter(|url| !url.is_empty()) {
+        match external_url() {
             Some(url) => Self { url, schema, cluster: None },
             None => {
                 let cluster = Cluster::start().await;

@@ -1,18 +1,19 @@
 //! Replicas that are killed, frozen or cut off.
 
-use std::time::Duration;
+use std::collections::HashSet;
 
 use letta_agent::{
     CallStatus, ErrorKind, StateStore, Status, UnfinishedTurn,
+    postgres::PostgresStore,
     testing::{Gate, Reply},
 };
 use serde_json::json;
 
 use crate::{
     common::{eventually, last_request, statuses, within},
-    database::Relay,
+    database::{Database, Relay},
     fleet::{Fleet, Process, assert_owned_by, call},
-    replica::{Config, Order},
+    replica::{Config, Order, say},
     store::{LONG, grant},
 };
 
@@ -55,6 +56,7 @@ async fn the_next_replica_settles_a_killed_ones_turns() {
     b.complete("tool", "queued").await;
     assert!(last_request(&fleet.model).reminders().contains("pay_slowly"));
     b.complete("prompt", "next").await;
+    // Letta calls this one idle, though it would queue any input behind the silent model.
     b.complete("stream", "next").await;
     b.ask::<()>(Order::WriteNotes("The dead replica's lease has run out.".into())).await;
     assert_eq!(fleet.ledger(), ["a 1", "a 2"]);
@@ -138,9 +140,9 @@ async fn a_writer_frozen_at_any_moment_holds_no_lock() {
     const WRITE_TO: &str = "LETTA_AGENT_TEST_WRITE_TO";
     if let Ok(target) = std::env::var(WRITE_TO) {
         let (schema, url) = target.split_once(' ').unwrap();
-        let store = letta_agent::postgres::PostgresStore::builder(url).schema(schema);
+        let store = PostgresStore::builder(url).schema(schema);
         let store = store.connect().await.unwrap();
-        crate::replica::say(&());
+        say(&());
         let entry = "x".repeat(100_000);
         loop {
             let lease = grant(&store, "lease", LONG).await;
@@ -149,10 +151,10 @@ async fn a_writer_frozen_at_any_moment_holds_no_lock() {
             store.renew(&lease, LONG).await.unwrap();
             store.release(&lease).await.unwrap();
             // Fails once the test is gone, which ends this process.
-            crate::replica::say(&());
+            say(&());
         }
     }
-    let database = crate::database::Database::start().await;
+    let database = Database::start().await;
     let target = format!("{} {}", database.schema, database.url);
     let test = "failures::a_writer_frozen_at_any_moment_holds_no_lock";
     let mut writer = Process::spawn(test, WRITE_TO, &target);
@@ -204,19 +206,25 @@ async fn dialling_and_replay_suppression_wait_for_each_other() {
         (fleet.database.count("leases WHERE expires > now()").await == 1).then_some(())
     })
     .await;
-    let both = async { tokio::join!(fleet.replica("c"), b.complete("chat", "next")) };
-    let mut both = std::pin::pin!(both);
-    let asking = "pg_stat_activity WHERE query LIKE '%' || current_schema || '%acquire_lease%'";
-    let both_ask = async {
-        eventually(async || (fleet.database.count(asking).await >= 2).then_some(())).await;
-        tokio::time::sleep(Duration::from_millis(500)).await;
+    let mut c = Process::launch(&fleet.config("c"));
+    let release_once_both_wait = async {
+        // Only a replica that is refused asks this often, and no other lease is held.
+        let asked = "SELECT query_start::text FROM pg_stat_activity \
+                     WHERE application_name = $1 AND query LIKE '%' || current_schema || '%acquire%'";
+        let client = fleet.database.client().await;
+        for replica in ["b", "c"] {
+            let mut times = HashSet::<String>::new();
+            eventually(async || {
+                let rows = client.query(asked, &[&replica]).await.unwrap();
+                times.extend(rows.iter().map(|row| row.get::<_, String>(0)));
+                (times.len() > 10).then_some(())
+            })
+            .await;
+        }
+        assert_eq!(fleet.beginnings("next"), 0);
+        store.release(&dial).await.unwrap();
     };
-    tokio::select! {
-        _ = &mut both => panic!("a replica went ahead without the lease"),
-        () = both_ask => assert_eq!(fleet.beginnings("next"), 0),
-    }
-    store.release(&dial).await.unwrap();
-    both.await;
+    tokio::join!(b.complete("chat", "next"), c.hear::<String>(), release_once_both_wait);
 }
 
 #[tokio::test]

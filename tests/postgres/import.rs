@@ -8,6 +8,7 @@ use letta_agent::{
 use crate::{
     common::{Ledger, define, last_request, model, pay, run, within},
     database::Database,
+    store::{LONG, grant},
 };
 
 #[tokio::test]
@@ -30,7 +31,7 @@ async fn a_service_carries_on_from_its_state_directory() {
     assert!(!mistyped.exists() && database.count("records").await == 0);
     on_files.shutdown().await.unwrap();
 
-    let lease = crate::store::grant(&store, "test", crate::store::LONG).await;
+    let lease = grant(&store, "test", LONG).await;
     let swept = r#"{"v":1,"data":{"time":"2100-01-01T00:00:00Z"}}"#;
     store.put(&lease, "swept", swept).await.unwrap();
     let first = store.import(dir.path()).await.unwrap();

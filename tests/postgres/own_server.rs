@@ -1,16 +1,36 @@
 //! Tests that reconfigure or stop the server, and so can't use one at `DATABASE_URL`.
 
-use std::{fs, net::TcpStream, process::Command};
+use std::{
+    fs,
+    io::{Write, stderr},
+    net::TcpStream,
+    process::Command,
+};
 
 use letta_agent::{ErrorKind, StateStore, postgres::PostgresStore, testing::check_state_store};
 
 use crate::{
-    cluster::{Cluster, PASSWORD},
+    cluster::{Cluster, PASSWORD, programs},
     common::eventually,
-    database::connect,
+    database::{connect, external_url},
     fleet::Process,
+    replica::say,
     store::{LONG, grant},
 };
+
+/// With only `DATABASE_URL` to go on, says past the harness's capture that the test didn't run.
+fn has_own_server() -> bool {
+    let has_only_url = programs().is_none() && external_url().is_some();
+    if has_only_url {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        writeln!(stderr(), "NOT RUN: {test} needs PostgreSQL's own binaries").unwrap();
+    }
+    !has_only_url
+}
+
+async fn own_cluster() -> Option<Cluster> {
+    if has_own_server() { Some(Cluster::start().await) } else { None }
+}
 
 /// Makes `NAME.crt` and `NAME.key` in the cluster's directory.
 fn certify(cluster: &Cluster, name: &str, options: &str) -> Vec<u8> {
@@ -27,7 +47,7 @@ fn certify(cluster: &Cluster, name: &str, options: &str) -> Vec<u8> {
 
 #[tokio::test]
 async fn sslmode_decides_what_is_encrypted_and_checked() {
-    let mut cluster = Cluster::start().await;
+    let Some(mut cluster) = own_cluster().await else { return };
     let plain_only = PostgresStore::connect(cluster.url() + "?sslmode=require").await.unwrap_err();
     assert_eq!(plain_only.kind(), ErrorKind::InvalidConfig);
     assert!(plain_only.to_string().contains("does not support TLS"), "{plain_only}");
@@ -84,7 +104,7 @@ async fn sslmode_decides_what_is_encrypted_and_checked() {
 
 #[tokio::test]
 async fn leases_and_records_outlast_a_crash_of_the_database() {
-    let mut cluster = Cluster::start().await;
+    let Some(mut cluster) = own_cluster().await else { return };
     let store = PostgresStore::connect(cluster.url()).await.unwrap();
     let lease = grant(&store, "writer", LONG).await;
     store.put(&lease, "key", "before").await.unwrap();
@@ -105,7 +125,7 @@ async fn leases_and_records_outlast_a_crash_of_the_database() {
 
 #[tokio::test]
 async fn a_wrong_login_or_database_is_named_and_few_rights_are_enough() {
-    let cluster = Cluster::start().await;
+    let Some(cluster) = own_cluster().await else { return };
     let admin = connect(&cluster.url()).await;
     for statement in [
         "CREATE DATABASE latin TEMPLATE template0 ENCODING LATIN1",
@@ -140,8 +160,11 @@ async fn a_killed_test_leaves_no_server() {
     const HOLD: &str = "LETTA_AGENT_TEST_HOLD_CLUSTER";
     if std::env::var_os(HOLD).is_some() {
         let cluster = Cluster::start().await;
-        crate::replica::say(&(cluster.port, cluster.dir()));
+        say(&(cluster.port, cluster.dir()));
         return drop(std::io::stdin().read_line(&mut String::new()));
+    }
+    if !has_own_server() {
+        return;
     }
     let mut test = Process::spawn("own_server::a_killed_test_leaves_no_server", HOLD, "1");
     let (port, dir): (u16, std::path::PathBuf) = test.hear().await;

@@ -79,8 +79,9 @@ pub fn say(answer: &impl Serialize) {
 pub async fn serve_if_asked() -> bool {
     let Ok(config) = std::env::var(CONFIG_VARIABLE) else { return false };
     let config: Config = serde_json::from_str(&config).unwrap();
-    let store = PostgresStore::builder(&config.database_url).schema(&config.schema);
-    let store = store.connect().await.unwrap();
+    let mut url = reqwest::Url::parse(&config.database_url).unwrap();
+    url.query_pairs_mut().append_pair("application_name", &config.name);
+    let store = PostgresStore::builder(url).schema(&config.schema).connect().await.unwrap();
     let runtime = Runtime::builder("replica")
         .state_dir(config.dir.join(&config.name))
         .server(Server::remote(&config.letta_url).token(&config.letta_token))
