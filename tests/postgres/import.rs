@@ -2,7 +2,7 @@
 
 use letta_agent::{
     Decision, ErrorKind, Input, Permission, Runtime, StateStore, TranscriptStore,
-    testing::TestServer,
+    testing::{TestServer, local_server},
 };
 
 use crate::{
@@ -13,20 +13,23 @@ use crate::{
 
 #[tokio::test]
 async fn a_service_carries_on_from_its_state_directory() {
-    let (model, letta) = (model().await, TestServer::start().await.unwrap());
-    let (database, dir) = (Database::start().await, tempfile::tempdir().unwrap());
+    let (model, mut letta) = (model().await, TestServer::start().await.unwrap());
+    // The service begins with a server of its own, on the files that the shared one will serve.
+    letta.kill().await;
+    let (database, dir) = (Database::start().await, letta.dir().to_owned());
     let (store, ledger) = (database.store().await, Ledger::default());
     let definition = define("support").tool(ledger.tool(), Permission::Defer).build().unwrap();
-    let builder = Runtime::builder("test").server(letta.remote()).provider(model.provider());
+    let builder = Runtime::builder("test").provider(model.provider());
     let input = || Input::text("Pay").key("ticket-1");
 
-    let on_files = builder.clone().state_dir(dir.path()).start().await.unwrap();
+    let on_files = builder.clone().state_dir(&dir).server(local_server().await.unwrap());
+    let on_files = on_files.start().await.unwrap();
     let agent = on_files.open(definition.clone()).await.unwrap();
     let chat = agent.conversation("main").await.unwrap();
     model.push([pay(5)]);
     let (outcome, transcript) = (run(&chat, input()).await, chat.transcript().await.unwrap());
-    assert_eq!(store.import(dir.path()).await.unwrap_err().kind(), ErrorKind::Busy);
-    let mistyped = dir.path().join("mistyped");
+    assert_eq!(store.import(&dir).await.unwrap_err().kind(), ErrorKind::Busy);
+    let mistyped = dir.join("mistyped");
     assert_eq!(store.import(&mistyped).await.unwrap_err().kind(), ErrorKind::NotFound);
     assert!(!mistyped.exists() && database.count("records").await == 0);
     on_files.shutdown().await.unwrap();
@@ -34,11 +37,13 @@ async fn a_service_carries_on_from_its_state_directory() {
     let lease = grant(&store, "test", LONG).await;
     let swept = r#"{"v":1,"data":{"time":"2100-01-01T00:00:00Z"}}"#;
     store.put(&lease, "swept", swept).await.unwrap();
-    let first = store.import(dir.path()).await.unwrap();
+    let first = store.import(&dir).await.unwrap();
     assert_eq!((first.records, first.transcripts, first.skipped), (4, 1, 1));
     assert_eq!(store.get("swept").await.unwrap().unwrap(), [swept], "nothing is overwritten");
 
-    let builder = builder.state_dir(dir.path().join("new")).state_store(store.clone());
+    letta.restart().await.unwrap();
+    let builder =
+        builder.server(letta.remote()).state_dir(dir.join("new")).state_store(store.clone());
     let on_database = builder.transcript_store(store.clone()).start().await.unwrap();
     let moved = on_database.open(definition).await.unwrap();
     assert_eq!(moved.letta_id(), agent.letta_id());
@@ -55,7 +60,7 @@ async fn a_service_carries_on_from_its_state_directory() {
 
     let id = TranscriptStore::list(&store, "").await.unwrap().remove(0);
     let grown = store.load(&id).await.unwrap();
-    let again = store.import(dir.path()).await.unwrap();
+    let again = store.import(&dir).await.unwrap();
     assert_eq!((again.records, again.transcripts, again.skipped), (0, 0, 6));
     assert_eq!(store.load(&id).await.unwrap(), grown);
     assert_eq!(database.count("records WHERE key LIKE 'approvals/%'").await, 0);
