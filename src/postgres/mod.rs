@@ -59,6 +59,9 @@ impl PostgresStore {
     /// | `require` | yes | is not checked, or as for `verify-ca` if a root is given |
     /// | `verify-ca` | yes | comes from the given root |
     /// | `verify-full` | yes | comes from the given root or the system's, and names the host |
+    ///
+    /// `sslrootcert=system` turns every mode but `disable` into `verify-full`. Client certificates
+    /// are not supported.
     pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
         PostgresStoreBuilder::new(url.into())
     }

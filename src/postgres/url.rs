@@ -25,24 +25,24 @@ impl Target {
         if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
             return Err(invalid("is invalid; use one like postgres://user:password@host/database"));
         }
-        // The driver would take the rest of such a password for the host, which errors name.
-        if url.matches('@').count() > 1 {
-            return Err(invalid("has more than one @; write %40 for one in a user or password"));
-        }
         let (credentials, rest) = url.split_at(url.find('@').unwrap_or(0));
+        // The driver would take the rest of such a password for the host, which errors name.
+        if rest.matches('@').count() > 1 || credentials.contains("password=") {
+            return Err(invalid("has a stray @; write %40 for one in a user or password"));
+        }
         let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
 
         // The driver knows neither `sslrootcert` nor the modes that verify.
         let (mut mode, mut root_file, mut others) = ("prefer", None, Vec::new());
+        let mut wants_system_roots = false;
         for option in query.split('&').filter(|option| !option.is_empty()) {
             match option.split_once('=') {
                 Some(("sslmode", value)) => mode = value,
-                Some(("sslrootcert", "system")) => root_file = None,
+                Some(("sslrootcert", "system")) => wants_system_roots = true,
                 Some(("sslrootcert", _)) => root_file = decoded_value(option).map(PathBuf::from),
                 _ => others.push(option),
             }
         }
-        let wants_system_roots = query.split('&').any(|option| option == "sslrootcert=system");
         let (ssl_mode, check) = match mode {
             "disable" => (SslMode::Disable, Check::IssuerIfKnown),
             "verify-full" => (SslMode::Require, Check::IssuerAndName),

@@ -27,7 +27,7 @@ use self::{backend::Backend, gauges::Gauges};
 const MAX_IN_FLIGHT: usize = 100;
 /// The order whose prompt stays open until every other turn has ended.
 const UNANSWERED: usize = 0;
-/// The order whose turn is not read until then.
+/// The next order, whose turn is not read until then.
 const STALLED: usize = 1;
 /// Bounds each wait for Letta, which a hundred turns make slow.
 const PATIENCE: Duration = Duration::from_secs(299);
@@ -146,7 +146,7 @@ async fn run(size: usize) {
     for (order, chat) in orders.iter().zip(&chats) {
         turns.push((*order, chat.send(order.number.to_string()).await.unwrap()));
     }
-    let mut others = turns.split_off(UNANSWERED.max(STALLED) + 1);
+    let mut others = turns.split_off(STALLED + 1);
     let fill_and_release = async {
         until("the slots fill", async || look_ups.numbers().len() >= in_flight).await;
         gauges.report("slots full");

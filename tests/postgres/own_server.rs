@@ -23,7 +23,7 @@ fn has_own_server() -> bool {
     let has_only_url = programs().is_none() && external_url().is_some();
     if has_only_url {
         let test = std::thread::current().name().unwrap_or_default().to_owned();
-        writeln!(stderr(), "NOT RUN: {test} needs PostgreSQL's own binaries").unwrap();
+        let _ = writeln!(stderr(), "NOT RUN: {test} needs PostgreSQL's own binaries");
     }
     !has_only_url
 }
