@@ -1,5 +1,6 @@
 //! The App Server's wire format.
 
+pub(crate) mod builtin;
 pub(crate) mod command;
 pub(crate) mod frame;
 pub(crate) mod note;
