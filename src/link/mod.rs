@@ -2,6 +2,7 @@
 
 mod connection;
 mod dial;
+mod flood;
 mod socket;
 
 use std::time::Duration;

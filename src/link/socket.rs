@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicU32, Ordering},
 };
 
-use futures::{SinkExt, StreamExt};
+use futures::{FutureExt, SinkExt, StreamExt};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::mpsc,
@@ -13,7 +13,11 @@ use tokio::{
 };
 use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
-use super::{Timeouts, connection::Switchboard};
+use super::{
+    Timeouts,
+    connection::Switchboard,
+    flood::{self, Flood},
+};
 use crate::error::{Error, ErrorKind};
 
 /// Silence is counted in ticks and not by the clock, so that a host that was paused doesn't blame
@@ -30,9 +34,21 @@ pub(super) async fn run(
     let silent_ticks = AtomicU32::new(0);
     // Reading and writing go on side by side: Letta drops a client that stops reading.
     let read = async {
+        let (mut flood, mut is_flooded) = (Flood::new(), false);
         loop {
-            match stream.next().await {
-                Some(Ok(Message::Text(text))) => board.dispatch(text),
+            let next = if !std::mem::take(&mut is_flooded) {
+                stream.next().await
+            } else if let Some(waiting) = stream.next().now_or_never() {
+                waiting
+            } else {
+                sleep(flood::PAUSE).await;
+                continue;
+            };
+            match next {
+                Some(Ok(Message::Text(text))) => {
+                    is_flooded = flood.includes(&text);
+                    board.dispatch(text);
+                }
                 Some(Ok(Message::Close(_))) | None => return "the server closed it".to_owned(),
                 Some(Ok(_)) => {}
                 Some(Err(error)) => return error.to_string(),
