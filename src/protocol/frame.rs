@@ -19,10 +19,9 @@ pub(crate) enum Frame {
         client_id: String,
         error: String,
     },
-    /// `runs` maps each recent run to the client ids that it serves.
     Status {
         idle: bool,
-        runs: HashMap<String, Vec<String>>,
+        runs: Runs,
     },
     Queue {
         items: Vec<QueueItem>,
@@ -43,6 +42,17 @@ pub(crate) enum Frame {
         stop_reason: String,
         error: Option<String>,
     },
+}
+
+/// Each recent run with the client ids that it serves. It stays JSON until it is needed, since
+/// Letta repeats the last 32 runs in every status.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Runs(String);
+
+impl Runs {
+    pub(crate) fn decode(&self) -> HashMap<String, Vec<String>> {
+        serde_json::from_str(&self.0).unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -135,14 +145,15 @@ impl<'a> Envelope<'a> {
     /// Decodes the rest of `text`, which this envelope was parsed from.
     pub(crate) fn into_frame(self, text: &str) -> Option<Frame> {
         #[derive(Deserialize)]
-        struct StatusUpdate {
-            loop_status: LoopStatus,
+        struct StatusUpdate<'a> {
+            #[serde(borrow)]
+            loop_status: LoopStatus<'a>,
         }
         #[derive(Deserialize)]
-        struct LoopStatus {
+        struct LoopStatus<'a> {
             status: String,
-            #[serde(default)]
-            client_message_ids_by_run_id: HashMap<String, Vec<String>>,
+            #[serde(borrow)]
+            client_message_ids_by_run_id: Option<&'a RawValue>,
         }
         #[derive(Deserialize)]
         struct QueueUpdate {
@@ -156,7 +167,8 @@ impl<'a> Envelope<'a> {
             "update_loop_status" => {
                 let status = serde_json::from_str::<StatusUpdate>(text).ok()?.loop_status;
                 let idle = status.status == "WAITING_ON_INPUT";
-                Frame::Status { idle, runs: status.client_message_ids_by_run_id }
+                let runs = status.client_message_ids_by_run_id.map_or("{}", RawValue::get);
+                Frame::Status { idle, runs: Runs(runs.to_owned()) }
             }
             "update_queue" => {
                 Frame::Queue { items: serde_json::from_str::<QueueUpdate>(text).ok()?.queue }

@@ -22,7 +22,7 @@ use crate::{
     outcome::Ending,
     protocol::{
         command::Outbound,
-        frame::{Delta, Frame},
+        frame::{Delta, Frame, Runs},
         note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
     },
     state::records::Health,
@@ -137,6 +137,8 @@ pub(crate) struct Machine {
     client_id: Arc<str>,
     /// Runs that serve other inputs, earlier turns among them.
     foreign_runs: HashSet<String>,
+    /// Those of the last status since the delivery.
+    last_runs: Runs,
     last_seq: HashMap<String, u64>,
     retries_seen: HashSet<String>,
     step: Step,
@@ -170,6 +172,7 @@ impl Machine {
             deliveries: 0,
             client_id: Arc::default(),
             foreign_runs: HashSet::new(),
+            last_runs: Runs::default(),
             last_seq: HashMap::new(),
             retries_seen: HashSet::new(),
             step: Step::default(),
@@ -279,8 +282,10 @@ impl Machine {
                 let message = format!("Letta refused the input: {error}");
                 self.finish(Ending::Failed(Error::new(ErrorKind::Server, message)));
             }
+            Frame::Status { runs, .. } if runs == self.last_runs => {}
             Frame::Status { runs, .. } => {
-                for (run, client_ids) in runs {
+                self.last_runs = runs;
+                for (run, client_ids) in self.last_runs.decode() {
                     if client_ids.iter().any(is_ours) {
                         self.foreign_runs.remove(&run);
                         self.started();
@@ -314,6 +319,7 @@ impl Machine {
         self.client_id = format!("{CLIENT_ID_PREFIX}{}-{}", self.plan.id, self.deliveries).into();
         self.phase = Phase::Sent;
         self.step.ended = true;
+        self.last_runs = Runs::default();
         self.foreign_runs.extend(self.last_seq.drain().map(|(run, _)| run));
         self.commands.push_back(Command::Deliver { client_id: self.client_id.to_string(), what });
     }
