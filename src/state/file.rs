@@ -7,6 +7,7 @@ use std::{
 };
 
 use async_trait::async_trait;
+use tokio::sync::Semaphore;
 
 use super::{Acquired, Lease, StateStore};
 use crate::{
@@ -16,6 +17,8 @@ use crate::{
 };
 
 const EXTENSION: &str = ".jsonl";
+/// Each operation takes a thread, and a burst of turns would otherwise start hundreds.
+const OPERATIONS_AT_ONCE: usize = 8;
 
 /// The default [`StateStore`]: one file for each record, one line for each entry.
 ///
@@ -24,6 +27,7 @@ const EXTENSION: &str = ".jsonl";
 pub struct FileStateStore {
     records: PrivateDir,
     grants: Arc<Mutex<Grants>>,
+    threads: Arc<Semaphore>,
 }
 
 #[derive(Debug)]
@@ -59,7 +63,8 @@ impl FileStateStore {
             let last_fence = u64::try_from(now.as_micros()).unwrap_or(0);
             let grants = Grants { os_lock: Some(os_lock), last_fence, held: HashMap::new() };
             let records = root.subdir("records")?.for_sole_writer()?;
-            Ok(Self { records, grants: Arc::new(Mutex::new(grants)) })
+            let threads = Arc::new(Semaphore::new(OPERATIONS_AT_ONCE));
+            Ok(Self { records, grants: Arc::new(Mutex::new(grants)), threads })
         })
         .await
     }
@@ -71,6 +76,14 @@ impl FileStateStore {
         }
     }
 
+    async fn on_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _thread = self.threads.acquire().await;
+        blocking(work).await
+    }
+
     async fn write(
         &self,
         lease: &Lease,
@@ -78,7 +91,7 @@ impl FileStateStore {
         work: impl FnOnce(&PrivateDir, &str) -> Result<()> + Send + 'static,
     ) -> Result<()> {
         let (store, lease, file) = (self.clone(), lease.clone(), format!("{key}{EXTENSION}"));
-        blocking(move || store.check(&lease).and_then(|()| work(&store.records, &file))).await
+        self.on_thread(move || store.check(&lease).and_then(|()| work(&store.records, &file))).await
     }
 }
 
@@ -126,7 +139,7 @@ impl StateStore for FileStateStore {
 
     async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
         let (records, file) = (self.records.clone(), format!("{key}{EXTENSION}"));
-        let bytes = blocking(move || records.read(&file)).await?;
+        let bytes = self.on_thread(move || records.read(&file)).await?;
         bytes
             .map(|bytes| entries(&bytes).map_err(|why| Error::corrupt(self.locate(key), why)))
             .transpose()
@@ -144,7 +157,7 @@ impl StateStore for FileStateStore {
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let (records, prefix) = (self.records.clone(), prefix.to_owned());
-        let files = blocking(move || records.files_below(&prefix)).await?;
+        let files = self.on_thread(move || records.files_below(&prefix)).await?;
         let mut keys: Vec<_> = files
             .iter()
             .filter_map(|file| file.strip_suffix(EXTENSION).map(str::to_owned))
