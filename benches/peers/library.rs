@@ -24,9 +24,10 @@ pub fn definition() -> Result<AgentDefinition> {
 }
 
 pub async fn run(job: &Job) -> Result<Done> {
+    let definition = definition()?;
     let (runtime, cost, first) = match &job.conversations {
         Conversations::New(count) => {
-            let (runtime, agent) = connect(job).await?;
+            let (runtime, agent) = connect(job, definition).await?;
             let mut chats = Vec::new();
             for index in 0..*count {
                 chats.push(agent.conversation(format!("{}-{index}", job.name)).await?);
@@ -36,7 +37,7 @@ pub async fn run(job: &Job) -> Result<Done> {
         }
         Conversations::Existing(key) => {
             let (runtime, cost) = measure(async {
-                let (runtime, agent) = connect(job).await?;
+                let (runtime, agent) = connect(job, definition).await?;
                 talk(job, &agent.conversation(key).await?).await.map(|()| runtime)
             })
             .await?;
@@ -47,11 +48,11 @@ pub async fn run(job: &Job) -> Result<Done> {
     Done::new(cost, first)
 }
 
-async fn connect(job: &Job) -> Result<(Runtime, Agent)> {
+async fn connect(job: &Job, definition: AgentDefinition) -> Result<(Runtime, Agent)> {
     let server = Server::remote(&job.url).token(&job.token);
     let runtime =
         Runtime::builder("peers").state_dir(&job.state_dir).server(server).start().await?;
-    let agent = runtime.open(definition()?).await?;
+    let agent = runtime.open(definition).await?;
     Ok((runtime, agent))
 }
 
