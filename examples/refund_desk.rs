@@ -11,8 +11,8 @@ mod support;
 use anyhow::Context;
 use clap::{Args, Parser, Subcommand};
 use letta_agent::{
-    AgentDefinition, Decision, Input, Permission, Runtime, Tool, ToolContext, ToolError, Turn,
-    sanitize,
+    AgentDefinition, Decision, Input, Permission, Resolution, Runtime, Tool, ToolContext,
+    ToolError, Turn, sanitize,
     testing::{ModelRequest, Reply},
 };
 use serde::{Deserialize, Serialize};
@@ -66,6 +66,8 @@ struct Caller {
 }
 
 #[derive(Deserialize, schemars::JsonSchema)]
+// An argument that the tool would ignore, such as "dry_run", must not mislead the manager.
+#[serde(deny_unknown_fields)]
 struct Refund {
     order: String,
     cents: u64,
@@ -134,9 +136,14 @@ async fn run(runtime: &Runtime, desk: AgentDefinition, command: Command) -> anyh
         Command::Approve(verdict) => (Decision::approve(&verdict.by), verdict),
         Command::Deny(verdict) => (Decision::deny(&verdict.by), verdict),
     };
-    let origin =
-        runtime.approval_origin(&id).await?.context("there is no such approval; see `pending`")?;
-    let agent = runtime.open_for(desk, origin.tenant.unwrap_or_default()).await?;
+    let approval =
+        runtime.approval(&id).await?.context("there is no such approval; see `pending`")?;
+    if let Some(Resolution { approved, by, .. }) = &approval.resolution {
+        let (verdict, by) =
+            (if *approved { "approved" } else { "denied" }, by.as_deref().unwrap_or("expiry"));
+        eprintln!("This was already {verdict} by {by}, and that stands.");
+    }
+    let agent = runtime.open_for(desk, approval.origin.tenant.unwrap_or_default()).await?;
     report(agent.resolve(&id, reason.into_iter().fold(decision, Decision::reason)).await?).await
 }
 

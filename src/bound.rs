@@ -130,13 +130,20 @@ impl Bound {
     }
 
     /// Makes Letta dream as the definition says in this conversation, and checks that it will.
-    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+    ///
+    /// Setting it for one agent also changes the default of those that have no setting of their
+    /// own, so a new agent gets one (`even_if_it_agrees`) and can't inherit another's dreaming.
+    pub(crate) async fn enforce_dreaming(
+        &self,
+        conversation: &LettaConversationId,
+        even_if_it_agrees: bool,
+    ) -> Result<()> {
         let (wanted, runtime) = (self.definition.0.dreaming, self.scope(conversation));
         let read = || {
             self.core.link.request(json!({"type": "get_reflection_settings", "runtime": runtime}))
         };
         let agrees = |response: &Value| wanted.matches(&response["reflection_settings"]);
-        if self.is_outdated || agrees(&read().await?) {
+        if self.is_outdated || !even_if_it_agrees && agrees(&read().await?) {
             return Ok(());
         }
         // On a home that isn't the crate's, the global settings are somebody's own defaults.

@@ -6,6 +6,7 @@
 )]
 
 mod agent;
+mod approval;
 mod bound;
 mod budget;
 mod conversation;
@@ -47,15 +48,12 @@ mod turn;
 mod workspace;
 
 pub use agent::Agent;
+pub use approval::{Approval, Decision, Resolution};
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
 pub use budget::Budget;
-pub use conversation::{
-    Conversation,
-    approvals::{Decision, PendingApproval},
-    manage::ConversationInfo,
-};
+pub use conversation::{Conversation, manage::ConversationInfo};
 pub use definition::{
     AgentDefinition, AgentDefinitionBuilder, Dreaming, MemoryAccess, ModelSettings, ReasoningEffort,
 };
@@ -67,6 +65,7 @@ pub use limits::Limits;
 pub use memory::{Memory, MemoryChange, MemoryFile};
 pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
 pub use outcome::Outcome;
+pub use protocol::LETTA_VERSION;
 pub use provider::Provider;
 pub use request::{
     Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
@@ -74,7 +73,7 @@ pub use request::{
 pub use run::{RunEnd, RunOptions, RunOutcome};
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
-pub use server::{Server, install::LETTA_VERSION};
+pub use server::Server;
 pub use state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore};
 pub use tool::{
     Permission, Tool, ToolContext, ToolError,

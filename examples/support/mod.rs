@@ -21,6 +21,7 @@ pub struct Setup {
     pub runtime: Runtime,
     pub model: String,
     /// Set when no model was configured. It serves for as long as it is kept.
+    #[allow(dead_code, reason = "not every example asks")]
     pub demo: Option<ScriptedModel>,
 }
 

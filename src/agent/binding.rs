@@ -43,7 +43,9 @@ pub(crate) async fn open(
     }
     check_model(&core, &definition.0.model).await?;
     let binding = Binding::new(&core, &definition.0, &address);
-    let record = match binding.stored().await? {
+    let stored = binding.stored().await?;
+    let is_new = stored.as_ref().is_none_or(|record| record.deleting);
+    let record = match stored {
         Some(record) if binding.is_current(&record).await? => {
             binding.verify(record, adopted.as_ref()).await?
         }
@@ -55,7 +57,7 @@ pub(crate) async fn open(
         }
     };
     let bound = Bound::new(core, definition, &record)?;
-    bound.enforce_dreaming(&"default".into()).await?;
+    bound.enforce_dreaming(&"default".into(), is_new).await?;
     approvals::resume(&bound).await?;
     Ok(bound)
 }

@@ -8,13 +8,9 @@ use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 use serde_json::Value;
 
 use crate::{
+    approval::{Approval, Decision},
     bound::Bound,
-    conversation::{
-        Conversation, Source,
-        approvals::{self, Decision, PendingApproval},
-        creation,
-        manage::ConversationInfo,
-    },
+    conversation::{Conversation, Source, approvals, creation, manage::ConversationInfo},
     definition::AgentDefinition,
     error::Result,
     history::{self, Search, SearchResults, Target},
@@ -122,7 +118,7 @@ impl Agent {
     }
 
     /// Its parked calls that await a decision, oldest first.
-    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+    pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         approvals::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
     }
 
@@ -130,13 +126,17 @@ impl Agent {
     ///
     /// An approved call runs first, at most once and with exactly the parked arguments, unless its
     /// tool has since been removed or denied or its schema no longer fits. The first decision wins:
-    /// a repeat, even one that disagrees, returns the same turn, so read in its outcome whether the
-    /// call ran. A follow-up that a crash kept from starting begins when the agent is next opened.
+    /// a repeat, even one that disagrees, returns the same turn, and
+    /// [`Runtime::approval`](crate::Runtime::approval) says which won.
+    ///
+    /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
+    /// follow-up begins as soon as it can, after a crash when the agent is next opened.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
         approvals::resolve(&self.bound, approval_id, Some(decision)).await
     }
 
-    /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held.
+    /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,
+    /// and fail with [`Busy`](crate::ErrorKind::Busy) if that takes minutes.
     pub async fn identity_lease(&self) -> Result<IdentityLease> {
         self.bound.state().identity_lease(&self.bound.address).await
     }

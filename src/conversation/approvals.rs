@@ -5,15 +5,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
 use super::Conversation;
 use crate::{
+    approval::{Approval, Decision, Resolution},
     bound::Bound,
+    budget::Budget,
     error::{Error, ErrorKind, Result},
     input::Input,
-    request::{MAX_RESPONSE_CHARS, Origin},
+    message::{CallStatus, ToolCall},
     state::{
         State,
         keys::{self, DECIDED, Key, PARKED},
@@ -21,72 +20,10 @@ use crate::{
     },
     sync::lock,
     time::until,
-    turn::{Turn, archived, parking},
+    turn::{Job, Ownership, Turn, archived, parking},
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-
-/// A parked call that awaits a decision.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct PendingApproval {
-    /// The id to [resolve](crate::Agent::resolve) it by.
-    pub id: String,
-    /// The turn that asked, with its context.
-    #[serde(flatten)]
-    pub origin: Origin,
-    /// The tool's name.
-    pub tool: String,
-    /// Exactly what the tool will get.
-    pub arguments: Value,
-    /// Set when an identical earlier call may already have had its effect.
-    pub warning: Option<String>,
-    /// When it was parked.
-    #[serde(with = "crate::time")]
-    pub time: SystemTime,
-    /// When it will be denied, if it has an [expiry](crate::Limits::parked_expiry).
-    #[serde(default, with = "crate::time::option")]
-    pub expires: Option<SystemTime>,
-}
-
-/// A person's decision on a [`PendingApproval`]. The model is told their name and reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Decision {
-    approved: bool,
-    by: String,
-    reason: Option<String>,
-}
-
-impl Decision {
-    /// `by` lets the call run.
-    pub fn approve(by: impl Into<String>) -> Self {
-        Self { approved: true, by: by.into(), reason: None }
-    }
-
-    /// `by` refuses the call.
-    pub fn deny(by: impl Into<String>) -> Self {
-        Self { approved: false, by: by.into(), reason: None }
-    }
-
-    /// Why, in up to 2,000 characters.
-    pub fn reason(self, reason: impl Into<String>) -> Self {
-        Self { reason: Some(reason.into()), ..self }
-    }
-
-    fn validate(&self) -> Result<()> {
-        let too_long = |text: &String| text.chars().count() > MAX_RESPONSE_CHARS;
-        if self.by.trim().is_empty()
-            || too_long(&self.by)
-            || self.reason.as_ref().is_some_and(too_long)
-        {
-            let message =
-                "a decision needs a name, and its name and reason can have up to 2,000 characters";
-            return Err(Error::invalid_input(message));
-        }
-        Ok(())
-    }
-}
 
 impl Parked {
     fn has_expired(&self) -> bool {
@@ -98,39 +35,43 @@ impl Parked {
     }
 }
 
+fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
+    let Parked { id, origin, call, warning, time, expires, .. } = parked;
+    let ToolCall { name: tool, arguments, .. } = call;
+    Approval { id, origin, tool, arguments, warning, time, expires, resolution }
+}
+
 /// The undecided approvals below `prefix`, oldest first.
-pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<PendingApproval>> {
+pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<Approval>> {
     let mut pending = Vec::new();
     for parked in state.get_all(prefix).await? {
         if !parked.has_expired() && state.get(&parked.decision_key()).await?.is_none() {
-            let Parked { id, origin, call, warning, time, expires, .. } = parked;
-            pending.push(PendingApproval {
-                id,
-                origin,
-                tool: call.name,
-                arguments: call.arguments,
-                warning,
-                time,
-                expires,
-            });
+            pending.push(describe(parked, None));
         }
     }
     pending.sort_by_key(|approval| approval.time);
     Ok(pending)
 }
 
-/// The turn that parked the call with this id, of whichever agent, decided or not.
-pub(crate) async fn origin(state: &State, id: &str) -> Result<Option<Origin>> {
+/// The approval with this id, of whichever agent, decided or not.
+pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>> {
+    let mut decision = None;
     for key in state.list(&PARKED.all()).await?.iter().filter(|key| id.starts_with(key.name())) {
         if let Some(parked) = state.get(key).await?.filter(|parked| parked.id == id) {
-            return Ok(Some(parked.origin));
+            decision = state.get(&parked.decision_key()).await?;
+            if decision.is_none() {
+                return Ok(Some(describe(parked, None)));
+            }
         }
     }
-    let Some(key) = state.list(&DECIDED.all()).await?.into_iter().find(|key| key.name() == id)
-    else {
-        return Ok(None);
-    };
-    Ok(state.get(&key).await?.map(|decided| decided.parked.origin))
+    if decision.is_none()
+        && let Some(key) = state.list(&DECIDED.all()).await?.iter().find(|key| key.name() == id)
+    {
+        decision = state.get(key).await?;
+    }
+    Ok(decision.map(|Decided { parked, approved, by, reason, time }| {
+        describe(parked, Some(Resolution { approved, by, reason, time }))
+    }))
 }
 
 /// Records the decision unless there is one, and returns the follow-up turn. `None` is for an
@@ -148,32 +89,68 @@ pub(crate) async fn resolve(
         let lane = &conversation.lane;
         let mut desk = lane.desk().await;
         let owner = lane.claim(&mut desk).await?;
+        let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
         let decided = match bound.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None if owner.head().await?.archived => return Err(archived(&parked.address)),
-            None => {
-                let decision = decision.filter(|_| !parked.has_expired());
-                let decided = Decided {
-                    approved: decision.as_ref().is_some_and(|decision| decision.approved),
-                    by: decision.as_ref().map(|decision| decision.by.clone()),
-                    reason: decision.and_then(|decision| decision.reason),
-                    time: SystemTime::now(),
-                    parked,
-                };
-                owner.lease().put(&decided.parked.decision_key(), &decided).await?;
-                decided
-            }
+            None => record_decision(&bound, &owner, &parked.id, decision).await?,
         };
-        let parked = decided.parked.clone();
-        let input =
-            Input::default().key(format!("approval:{}", parked.id)).context(&parked.origin.context);
-        let turn = lane.submit_at(desk, conversation.job(input, Some(decided))).await;
+        let mut job = follow_up(&conversation, decided);
+        job.input.caps.budget = budget;
+        let turn = lane.submit_at(desk, job).await;
         owner.release().await;
         // The decision stands, so its follow-up must happen even if this try comes to nothing.
         watch(&bound, &parked, true);
-        turn
+        turn.map_err(|error| {
+            let message = format!(
+                "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
+            );
+            Error::new(error.kind(), message)
+        })
     };
     tasks.finish(decide).await
+}
+
+async fn record_decision(
+    bound: &Bound,
+    owner: &Ownership,
+    id: &str,
+    decision: Option<Decision>,
+) -> Result<Decided> {
+    // Found again under the lease, since its conversation may have been forgotten meanwhile.
+    let parked = find(bound, id).await?;
+    if owner.head().await?.archived {
+        return Err(archived(&parked.address));
+    }
+    let decision = decision.filter(|_| !parked.has_expired());
+    decision.iter().flat_map(|decision| &decision.budget).try_for_each(Budget::check)?;
+    let decided = Decided {
+        approved: decision.as_ref().is_some_and(|decision| decision.approved),
+        by: decision.as_ref().map(|decision| decision.by.clone()),
+        reason: decision.and_then(|decision| decision.reason),
+        time: SystemTime::now(),
+        parked,
+    };
+    owner.lease().put(&decided.parked.decision_key(), &decided).await?;
+    if !decided.approved {
+        let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
+        let code = if decided.by.is_some() { "denied" } else { "expired" };
+        bound.core.services.audit.record(&bound.address.id, &call, code, Duration::ZERO).await;
+    }
+    Ok(decided)
+}
+
+/// It may do no more than the turn that parked the call.
+fn follow_up(conversation: &Conversation, decided: Decided) -> Job {
+    let parked = &decided.parked;
+    let mut input =
+        Input::default().key(parking::follow_up_key(&parked.id)).context(&parked.origin.context);
+    (input.caps.steps, input.caps.tokens) = (parked.max_steps, parked.max_tokens);
+    let mut job = conversation.job(input, None);
+    // Not through the input, which would refuse a tool that has since been removed.
+    if let Some(only) = &parked.only_tools {
+        job.tools = job.tools.only(only);
+    }
+    Job { decided: Some(decided), ..job }
 }
 
 async fn find(bound: &Bound, id: &str) -> Result<Parked> {

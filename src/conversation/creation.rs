@@ -46,7 +46,7 @@ pub(super) async fn create(
     let body = json!({"agent_id": bound.letta_id, "tags": [tag]});
     let created = connection.request(json!({"type": "conversation_create", "body": body})).await?;
     let mut head = new_head(id_of(&created["conversation"])?);
-    head.note_compiled(&record);
+    head.note_compiled(&record, None);
     connection.set_attachment(Attachment::unstarted(bound.scope(&head.letta_id)));
     record_head(owner, head).await
 }

@@ -5,7 +5,7 @@ use std::{path::PathBuf, sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Conversation, creation, replay};
+use super::{Conversation, approvals, creation, replay};
 use crate::{
     error::{Error, ErrorKind, Result},
     ids::{ConversationAddress, ConversationKey},
@@ -90,7 +90,9 @@ impl Conversation {
 
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
-        self.update(json!({"archived": false}), |head| head.archived = false).await
+        self.update(json!({"archived": false}), |head| head.archived = false).await?;
+        // Approvals that came due meanwhile could get no follow-up.
+        approvals::resume(&self.bound).await
     }
 
     /// Copies its history and transcript into a new conversation with this key. Turn keys and

@@ -9,6 +9,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use super::{approvals, creation, replay};
 use crate::{
     bound::Bound,
+    definition::Dreaming,
     error::{Error, ErrorKind, Result},
     limits::Limits,
     link::{Attachment, Connection, Route},
@@ -76,7 +77,12 @@ impl AppServer {
         head: &Head,
         record: &AgentRecord,
     ) -> Result<()> {
-        if head.compiled == Some(record.prompt_version) {
+        // Dreaming changes memory without the crate, so only the newest commit tells.
+        let commit = match self.0.definition.0.dreaming {
+            Dreaming::Off => None,
+            _ => self.0.memory.changes(1).await?.pop().map(|change| change.commit),
+        };
+        if head.compiled == Some(record.prompt_version) && head.memory_commit == commit {
             return Ok(());
         }
         let (connection, id) = (&socket.connection, &head.letta_id);
@@ -93,7 +99,7 @@ impl AppServer {
         connection
             .request(json!({"type": "conversation_recompile", "conversation_id": id, "body": body}))
             .await?;
-        owner.update_head(|head| head.note_compiled(record)).await
+        owner.update_head(|head| head.note_compiled(record, commit)).await
     }
 
     async fn attach(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
@@ -148,7 +154,7 @@ impl AppServer {
             _ => error,
         })?;
         if head.directory.is_some() {
-            self.0.enforce_dreaming(&head.letta_id).await?;
+            self.0.enforce_dreaming(&head.letta_id, false).await?;
         }
         Ok(())
     }

@@ -168,7 +168,7 @@ impl Info {
              protocol {PROTOCOL_VERSION}, such as {}",
             self.letta_code_version,
             self.protocol_version,
-            crate::LETTA_VERSION,
+            crate::protocol::LETTA_VERSION,
         );
         Err(Error::new(ErrorKind::UnsupportedVersion, message))
     }

@@ -3,7 +3,10 @@
 mod path;
 pub(crate) mod tools;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -17,6 +20,9 @@ use crate::{
     state::{IdentityLease, State, keys, records::AgentRecord},
     sync::Tasks,
 };
+
+/// How long a change waits for those ahead of it. A memory tool's deadline has to cover this.
+const CHANGE_WAIT: Duration = Duration::from_secs(220);
 
 /// An agent's memory: Markdown files in a git repository, shared by all its conversations.
 ///
@@ -158,7 +164,8 @@ impl Memory {
     ) -> Result<()> {
         let memory = self.clone();
         let work = async move {
-            let lease = memory.0.state.identity_lease(&memory.0.address).await?;
+            let lease =
+                memory.0.state.identity_lease_within(&memory.0.address, CHANGE_WAIT).await?;
             let old = memory.fetch(&path).await?;
             let new = make(&path, old.as_deref())?;
             let changed = memory.commit(&lease, &path, old, new).await;

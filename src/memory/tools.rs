@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::Memory;
+use super::{CHANGE_WAIT, Memory};
 use crate::{
     definition::MemoryAccess,
     error::{Error, ErrorKind, Result},
@@ -106,7 +106,7 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Exposed
     }
     // The wait for other conversations' changes counts, so the host's tool timeout may be too short.
     let expose = |tool: Tool| {
-        let tool = tool.idempotent().timeout(std::time::Duration::from_secs(240));
+        let tool = tool.idempotent().timeout(CHANGE_WAIT + std::time::Duration::from_secs(60));
         Exposed::host(tool, Rule::Always(Permission::Allow))
     };
     tools.into_iter().map(expose).collect()

@@ -5,6 +5,9 @@ pub(crate) mod command;
 pub(crate) mod frame;
 pub(crate) mod note;
 
+/// The version of Letta Code that this release is tested with, and that it installs.
+pub const LETTA_VERSION: &str = "0.34.12";
+
 /// Replaces escapes of half a surrogate pair, which JavaScript writes and serde_json refuses.
 /// Letta cuts long text by UTF-16 unit, and that must not cost a whole frame or page.
 pub(crate) fn mend_surrogates(json: &str) -> String {

@@ -14,18 +14,24 @@ pub use unfinished::UnfinishedTurn;
 
 use crate::{
     agent::{Agent, binding, deletion},
+    approval::Approval,
     bound::Core,
-    conversation::approvals::{self, PendingApproval},
+    conversation::approvals,
     definition::AgentDefinition,
     error::{Error, Result},
     ids::{AgentAddress, LettaAgentId},
     interactions::ToolInteractions,
-    request::Origin,
     state::keys::PARKED,
 };
 
 /// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
-const REFUSED_COMMANDS: [&str; 6] = [
+const REFUSED_COMMANDS: [&str; 12] = [
+    "execute_command",
+    "launch_subagent",
+    "update_toolset",
+    "cron_add",
+    "cron_update",
+    "cron_trigger",
     "input",
     "sync",
     "runtime_start",
@@ -111,14 +117,14 @@ impl Runtime {
     }
 
     /// The parked calls of all agents that await a decision, oldest first.
-    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+    pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         approvals::pending(self.core.state(), &PARKED.all()).await
     }
 
-    /// The turn that an approval comes from, whether it is pending or decided. It names the agent
-    /// and tenant to open in order to [resolve](Agent::resolve) it.
-    pub async fn approval_origin(&self, approval_id: &str) -> Result<Option<Origin>> {
-        approvals::origin(self.core.state(), approval_id).await
+    /// The approval with this id, pending or decided. It names the agent and the tenant to open in
+    /// order to [resolve](Agent::resolve) it.
+    pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
+        approvals::look_up(self.core.state(), id).await
     }
 
     /// The models that Letta offers now, as `provider/model`.
@@ -131,12 +137,16 @@ impl Runtime {
     /// The `request_id` is filled in. A response with `success: false` is an error, and Letta
     /// answers a command that it doesn't understand with silence, which is a timeout. Commands
     /// that would get round the journal are refused: `input`, `sync`, `runtime_start`, the queue
-    /// commands, and those that change a conversation's tools or mode.
+    /// commands, and others that start or schedule turns or change a conversation's tools or mode.
+    /// Change memory through [`Memory`](crate::Memory), or conversations won't keep the change.
     pub async fn request(&self, command: Value) -> Result<Value> {
         let Some(kind) = command["type"].as_str() else {
             return Err(Error::invalid_input("a command is a JSON object with a `type`; add one"));
         };
-        if REFUSED_COMMANDS.contains(&kind) || kind.contains("queue") {
+        if REFUSED_COMMANDS.contains(&kind)
+            || kind.contains("queue")
+            || kind.starts_with("teleport")
+        {
             let message =
                 format!("`{kind}` could send a turn or run a tool twice; use `Conversation::send`");
             return Err(Error::invalid_input(message));

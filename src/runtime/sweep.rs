@@ -1,6 +1,7 @@
 //! Removes turn keys, and what goes with them, once they have been kept long enough.
 
 use std::{
+    collections::HashSet,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -8,10 +9,11 @@ use std::{
 use serde::de::DeserializeOwned;
 
 use crate::{
-    error::Result,
+    error::{ErrorKind, Result},
+    ids::short_hash,
     state::{
         Held, State,
-        keys::{self, DECIDED, PENDING, RUNS, SETTLED, Table, UNFINISHED},
+        keys::{self, DECIDED, Key, PENDING, RUNS, SETTLED, Table, UNFINISHED},
         records::{RunEntry, Swept},
     },
     turn::{Services, parking},
@@ -23,8 +25,9 @@ pub(super) fn start(services: &Arc<Services>, retention: Duration) {
     let (state, interval) = (services.state.clone(), retention.min(DAY));
     tokio::spawn(services.tasks.closing.clone().run_until_cancelled_owned(async move {
         loop {
-            if let Err(error) = sweep_if_due(&state, retention, interval).await {
-                tracing::debug!(%error, "expired turn keys were not removed this time");
+            let swept = sweep_if_due(&state, retention, interval).await;
+            if let Some(error) = swept.err().filter(|error| error.kind() != ErrorKind::Busy) {
+                tracing::warn!(%error, "expired turn keys were not removed this time");
             }
             tokio::time::sleep((interval / 4).max(Duration::from_millis(100))).await;
         }
@@ -40,7 +43,9 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         return Ok(());
     }
     let lease = state.lease_within("sweep", "the sweep", Duration::ZERO).await?;
-    let expired = |time| is_older(time, retention);
+    // One cutoff for all, or a record could go while an older one that depends on it stays.
+    let cutoff = SystemTime::now().checked_sub(retention);
+    let expired = |time| cutoff.is_some_and(|cutoff| time <= cutoff);
     // A decision goes before its follow-up's key, or a repeat of it would run the call again.
     for key in state.list(&DECIDED.all()).await? {
         let Ok(Some(decided)) = state.get(&key).await else { continue };
@@ -56,12 +61,17 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         |entry: &RunEntry| matches!(entry, RunEntry::Begun { time, .. } if expired(*time));
     remove(state, &lease, &RUNS, run_began).await?;
     remove(state, &lease, &UNFINISHED, |unfinished| expired(unfinished.time)).await?;
-    // An outcome whose journal is still there would turn into an interruption without it.
+    // An outcome is still needed while its journal or its decision is there.
     let journals = state.list(&PENDING.all()).await?;
-    let unconcluded: Vec<_> = journals.iter().map(keys::Key::name).collect();
-    let is_concluded = |key: &str| !unconcluded.contains(&crate::ids::short_hash(key).as_str());
+    let decisions = state.list(&DECIDED.all()).await?;
+    let names: HashSet<_> =
+        journals.iter().map(Key::name).chain(decisions.iter().map(Key::name)).collect();
+    let is_needed = |key: &str| {
+        names.contains(short_hash(key).as_str())
+            || parking::follows_up(key).is_some_and(|id| names.contains(id))
+    };
     remove(state, &lease, &SETTLED, |settled| {
-        expired(settled.time) && is_concluded(&settled.outcome.key)
+        expired(settled.time) && !is_needed(&settled.outcome.key)
     })
     .await?;
     lease.put(&keys::swept(), &Swept { time: SystemTime::now() }).await?;

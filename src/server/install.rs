@@ -19,10 +19,8 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     fs::{PrivateDir, blocking},
+    protocol::LETTA_VERSION,
 };
-
-/// The version of Letta Code that this release is tested with, and that it installs.
-pub const LETTA_VERSION: &str = "0.34.12";
 
 pub(crate) const CLI_VARIABLE: &str = "LETTA_AGENT_CLI";
 const INSTALL_LIMIT: Duration = Duration::from_secs(15 * 60);

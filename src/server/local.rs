@@ -12,12 +12,13 @@ use super::{
     Server,
     child::{Guarded, OutputTail, short_line},
     home::Home,
-    install::{self, LETTA_VERSION},
+    install,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     fs::PrivateDir,
     ids::sha256_hex,
+    protocol::LETTA_VERSION,
     secret::{Address, Secret},
 };
 

@@ -129,6 +129,7 @@ pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Re
         digest: queued.digest.clone(),
         time: now,
         health: if sending { Health::Unconfirmed } else { Health::Ready },
+        told: Vec::new(),
         call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
         outcome,
     };

@@ -49,7 +49,7 @@ impl State {
     ) -> Result<Held> {
         let give_up = after(patience);
         let turnstile = self.0.turnstiles.get_or_insert(&name.to_owned(), Default::default);
-        let Ok(pass) = timeout(self.patience(), turnstile.lock_owned()).await else {
+        let Ok(pass) = timeout(patience.max(self.patience()), turnstile.lock_owned()).await else {
             return Err(Error::busy(what, &self.0.holder));
         };
         loop {
@@ -105,8 +105,18 @@ impl State {
     }
 
     pub(crate) async fn identity_lease(&self, agent: &AgentAddress) -> Result<IdentityLease> {
+        self.identity_lease_within(agent, self.patience()).await
+    }
+
+    pub(crate) async fn identity_lease_within(
+        &self,
+        agent: &AgentAddress,
+        patience: Duration,
+    ) -> Result<IdentityLease> {
         let name = format!("identity/{}", agent.path());
-        self.lease(&name, &format!("the agent {:?}", agent.id)).await.map(IdentityLease)
+        self.lease_within(&name, &format!("the agent {:?}", agent.id), patience)
+            .await
+            .map(IdentityLease)
     }
 }
 

@@ -71,6 +71,8 @@ pub(crate) struct Head {
     pub compiled: Option<u64>,
     /// The agent's `applied` at that time.
     pub applied: String,
+    /// The newest commit of its memory at that time, if it dreams.
+    pub memory_commit: Option<String>,
     pub health: Health,
     /// Calls of turns that didn't complete, which the model has yet to be told of.
     pub untold: Vec<ToolCall>,
@@ -84,7 +86,8 @@ pub(crate) struct Head {
 
 impl Head {
     /// `agent` is the record as it was read before Letta compiled the prompt.
-    pub(crate) fn note_compiled(&mut self, agent: &AgentRecord) {
+    pub(crate) fn note_compiled(&mut self, agent: &AgentRecord, memory_commit: Option<String>) {
+        self.memory_commit = memory_commit;
         self.compiled = (!agent.prompt_is_changing()).then_some(agent.prompt_version);
         self.applied.clone_from(&agent.applied);
     }
@@ -105,6 +108,7 @@ impl Head {
             directory: None,
             compiled: None,
             applied: String::new(),
+            memory_commit: None,
             health: Health::Ready,
             untold: Vec::new(),
             unknown: Vec::new(),
@@ -136,6 +140,9 @@ pub(crate) struct Settled {
     pub health: Health,
     /// The provider's ids of all its calls, hidden ones too.
     pub call_ids: Vec<String>,
+    /// The keys of the earlier calls that it told the model of.
+    #[serde(default)]
+    pub told: Vec<String>,
     pub outcome: Outcome,
 }
 
@@ -158,6 +165,10 @@ pub(crate) struct Parked {
     pub origin: Origin,
     pub call: ToolCall,
     pub warning: Option<String>,
+    /// The bounds of the turn that parked it, which its follow-up keeps.
+    pub only_tools: Option<Vec<String>>,
+    pub max_steps: Option<u64>,
+    pub max_tokens: Option<u64>,
     #[serde(with = "crate::time")]
     pub time: SystemTime,
     #[serde(with = "crate::time::option")]

@@ -64,6 +64,7 @@ pub trait StateStore: Debug + Send + Sync + 'static {
 
 /// The answer to [`StateStore::acquire`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Acquired {
     /// The lease is the caller's.
     Granted(Lease),

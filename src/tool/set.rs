@@ -11,7 +11,7 @@ use super::{
 use crate::{
     error::{Error, ErrorKind, Result},
     limits::{LETTA_TOOL_TIMEOUT, check_tool_timeout},
-    protocol::note::{ASK_USER, SUBMIT_RESULT},
+    protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
     request::Question,
 };
 
@@ -130,6 +130,14 @@ impl Toolset {
 
     pub(crate) fn with(&self, more: impl IntoIterator<Item = Exposed>) -> Self {
         self.iter().cloned().chain(more.into_iter().map(Arc::new)).collect()
+    }
+
+    /// The named tools, and the crate's own hidden ones.
+    pub(crate) fn only(&self, names: &[String]) -> Self {
+        self.iter()
+            .filter(|tool| names.contains(&tool.name) || is_hidden_tool(&tool.name))
+            .cloned()
+            .collect()
     }
 
     pub(crate) fn names(&self, filter: impl Fn(&Exposed) -> bool) -> Vec<String> {

@@ -63,6 +63,14 @@ impl Feed {
         });
     }
 
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
+    }
+
+    pub(super) fn for_each_event(&self, visit: impl FnMut(&Event)) {
+        lock(&self.log).events.iter().for_each(visit);
+    }
+
     /// Only the first outcome counts.
     pub(super) fn end(&self, outcome: impl FnOnce() -> Outcome) {
         self.update(|log| _ = log.outcome.get_or_insert_with(outcome));
@@ -197,9 +205,6 @@ impl fmt::Debug for Turn {
 
 impl fmt::Debug for Feed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Turn")
-            .field("key", &self.key)
-            .field("ended", &self.ended.is_cancelled())
-            .finish()
+        f.debug_struct("Turn").field("key", &self.key).field("ended", &self.has_ended()).finish()
     }
 }

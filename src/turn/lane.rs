@@ -16,6 +16,7 @@ use super::{
     driver::{self, Ticket},
     handle::Feed,
     ownership::Owned,
+    parking,
 };
 use crate::{
     error::{Error, ErrorKind, Result},
@@ -160,7 +161,8 @@ impl Lane {
         // Opening empties a scratch transcript, and this lane may not be the runtime's first.
         let id = self.address.path();
         if !lock(&self.services.scratch).contains(&id) {
-            self.services.transcripts.open(&id, head.letta_agent.as_str()).await?;
+            let open = self.services.transcripts.open(&id, head.letta_agent.as_str());
+            self.services.state.bounded(open).await?;
         }
         self.keep_transcript();
         Ok(())
@@ -181,6 +183,11 @@ impl Lane {
 
     pub(crate) async fn submit_at(self: &Arc<Self>, desk: DeskGuard, mut job: Job) -> Result<Turn> {
         let key = TurnKey::new(&job.input.key.clone().unwrap_or_else(random_id))?;
+        if job.decided.is_none() && parking::follows_up(key.as_str()).is_some() {
+            return Err(Error::invalid_input(format!(
+                "the turn key {key} is an approval's own; use another"
+            )));
+        }
         job.tools = job.tools_for_turn()?;
         let span = tracing::info_span!(
             "invoke_agent",
@@ -302,8 +309,12 @@ impl Lane {
         lock(&self.live).iter().any(|(key, _)| key.file_name() == file_name)
     }
 
-    pub(super) fn retire(&self, feed: &Arc<Feed>) {
-        lock(&self.live).retain(|(_, live)| !Arc::ptr_eq(live, feed));
+    /// `orphaned` is given if the turn leaves its journal behind. Both change in one step, so that
+    /// nobody finds the turn neither live nor due for recovery, and admits its key again.
+    pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&Ownership>) {
+        let mut live = lock(&self.live);
+        orphaned.inspect(|owner| owner.set_orphans(true));
+        live.retain(|(_, live)| !Arc::ptr_eq(live, feed));
     }
 
     pub(super) async fn settled(&self, key: &TurnKey) -> Result<Option<Settled>> {
@@ -320,6 +331,12 @@ pub(crate) fn archived(address: &ConversationAddress) -> Error {
 }
 
 impl Job {
+    /// The subset of tools that the turn is limited to, which a follow-up inherits.
+    pub(super) fn only_tools(&self) -> Option<Vec<String>> {
+        let inherited = || self.decided.as_ref()?.parked.only_tools.clone();
+        self.input.only_tools.clone().or_else(inherited)
+    }
+
     pub(crate) fn tools_for_turn(&self) -> Result<Toolset> {
         let mut tools = self.tools.clone();
         if let Some(only) = &self.input.only_tools {
@@ -328,10 +345,7 @@ impl Job {
                     format!("the agent has no tool {name:?} to allow; name only its own tools");
                 return Err(Error::invalid_input(message));
             }
-            let stays = |tool: &&Arc<Exposed>| {
-                only.contains(&tool.name) || crate::protocol::note::is_hidden_tool(&tool.name)
-            };
-            tools = tools.iter().filter(stays).cloned().collect();
+            tools = tools.only(only);
         }
         Ok(match &self.input.result {
             Some(result) => tools.with([Exposed::submit_result(result.clone())]),

@@ -11,6 +11,7 @@ use crate::{
     },
 };
 
+const FOLLOW_UP_PREFIX: &str = "approval:";
 const SLOT_LENGTH: usize = 20;
 const SUFFIX_LENGTH: usize = 8;
 
@@ -34,6 +35,15 @@ pub(crate) fn is_id(id: &str) -> bool {
     };
     id.split_once('-')
         .is_some_and(|(slot, suffix)| is_hex(slot, SLOT_LENGTH) && is_hex(suffix, SUFFIX_LENGTH))
+}
+
+pub(crate) fn follow_up_key(id: &str) -> String {
+    format!("{FOLLOW_UP_PREFIX}{id}")
+}
+
+/// The approval that a turn key belongs to, if any.
+pub(crate) fn follows_up(turn_key: &str) -> Option<&str> {
+    turn_key.strip_prefix(FOLLOW_UP_PREFIX).filter(|id| is_id(id))
 }
 
 pub(crate) fn key(agent: &AgentAddress, id: &str) -> Key<Parked> {

@@ -20,6 +20,7 @@ use crate::{
     message::{CallStatus, ToolCall},
     request::{InteractionKind, InteractionRequest, Origin, Question, Reply},
     sanitize::sanitize,
+    state::records::Parked,
     time::FOREVER,
     tool::{
         Permission, ToolContext,
@@ -47,13 +48,18 @@ pub(super) struct Reviewer {
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
     pub limits: Limits,
+    /// The call that this turn follows up.
+    pub parked: Option<Arc<Parked>>,
 }
 
 impl Reviewer {
     pub(super) fn context(&self, call: &ToolCall) -> ToolContext {
+        // A parked call runs as the approver saw it, under the turn that asked for it.
+        let parked = self.parked.as_ref().filter(|parked| parked.call.key() == call.key());
         ToolContext {
             idempotency_key: call.key().to_owned(),
-            origin: Arc::clone(&self.origin),
+            origin: parked
+                .map_or_else(|| Arc::clone(&self.origin), |parked| Arc::new(parked.origin.clone())),
             cancel: CancellationToken::new(),
         }
     }
@@ -69,7 +75,8 @@ impl Reviewer {
             return Ok(denied("denied", "The application does not permit this call."));
         }
         if stage == ReviewStage::Decided {
-            return Ok(Ruling::Final(Verdict::Run { by_person: true }));
+            let warned = self.parked.as_ref().is_some_and(|parked| parked.warning.is_some());
+            return Ok(Ruling::Final(Verdict::Run { warned }));
         }
         let lane = &self.lane;
         if let Some(parked) =
@@ -79,7 +86,7 @@ impl Reviewer {
         }
         let warning = repeats_unknown.then(|| REPEAT_WARNING.to_owned());
         Ok(match permission {
-            Permission::Allow => Ruling::Final(Verdict::Run { by_person: false }),
+            Permission::Allow => Ruling::Final(Verdict::Run { warned: false }),
             Permission::Defer => Ruling::Park { warning },
             _ if stage == ReviewStage::Unapproved => refused(
                 "unapproved",
@@ -118,7 +125,7 @@ impl Reviewer {
             warning: warning.clone(),
         };
         match self.ask(text, kind).await {
-            Ok(Reply::Approve) => Ruling::Final(Verdict::Run { by_person: true }),
+            Ok(Reply::Approve) => Ruling::Final(Verdict::Run { warned: warning.is_some() }),
             Ok(Reply::Defer) if !tool.is_builtin() && self.lane.services.parks => {
                 Ruling::Park { warning }
             }

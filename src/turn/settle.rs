@@ -123,10 +123,15 @@ impl Lane {
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
             let (transcripts, id, agent) =
                 (&self.services.transcripts, self.address.path(), head.letta_agent.as_str());
-            match pass {
-                Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await?,
-                Pass::Recovery => transcripts.record_once(&id, agent, &queued.model, &turn).await?,
-            }
+            let record = async {
+                match pass {
+                    Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await,
+                    Pass::Recovery => {
+                        transcripts.record_once(&id, agent, &queued.model, &turn).await
+                    }
+                }
+            };
+            self.services.state.bounded(record).await?;
         }
         if outcome.status == Status::Interrupted {
             lease
@@ -171,7 +176,7 @@ impl Head {
             self.health = settled.health;
         }
         if outcome.status == Status::Completed {
-            self.untold.clear();
+            self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
         }
         for call in &outcome.tool_calls {
             call.track_unknown(&mut self.unknown);

@@ -175,11 +175,12 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
             .unwrap();
         response["reflection_settings"]["trigger"].clone()
     };
+    // In this order, since Letta makes the last setting the default of agents that have none.
+    let plain = runtime.open(define("plain").build().unwrap()).await.unwrap();
     let dreamer = runtime
         .open(define("dreamer").dreaming(Dreaming::EverySteps(1)).build().unwrap())
         .await
         .unwrap();
-    let plain = runtime.open(define("plain").build().unwrap()).await.unwrap();
     assert_eq!(
         (trigger(&dreamer).await, trigger(&plain).await),
         (json!("step-count"), json!("off"))
@@ -191,8 +192,23 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
         model.requests().iter().any(|request| !request.system().starts_with("You help customers."))
     };
     eventually(async || has_dreamt().then_some(())).await;
+    // As a dream would, behind the crate's back.
+    let dreamt = json!({"type": "write_memory_file", "agent_id": dreamer.letta_id(), "path": "MEMORY.md", "content": "Dreamt of tea."});
+    eventually(async || runtime.request(dreamt.clone()).await.ok()).await;
     for _ in 0..3 {
         let outcome = run(&chat, "hello").await;
+        let is_turn = |request: &letta_agent::testing::ModelRequest| {
+            request.system().starts_with("You help customers.")
+        };
+        assert!(
+            model
+                .requests()
+                .into_iter()
+                .rfind(is_turn)
+                .unwrap()
+                .system()
+                .contains("Dreamt of tea.")
+        );
         assert_eq!(
             (outcome.text.as_str(), outcome.usage.steps, outcome.tool_calls.len()),
             ("ok", 1, 0)

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use letta_agent::{
-    Agent,
+    Agent, Budget,
     CallStatus::*,
     Conversation, Decision, ErrorKind, Input, Limits, Message, Permission, Status, Tool,
     ToolContext,
@@ -51,10 +51,7 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
         (&pending.id, &pending.arguments, &pending.origin.context),
         (&id, &json!({"cents": 250}), &json!("customer-42"))
     );
-    assert_eq!(
-        serde_json::from_value::<letta_agent::PendingApproval>(json!(pending)).unwrap(),
-        *pending
-    );
+    assert_eq!(serde_json::from_value::<letta_agent::Approval>(json!(pending)).unwrap(), *pending);
     let stranger = runtime.open(definition.clone()).await.unwrap();
     let agent =
         runtime.open_for(definition, pending.origin.tenant.as_ref().unwrap()).await.unwrap();
@@ -83,7 +80,9 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
     assert_eq!(ledger.contexts()[0].context(), "customer-42");
     assert_eq!(decide(&agent, &id, Decision::deny("too late")).await, outcome);
     assert_eq!((ledger.cents(), agent.pending_approvals().await.unwrap()), (vec![250], vec![]));
-    assert_eq!(runtime.approval_origin(&id).await.unwrap(), Some(pending.origin.clone()));
+    let won = runtime.approval(&id).await.unwrap().unwrap().resolution.unwrap();
+    assert_eq!((won.approved, won.by.as_deref()), (true, Some("the manager")));
+    assert_eq!(ledger.contexts()[0].turn_key(), pending.origin.turn);
 
     let chat = agent.conversation("main").await.unwrap();
     let shown = |messages: Vec<&Message>| {
@@ -194,5 +193,42 @@ async fn a_permission_can_depend_on_the_call_and_a_changed_tool_does_not_run() {
         assert!(last_request(&model).reminders().contains("did not run"));
     }
     assert_eq!(ledger.cents(), [100, 13, 500]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_follow_up_has_the_bounds_of_its_turn_and_a_cancelled_one_tells_the_model() {
+    let (model, runtime) = start().await;
+    let ledger = Ledger::default();
+    let look = Tool::new("look", "", |(), _| async { Ok("seen") });
+    let definition =
+        define("desk").tool(ledger.tool(), Permission::Defer).tool(look, Permission::Allow);
+    let agent = runtime.open(definition.build().unwrap()).await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+
+    model.push([pay(1)]);
+    let parked = run(&chat, Input::text("pay").only_tools(["pay"]).max_steps(2)).await;
+    let id = parked.tool_calls[0].approval_id.as_ref().unwrap();
+    let squatter = chat.send(Input::text("mine").key(format!("approval:{id}"))).await;
+    assert_eq!(squatter.unwrap_err().kind(), ErrorKind::InvalidInput);
+    let broke =
+        agent.resolve(id, Decision::approve("the manager").budget(&Budget::tokens(0))).await;
+    assert_eq!(broke.unwrap_err().kind(), ErrorKind::BudgetExhausted);
+    let budget = Budget::tokens(1000);
+    model.push([Reply::call("look", json!({})), Reply::call("look", json!({}))]);
+    let outcome = decide(&agent, id, Decision::deny("the manager").budget(&budget)).await;
+    assert_eq!((statuses(&outcome), budget.spent()), (vec![Refused, NotStarted], 30));
+    assert_eq!(outcome.error.unwrap().kind(), ErrorKind::StepLimit);
+
+    let (id, gate) = (park(&model, &chat, 2).await, Gate::new());
+    model.push([Reply::text("busy").and_wait(&gate)]);
+    let _busy = chat.send("meanwhile").await.unwrap();
+    within(gate.reached()).await;
+    let follow_up = agent.resolve(&id, Decision::approve("the manager")).await.unwrap();
+    assert_eq!(statuses(&within(follow_up.cancel()).await), [NotStarted]);
+    gate.open();
+    run(&chat, "next").await;
+    assert!(last_request(&model).reminders().contains(r#"pay {"cents":2} did not run"#));
+    assert!(ledger.cents().is_empty());
     runtime.shutdown().await.unwrap();
 }

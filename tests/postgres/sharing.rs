@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use letta_agent::{
-    CallStatus, ErrorKind, Outcome, PendingApproval, Status,
+    Approval, CallStatus, ErrorKind, Outcome, Status,
     testing::{Gate, Reply},
 };
 use serde_json::{Value, json};
@@ -112,7 +112,7 @@ async fn a_parked_approval_is_resolved_anywhere_and_once() {
     fleet.model.push([call("pay_later", 7).and_call("pay_later", json!({"cents": 8}))]);
     a.complete("chat", "ask").await;
     a.kill().await;
-    let parked: Vec<PendingApproval> = b.ask(Order::Parked).await;
+    let parked: Vec<Approval> = b.ask(Order::Parked).await;
     let resolve = |n: usize, approve| Order::Resolve { id: parked[n].id.clone(), approve };
 
     let followed_up: Outcome = b.ask(resolve(0, true)).await;

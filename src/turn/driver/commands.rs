@@ -161,6 +161,7 @@ impl Driver {
         }
         let mut content = Vec::new();
         let untold = self.recorder.owner.head().await?.untold;
+        self.told = untold.iter().map(|call| call.key().to_owned()).collect();
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }
@@ -181,10 +182,10 @@ impl Driver {
             parking::retire(&lane.services.state, owner.lease(), &lane.address.agent, id).await?;
         }
         let (id, agent) = (lane.address.path(), owner.head().await?.letta_agent);
-        lane.services
-            .transcripts
-            .mark_in_flight(&id, agent.as_str(), &queued.model, &in_flight(queued))
-            .await
+        let turn = in_flight(queued);
+        let mark =
+            lane.services.transcripts.mark_in_flight(&id, agent.as_str(), &queued.model, &turn);
+        lane.services.state.bounded(mark).await
     }
 
     fn begin_review(&mut self, review: Review) {
@@ -219,6 +220,9 @@ impl Driver {
             origin: (*self.reviewer.origin).clone(),
             call,
             warning,
+            only_tools: self.job.only_tools(),
+            max_steps: self.job.input.caps.steps,
+            max_tokens: self.job.input.caps.tokens,
             time: now,
             expires: self.job.limits.parked_expiry.map(|expiry| now + expiry.min(FOREVER)),
         };

@@ -27,6 +27,7 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
+    event::Event,
     message::{Status, ToolCall},
     outcome::{Ending, Outcome, Tally},
     protocol::frame::{Delta, Frame},
@@ -66,9 +67,12 @@ struct Driver {
     tools: FuturesUnordered<BoxFuture<'static, (CallIndex, CallEnd)>>,
     started_at: HashMap<String, Instant>,
     abort_again_at: Option<Instant>,
+    /// The keys of the earlier calls that the input told the model of.
+    told: Vec<String>,
 }
 
-/// Gives the turn's watchers an outcome even if its task is dropped with the async runtime.
+/// Gives the turn's watchers an outcome even if its task is dropped with the async runtime, or a
+/// host's store panics.
 struct LastWord {
     lane: Arc<Lane>,
     feed: Arc<Feed>,
@@ -79,13 +83,16 @@ struct LastWord {
 
 impl Drop for LastWord {
     fn drop(&mut self) {
-        if let Some(owner) = &self.owner {
-            owner.set_orphans(true);
+        if self.feed.has_ended() {
+            return;
         }
-        self.lane.retire(&self.feed);
-        self.feed.end(|| {
-            Tally::new(self.queued.time).into_outcome(&self.queued.key, shutting_down(), true)
-        });
+        self.lane.retire(&self.feed, self.owner.as_ref());
+        let mut tally = Tally::new(self.queued.time);
+        self.feed.for_each_event(|event| tally.add(event));
+        // A tool may have started that no event tells of.
+        let message = "the turn's task ended early; send its key again for the recorded outcome";
+        let cause = Error::new(ErrorKind::Interrupted, message).retryable(false);
+        self.feed.end(|| tally.into_outcome(&self.queued.key, Ending::Interrupted(cause), true));
     }
 }
 
@@ -103,12 +110,14 @@ pub(super) async fn run(ticket: Ticket) {
     let front = driver.reach_front(&mut previous).await;
     match front {
         Ok(()) => driver.drive().await,
-        Err(ending) => driver.machine.stop(ending),
+        Err(ending) => driver.stop_in_queue(ending),
     }
     driver.reviewer.clock.pause();
-    let outcome = driver.settle().await;
-    last_word.owner = None;
-    lane.retire(&feed);
+    let (outcome, concluded) = driver.settle().await;
+    if let Err(error) = &concluded {
+        tracing::error!(%error, "can't finish recording a turn; recovery will");
+    }
+    lane.retire(&feed, last_word.owner.take().filter(|_| concluded.is_err()).as_ref());
     record_in_span(&outcome);
 
     let is_unconfirmed = driver.machine.health().is_none();
@@ -161,6 +170,7 @@ impl Driver {
                 clock,
                 origin,
                 limits: job.limits.clone(),
+                parked: job.decided.as_ref().map(|decided| Arc::new(decided.parked.clone())),
             },
             recorder: Recorder::new(owner, queued, feed.clone()),
             machine: Machine::new(plan),
@@ -171,6 +181,7 @@ impl Driver {
             tools: FuturesUnordered::new(),
             started_at: HashMap::new(),
             abort_again_at: None,
+            told: Vec::new(),
         }
     }
 
@@ -210,13 +221,22 @@ impl Driver {
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", head.letta_agent.as_str());
         span.record("gen_ai.conversation.id", head.letta_id.as_str());
-        let approved = self.job.decided.as_ref().filter(|decided| decided.approved);
-        self.machine.begin(
-            head.unknown,
-            head.call_ids,
-            approved.map(|decided| decided.parked.call.clone()),
-        );
+        self.machine.begin(head.unknown, head.call_ids, self.approved_call());
         Ok(())
+    }
+
+    /// An approved call that is dropped here still has to reach the outcome, and so the model.
+    fn stop_in_queue(&mut self, ending: Ending) {
+        if let Some(call) = self.approved_call() {
+            self.recorder.add(Event::ToolCall { call: Box::new(call) });
+            self.recorder.publish();
+        }
+        self.machine.stop(ending);
+    }
+
+    fn approved_call(&self) -> Option<ToolCall> {
+        let approved = self.job.decided.as_ref().filter(|decided| decided.approved);
+        approved.map(|decided| decided.parked.call.clone())
     }
 
     /// Runs until Letta reports the end, or fails to confirm a stop in time.
@@ -286,20 +306,16 @@ impl Driver {
         }
     }
 
-    /// Records the outcome. One that can't be recorded becomes `Interrupted`.
-    async fn settle(&mut self) -> Outcome {
+    /// Records the outcome, and says whether the journal is gone. An outcome that can't be recorded
+    /// becomes `Interrupted`.
+    async fn settle(&mut self) -> (Outcome, Result<()>) {
         let (lane, recorder) = (&self.reviewer.lane, &self.recorder);
         let (owner, queued) = (&recorder.owner, &*recorder.queued);
         let outcome =
             |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
-        let leave_to_recovery = |error: &Error| {
-            tracing::error!(%error, "can't finish recording a turn; recovery will");
-            owner.set_orphans(true);
-        };
         let ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
         if !recorder.committed && ending != Ending::Cancelled {
-            let _ = lane.free_key(owner, queued).await.inspect_err(leave_to_recovery);
-            return outcome(ending);
+            return (outcome(ending), lane.free_key(owner, queued).await);
         }
         let mut settled = Settled {
             id: queued.id.clone(),
@@ -307,18 +323,15 @@ impl Driver {
             time: SystemTime::now(),
             health: self.machine.health().unwrap_or(Health::Stuck),
             call_ids: self.machine.call_ids(),
+            told: self.told.clone(),
             outcome: outcome(ending),
         };
         settled.outcome.value = self.machine.value().cloned();
         if let Err(error) = lane.record_outcome(owner, queued, &settled).await {
-            leave_to_recovery(&error);
-            return outcome(Ending::Interrupted(error));
+            return (outcome(Ending::Interrupted(error.clone())), Err(error));
         }
-        let _ = lane
-            .conclude(owner, queued, &settled, Pass::First)
-            .await
-            .inspect_err(leave_to_recovery);
-        settled.outcome
+        let concluded = lane.conclude(owner, queued, &settled, Pass::First).await;
+        (settled.outcome, concluded)
     }
 
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.

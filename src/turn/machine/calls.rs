@@ -56,7 +56,7 @@ enum Stage {
     AwaitingReview(ReviewStage),
     InReview,
     Approved {
-        by_person: bool,
+        warned: bool,
     },
     /// The crate has the result already, and waits for Letta to ask for it.
     Answered(String),
@@ -130,7 +130,7 @@ impl Machine {
         }
         self.calls.get(index).stage = Stage::Announced;
         match verdict {
-            Verdict::Run { by_person } => self.approve(index, Stage::Approved { by_person }),
+            Verdict::Run { warned } => self.approve(index, Stage::Approved { warned }),
             Verdict::Answer(answer) => self.approve(index, Stage::Answered(answer)),
             Verdict::Reject(end) => self.end_call(index, end),
             Verdict::Parked { id } => {
@@ -274,10 +274,20 @@ impl Machine {
         self.end_call(index, end);
     }
 
+    /// A tool whose `Run` is still queued hasn't started, so its effect is not in doubt.
+    pub(super) fn take_back_starts(&mut self) {
+        for command in &self.commands {
+            if let Command::Run(index, _) = command {
+                self.calls.get(*index).stage = Stage::Approved { warned: false };
+            }
+        }
+    }
+
     /// Ends what a stop interrupts: running calls become unknown, and the rest never start.
     pub(super) fn cut_off_calls(&mut self) {
         self.commands.extend([Command::DropReview, Command::SignalTools]);
-        for index in self.calls.indices() {
+        // Of every step, since Letta can give up on a call and go on while its tool still runs.
+        for index in (0..self.calls.all.len()).map(CallIndex) {
             let entry = self.calls.get(index);
             match (&entry.stage, &entry.waiter) {
                 (Stage::Running, _) => {
@@ -357,7 +367,7 @@ impl Machine {
                 if matches!(tool.rule, Rule::Always(Permission::Allow))
                     && !self.repeats_unknown(index) =>
             {
-                self.approve(index, Stage::Approved { by_person: false });
+                self.approve(index, Stage::Approved { warned: false });
             }
             _ => {
                 self.calls.get(index).stage = Stage::AwaitingReview(stage);
@@ -378,8 +388,7 @@ impl Machine {
         let is_repeat = self.calls.all[..self.calls.step_start].iter().any(|earlier| {
             earlier.result_is_dropped
                 && earlier.call.status.started()
-                && (&earlier.call.id, &earlier.call.name, &earlier.call.arguments)
-                    == (&call.id, &call.name, &call.arguments)
+                && (&earlier.call.name, &earlier.call.arguments) == (&call.name, &call.arguments)
         });
         if is_repeat {
             let message = "the model's provider reuses call ids, so Letta drops the results and the \
@@ -439,8 +448,8 @@ impl Machine {
     fn start(&mut self, index: CallIndex) {
         match std::mem::replace(&mut self.calls.get(index).stage, Stage::Announced) {
             Stage::Answered(answer) => self.end_call(index, CallEnd::ok(answer)),
-            // Two identical calls of one step are both allowed before the first one runs.
-            Stage::Approved { by_person: false } if self.repeats_unknown(index) => {
+            // Two identical calls of one step are both approved before the first one runs.
+            Stage::Approved { warned: false } if self.repeats_unknown(index) => {
                 let output =
                     "An identical call's effect is unknown, so this one needs approval. Ask again.";
                 self.refuse(index, "repeats_unknown", output);

@@ -102,8 +102,9 @@ pub(crate) enum ReviewStage {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Verdict {
+    /// `warned` if whoever approved it knew of an identical call with an unknown effect.
     Run {
-        by_person: bool,
+        warned: bool,
     },
     /// The person's answer to `ask_user`.
     Answer(String),
@@ -226,6 +227,7 @@ impl Machine {
         }
         self.ending = Some(ending);
         // Nothing that lets the turn go on may follow a stop.
+        self.take_back_starts();
         self.commands.retain(|command| {
             !matches!(
                 command,

@@ -188,7 +188,7 @@ impl Bench {
                     let approved = call.arguments["approve"] == true;
                     self.machine.reviewed(
                         index,
-                        if approved { Verdict::Run { by_person: true } } else { denial },
+                        if approved { Verdict::Run { warned: false } } else { denial },
                     );
                 }
                 Command::MarkStarted(call) => self.marked.push(call.key().to_owned()),

@@ -1,0 +1,97 @@
+//! Approvals that wait, as hosts see and decide them.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::{
+    budget::Budget,
+    error::{Error, Result},
+    request::{MAX_RESPONSE_CHARS, Origin},
+};
+
+/// A parked call, which awaits a decision or has had one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Approval {
+    /// The id to [resolve](crate::Agent::resolve) it by.
+    pub id: String,
+    /// The turn that asked, with its context.
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// The tool's name.
+    pub tool: String,
+    /// Exactly what the tool will get.
+    pub arguments: Value,
+    /// Set when an identical earlier call may already have had its effect.
+    pub warning: Option<String>,
+    /// When it was parked.
+    #[serde(with = "crate::time")]
+    pub time: SystemTime,
+    /// When it will be denied, if it has an [expiry](crate::Limits::parked_expiry).
+    #[serde(default, with = "crate::time::option")]
+    pub expires: Option<SystemTime>,
+    /// The decision that won, once there is one.
+    pub resolution: Option<Resolution>,
+}
+
+/// How an [`Approval`] was decided.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Resolution {
+    /// Whether the call may run.
+    pub approved: bool,
+    /// Who decided. `None` if it expired.
+    pub by: Option<String>,
+    /// Why.
+    pub reason: Option<String>,
+    /// When.
+    #[serde(with = "crate::time")]
+    pub time: SystemTime,
+}
+
+/// A person's decision on an [`Approval`]. The model is told their name and reason.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Decision {
+    pub(crate) approved: bool,
+    pub(crate) by: String,
+    pub(crate) reason: Option<String>,
+    pub(crate) budget: Option<Budget>,
+}
+
+impl Decision {
+    /// `by` lets the call run.
+    pub fn approve(by: impl Into<String>) -> Self {
+        Self { approved: true, by: by.into(), reason: None, budget: None }
+    }
+
+    /// `by` refuses the call.
+    pub fn deny(by: impl Into<String>) -> Self {
+        Self { approved: false, by: by.into(), reason: None, budget: None }
+    }
+
+    /// Why, in up to 2,000 characters.
+    pub fn reason(self, reason: impl Into<String>) -> Self {
+        Self { reason: Some(reason.into()), ..self }
+    }
+
+    /// Draws the follow-up turn's tokens from a budget. One that is used up refuses the decision.
+    pub fn budget(self, budget: &Budget) -> Self {
+        Self { budget: Some(budget.clone()), ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let too_long = |text: &String| text.chars().count() > MAX_RESPONSE_CHARS;
+        if self.by.trim().is_empty()
+            || too_long(&self.by)
+            || self.reason.as_ref().is_some_and(too_long)
+        {
+            let message =
+                "a decision needs a name, and its name and reason can have up to 2,000 characters";
+            return Err(Error::invalid_input(message));
+        }
+        Ok(())
+    }
+}
