@@ -23,12 +23,9 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    protocol::{command::Outbound, frame::Frame, mend_surrogates},
+    protocol::{LETTA_VERSION, command::Outbound, frame::Frame, mend_surrogates},
     sanitize::sanitize,
-    server::{
-        child::{Guarded, OutputTail},
-        install::LETTA_VERSION,
-    },
+    server::child::{Guarded, OutputTail},
     time::{FOREVER, after},
     turn::{Channel, Services},
 };
