@@ -1,3 +1,18 @@
+// The first definition of a link wins, so here the README's links lead to the guide's pages.
+#![doc = "[Servers]: guide::servers"]
+#![doc = "[Turns]: guide::turns"]
+#![doc = "[Tools]: guide::tools"]
+#![doc = "[Approvals]: guide::approvals"]
+#![doc = "[Memory]: guide::memory"]
+#![doc = "[Recovery]: guide::recovery"]
+#![doc = "[History]: guide::history"]
+#![doc = "[Transcripts]: guide::transcripts"]
+#![doc = "[Workspaces]: guide::workspaces"]
+#![doc = "[Headless]: guide::headless"]
+#![doc = "[Deployment]: guide::deployment"]
+#![doc = "[Testing]: guide::testing"]
+#![doc = "[Performance]: guide::performance"]
+#![doc = ""]
 #![doc = include_str!("../README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(
@@ -14,6 +29,8 @@ mod definition;
 mod error;
 mod event;
 mod fs;
+#[cfg(any(doc, doctest))]
+pub mod guide;
 #[cfg(feature = "headless")]
 pub mod headless;
 pub mod history;
@@ -64,13 +81,13 @@ pub use interactions::{Prompt, Prompts, ToolInteractions};
 pub use limits::Limits;
 pub use memory::{Memory, MemoryChange, MemoryFile};
 pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
-pub use outcome::Outcome;
+pub use outcome::{Outcome, RunEnd};
 pub use protocol::LETTA_VERSION;
 pub use provider::Provider;
 pub use request::{
     Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
 };
-pub use run::{RunEnd, RunOptions, RunOutcome};
+pub use run::{RunOptions, RunOutcome};
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
 pub use server::Server;

@@ -67,6 +67,23 @@ impl Outcome {
     }
 }
 
+/// Why a [`run_until`](crate::Conversation::run_until) ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunEnd {
+    /// The check passed.
+    Complete,
+    /// Its rounds were used up.
+    Rounds,
+    /// Its deadline came.
+    Deadline,
+    /// Three rounds in a row failed or were interrupted.
+    Failures,
+    /// It was cancelled, or its running round was.
+    Cancelled,
+}
+
 /// Why a turn ended.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Ending {

@@ -2,11 +2,12 @@
 
 use std::{sync::Arc, time::SystemTime};
 
-use super::{RunEnd, RunOptions};
+use super::RunOptions;
 use crate::{
     error::{Error, ErrorKind, Result},
     ids::{TurnKey, random_id, short_hash},
     input::Input,
+    outcome::RunEnd,
     state::{keys::RUNS, records::RunEntry},
     time::FOREVER,
     turn::{Lane, Turn, archived, forgotten},

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, Result},
-    outcome::Outcome,
+    outcome::{Outcome, RunEnd},
 };
 
 /// When a [`run_until`](crate::Conversation::run_until) gives up. It needs a number of rounds, a
@@ -83,21 +83,4 @@ pub struct RunOutcome {
     pub rounds: Vec<Outcome>,
     /// What the last check found unmet. It is also empty if no check got to finish.
     pub unmet: Vec<String>,
-}
-
-/// Why a run ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum RunEnd {
-    /// The check passed.
-    Complete,
-    /// Its rounds were used up.
-    Rounds,
-    /// Its deadline came.
-    Deadline,
-    /// Three rounds in a row failed or were interrupted.
-    Failures,
-    /// It was cancelled, or its running round was.
-    Cancelled,
 }

@@ -8,9 +8,8 @@ use serde_json::{Map, Value};
 use crate::{
     ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey},
     message::ToolCall,
-    outcome::Outcome,
+    outcome::{Outcome, RunEnd},
     request::Origin,
-    run::RunEnd,
 };
 
 /// Binds a definition, and perhaps a tenant, to its Letta agent.

@@ -6,29 +6,22 @@ use serde_json::{Value, json};
 
 use super::{CallIndex, Command, Delivery, Machine, Phase, Review, ReviewStage, Verdict};
 use crate::{
-    error::{Error, ErrorKind},
     event::Event,
     input::{MAX_DEPTH, depth},
     message::{CallStatus, ToolCall},
-    outcome::Ending,
     protocol::{builtin, command::Outbound, frame::CallRequest, note},
     state::journal::CUT_OFF,
     tool::{
-        Permission,
-        audit::UNKNOWN_TOOL,
         run::{CallEnd, cut},
-        set::{Action, Exposed, Rule},
+        set::{Action, Exposed},
     },
 };
 
-/// How many refusals a model gets past the limit on calls before its turn is stopped.
-const CALLS_PAST_LIMIT: usize = 10;
-
 #[derive(Debug, Default)]
 pub(super) struct Calls {
-    all: Vec<Call>,
+    pub(super) all: Vec<Call>,
     /// Where the current step's calls begin. A provider's id counts only among those.
-    step_start: usize,
+    pub(super) step_start: usize,
     /// The current step's calls, while their arguments stream in.
     fragments: Vec<Fragment>,
     requests_seen: HashSet<String>,
@@ -42,16 +35,16 @@ struct Fragment {
 }
 
 #[derive(Debug)]
-struct Call {
-    call: ToolCall,
-    stage: Stage,
+pub(super) struct Call {
+    pub(super) call: ToolCall,
+    pub(super) stage: Stage,
     waiter: Option<Waiter>,
     /// Letta drops the result of a call whose id it has seen before, so the model asks again.
-    result_is_dropped: bool,
+    pub(super) result_is_dropped: bool,
 }
 
 #[derive(Debug, PartialEq)]
-enum Stage {
+pub(super) enum Stage {
     Announced,
     AwaitingReview(ReviewStage),
     InReview,
@@ -103,7 +96,7 @@ impl Calls {
     }
 
     // Only this file makes an index, and calls are never removed.
-    fn get(&mut self, index: CallIndex) -> &mut Call {
+    pub(super) fn get(&mut self, index: CallIndex) -> &mut Call {
         &mut self.all[index.0]
     }
 
@@ -317,95 +310,12 @@ impl Machine {
         }
     }
 
-    fn tool(&self, index: CallIndex) -> Option<Arc<Exposed>> {
+    pub(super) fn tool(&self, index: CallIndex) -> Option<Arc<Exposed>> {
         self.plan.tools.get(&self.calls.all[index.0].call.name).cloned()
     }
 
-    /// The checks that need no host code, in order; then the permission.
-    fn check(&mut self, index: CallIndex, stage: ReviewStage) {
-        if let Err(error) = self.check_for_runaway(index) {
-            return self.stop(Ending::Failed(error));
-        }
-        let limit = self.plan.limits.tool_calls;
-        let Some(tool) = self.tool(index) else {
-            return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
-        };
-        let call = &self.calls.get(index).call;
-        let arguments = &call.arguments;
-        let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
-        let problem = problem.or_else(|| tool.is_builtin().then(|| builtin::problem(call))?);
-        match (&tool.action, problem) {
-            (Action::SubmitResult(result), None) => {
-                self.value.get_or_insert(result.unwrap_value(arguments));
-                self.approve(
-                    index,
-                    Stage::Answered("The result is recorded. End your turn.".into()),
-                );
-            }
-            (Action::SubmitResult(_), Some(problem)) => match self.spend_result_attempt(&problem) {
-                Err(error) if self.value.is_none() => self.stop(Ending::Failed(error)),
-                _ => self.refuse(
-                    index,
-                    "invalid_arguments",
-                    format!("The result is invalid: {problem}. Mend it."),
-                ),
-            },
-            _ if index.0 >= limit as usize => {
-                let output = format!(
-                    "This turn's limit of {limit} tool calls is reached. Answer without tools."
-                );
-                self.refuse(index, "call_limit", output);
-            }
-            (_, Some(problem)) => {
-                self.refuse(
-                    index,
-                    "invalid_arguments",
-                    format!("The arguments are invalid: {problem}"),
-                );
-            }
-            (Action::Host { .. } | Action::Builtin, None)
-                if matches!(tool.rule, Rule::Always(Permission::Allow))
-                    && !self.repeats_unknown(index) =>
-            {
-                self.approve(index, Stage::Approved { warned: false });
-            }
-            _ => {
-                self.calls.get(index).stage = Stage::AwaitingReview(stage);
-                self.review_next();
-            }
-        }
-    }
-
-    fn check_for_runaway(&self, index: CallIndex) -> Result<(), Error> {
-        let limit = self.plan.limits.tool_calls as usize;
-        if index.0 >= limit.saturating_add(CALLS_PAST_LIMIT) && self.calls.step_start > limit {
-            let message = format!(
-                "the model kept calling tools past the limit of {limit}; raise `Limits::max_tool_calls`"
-            );
-            return Err(Error::new(ErrorKind::ToolCallLimit, message));
-        }
-        let call = &self.calls.all[index.0].call;
-        let is_repeat = self.calls.all[..self.calls.step_start].iter().any(|earlier| {
-            earlier.result_is_dropped
-                && earlier.call.status.started()
-                && (&earlier.call.name, &earlier.call.arguments) == (&call.name, &call.arguments)
-        });
-        if is_repeat {
-            let message = "the model's provider reuses call ids, so Letta drops the results and the \
-                           model asked for a finished call again; use a provider with unique ids";
-            return Err(Error::new(ErrorKind::Model, message));
-        }
-        Ok(())
-    }
-
-    fn repeats_unknown(&self, index: CallIndex) -> bool {
-        !self.unknown.is_empty()
-            && self.tool(index).is_some_and(|tool| !tool.idempotent)
-            && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
-    }
-
     /// Reviews go one at a time and in order, and so do the prompts that they open.
-    fn review_next(&mut self) {
+    pub(super) fn review_next(&mut self) {
         if self.calls.all.iter().any(|call| call.stage == Stage::InReview) {
             return;
         }
@@ -427,7 +337,7 @@ impl Machine {
         }
     }
 
-    fn approve(&mut self, index: CallIndex, stage: Stage) {
+    pub(super) fn approve(&mut self, index: CallIndex, stage: Stage) {
         let entry = self.calls.get(index);
         entry.stage = stage;
         let Some(Waiter::Approval(request_id)) =
@@ -468,7 +378,12 @@ impl Machine {
         self.commands.push_back(Command::MarkStarted(entry.call.clone()));
     }
 
-    fn refuse(&mut self, index: CallIndex, code: &'static str, output: impl Into<String>) {
+    pub(super) fn refuse(
+        &mut self,
+        index: CallIndex,
+        code: &'static str,
+        output: impl Into<String>,
+    ) {
         self.end_call(index, CallEnd::new(CallStatus::Refused, code, output));
     }
 

@@ -1,6 +1,8 @@
 //! A turn as a state machine with no I/O: frames and verdicts go in, commands come out.
 
 mod calls;
+mod checks;
+mod command;
 #[cfg(test)]
 mod tests;
 
@@ -12,6 +14,7 @@ use std::{
 use serde_json::Value;
 
 use self::calls::Calls;
+pub(crate) use self::command::{Command, Delivery, Review, ReviewStage, Verdict};
 use crate::{
     budget::Caps,
     error::{Error, ErrorKind},
@@ -26,7 +29,7 @@ use crate::{
         note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
     },
     state::records::Health,
-    tool::{run::CallEnd, set::Toolset},
+    tool::set::Toolset,
 };
 
 /// A first try at a typed result, and two chances to mend it.
@@ -44,75 +47,6 @@ pub(crate) struct Plan {
 /// The position of a call within its turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct CallIndex(usize);
-
-/// What the driver has to do, in order. Each is complete before the next begins.
-#[derive(Debug, PartialEq)]
-pub(crate) enum Command {
-    /// Make the conversation ready, journal the `sending` mark, and send an input.
-    Deliver {
-        client_id: String,
-        what: Delivery,
-    },
-    Send(Outbound),
-    Emit(Event),
-    /// Decide whether the call may run, and answer with [`Machine::reviewed`].
-    Review(Review),
-    DropReview,
-    /// Journal that the call is about to start.
-    MarkStarted(ToolCall),
-    /// Run the host's tool, and answer with [`Machine::ran`].
-    Run(CallIndex, ToolCall),
-    /// Journal, audit and announce how the call ended.
-    Record {
-        call: ToolCall,
-        code: &'static str,
-    },
-    /// Signal the tools that are running.
-    SignalTools,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Delivery {
-    /// The turn's own input.
-    Input,
-    /// The same in a fork, since Letta refused it unread: the conversation is stuck.
-    InputInFork,
-    /// A reminder to hand in the typed result.
-    Nudge,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) struct Review {
-    pub index: CallIndex,
-    pub call: ToolCall,
-    pub stage: ReviewStage,
-    /// An identical call's effect is unknown.
-    pub repeats_unknown: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ReviewStage {
-    /// Letta's approval step, which has no timer, so a person can be asked.
-    Approval,
-    /// The call skipped that step, and now nobody can be asked.
-    Unapproved,
-    /// A person approved it while it was parked.
-    Decided,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Verdict {
-    /// `warned` if whoever approved it knew of an identical call with an unknown effect.
-    Run {
-        warned: bool,
-    },
-    /// The person's answer to `ask_user`.
-    Answer(String),
-    Reject(CallEnd),
-    Parked {
-        id: String,
-    },
-}
 
 #[derive(Debug, PartialEq)]
 enum Phase {

@@ -12,6 +12,7 @@ use crate::{
     protocol::frame::Envelope,
     tool::{
         Permission, Tool,
+        run::CallEnd,
         set::{Exposed, Rule},
     },
 };

@@ -1,0 +1,43 @@
+//! The manual, with one topic a page. It exists in the documentation only.
+
+#[doc = include_str!("../docs/servers.md")]
+pub mod servers {}
+
+#[doc = include_str!("../docs/turns.md")]
+pub mod turns {}
+
+#[doc = include_str!("../docs/tools.md")]
+pub mod tools {}
+
+#[doc = include_str!("../docs/approvals.md")]
+pub mod approvals {}
+
+#[doc = include_str!("../docs/memory.md")]
+pub mod memory {}
+
+#[doc = include_str!("../docs/recovery.md")]
+pub mod recovery {}
+
+#[doc = include_str!("../docs/history.md")]
+pub mod history {}
+
+#[doc = include_str!("../docs/transcripts.md")]
+pub mod transcripts {}
+
+#[doc = include_str!("../docs/workspaces.md")]
+pub mod workspaces {}
+
+#[cfg(any(not(doctest), feature = "headless"))]
+#[doc = include_str!("../docs/headless.md")]
+pub mod headless {}
+
+#[cfg(any(not(doctest), feature = "postgres"))]
+#[doc = include_str!("../docs/deployment.md")]
+pub mod deployment {}
+
+#[cfg(any(not(doctest), feature = "testing"))]
+#[doc = include_str!("../docs/testing.md")]
+pub mod testing {}
+
+#[doc = include_str!("../docs/performance.md")]
+pub mod performance {}

@@ -1,0 +1,101 @@
+//! What a call has to pass before any host code or person sees it.
+
+use super::{CallIndex, Machine, ReviewStage, calls::Stage};
+use crate::{
+    error::{Error, ErrorKind},
+    outcome::Ending,
+    protocol::builtin,
+    tool::{
+        Permission,
+        audit::UNKNOWN_TOOL,
+        set::{Action, Rule},
+    },
+};
+
+/// How many refusals a model gets past the limit on calls before its turn is stopped.
+const CALLS_PAST_LIMIT: usize = 10;
+
+impl Machine {
+    /// The checks that need no host code, in order; then the permission.
+    pub(super) fn check(&mut self, index: CallIndex, stage: ReviewStage) {
+        if let Err(error) = self.check_for_runaway(index) {
+            return self.stop(Ending::Failed(error));
+        }
+        let limit = self.plan.limits.tool_calls;
+        let Some(tool) = self.tool(index) else {
+            return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
+        };
+        let call = &self.calls.get(index).call;
+        let arguments = &call.arguments;
+        let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
+        let problem = problem.or_else(|| tool.is_builtin().then(|| builtin::problem(call))?);
+        match (&tool.action, problem) {
+            (Action::SubmitResult(result), None) => {
+                self.value.get_or_insert(result.unwrap_value(arguments));
+                self.approve(
+                    index,
+                    Stage::Answered("The result is recorded. End your turn.".into()),
+                );
+            }
+            (Action::SubmitResult(_), Some(problem)) => match self.spend_result_attempt(&problem) {
+                Err(error) if self.value.is_none() => self.stop(Ending::Failed(error)),
+                _ => self.refuse(
+                    index,
+                    "invalid_arguments",
+                    format!("The result is invalid: {problem}. Mend it."),
+                ),
+            },
+            _ if index.0 >= limit as usize => {
+                let output = format!(
+                    "This turn's limit of {limit} tool calls is reached. Answer without tools."
+                );
+                self.refuse(index, "call_limit", output);
+            }
+            (_, Some(problem)) => {
+                self.refuse(
+                    index,
+                    "invalid_arguments",
+                    format!("The arguments are invalid: {problem}"),
+                );
+            }
+            (Action::Host { .. } | Action::Builtin, None)
+                if matches!(tool.rule, Rule::Always(Permission::Allow))
+                    && !self.repeats_unknown(index) =>
+            {
+                self.approve(index, Stage::Approved { warned: false });
+            }
+            _ => {
+                self.calls.get(index).stage = Stage::AwaitingReview(stage);
+                self.review_next();
+            }
+        }
+    }
+
+    fn check_for_runaway(&self, index: CallIndex) -> Result<(), Error> {
+        let limit = self.plan.limits.tool_calls as usize;
+        if index.0 >= limit.saturating_add(CALLS_PAST_LIMIT) && self.calls.step_start > limit {
+            let message = format!(
+                "the model kept calling tools past the limit of {limit}; raise `Limits::max_tool_calls`"
+            );
+            return Err(Error::new(ErrorKind::ToolCallLimit, message));
+        }
+        let call = &self.calls.all[index.0].call;
+        let is_repeat = self.calls.all[..self.calls.step_start].iter().any(|earlier| {
+            earlier.result_is_dropped
+                && earlier.call.status.started()
+                && (&earlier.call.name, &earlier.call.arguments) == (&call.name, &call.arguments)
+        });
+        if is_repeat {
+            let message = "the model's provider reuses call ids, so Letta drops the results and the \
+                           model asked for a finished call again; use a provider with unique ids";
+            return Err(Error::new(ErrorKind::Model, message));
+        }
+        Ok(())
+    }
+
+    pub(super) fn repeats_unknown(&self, index: CallIndex) -> bool {
+        !self.unknown.is_empty()
+            && self.tool(index).is_some_and(|tool| !tool.idempotent)
+            && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
+    }
+}

@@ -1,0 +1,73 @@
+//! What the machine asks of its driver, and what the driver answers.
+
+use super::CallIndex;
+use crate::{event::Event, message::ToolCall, protocol::command::Outbound, tool::run::CallEnd};
+
+/// What the driver has to do, in order. Each is complete before the next begins.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Command {
+    /// Make the conversation ready, journal the `sending` mark, and send an input.
+    Deliver {
+        client_id: String,
+        what: Delivery,
+    },
+    Send(Outbound),
+    Emit(Event),
+    /// Decide whether the call may run, and answer with `Machine::reviewed`.
+    Review(Review),
+    DropReview,
+    /// Journal that the call is about to start.
+    MarkStarted(ToolCall),
+    /// Run the host's tool, and answer with `Machine::ran`.
+    Run(CallIndex, ToolCall),
+    /// Journal, audit and announce how the call ended.
+    Record {
+        call: ToolCall,
+        code: &'static str,
+    },
+    /// Signal the tools that are running.
+    SignalTools,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Delivery {
+    /// The turn's own input.
+    Input,
+    /// The same in a fork, since Letta refused it unread: the conversation is stuck.
+    InputInFork,
+    /// A reminder to hand in the typed result.
+    Nudge,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct Review {
+    pub index: CallIndex,
+    pub call: ToolCall,
+    pub stage: ReviewStage,
+    /// An identical call's effect is unknown.
+    pub repeats_unknown: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReviewStage {
+    /// Letta's approval step, which has no timer, so a person can be asked.
+    Approval,
+    /// The call skipped that step, and now nobody can be asked.
+    Unapproved,
+    /// A person approved it while it was parked.
+    Decided,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Verdict {
+    /// `warned` if whoever approved it knew of an identical call with an unknown effect.
+    Run {
+        warned: bool,
+    },
+    /// The person's answer to `ask_user`.
+    Answer(String),
+    Reject(CallEnd),
+    Parked {
+        id: String,
+    },
+}
