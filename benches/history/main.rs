@@ -39,7 +39,7 @@ async fn main() -> Result<()> {
         return Ok(());
     }
     let workloads = support::chosen(&["load", "open", "record"], |name| name)?;
-    let repeats = support::repeats()?;
+    let repeats = support::repeats(2)?;
     let mut stage = Stage {
         server: TestServer::start().await?,
         model: ScriptedModel::start(|request| Reply::text(format!("Re: {}", request.user_text())))

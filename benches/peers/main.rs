@@ -97,7 +97,7 @@ fn serve(client: impl AsyncFnOnce(&Job) -> Result<Done>) -> Result<()> {
 
 async fn compare() -> Result<()> {
     let workloads = support::chosen(&Workload::ALL, Workload::name)?;
-    let repeats = support::repeats()?;
+    let repeats = support::repeats(2)?;
     let mut stage = Stage::start().await?;
     let mut existing = HashMap::new();
     for client in Client::ALL {

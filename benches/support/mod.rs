@@ -21,8 +21,8 @@ pub fn is_cargo_bench() -> bool {
     env::args().any(|argument| argument == "--bench")
 }
 
-pub fn repeats() -> Result<usize> {
-    let Ok(text) = env::var(REPEATS_VARIABLE) else { return Ok(3) };
+pub fn repeats(default: usize) -> Result<usize> {
+    let Ok(text) = env::var(REPEATS_VARIABLE) else { return Ok(default) };
     let repeats = text.parse().ok().filter(|&repeats| repeats > 0);
     repeats.with_context(|| format!("{REPEATS_VARIABLE} is {text:?}; use a number from 1"))
 }
