@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::worker::{CONFIG_VARIABLE, Config, Job, Order};
-use crate::common::within;
+use crate::common::{PATIENCE, within};
 
 type Waiting = HashMap<u64, oneshot::Sender<Result<Value>>>;
 
@@ -63,16 +63,27 @@ impl Host {
     }
 
     /// Gives the order now, whether or not the answer is awaited.
-    pub fn order<T: DeserializeOwned>(&self, order: Order) -> BoxFuture<'static, Result<T>> {
+    pub fn order<T: DeserializeOwned + 'static>(
+        &self,
+        order: Order,
+    ) -> BoxFuture<'static, Result<T>> {
+        let stuck = format!("the host is stuck at {order:?}");
+        let answer = self.order_unbounded(order);
+        async move { tokio::time::timeout(PATIENCE, answer).await.expect(&stuck) }.boxed()
+    }
+
+    /// For work that the test itself holds up.
+    pub fn order_unbounded<T: DeserializeOwned>(
+        &self,
+        order: Order,
+    ) -> BoxFuture<'static, Result<T>> {
         let (answered, answer) = oneshot::channel();
         let (id, waiting) = &mut *self.waiting.lock().unwrap();
         *id += 1;
         waiting.insert(*id, answered);
-        self.orders.send(format!("{}\n", json!((id, &order)))).unwrap();
+        self.orders.send(format!("{}\n", json!((id, order)))).unwrap();
         async move {
-            let answer = tokio::time::timeout(crate::common::PATIENCE, answer).await;
-            let answer = answer.unwrap_or_else(|_| panic!("the host is stuck at {order:?}"));
-            Ok(serde_json::from_value(answer.expect("the host should be alive")?).unwrap())
+            Ok(serde_json::from_value(answer.await.expect("the host should be alive")?).unwrap())
         }
         .boxed()
     }

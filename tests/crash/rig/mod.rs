@@ -154,9 +154,10 @@ impl Rig {
         job: &Job,
         watch: Watch,
     ) -> BoxFuture<'static, letta_agent::Result<Outcome>> {
-        let (reached, mut run) = (self.watch(watch), self.host.run(job));
+        let reached = self.watch(watch);
+        let mut run = self.host.order_unbounded(Order::Run(job.clone()));
         tokio::select! {
-            () = reached => run,
+            () = reached => within(run).boxed(),
             ended = &mut run => panic!("{job:?} never came to its moment: {ended:?}"),
         }
     }
