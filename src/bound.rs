@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashSet,
+    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -17,6 +18,7 @@ use crate::{
     state::{State, keys, records::AgentRecord},
     tool::set::Toolset,
     turn::Services,
+    workspace::Allowlist,
 };
 
 #[derive(Debug)]
@@ -25,6 +27,7 @@ pub(crate) struct Core {
     pub link: Arc<Link>,
     /// The host's word that it trusts the settings of a server that isn't private.
     pub accepts_server_settings: bool,
+    pub directories: Allowlist,
     /// The parked calls that have a timer in this runtime.
     pub watched: Mutex<HashSet<String>>,
 }
@@ -36,6 +39,12 @@ impl Core {
 
     pub(crate) fn has_private_server(&self) -> bool {
         self.link.home().is_some_and(Home::is_private)
+    }
+
+    /// The real path of a directory that conversations may work in, created if it is missing.
+    pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
+        self.require_trusted_settings("working directories")?;
+        self.directories.admit(dir).await
     }
 
     /// Built-in tools and working directories are only as safe as the server's settings.
@@ -121,13 +130,20 @@ impl Bound {
     }
 
     /// Makes Letta dream as the definition says in this conversation, and checks that it will.
-    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+    ///
+    /// Setting it for one agent also changes the default of those that have no setting of their
+    /// own, so a new agent gets one (`even_if_it_agrees`) and can't inherit another's dreaming.
+    pub(crate) async fn enforce_dreaming(
+        &self,
+        conversation: &LettaConversationId,
+        even_if_it_agrees: bool,
+    ) -> Result<()> {
         let (wanted, runtime) = (self.definition.0.dreaming, self.scope(conversation));
         let read = || {
             self.core.link.request(json!({"type": "get_reflection_settings", "runtime": runtime}))
         };
         let agrees = |response: &Value| wanted.matches(&response["reflection_settings"]);
-        if self.is_outdated || agrees(&read().await?) {
+        if self.is_outdated || !even_if_it_agrees && agrees(&read().await?) {
             return Ok(());
         }
         // On a home that isn't the crate's, the global settings are somebody's own defaults.

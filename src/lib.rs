@@ -6,6 +6,7 @@
 )]
 
 mod agent;
+mod approval;
 mod bound;
 mod budget;
 mod conversation;
@@ -13,6 +14,8 @@ mod definition;
 mod error;
 mod event;
 mod fs;
+#[cfg(feature = "headless")]
+pub mod headless;
 pub mod history;
 mod ids;
 mod input;
@@ -22,9 +25,12 @@ mod link;
 mod memory;
 mod message;
 mod outcome;
+#[cfg(feature = "postgres")]
+pub mod postgres;
 mod protocol;
 mod provider;
 mod request;
+mod run;
 mod runtime;
 mod sanitize;
 mod secret;
@@ -39,17 +45,15 @@ mod time;
 mod tool;
 mod transcript;
 mod turn;
+mod workspace;
 
 pub use agent::Agent;
+pub use approval::{Approval, Decision, Resolution};
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
 pub use budget::Budget;
-pub use conversation::{
-    Conversation,
-    approvals::{Decision, PendingApproval},
-    manage::ConversationInfo,
-};
+pub use conversation::{Conversation, manage::ConversationInfo};
 pub use definition::{
     AgentDefinition, AgentDefinitionBuilder, Dreaming, MemoryAccess, ModelSettings, ReasoningEffort,
 };
@@ -61,13 +65,15 @@ pub use limits::Limits;
 pub use memory::{Memory, MemoryChange, MemoryFile};
 pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
 pub use outcome::Outcome;
+pub use protocol::LETTA_VERSION;
 pub use provider::Provider;
 pub use request::{
     Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
 };
+pub use run::{RunEnd, RunOptions, RunOutcome};
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
-pub use server::{Server, install::LETTA_VERSION};
+pub use server::Server;
 pub use state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore};
 pub use tool::{
     Permission, Tool, ToolContext, ToolError,

@@ -3,18 +3,14 @@
 pub(crate) mod binding;
 pub(crate) mod deletion;
 
-use std::{collections::HashMap, fmt, sync::Arc};
+use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use serde_json::Value;
 
 use crate::{
+    approval::{Approval, Decision},
     bound::Bound,
-    conversation::{
-        Conversation, Source,
-        approvals::{self, Decision, PendingApproval},
-        creation,
-        manage::ConversationInfo,
-    },
+    conversation::{Conversation, Source, approvals, creation, manage::ConversationInfo},
     definition::AgentDefinition,
     error::Result,
     history::{self, Search, SearchResults, Target},
@@ -39,8 +35,25 @@ pub struct Agent {
 impl Agent {
     /// The conversation with this key, which is any text of 1 to 256 bytes. It is created on first
     /// use, and opening it settles a turn that a crash left unfinished.
+    ///
+    /// If it has a [working directory](Self::conversation_in), that must still be allowed.
     pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
         Conversation::open(&self.bound, key.as_ref(), Source::New).await
+    }
+
+    /// Like [`conversation`](Self::conversation), with a working directory for built-in tools,
+    /// which is remembered. **It is where they start, and no sandbox.**
+    ///
+    /// `dir` is absolute or starts with `~/`, is created if it is missing, and must lie within the
+    /// [allowlist](crate::RuntimeBuilder::allow_directory) once symlinks are resolved. Naming
+    /// another directory moves the conversation, which is [`Busy`](crate::ErrorKind::Busy) while a
+    /// turn is queued or running.
+    pub async fn conversation_in(
+        &self,
+        key: impl AsRef<str>,
+        dir: impl AsRef<Path>,
+    ) -> Result<Conversation> {
+        Conversation::open_in(&self.bound, key.as_ref(), dir.as_ref()).await
     }
 
     /// Like [`conversation`](Self::conversation), but `None` if the key is new. Use it for a key
@@ -105,7 +118,7 @@ impl Agent {
     }
 
     /// Its parked calls that await a decision, oldest first.
-    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+    pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         approvals::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
     }
 
@@ -113,13 +126,17 @@ impl Agent {
     ///
     /// An approved call runs first, at most once and with exactly the parked arguments, unless its
     /// tool has since been removed or denied or its schema no longer fits. The first decision wins:
-    /// a repeat, even one that disagrees, returns the same turn, so read in its outcome whether the
-    /// call ran. A follow-up that a crash kept from starting begins when the agent is next opened.
+    /// a repeat, even one that disagrees, returns the same turn, and
+    /// [`Runtime::approval`](crate::Runtime::approval) says which won.
+    ///
+    /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
+    /// follow-up begins as soon as it can, after a crash when the agent is next opened.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
         approvals::resolve(&self.bound, approval_id, Some(decision)).await
     }
 
-    /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held.
+    /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,
+    /// and fail with [`Busy`](crate::ErrorKind::Busy) if that takes minutes.
     pub async fn identity_lease(&self) -> Result<IdentityLease> {
         self.bound.state().identity_lease(&self.bound.address).await
     }

@@ -1,40 +1,37 @@
 //! The root handle.
 
 mod builder;
+mod shutdown;
 mod sweep;
 mod unfinished;
 
-use std::{
-    fmt,
-    sync::{Arc, OnceLock},
-    time::Duration,
-};
+use std::{fmt, sync::Arc};
 
 pub use builder::RuntimeBuilder;
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
 use serde_json::Value;
+pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
 use crate::{
     agent::{Agent, binding, deletion},
+    approval::Approval,
     bound::Core,
-    conversation::approvals::{self, PendingApproval},
+    conversation::approvals,
     definition::AgentDefinition,
     error::{Error, Result},
     ids::{AgentAddress, LettaAgentId},
     interactions::ToolInteractions,
-    request::Origin,
     state::keys::PARKED,
 };
 
-/// How long aborted turns get for Letta's confirmation and for recording their outcomes.
-const ABORT_LIMIT: Duration = Duration::from_secs(7);
-
 /// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
-const REFUSED_COMMANDS: [&str; 6] = [
+const REFUSED_COMMANDS: [&str; 12] = [
+    "execute_command",
+    "launch_subagent",
+    "update_toolset",
+    "cron_add",
+    "cron_update",
+    "cron_trigger",
     "input",
     "sync",
     "runtime_start",
@@ -51,18 +48,13 @@ const REFUSED_COMMANDS: [&str; 6] = [
 #[derive(Clone)]
 pub struct Runtime {
     pub(crate) core: Arc<Core>,
-    grace: Duration,
-    shutdown: Arc<OnceLock<Shared<BoxFuture<'static, Result<()>>>>>,
+    shutdown: Shutdown,
 }
 
 impl Runtime {
     /// Starts configuring a runtime. The application's name names the default state directory.
     pub fn builder(app_name: impl Into<String>) -> RuntimeBuilder {
         RuntimeBuilder::new(app_name.into())
-    }
-
-    fn new(core: Core, grace: Duration) -> Self {
-        Self { core: Arc::new(core), grace, shutdown: Arc::default() }
     }
 
     /// The agent of this definition: created the first time, and the same one ever after.
@@ -125,14 +117,14 @@ impl Runtime {
     }
 
     /// The parked calls of all agents that await a decision, oldest first.
-    pub async fn pending_approvals(&self) -> Result<Vec<PendingApproval>> {
+    pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         approvals::pending(self.core.state(), &PARKED.all()).await
     }
 
-    /// The turn that an approval comes from, whether it is pending or decided. It names the agent
-    /// and tenant to open in order to [resolve](Agent::resolve) it.
-    pub async fn approval_origin(&self, approval_id: &str) -> Result<Option<Origin>> {
-        approvals::origin(self.core.state(), approval_id).await
+    /// The approval with this id, pending or decided. It names the agent and the tenant to open in
+    /// order to [resolve](Agent::resolve) it.
+    pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
+        approvals::look_up(self.core.state(), id).await
     }
 
     /// The models that Letta offers now, as `provider/model`.
@@ -145,12 +137,16 @@ impl Runtime {
     /// The `request_id` is filled in. A response with `success: false` is an error, and Letta
     /// answers a command that it doesn't understand with silence, which is a timeout. Commands
     /// that would get round the journal are refused: `input`, `sync`, `runtime_start`, the queue
-    /// commands, and those that change a conversation's tools or mode.
+    /// commands, and others that start or schedule turns or change a conversation's tools or mode.
+    /// Change memory through [`Memory`](crate::Memory), or conversations won't keep the change.
     pub async fn request(&self, command: Value) -> Result<Value> {
         let Some(kind) = command["type"].as_str() else {
             return Err(Error::invalid_input("a command is a JSON object with a `type`; add one"));
         };
-        if REFUSED_COMMANDS.contains(&kind) || kind.contains("queue") {
+        if REFUSED_COMMANDS.contains(&kind)
+            || kind.contains("queue")
+            || kind.starts_with("teleport")
+        {
             let message =
                 format!("`{kind}` could send a turn or run a tool twice; use `Conversation::send`");
             return Err(Error::invalid_input(message));
@@ -170,26 +166,9 @@ impl Runtime {
     ///
     /// It can be called any number of times, and goes on even if its future is dropped.
     pub async fn shutdown(&self) -> Result<()> {
-        let begin = || {
-            self.core.services.tasks.closing.cancel();
-            let task = tokio::spawn(shut_down(Arc::clone(&self.core), self.grace));
-            task.map(|joined| joined.unwrap_or_else(|_| Err(Error::shut_down()))).boxed().shared()
-        };
-        self.shutdown.get_or_init(begin).clone().await
+        let core = Arc::clone(&self.core);
+        self.shutdown.run(&self.core.services, async move { core.link.close().await }).await
     }
-}
-
-async fn shut_down(core: Arc<Core>, grace: Duration) -> Result<()> {
-    let services = &core.services;
-    services.tasks.drain(grace).await;
-    services.tasks.aborting.cancel();
-    services.tasks.drain(ABORT_LIMIT).await;
-    services.broker.close();
-    core.link.close().await;
-    // Whatever still waited for Letta has failed by now.
-    services.tasks.drain(ABORT_LIMIT).await;
-    let transcripts = services.close_transcripts().await;
-    services.state.close().await.and(transcripts)
 }
 
 impl fmt::Debug for Runtime {

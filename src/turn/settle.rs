@@ -49,8 +49,14 @@ impl Lane {
         }
         journals.sort_by_key(|(queued, _)| queued.time);
         for (queued, entries) in journals {
-            let span =
-                tracing::info_span!("recover_turn", gen_ai.agent.name = self.address.agent.id);
+            let head = owner.find_head().await;
+            let span = tracing::info_span!(
+                "recover_turn",
+                otel.name = %format_args!("recover_turn {}", self.address.agent.id),
+                gen_ai.agent.name = self.address.agent.id,
+                gen_ai.agent.id = head.as_ref().map(|head| head.letta_agent.as_str()),
+                gen_ai.conversation.id = head.as_ref().map(|head| head.letta_id.as_str()),
+            );
             self.recover_turn(owner, &queued, &entries).instrument(span).await?;
         }
         Ok(())
@@ -117,10 +123,15 @@ impl Lane {
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
             let (transcripts, id, agent) =
                 (&self.services.transcripts, self.address.path(), head.letta_agent.as_str());
-            match pass {
-                Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await?,
-                Pass::Recovery => transcripts.record_once(&id, agent, &queued.model, &turn).await?,
-            }
+            let record = async {
+                match pass {
+                    Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await,
+                    Pass::Recovery => {
+                        transcripts.record_once(&id, agent, &queued.model, &turn).await
+                    }
+                }
+            };
+            self.services.state.bounded(record).await?;
         }
         if outcome.status == Status::Interrupted {
             lease
@@ -165,7 +176,7 @@ impl Head {
             self.health = settled.health;
         }
         if outcome.status == Status::Completed {
-            self.untold.clear();
+            self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
         }
         for call in &outcome.tool_calls {
             call.track_unknown(&mut self.unknown);

@@ -11,7 +11,7 @@ use crate::{
     input::{MAX_DEPTH, depth},
     message::{CallStatus, ToolCall},
     outcome::Ending,
-    protocol::{command::Outbound, frame::CallRequest, note},
+    protocol::{builtin, command::Outbound, frame::CallRequest, note},
     state::journal::CUT_OFF,
     tool::{
         Permission,
@@ -56,7 +56,7 @@ enum Stage {
     AwaitingReview(ReviewStage),
     InReview,
     Approved {
-        by_person: bool,
+        warned: bool,
     },
     /// The crate has the result already, and waits for Letta to ask for it.
     Answered(String),
@@ -118,13 +118,19 @@ impl Machine {
         self.calls.all.iter().map(|call| call.call.id.clone()).collect()
     }
 
+    /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
+    pub(crate) fn runs_shell(&self) -> bool {
+        let mut step = self.calls.all.iter().skip(self.calls.step_start);
+        step.any(|entry| entry.stage == Stage::Running && entry.call.name == builtin::BASH)
+    }
+
     pub(crate) fn reviewed(&mut self, index: CallIndex, verdict: Verdict) {
         if self.calls.get(index).stage != Stage::InReview {
             return;
         }
         self.calls.get(index).stage = Stage::Announced;
         match verdict {
-            Verdict::Run { by_person } => self.approve(index, Stage::Approved { by_person }),
+            Verdict::Run { warned } => self.approve(index, Stage::Approved { warned }),
             Verdict::Answer(answer) => self.approve(index, Stage::Answered(answer)),
             Verdict::Reject(end) => self.end_call(index, end),
             Verdict::Parked { id } => {
@@ -268,10 +274,20 @@ impl Machine {
         self.end_call(index, end);
     }
 
+    /// A tool whose `Run` is still queued hasn't started, so its effect is not in doubt.
+    pub(super) fn take_back_starts(&mut self) {
+        for command in &self.commands {
+            if let Command::Run(index, _) = command {
+                self.calls.get(*index).stage = Stage::Approved { warned: false };
+            }
+        }
+    }
+
     /// Ends what a stop interrupts: running calls become unknown, and the rest never start.
     pub(super) fn cut_off_calls(&mut self) {
         self.commands.extend([Command::DropReview, Command::SignalTools]);
-        for index in self.calls.indices() {
+        // Of every step, since Letta can give up on a call and go on while its tool still runs.
+        for index in (0..self.calls.all.len()).map(CallIndex) {
             let entry = self.calls.get(index);
             match (&entry.stage, &entry.waiter) {
                 (Stage::Running, _) => {
@@ -314,8 +330,10 @@ impl Machine {
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
         };
-        let arguments = &self.calls.get(index).call.arguments;
+        let call = &self.calls.get(index).call;
+        let arguments = &call.arguments;
         let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
+        let problem = problem.or_else(|| tool.is_builtin().then(|| builtin::problem(call))?);
         match (&tool.action, problem) {
             (Action::SubmitResult(result), None) => {
                 self.value.get_or_insert(result.unwrap_value(arguments));
@@ -349,7 +367,7 @@ impl Machine {
                 if matches!(tool.rule, Rule::Always(Permission::Allow))
                     && !self.repeats_unknown(index) =>
             {
-                self.approve(index, Stage::Approved { by_person: false });
+                self.approve(index, Stage::Approved { warned: false });
             }
             _ => {
                 self.calls.get(index).stage = Stage::AwaitingReview(stage);
@@ -370,8 +388,7 @@ impl Machine {
         let is_repeat = self.calls.all[..self.calls.step_start].iter().any(|earlier| {
             earlier.result_is_dropped
                 && earlier.call.status.started()
-                && (&earlier.call.id, &earlier.call.name, &earlier.call.arguments)
-                    == (&call.id, &call.name, &call.arguments)
+                && (&earlier.call.name, &earlier.call.arguments) == (&call.name, &call.arguments)
         });
         if is_repeat {
             let message = "the model's provider reuses call ids, so Letta drops the results and the \
@@ -421,14 +438,18 @@ impl Machine {
         if self.tool(index).is_some_and(|tool| tool.is_builtin()) {
             self.mark_started(index);
         }
-        self.commands.push_back(Command::Send(Outbound::Approve { request_id }));
+        let approval = match builtin::in_foreground(&self.calls.get(index).call) {
+            Some(arguments) => Outbound::ApproveWith { request_id, arguments },
+            None => Outbound::Approve { request_id },
+        };
+        self.commands.push_back(Command::Send(approval));
     }
 
     fn start(&mut self, index: CallIndex) {
         match std::mem::replace(&mut self.calls.get(index).stage, Stage::Announced) {
             Stage::Answered(answer) => self.end_call(index, CallEnd::ok(answer)),
-            // Two identical calls of one step are both allowed before the first one runs.
-            Stage::Approved { by_person: false } if self.repeats_unknown(index) => {
+            // Two identical calls of one step are both approved before the first one runs.
+            Stage::Approved { warned: false } if self.repeats_unknown(index) => {
                 let output =
                     "An identical call's effect is unknown, so this one needs approval. Ask again.";
                 self.refuse(index, "repeats_unknown", output);
