@@ -59,7 +59,10 @@ impl WatchedStore {
     async fn reach(&self, now: &str) -> Result<()> {
         self.pauses.pass(now).await;
         let mut disk = self.disk.lock().unwrap();
-        if disk.stays_full && disk.failed_at.is_some() || self.failures.springs(now) {
+        // Checkpoints of streamed text come by the clock, so they too stay out of the count.
+        let steps = ["\"sending\"", "\"tool_call\"", "\"starting\"", "\"tool_result\""];
+        let counts = !now.contains(" append ") || steps.iter().any(|step| now.contains(step));
+        if disk.stays_full && disk.failed_at.is_some() || counts && self.failures.springs(now) {
             disk.failed_at.get_or_insert(now.to_owned());
             let full = io::Error::from(rustix::io::Errno::NOSPC);
             return Err(Error::new(ErrorKind::Store, full.to_string()).with_source(full));
