@@ -1,5 +1,7 @@
 //! The manual, with one topic a page. It exists in the documentation only.
 
+// The first definition of a link wins, so here links between pages lead to modules and not files.
+
 #[doc = include_str!("../docs/servers.md")]
 pub mod servers {}
 
@@ -15,9 +17,13 @@ pub mod approvals {}
 #[doc = include_str!("../docs/memory.md")]
 pub mod memory {}
 
+#[doc = "[transcripts page]: crate::guide::transcripts"]
+#[doc = ""]
 #[doc = include_str!("../docs/recovery.md")]
 pub mod recovery {}
 
+#[doc = "[transcripts page]: crate::guide::transcripts"]
+#[doc = ""]
 #[doc = include_str!("../docs/history.md")]
 pub mod history {}
 
@@ -28,10 +34,15 @@ pub mod transcripts {}
 pub mod workspaces {}
 
 #[cfg(any(not(doctest), feature = "headless"))]
+#[doc = "[workspaces page]: crate::guide::workspaces"]
+#[doc = ""]
 #[doc = include_str!("../docs/headless.md")]
 pub mod headless {}
 
 #[cfg(any(not(doctest), feature = "postgres"))]
+#[doc = "[approvals page]: crate::guide::approvals"]
+#[doc = "[servers page]: crate::guide::servers"]
+#[doc = ""]
 #[doc = include_str!("../docs/deployment.md")]
 pub mod deployment {}
 
