@@ -22,33 +22,33 @@ async fn every_way_of_not_answering_fails_closed_and_later_prompts_still_work() 
     let chat = chat(&runtime, definition()).await;
     let ask = async |chat: &letta_agent::Conversation, cents| {
         model.push([pay(cents)]);
-        chat.send("pay").await.unwrap().outcome()
+        chat.send("pay").await.unwrap()
     };
 
-    assert_eq!(statuses(&within(ask(&chat, 1).await).await), [Denied], "no renderer");
+    assert_eq!(statuses(&within(ask(&chat, 1).await.outcome()).await), [Denied], "no renderer");
 
     let mut prompts = runtime.interactions().connect().unwrap();
     assert_eq!(runtime.interactions().connect().unwrap_err().kind(), ErrorKind::AlreadyExists);
-    let outcome = ask(&chat, 2).await;
+    let turn = ask(&chat, 2).await;
     drop(next_prompt(&mut prompts).await);
-    assert_eq!(statuses(&within(outcome).await), [Denied], "dropped");
+    assert_eq!(statuses(&within(turn.outcome()).await), [Denied], "dropped");
 
-    let outcome = ask(&hasty, 3).await;
+    let turn = ask(&hasty, 3).await;
     let prompt = next_prompt(&mut prompts).await;
     within(prompt.withdrawn()).await;
     assert!(!prompt.approve());
-    assert_eq!(statuses(&within(outcome).await), [Denied], "expired");
+    assert_eq!(statuses(&within(turn.outcome()).await), [Denied], "expired");
 
-    let outcome = ask(&chat, 4).await;
+    let turn = ask(&chat, 4).await;
     let prompt = next_prompt(&mut prompts).await;
     drop(prompts);
     assert!(!prompt.approve());
-    assert_eq!(statuses(&within(outcome).await), [Denied], "disconnected");
+    assert_eq!(statuses(&within(turn.outcome()).await), [Denied], "disconnected");
 
     let mut prompts = runtime.interactions().connect().unwrap();
-    let outcome = ask(&chat, 5).await;
+    let turn = ask(&chat, 5).await;
     assert!(next_prompt(&mut prompts).await.approve());
-    assert_eq!(within(outcome).await.status, Status::Completed);
+    assert_eq!(within(turn.outcome()).await.status, Status::Completed);
     assert_eq!(ledger.cents(), [5]);
     runtime.shutdown().await.unwrap();
 }
