@@ -132,13 +132,34 @@ impl Home {
     }
 
     /// Removes what `agent_delete` leaves behind.
+    ///
+    /// Letta goes on writing there for a moment after a turn has ended, so this removes it again
+    /// until it stays away.
     pub(crate) async fn purge(&self, agent: &LettaAgentId) -> Result<()> {
-        let (home, agent) = (self.clone(), agent.clone());
-        blocking(move || {
-            PrivateDir::open(&home.backend)?.remove_tree(&format!("memfs/{agent}"))?;
-            home.dir.remove_tree(&format!(".letta/transcripts/{agent}"))
-        })
-        .await
+        const SETTLE: Duration = Duration::from_millis(300);
+        const ATTEMPTS: u32 = 30;
+        let mut last = Ok(true);
+        for attempt in 0..ATTEMPTS {
+            let (home, agent) = (self.clone(), agent.clone());
+            last = blocking(move || home.remove_files_of(&agent)).await;
+            if attempt > 0 && last == Ok(false) {
+                break;
+            }
+            sleep(SETTLE).await;
+        }
+        last.map(drop)
+    }
+
+    /// Says whether there were any.
+    fn remove_files_of(&self, agent: &LettaAgentId) -> Result<bool> {
+        let backend = PrivateDir::open(&self.backend)?;
+        let mut found = false;
+        for (dir, parent) in [(&backend, "memfs"), (&self.dir, ".letta/transcripts")] {
+            let name = format!("{parent}/{agent}");
+            found |= dir.path().join(&name).exists();
+            dir.remove_tree(&name)?;
+        }
+        Ok(found)
     }
 }
 
