@@ -4,14 +4,17 @@ mod path;
 pub(crate) mod tools;
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, SystemTime},
 };
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::path::{INDEX, MemoryPath, refusal};
+use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, refusal};
 use crate::{
     error::{Error, ErrorKind, Result},
     fs::blocking,
@@ -41,6 +44,8 @@ struct Inner {
     tasks: Tasks,
     address: AgentAddress,
     agent: LettaAgentId,
+    /// Only this is remembered, since the index can also be missing while a repository is set up.
+    is_indexed: AtomicBool,
 }
 
 /// A file in an agent's [`Memory`].
@@ -71,16 +76,23 @@ pub struct MemoryChange {
 impl Memory {
     pub(crate) fn new(link: Arc<Link>, state: State, tasks: Tasks, record: &AgentRecord) -> Self {
         let (address, agent) = (record.address.clone(), record.letta_id.clone());
-        Self(Arc::new(Inner { link, state, tasks, address, agent }))
+        Self(Arc::new(Inner {
+            link,
+            state,
+            tasks,
+            address,
+            agent,
+            is_indexed: AtomicBool::new(false),
+        }))
     }
 
     /// The Markdown files, by path.
     pub async fn list(&self) -> Result<Vec<MemoryFile>> {
         let response = self.request(json!({"type": "list_memory"})).await?;
-        let mut files = Vec::new();
+        let (layout, mut files) = (self.layout().await?, Vec::new());
         for entry in response["entries"].as_array().into_iter().flatten() {
             let Some(path) = entry["relative_path"].as_str() else { continue };
-            if self.checked(path).await.is_ok() {
+            if self.checked(path, layout).await.is_ok() {
                 let description = entry["description"].as_str().map(str::to_owned);
                 files.push(MemoryFile {
                     path: path.to_owned(),
@@ -89,13 +101,23 @@ impl Memory {
                 });
             }
         }
+        if layout == Layout::System {
+            let taken: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
+            for file in &mut files {
+                let name = file.path.strip_prefix(SYSTEM_DIR).map(str::to_owned);
+                if let Some(name) = name.filter(|name| !name.contains('/') && !taken.contains(name))
+                {
+                    file.path = name;
+                }
+            }
+        }
         files.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
     }
 
     /// A file's content, with its frontmatter.
     pub async fn read(&self, path: &str) -> Result<String> {
-        let path = self.checked(path).await?;
+        let path = self.locate(path).await?;
         self.fetch(&path).await?.ok_or_else(|| missing(&path))
     }
 
@@ -103,7 +125,7 @@ impl Memory {
     ///
     /// The frontmatter and directory indexes that Letta demands are added if they are missing.
     pub async fn write(&self, path: &str, content: &str) -> Result<()> {
-        let path = self.checked(path).await?;
+        let path = self.locate(path).await?;
         let content = path.complete(content)?;
         self.change(path, |_, _| Ok(Some(content))).await
     }
@@ -111,7 +133,7 @@ impl Memory {
     /// Replaces `old`, which must occur exactly once in the file, by `new`.
     pub async fn edit(&self, path: &str, old: &str, new: &str) -> Result<()> {
         let (old, new) = (old.to_owned(), new.to_owned());
-        self.change(self.checked(path).await?, move |path, content| {
+        self.change(self.locate(path).await?, move |path, content| {
             let content = content.ok_or_else(|| missing(path))?;
             match content.matches(&old).count() {
                 1 if !old.is_empty() => path.complete(&content.replacen(&old, &new, 1)).map(Some),
@@ -126,7 +148,7 @@ impl Memory {
 
     /// Deletes a file.
     pub async fn delete(&self, path: &str) -> Result<()> {
-        self.change(self.checked(path).await?, |path, content| match content {
+        self.change(self.locate(path).await?, |path, content| match content {
             Some(_) if path.as_str() == INDEX => {
                 Err(refusal(format!("{INDEX} must exist; write to it instead")))
             }
@@ -148,8 +170,29 @@ impl Memory {
         Ok(response["commits"].as_array().into_iter().flatten().take(limit).map(change).collect())
     }
 
-    async fn checked(&self, path: &str) -> Result<MemoryPath> {
-        let path = MemoryPath::new(path)?;
+    /// Where the file at `path` is kept. A top-level one goes where it will be in the prompt.
+    async fn locate(&self, path: &str) -> Result<MemoryPath> {
+        let as_given = self.checked(path, Layout::Indexed).await?;
+        if self.layout().await? == Layout::Indexed {
+            return Ok(as_given);
+        }
+        let moves = !path.contains('/') && self.fetch(&as_given).await?.is_none();
+        self.checked(&format!("{}{path}", if moves { SYSTEM_DIR } else { "" }), Layout::System)
+            .await
+    }
+
+    async fn layout(&self) -> Result<Layout> {
+        if !self.0.is_indexed.load(Ordering::Relaxed) {
+            if self.fetch(&MemoryPath::new(INDEX, Layout::Indexed)?).await?.is_none() {
+                return Ok(Layout::System);
+            }
+            self.0.is_indexed.store(true, Ordering::Relaxed);
+        }
+        Ok(Layout::Indexed)
+    }
+
+    async fn checked(&self, path: &str, layout: Layout) -> Result<MemoryPath> {
+        let path = MemoryPath::new(path, layout)?;
         let Some(dir) = self.0.link.home().map(|home| home.memory_dir(&self.0.agent)) else {
             return Ok(path);
         };
@@ -196,7 +239,7 @@ impl Memory {
 
         let mut steps = Vec::new();
         for index in path.indexes().into_iter().filter(|_| new.is_some()) {
-            if self.fetch(&self.checked(index.as_str()).await?).await?.is_none() {
+            if self.fetch(&self.checked(index.as_str(), Layout::Indexed).await?).await?.is_none() {
                 steps.push((index, None, Some("# Index\n".to_owned())));
             }
         }

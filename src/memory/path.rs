@@ -5,18 +5,28 @@ use std::path::Path;
 use crate::error::{Error, ErrorKind, Result};
 
 pub(super) const INDEX: &str = "MEMORY.md";
+pub(super) const SYSTEM_DIR: &str = "system/";
 const MAX_FILE_CHARS: usize = 20_000;
 
 /// A relative path to a Markdown file inside the memory.
 #[derive(Clone, Debug, PartialEq)]
-pub(super) struct MemoryPath(String);
+pub(super) struct MemoryPath(String, Layout);
+
+/// How a memory repository is laid out, which depends on the Letta that created it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Layout {
+    /// Top-level files are in the prompt, and each directory has an index.
+    Indexed,
+    /// There is no top-level index, and only the files below [`SYSTEM_DIR`] are in the prompt.
+    System,
+}
 
 pub(super) fn refusal(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::MemoryRefused, message)
 }
 
 impl MemoryPath {
-    pub(super) fn new(path: &str) -> Result<Self> {
+    pub(super) fn new(path: &str, layout: Layout) -> Result<Self> {
         // git reads `:*?[` in a path as a pattern, and Letta trims white space.
         let is_plain = |part: &str| {
             !part.is_empty()
@@ -25,7 +35,7 @@ impl MemoryPath {
                 && !part.contains(|c: char| c.is_control() || "\\:*?[]<>|\"".contains(c))
         };
         if path.len() <= 200 && path.ends_with(".md") && path.split('/').all(is_plain) {
-            return Ok(Self(path.to_owned()));
+            return Ok(Self(path.to_owned(), layout));
         }
         let shown: String = path.chars().take(200).collect();
         Err(refusal(format!(
@@ -42,8 +52,8 @@ impl MemoryPath {
     pub(super) fn indexes(&self) -> Vec<Self> {
         let directories = self.0.match_indices('/').filter_map(|(end, _)| self.0.get(..end));
         directories
-            .map(|dir| Self(format!("{dir}/{INDEX}")))
-            .filter(|index| index != self)
+            .map(|dir| Self(format!("{dir}/{INDEX}"), self.1))
+            .filter(|index| index != self && self.1 == Layout::Indexed)
             .collect()
     }
 
@@ -51,14 +61,17 @@ impl MemoryPath {
     pub(super) fn complete(&self, content: &str) -> Result<String> {
         let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let name = self.0.rsplit('/').next().unwrap_or_default();
-        let content = if name == INDEX || content.starts_with("---\n") {
+        let content = if name == INDEX && self.1 == Layout::Indexed || content.starts_with("---\n")
+        {
             content
         } else {
             let stem = name.trim_end_matches(".md");
             let words: String =
                 stem.chars().map(|c| if c.is_alphanumeric() { c } else { ' ' }).collect();
             let words = if words.trim().is_empty() { "notes" } else { words.trim() };
-            format!("---\nname: {words}\ndescription: Notes on {words}\n---\n{content}")
+            let name =
+                if self.1 == Layout::Indexed { format!("name: {words}\n") } else { String::new() };
+            format!("---\n{name}description: Notes on {words}\n---\n{content}")
         };
         if content.encode_utf16().count() > MAX_FILE_CHARS {
             let message = format!(

@@ -84,25 +84,30 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
         runtime.open(define("desk").memory(MemoryAccess::ReadOnly).build().unwrap()).await.unwrap();
     let memory = agent.memory();
 
+    let is_indexed = paths(&agent).await == ["MEMORY.md"];
     try_join_all(["a.md", "b.md", "Ünï c.md", "deep/d.md"].map(|path| memory.write(path, "text")))
         .await
         .unwrap();
     memory.delete("b.md").await.unwrap();
-    let expected = ["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", "Ünï c.md"];
+    let mut expected = vec!["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", "Ünï c.md"];
+    // Older versions of Letta have no indexes.
+    expected.retain(|path| is_indexed || !path.ends_with("MEMORY.md"));
     assert_eq!(paths(&agent).await, expected);
-    assert_eq!(memory.changes(100).await.unwrap().len(), 7);
+    assert_eq!(memory.changes(100).await.unwrap().len(), 6 + usize::from(is_indexed));
 
     let (before, bad_frontmatter) =
         (memory.read("a.md").await.unwrap(), "---\nfoo: bar\n---\ntext");
     let mut refusals = vec![
         memory.write("a.md", bad_frontmatter).await,
-        memory.write("new/e.md", bad_frontmatter).await,
+        memory.write("e.md", bad_frontmatter).await,
         memory.write("big.md", &"x".repeat(20_001)).await,
         memory.edit("a.md", "absent", "").await,
         memory.edit("a.md", "", "x").await,
-        memory.delete("MEMORY.md").await,
-        memory.delete("deep/MEMORY.md").await,
     ];
+    if is_indexed {
+        refusals.push(memory.write("new/e.md", bad_frontmatter).await);
+        refusals.extend([memory.delete("MEMORY.md").await, memory.delete("deep/MEMORY.md").await]);
+    }
     for path in [
         "/etc/a.md",
         "../a.md",
@@ -142,7 +147,7 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
     assert_eq!(memory.read("b.md").await.unwrap_err().kind(), ErrorKind::NotFound);
     assert_eq!(
         (paths(&agent).await, memory.read("a.md").await.unwrap()),
-        (expected.map(String::from).into(), before)
+        (expected.iter().map(ToString::to_string).collect(), before)
     );
     let status = std::process::Command::new("git")
         .args(["status", "--porcelain"])
@@ -193,7 +198,11 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
     };
     eventually(async || has_dreamt().then_some(())).await;
     // As a dream would, behind the crate's back.
-    let dreamt = json!({"type": "write_memory_file", "agent_id": dreamer.letta_id(), "path": "MEMORY.md", "content": "Dreamt of tea."});
+    let (path, content) = match paths(&dreamer).await.len() {
+        0 => ("system/dream.md", "---\ndescription: A dream\n---\nDreamt of tea."),
+        _ => ("MEMORY.md", "Dreamt of tea."),
+    };
+    let dreamt = json!({"type": "write_memory_file", "agent_id": dreamer.letta_id(), "path": path, "content": content});
     eventually(async || runtime.request(dreamt.clone()).await.ok()).await;
     for _ in 0..3 {
         let outcome = run(&chat, "hello").await;

@@ -40,13 +40,16 @@ impl OtherClient {
     }
 
     async fn next(&mut self, kind: &str) -> Value {
-        loop {
-            let message = within(self.socket.next()).await.unwrap().unwrap();
-            match serde_json::from_slice::<Value>(&message.into_data()) {
-                Ok(frame) if frame["type"] == kind => return frame,
-                _ => {}
+        within(async {
+            loop {
+                let message = self.socket.next().await.unwrap().unwrap();
+                match serde_json::from_slice::<Value>(&message.into_data()) {
+                    Ok(frame) if frame["type"] == kind => return frame,
+                    _ => {}
+                }
             }
-        }
+        })
+        .await
     }
 
     async fn approve(&mut self, request: Value) {
