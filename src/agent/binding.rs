@@ -140,7 +140,7 @@ impl<'a> Binding<'a> {
             );
             Error::new(ErrorKind::AgentMissing, message)
         };
-        if self.core.link.connection().await?.backend != record.backend {
+        if self.core.link.connection().await?.peer.backend != record.backend {
             return Err(missing());
         }
         self.retrieve(id)
@@ -213,7 +213,7 @@ impl<'a> Binding<'a> {
         let record = AgentRecord {
             address: self.address.clone(),
             letta_id,
-            backend: self.core.link.connection().await?.backend.clone(),
+            backend: self.core.link.connection().await?.peer.backend.clone(),
             applied,
             settings: self.settings.clone(),
             revision: self.definition.revision,

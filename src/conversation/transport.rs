@@ -166,6 +166,11 @@ impl Channel for Socket {
     }
 
     fn send(&self, outbound: Outbound) {
+        if self.connection.peer.evicts_under_input && matches!(outbound, Outbound::Input { .. }) {
+            // While Letta cleans up after the last turn, this makes it queue the input, and a
+            // conversation with a queue stays. Otherwise it does nothing.
+            self.connection.send(&json!({"type": "resume_queue", "runtime": self.scope}));
+        }
         self.connection.send(&outbound.into_json(&self.scope));
     }
 

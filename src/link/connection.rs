@@ -19,7 +19,7 @@ use tokio_tungstenite::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Timeouts, socket};
+use super::{Peer, Timeouts, socket};
 use crate::{
     error::{Error, ErrorKind, Result},
     message::CallStatus,
@@ -37,8 +37,7 @@ use crate::{
 pub(crate) struct Connection {
     board: Arc<Switchboard>,
     pub request_timeout: Duration,
-    /// The kind of backend that the server runs on.
-    pub backend: String,
+    pub peer: Peer,
     models: Mutex<Vec<String>>,
 }
 
@@ -93,19 +92,14 @@ struct Verdict {
 impl Connection {
     pub(super) fn run(
         socket: WebSocketStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
-        backend: String,
+        peer: Peer,
         timeouts: Timeouts,
     ) -> Arc<Self> {
         let (outbox, to_send) = mpsc::unbounded_channel();
         let lines = Mutex::new(Ok(Lines::default()));
         let board = Arc::new(Switchboard { outbox, lines, closed: CancellationToken::new() });
         tokio::spawn(socket::run(socket, to_send, Arc::clone(&board), timeouts));
-        Arc::new(Self {
-            board,
-            request_timeout: timeouts.request,
-            backend,
-            models: Mutex::default(),
-        })
+        Arc::new(Self { board, request_timeout: timeouts.request, peer, models: Mutex::default() })
     }
 
     pub(crate) fn is_open(&self) -> bool {

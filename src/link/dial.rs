@@ -12,7 +12,7 @@ use tokio_tungstenite::{
     },
 };
 
-use super::{Connection, Timeouts};
+use super::{Connection, Peer, Timeouts};
 use crate::{
     error::{Error, ErrorKind, Result},
     fs::blocking,
@@ -20,6 +20,8 @@ use crate::{
 };
 
 const OLDEST_VERSION: [u64; 3] = [0, 32, 18];
+/// The oldest version that is known to keep a conversation in memory while an input waits for it.
+const KEEPS_WAITING_INPUT: [u64; 3] = [0, 34, 12];
 const PROTOCOL_VERSION: u64 = 1;
 const MAX_FRAME_BYTES: usize = 256 << 20;
 const MAX_INFO_BYTES: usize = 64 << 10;
@@ -157,10 +159,13 @@ impl Endpoint {
 }
 
 impl Info {
+    fn is_at_least(&self, version: [u64; 3]) -> bool {
+        let parts = self.letta_code_version.split(['.', '-', '+']);
+        parts.map_while(|number| number.parse::<u64>().ok()).ge(version)
+    }
+
     fn check_version(&self) -> Result<()> {
-        let numbers =
-            self.letta_code_version.split(['.', '-', '+']).map_while(|n| n.parse::<u64>().ok());
-        if self.protocol_version == PROTOCOL_VERSION && numbers.ge(OLDEST_VERSION) {
+        if self.protocol_version == PROTOCOL_VERSION && self.is_at_least(OLDEST_VERSION) {
             return Ok(());
         }
         let message = format!(
@@ -217,5 +222,7 @@ pub(crate) async fn dial(endpoint: &Endpoint, timeouts: Timeouts) -> Result<Arc<
         .max_frame_size(Some(MAX_FRAME_BYTES))
         .max_message_size(Some(MAX_FRAME_BYTES));
     let socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await;
-    Ok(Connection::run(socket, info.backend, timeouts))
+    let peer =
+        Peer { evicts_under_input: !info.is_at_least(KEEPS_WAITING_INPUT), backend: info.backend };
+    Ok(Connection::run(socket, peer, timeouts))
 }

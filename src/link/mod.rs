@@ -21,3 +21,13 @@ pub(crate) struct Timeouts {
     /// A conversation that is idle for this long gives back its tool registration.
     pub idle: Duration,
 }
+
+/// What the preflight tells of a server.
+#[derive(Debug)]
+pub(crate) struct Peer {
+    /// The kind of backend that it runs on.
+    pub backend: String,
+    /// Whether it may evict a conversation under an input that comes straight after a turn. That
+    /// input then runs, but can be neither approved nor aborted.
+    pub evicts_under_input: bool,
+}
