@@ -1,10 +1,13 @@
-//! Private directories, atomic writes, line files and OS locks. All but [`blocking`] block.
+//! Private directories, atomic writes, line files and OS locks. All that isn't async blocks.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, ErrorKind as Io, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
+    sync::Arc,
 };
+
+use tokio::sync::Semaphore;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -19,6 +22,26 @@ pub(crate) async fn blocking<T: Send + 'static>(
         Error::new(ErrorKind::ShutDown, "the async runtime stopped during file work")
             .with_source(error)
     })?
+}
+
+/// [`blocking`] for a store, whose burst of turns would otherwise start hundreds of threads.
+#[derive(Clone, Debug)]
+pub(crate) struct Threads(Arc<Semaphore>);
+
+impl Default for Threads {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(8)))
+    }
+}
+
+impl Threads {
+    pub(crate) async fn run<T: Send + 'static>(
+        &self,
+        work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let _thread = self.0.acquire().await;
+        blocking(work).await
+    }
 }
 
 /// A directory that the crate owns. Paths are relative to it, and no symlink below it is followed.
@@ -112,12 +135,29 @@ impl PrivateDir {
 
     /// Adds whole lines to the file, in place of a torn last line. Creates it if it is missing.
     pub(crate) fn append(&self, name: &str, lines: &[u8], flush: Flush) -> Result<()> {
-        let appended = self.attempt("write", name, |path| {
+        let appended =
+            self.append_at(name, lines, flush, |file| seek_past_last_line(file).map(Some));
+        if appended? { Ok(()) } else { self.write(name, lines) }
+    }
+
+    /// Adds whole lines to the file if it exists and its last line is whole, and says whether it did.
+    pub(crate) fn append_if_whole(&self, name: &str, lines: &[u8], flush: Flush) -> Result<bool> {
+        self.append_at(name, lines, flush, |file| Ok(seek_past_newline(file)))
+    }
+
+    fn append_at(
+        &self,
+        name: &str,
+        lines: &[u8],
+        flush: Flush,
+        seek: impl FnOnce(&mut File) -> io::Result<Option<u64>>,
+    ) -> Result<bool> {
+        self.attempt("write", name, |path| {
             let opened = self
                 .walk(Path::new(name), false)
                 .and_then(|()| OpenOptions::new().read(true).write(true).open(path));
             let Some(mut file) = missing_is_none(opened)? else { return Ok(false) };
-            let end = seek_past_last_line(&mut file)?;
+            let Some(end) = seek(&mut file)? else { return Ok(false) };
             let written = file.write_all(lines).and_then(|()| match flush {
                 Flush::Now => file.sync_data(),
                 Flush::Later => Ok(()),
@@ -127,8 +167,7 @@ impl PrivateDir {
                 let _ = file.set_len(end);
             }
             written.map(|()| true)
-        })?;
-        if appended { Ok(()) } else { self.write(name, lines) }
+        })
     }
 
     /// Moves a file, and says whether there was one.
@@ -293,11 +332,18 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     }
 }
 
+/// The file's length, if it ends with a line break.
+fn seek_past_newline(file: &mut File) -> Option<u64> {
+    let (at, mut last) = (file.seek(SeekFrom::End(-1)).ok()?, [0]);
+    file.read_exact(&mut last).ok().filter(|()| last == *b"\n").map(|()| at + 1)
+}
+
 /// Cuts off a torn last line, and returns the new length.
 fn seek_past_last_line(file: &mut File) -> io::Result<u64> {
-    let length = file.seek(SeekFrom::End(0))?;
-    let mut block = [0; 512];
-    let mut end = length;
+    if let Some(length) = seek_past_newline(file) {
+        return Ok(length);
+    }
+    let (mut end, mut block) = (file.seek(SeekFrom::End(0))?, [0; 512]);
     while end > 0 {
         let start = end.saturating_sub(block.len() as u64);
         let block = &mut block[..(end - start) as usize];
@@ -305,11 +351,8 @@ fn seek_past_last_line(file: &mut File) -> io::Result<u64> {
         file.read_exact(block)?;
         if let Some(newline) = block.iter().rposition(|&byte| byte == b'\n') {
             let whole = start + newline as u64 + 1;
-            if whole < length {
-                file.set_len(whole)?;
-                file.seek(SeekFrom::Start(whole))?;
-            }
-            return Ok(whole);
+            file.set_len(whole)?;
+            return file.seek(SeekFrom::Start(whole));
         }
         end = start;
     }

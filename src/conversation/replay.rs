@@ -36,6 +36,10 @@ pub(super) async fn suppress(
     if head.health == Health::Ready && connection.attachment(&scope).is_some() {
         return Ok(Health::Ready);
     }
+    if head.health == Health::Ready && has_empty_queue(connection, &scope, route).await {
+        connection.set_attachment(Attachment::unstarted(scope));
+        return Ok(Health::Ready);
+    }
     let dial = match head.health {
         Health::Ready => None,
         _ => Some(bound.state().lease(DIAL_LEASE, "the server").await?),
@@ -62,6 +66,23 @@ pub(super) async fn suppress(
         connection.set_attachment(Attachment::unstarted(scope));
     }
     Ok(health)
+}
+
+/// A quicker look than `sync`, for which Letta runs git. In doubt it says no.
+async fn has_empty_queue(connection: &Connection, runtime: &Scope, route: &mut Route) -> bool {
+    route.discard_waiting();
+    // Even a failed removal reports the queue, after its response and so before the next one.
+    let probe = || {
+        connection
+            .request(json!({"type": "remove_queue_item", "runtime": runtime, "item_id": "none"}))
+    };
+    let _ = futures::join!(probe(), probe());
+    let waiting = std::iter::from_fn(|| route.waiting_between_turns());
+    let mut queues = waiting.filter_map(|frame| match frame {
+        Frame::Queue { items } => Some(items),
+        _ => None,
+    });
+    queues.next().is_some_and(|items| items.is_empty())
 }
 
 enum Found {

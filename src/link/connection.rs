@@ -268,9 +268,12 @@ impl Attachment {
 
 impl Route {
     pub(crate) fn discard_waiting(&mut self) {
-        while let Ok(frame) = self.frames.try_recv() {
-            self.board.refuse(&frame);
-        }
+        while self.waiting_between_turns().is_some() {}
+    }
+
+    /// Like [`next_between_turns`](Self::next_between_turns), if a frame has already come.
+    pub(crate) fn waiting_between_turns(&mut self) -> Option<Frame> {
+        self.frames.try_recv().ok().inspect(|frame| self.board.refuse(frame))
     }
 
     /// The next frame while no turn is running, when every call has to be refused.
@@ -311,6 +314,9 @@ impl Switchboard {
     }
 
     pub(super) fn dispatch(&self, text: Utf8Bytes) {
+        if Envelope::is_noise(&text) {
+            return;
+        }
         // JavaScript escapes a surrogate only when it stands alone.
         let text = if text.contains("\\ud") {
             crate::protocol::mend_surrogates(&text).into()

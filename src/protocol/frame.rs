@@ -1,6 +1,6 @@
 //! What the server sends, reduced to what a turn needs. Unknown frames and fields are skipped.
 
-use std::{borrow::Cow, collections::HashMap};
+use std::{borrow::Cow, collections::BTreeMap};
 
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
@@ -50,8 +50,12 @@ pub(crate) enum Frame {
 pub(crate) struct Runs(String);
 
 impl Runs {
-    pub(crate) fn decode(&self) -> HashMap<String, Vec<String>> {
-        serde_json::from_str(&self.0).unwrap_or_default()
+    /// Each run that serves any input, and whether the input with this client id is among them.
+    pub(crate) fn serving(&self, client_id: &str) -> impl Iterator<Item = (&str, bool)> {
+        let runs: BTreeMap<&str, &RawValue> = serde_json::from_str(&self.0).unwrap_or_default();
+        let quoted = format!("\"{client_id}\"");
+        let in_use = runs.into_iter().filter(|(_, ids)| ids.get().contains('"'));
+        in_use.map(move |(run, ids)| (run, ids.get().contains(&quoted)))
     }
 }
 
@@ -130,6 +134,11 @@ struct Scope<'a> {
 }
 
 impl<'a> Envelope<'a> {
+    /// Whether a frame can be dropped unread. Most of a short turn's bytes are of this kind.
+    pub(crate) fn is_noise(text: &str) -> bool {
+        text.starts_with(r#"{"type":"update_device_status""#)
+    }
+
     pub(crate) fn parse(text: &'a str) -> Option<Self> {
         serde_json::from_str(text).ok()
     }

@@ -1,5 +1,6 @@
 //! Durable state: the store trait, and the crate's typed, versioned records on top of it.
 
+mod cache;
 mod file;
 pub(crate) mod journal;
 pub(crate) mod keys;

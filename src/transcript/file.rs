@@ -1,6 +1,5 @@
 use std::{
-    fs::File,
-    io::{self, BufRead, BufReader, Read, Seek, SeekFrom},
+    io::{self, BufRead, BufReader},
     path::Path,
 };
 
@@ -10,7 +9,7 @@ use serde::de::IgnoredAny;
 use super::{TranscriptStore, store::check_id};
 use crate::{
     error::{Error, Result},
-    fs::{Flush, PrivateDir, blocking},
+    fs::{Flush, PrivateDir, Threads, blocking},
 };
 
 const EXTENSION: &str = ".jsonl";
@@ -22,17 +21,19 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 #[derive(Clone, Debug)]
 pub struct FileTranscriptStore {
     dir: PrivateDir,
+    threads: Threads,
 }
 
 impl FileTranscriptStore {
-    /// Uses `dir`, which is created if it is missing.
+    /// Uses `dir`, which is created if it is missing. A runtime's own is `transcripts` in its state
+    /// directory.
     pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
         blocking(move || PrivateDir::open(&dir)).await.map(Self::new)
     }
 
     pub(crate) fn new(dir: PrivateDir) -> Self {
-        Self { dir }
+        Self { dir, threads: Threads::default() }
     }
 
     async fn with_file<T: Send + 'static>(
@@ -41,7 +42,7 @@ impl FileTranscriptStore {
         work: impl FnOnce(&LineFile) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let file = LineFile { dir: self.dir.clone(), name: file_name(id)? };
-        blocking(move || work(&file)).await
+        self.threads.run(move || work(&file)).await
     }
 
     async fn add(&self, id: &str, header: &str, line: &str, flush: Flush) -> Result<()> {
@@ -80,7 +81,7 @@ impl TranscriptStore for FileTranscriptStore {
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         let (dir, prefix) = (self.dir.clone(), prefix.to_owned());
-        let names = blocking(move || dir.files_below(&prefix)).await?;
+        let names = self.threads.run(move || dir.files_below(&prefix)).await?;
         let ids = names.iter().filter_map(|name| name.strip_suffix(EXTENSION));
         Ok(ids.filter(|id| check_id(id).is_ok()).map(str::to_owned).collect())
     }
@@ -136,9 +137,8 @@ impl LineFile {
     }
 
     fn append(&self, header: String, line: String, flush: Flush) -> Result<()> {
-        let file = self.dir.open_to_read(&self.name)?;
-        if file.is_some_and(|file| ends_with_newline(file).unwrap_or(false)) {
-            return self.dir.append(&self.name, (line + "\n").as_bytes(), flush);
+        if self.dir.append_if_whole(&self.name, format!("{line}\n").as_bytes(), flush)? {
+            return Ok(());
         }
         // The last line is torn, or it is whole and an editor dropped the newline.
         let mut lines = self.read(usize::MAX)?.unwrap_or_else(|| vec![header]);
@@ -153,10 +153,4 @@ impl LineFile {
     fn corrupt(&self, why: &str) -> Error {
         Error::corrupt(self.dir.path().join(&self.name).display(), why)
     }
-}
-
-fn ends_with_newline(mut file: File) -> io::Result<bool> {
-    let mut last = [0];
-    file.seek(SeekFrom::End(-1))?;
-    file.read_exact(&mut last).map(|()| last == *b"\n")
 }

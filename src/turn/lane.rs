@@ -264,7 +264,13 @@ impl Lane {
             let entry = Entry::Queued(Box::new(queued.clone()));
             owner.lease().put(&PENDING.of_turn(&self.address, &key), &entry).await?;
             if is_keyed {
-                owner.lease().delete(&UNFINISHED.of_turn(&self.address, &key)).await?;
+                // The listing is nearly always empty, and cheaper than a write.
+                let listed =
+                    self.services.state.list(&UNFINISHED.of_conversation(&self.address)).await?;
+                if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name())
+                {
+                    owner.lease().delete(unsent).await?;
+                }
             }
             Ok(())
         };

@@ -220,15 +220,15 @@ impl Machine {
             }
             Frame::Status { runs, .. } if runs == self.last_runs => {}
             Frame::Status { runs, .. } => {
-                self.last_runs = runs;
-                for (run, client_ids) in self.last_runs.decode() {
-                    if client_ids.iter().any(is_ours) {
-                        self.foreign_runs.remove(&run);
+                for (run, is_ours) in runs.serving(&own_id) {
+                    if is_ours {
+                        self.foreign_runs.remove(run);
                         self.started();
-                    } else if !client_ids.is_empty() {
-                        self.foreign_runs.insert(run);
+                    } else if !self.foreign_runs.contains(run) {
+                        self.foreign_runs.insert(run.to_owned());
                     }
                 }
+                self.last_runs = runs;
             }
             Frame::Delta { run, seq, delta } => {
                 match &delta {
