@@ -1,6 +1,9 @@
 //! Holding a lease: waiting for it, renewing it, writing under it and giving it back.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
 
 use serde::Serialize;
 use tokio::{
@@ -26,6 +29,8 @@ pub(crate) struct Held {
     lease: Lease,
     /// When the lease ends at the earliest, by this machine's clock.
     safe_until: watch::Receiver<Instant>,
+    /// Whether a write got no answer, and so may still land on top of a later one.
+    in_doubt: AtomicBool,
     stop: DropGuard,
     keeper: JoinHandle<()>,
 }
@@ -82,7 +87,14 @@ impl State {
             let _ = timeout(state.0.lease_ttl, state.0.store.release(&kept)).await;
             drop(pass);
         });
-        Held { state: self.clone(), lease, safe_until, stop: stop.drop_guard(), keeper }
+        Held {
+            state: self.clone(),
+            lease,
+            safe_until,
+            in_doubt: false.into(),
+            stop: stop.drop_guard(),
+            keeper,
+        }
     }
 
     async fn renew_while_possible(&self, lease: &Lease, expiry: &watch::Sender<Instant>) {
@@ -123,16 +135,28 @@ impl State {
 impl Held {
     pub(crate) async fn put<T: Serialize>(&self, key: &Key<T>, record: &T) -> Result<()> {
         let entry = encode(record)?;
-        self.state.bounded(self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
+        self.write(self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
     }
 
     pub(crate) async fn append<T: Serialize>(&self, key: &Key<T>, entry: &T) -> Result<()> {
         let entry = encode(entry)?;
-        self.state.bounded(self.state.0.store.append(&self.lease, key.as_str(), &entry)).await
+        self.write(self.state.0.store.append(&self.lease, key.as_str(), &entry)).await
     }
 
     pub(crate) async fn delete<T>(&self, key: &Key<T>) -> Result<()> {
-        self.state.bounded(self.state.0.store.delete(&self.lease, key.as_str())).await
+        self.write(self.state.0.store.delete(&self.lease, key.as_str())).await
+    }
+
+    /// After a write in doubt there are no others. The next grant fences it off, and reads what is there.
+    async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
+        if self.in_doubt.load(Ordering::SeqCst) {
+            let message = "the store left an earlier write unanswered; check its disk or database, \
+                           and try again";
+            return Err(Error::new(ErrorKind::StoreUnavailable, message));
+        }
+        self.state.bounded(write).await.inspect_err(|error| {
+            self.in_doubt.fetch_or(error.kind() == ErrorKind::StoreUnavailable, Ordering::SeqCst);
+        })
     }
 
     /// Deletes every record below a key that ends with `/`.

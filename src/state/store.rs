@@ -16,6 +16,8 @@ use crate::error::Result;
 ///   [`ErrorKind::LeaseLost`](crate::ErrorKind::LeaseLost) and changes nothing;
 /// - a read sees every write that has returned, in any process;
 /// - a failure that will pass is [`ErrorKind::StoreUnavailable`](crate::ErrorKind::StoreUnavailable).
+///   A write that fails so, or that the crate stops waiting for, may still take effect, but not
+///   once its lease has been granted again. The crate makes no further write under that lease.
 ///
 /// The `testing` feature has a conformance suite.
 #[async_trait]
