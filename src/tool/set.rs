@@ -95,6 +95,11 @@ impl Exposed {
         }
     }
 
+    pub(crate) fn is_always_allowed(&self) -> bool {
+        matches!(self.rule, Rule::Always(Permission::Allow))
+            && !matches!(self.action, Action::AskUser)
+    }
+
     pub(crate) fn is_builtin(&self) -> bool {
         matches!(self.action, Action::Builtin)
     }

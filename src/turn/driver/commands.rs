@@ -54,7 +54,15 @@ impl Driver {
             Command::Send(outbound) => self.send(outbound)?,
             Command::Emit(event) => self.recorder.add(event),
             Command::Review(review) => {
-                self.recorder.flush(None).await?;
+                // A call that may wait for a person, or be parked, is journalled first.
+                let is_allowed = self
+                    .job
+                    .tools
+                    .get(&review.call.name)
+                    .is_some_and(|tool| tool.is_always_allowed());
+                if !is_allowed || review.repeats_unknown {
+                    self.recorder.flush(None).await?;
+                }
                 self.begin_review(review);
             }
             Command::DropReview => {

@@ -4,12 +4,8 @@ use super::{CallIndex, Machine, ReviewStage, calls::Stage};
 use crate::{
     error::{Error, ErrorKind},
     outcome::Ending,
-    protocol::builtin,
-    tool::{
-        Permission,
-        audit::UNKNOWN_TOOL,
-        set::{Action, Rule},
-    },
+    protocol::{builtin, note},
+    tool::{audit::UNKNOWN_TOOL, set::Action},
 };
 
 /// How many refusals a model gets past the limit on calls before its turn is stopped.
@@ -58,8 +54,10 @@ impl Machine {
                     format!("The arguments are invalid: {problem}"),
                 );
             }
-            (Action::Host { .. } | Action::Builtin, None)
-                if matches!(tool.rule, Rule::Always(Permission::Allow))
+            // Others are reviewed even under `Allow`, since an identical call may be parked.
+            (_, None)
+                if tool.is_always_allowed()
+                    && (tool.is_builtin() || note::MEMORY_TOOLS.contains(&tool.name.as_str()))
                     && !self.repeats_unknown(index) =>
             {
                 self.approve(index, Stage::Approved { warned: false });
