@@ -7,7 +7,7 @@ use tracing::Instrument;
 use super::{Lane, Ownership, lane::Desk, parking};
 use crate::{
     error::Result,
-    message::Status,
+    message::{CallStatus, Status},
     state::{
         journal::{self, Entry, Queued, Recovery},
         keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
@@ -188,6 +188,10 @@ impl Head {
         for id in &settled.call_ids {
             self.call_ids.retain(|known| known != id);
             self.call_ids.push(id.clone());
+        }
+        if self.untold.len() > MAX_UNTOLD {
+            // A runaway model's refusals must not push out the calls that had an effect.
+            self.untold.retain(|call| call.status.started() || call.status == CallStatus::Pending);
         }
         keep_newest(&mut self.untold, MAX_UNTOLD);
         keep_newest(&mut self.call_ids, MAX_CALL_IDS);
