@@ -2,6 +2,8 @@ use std::{fmt, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
+use crate::secret::Secret;
+
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -199,6 +201,12 @@ impl Error {
 
     pub(crate) fn retryable(mut self, retryable: bool) -> Self {
         self.0.retryable = retryable;
+        self
+    }
+
+    /// For an error that quotes a provider or a child process.
+    pub(crate) fn redacted(mut self, secrets: &[Secret]) -> Self {
+        secrets.iter().for_each(|secret| self.0.message = secret.redact(&self.0.message));
         self
     }
 

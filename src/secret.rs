@@ -33,7 +33,11 @@ pub(crate) struct Address(pub String);
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let url = self.0.split(['?', '#']).next().unwrap_or_default();
+        let (url, query) = self.0.split_once(['?', '#']).unwrap_or((&self.0, ""));
+        if query.contains('@') {
+            // That may be the end of a password with an unescaped `?` or `#`.
+            return write!(f, "{}://…", url.split_once("://").map_or("", |(scheme, _)| scheme));
+        }
         match (url.split_once("://"), url.rsplit_once('@')) {
             (Some((scheme, _)), Some((_, rest))) => write!(f, "{scheme}://{rest}"),
             (None, Some((_, rest))) => f.write_str(rest),
@@ -46,4 +50,12 @@ impl fmt::Debug for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
     }
+}
+
+#[test]
+fn an_address_shows_no_credential() {
+    let shown = |url: &str| Address(url.to_owned()).to_string();
+    assert_eq!(shown("wss://user:secret@host/ws?key=secret"), "wss://host/ws");
+    assert_eq!(shown("user:secret@host"), "host");
+    assert_eq!(shown("wss://user:secret#1@host"), "wss://…");
 }

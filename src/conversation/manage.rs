@@ -160,7 +160,11 @@ impl Conversation {
                 (owner.head().await?.letta_id, json!({"agent_id": this.bound.letta_id}));
             let compact =
                 json!({"type": "conversation_compact", "conversation_id": id, "body": body});
-            this.bound.core.link.request(compact).await?;
+            let core = &this.bound.core;
+            core.link
+                .request(compact)
+                .await
+                .map_err(|error| error.redacted(&core.services.secrets))?;
             owner.release().await;
             Ok(())
         })

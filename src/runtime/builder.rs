@@ -172,6 +172,7 @@ impl RuntimeBuilder {
             providers: self.providers.clone(),
             timeouts: self.timeouts,
             state: services.state.clone(),
+            secrets: services.secrets.clone(),
         })
         .await?;
         let shutdown = self.begin(&services);

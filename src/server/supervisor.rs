@@ -57,6 +57,8 @@ pub(crate) struct LinkOptions {
     pub providers: Vec<Provider>,
     pub timeouts: Timeouts,
     pub state: State,
+    /// What a server that fails to start might print.
+    pub secrets: Vec<Secret>,
 }
 
 /// The runtime's way to Letta. It stays valid through restarts. Dropping it stops the server.
@@ -139,7 +141,10 @@ impl LinkOptions {
             }
             Backend::Started(launcher) => {
                 let token = Secret::new(random_id() + &random_id());
-                let (process, url) = launcher.launch(0, &token).await?;
+                let (process, url) = launcher
+                    .launch(0, &token)
+                    .await
+                    .map_err(|error| error.redacted(&self.secrets))?;
                 let connect = async {
                     let endpoint = Endpoint::new(url, Some(token))?;
                     self.warm(link::dial(&endpoint, self.timeouts).await?).await

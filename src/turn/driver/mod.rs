@@ -289,7 +289,11 @@ impl Driver {
             match &mut frame {
                 Frame::AbortMissed => self.abort_again_at = Some(after(ABORT_RETRY)),
                 Frame::Finished { error: Some(text), .. }
-                | Frame::Delta { delta: Delta::Retry { reason: text, .. }, .. } => {
+                | Frame::Delta {
+                    delta:
+                        Delta::Retry { reason: text, .. } | Delta::CallReturned { output: text, .. },
+                    ..
+                } => {
                     self.reviewer.lane.services.redact(text);
                 }
                 _ => {}
