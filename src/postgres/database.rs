@@ -68,9 +68,12 @@ impl Database {
         timeout: Duration,
     ) -> Result<Self> {
         let place = place(&config);
-        // The procedures count on each statement seeing what was committed before it.
+        // The procedures count on each statement seeing what was committed before it, and the
+        // journal on a commit being on disk. Stricter settings of that are left alone.
         let settings = format!(
-            "SET default_transaction_isolation = 'read committed'; SET statement_timeout = {}",
+            "SET default_transaction_isolation = 'read committed'; SET statement_timeout = {}; \
+             SELECT set_config('synchronous_commit', 'on', false) \
+             WHERE current_setting('synchronous_commit') = 'off'",
             timeout.as_millis().max(1)
         );
         let configure = Hook::async_fn(move |client, _| {

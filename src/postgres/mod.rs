@@ -58,7 +58,7 @@ impl PostgresStore {
     /// | `prefer` (the default), `allow` | if the server can | as for `require` |
     /// | `require` | yes | is not checked, or as for `verify-ca` if a root is given |
     /// | `verify-ca` | yes | comes from the given root |
-    /// | `verify-full` | yes | comes from the given root or the system's, and names the host |
+    /// | `verify-full` | yes | names the host, and comes from the given root or, with none, the system's |
     ///
     /// `sslrootcert=system` turns every mode but `disable` into `verify-full`. Client certificates
     /// are not supported.

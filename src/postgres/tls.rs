@@ -5,6 +5,7 @@ use std::{path::PathBuf, sync::Arc};
 use rustls::{
     ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
     client::{
+        WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor,
     },
@@ -52,19 +53,24 @@ pub(super) fn connector(security: &Security, mut pems: Vec<Vec<u8>>) -> Result<M
     };
     // Named here, since a process may have no default provider, or two to choose from.
     let provider = Arc::new(crypto::aws_lc_rs::default_provider());
+    let mut issuers = RootCertStore::empty();
+    roots.into_iter().try_for_each(|root| issuers.add(root)).map_err(unusable)?;
     let verifier: Arc<dyn ServerCertVerifier> = match security.check {
-        Check::IssuerAndName => Arc::new(
-            Verifier::new_with_extra_roots(roots, Arc::clone(&provider)).map_err(unusable)?,
-        ),
+        Check::IssuerAndName if issuers.is_empty() => {
+            Arc::new(Verifier::new(Arc::clone(&provider)).map_err(unusable)?)
+        }
+        Check::IssuerAndName => {
+            WebPkiServerVerifier::builder_with_provider(Arc::new(issuers), Arc::clone(&provider))
+                .build()
+                .map_err(|error| unusable(rustls::Error::General(error.to_string())))?
+        }
         // Anyone can get a certificate from the system's roots, so those prove nothing alone.
-        Check::Issuer if roots.is_empty() => {
+        Check::Issuer if issuers.is_empty() => {
             return Err(invalid(
                 "sslmode=verify-ca needs a root certificate; give one, or use verify-full",
             ));
         }
         Check::Issuer | Check::IssuerIfKnown => {
-            let mut issuers = RootCertStore::empty();
-            roots.into_iter().try_for_each(|root| issuers.add(root)).map_err(unusable)?;
             Arc::new(AnyName { issuers, algorithms: provider.signature_verification_algorithms })
         }
     };
