@@ -225,14 +225,14 @@ impl PrivateDir {
         })
     }
 
-    /// Opens a file for reading and appending, and creates it if it is missing.
-    pub(crate) fn open_file(&self, name: &str) -> Result<File> {
+    /// Creates it if it is missing. Not for appending, since Windows then refuses to cut it.
+    fn open_lock_file(&self, name: &str) -> Result<File> {
         self.attempt("write", name, |path| {
             self.make_room_for(name, path)?;
             let mut options = OpenOptions::new();
             #[cfg(unix)]
             std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-            options.read(true).append(true).create(true).open(path)
+            options.read(true).write(true).create(true).truncate(false).open(path)
         })
     }
 
@@ -240,7 +240,7 @@ impl PrivateDir {
     ///
     /// If it is taken, the error is `Busy` and names the holder.
     pub(crate) fn try_lock(&self, name: &str, holder: &str) -> Result<File> {
-        let mut file = self.open_file(name)?;
+        let mut file = self.open_lock_file(name)?;
         match fs2::FileExt::try_lock_exclusive(&file) {
             Ok(()) => self.attempt("write", name, |_| {
                 file.set_len(0)?;

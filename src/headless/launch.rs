@@ -59,7 +59,7 @@ impl LettaCode {
         }
         let executable = install::locate(&server).await?;
         install::require_git().await?;
-        let home = Home::open_headless(state_dir, server.user_home).await?;
+        let home = Home::open_headless(state_dir, &server).await?;
         let settings = home.letta_dir().join("settings.json");
         for (name, value) in blocking(move || Ok(files::credentials(&settings))).await? {
             if variable(&server, name).is_none() {

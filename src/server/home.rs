@@ -24,6 +24,7 @@ use crate::{
 pub(crate) const QUIET: [(&str, &str); 3] =
     [("LETTA_CODE_TELEM", "0"), ("DO_NOT_TRACK", "1"), ("DISABLE_AUTOUPDATER", "1")];
 
+const BACKEND_VARIABLE: &str = "LETTA_LOCAL_BACKEND_DIR";
 const SETTINGS: &str = ".letta/settings.json";
 
 /// The variables by which a Letta session's children find their way back to it.
@@ -40,20 +41,28 @@ pub(crate) struct Home {
 }
 
 impl Home {
-    pub(crate) async fn open(state_dir: PrivateDir, users_own: bool) -> Result<Self> {
+    pub(crate) async fn open(state_dir: PrivateDir, server: &Server) -> Result<Self> {
+        // The lock and the checks on memory have to be where Letta really is.
+        let given = server.env.iter().rfind(|(name, _)| name == BACKEND_VARIABLE);
+        let (given, users_own) =
+            (given.map(|(_, dir)| PathBuf::from(dir.expose())), server.user_home);
         blocking(move || {
+            let absolute = |dir: PathBuf| {
+                std::path::absolute(&dir).map_err(|error| Error::file("use", &dir, error))
+            };
             let workspace = state_dir.subdir("workspace")?.path().to_owned();
             if !users_own {
                 let dir = state_dir.subdir("letta")?;
-                let backend = dir.subdir("backend")?.path().to_owned();
+                let backend = absolute(given.unwrap_or(dir.subdir("backend")?.path().to_owned()))?;
                 return Ok(Self { dir, backend, workspace, private: true });
             }
             let user = directories::BaseDirs::new().ok_or_else(|| {
                 Error::new(ErrorKind::InvalidConfig, "the user has no home directory; set HOME")
             })?;
             let dir = PrivateDir::open(user.home_dir())?;
-            let backend = env::var_os("LETTA_LOCAL_BACKEND_DIR")
-                .map_or_else(|| dir.path().join(".letta/lc-local-backend"), PathBuf::from);
+            let backend = given.or_else(|| env::var_os(BACKEND_VARIABLE).map(PathBuf::from));
+            let backend =
+                absolute(backend.unwrap_or_else(|| dir.path().join(".letta/lc-local-backend")))?;
             Ok(Self { dir, backend, workspace, private: false })
         })
         .await
@@ -61,9 +70,9 @@ impl Home {
 
     /// A home for `letta -p`. A private one has no say in prompts: the permission mode decides.
     #[cfg(feature = "headless")]
-    pub(crate) async fn open_headless(state_dir: PrivateDir, users_own: bool) -> Result<Self> {
+    pub(crate) async fn open_headless(state_dir: PrivateDir, server: &Server) -> Result<Self> {
         let home =
-            Self::open(blocking(move || state_dir.subdir("headless")).await?, users_own).await?;
+            Self::open(blocking(move || state_dir.subdir("headless")).await?, server).await?;
         if home.private {
             let dir = home.dir.clone();
             blocking(move || enforce_settings(&dir, &[])).await?;
@@ -110,6 +119,10 @@ impl Home {
         if server.clear_env {
             command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
         }
+        // A host that runs in a git hook would have Letta commit its memory to that repository.
+        for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"] {
+            command.env_remove(name);
+        }
         if self.private {
             let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
             for name in inherited.filter(|name| is_foreign(name)) {
@@ -126,8 +139,8 @@ impl Home {
         }
         // Letta describes the repository around its directory to the model.
         command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
-        command.env("LETTA_LOCAL_BACKEND_DIR", &self.backend).envs(QUIET);
-        command.envs(server.env.iter().map(|(name, value)| (name, value.expose())));
+        command.envs(QUIET).envs(server.env.iter().map(|(name, value)| (name, value.expose())));
+        command.env(BACKEND_VARIABLE, &self.backend);
         command
     }
 
@@ -163,11 +176,9 @@ impl Home {
     }
 }
 
-/// Whether a variable would tie a private server to the user's Letta, or its git to a repository.
+/// Whether a variable would tie a private server to the user's Letta.
 fn is_foreign(name: &str) -> bool {
-    name.starts_with("LETTA_")
-        || SESSION_VARIABLES.contains(&name)
-        || ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"].contains(&name)
+    name.starts_with("LETTA_") || SESSION_VARIABLES.contains(&name)
 }
 
 /// Keeps a project's own settings from skipping a prompt or running a hook.

@@ -34,7 +34,7 @@ pub(crate) struct Launcher {
 
 impl Launcher {
     pub(crate) async fn new(server: Server, state_dir: PrivateDir) -> Result<Self> {
-        let home = Home::open(state_dir, server.user_home).await?;
+        let home = Home::open(state_dir, &server).await?;
         let executable = install::locate(&server).await?;
         install::require_git().await?;
         Ok(Self { server, executable, home })
