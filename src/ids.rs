@@ -10,6 +10,9 @@ use crate::error::{Error, Result};
 
 const MAX_KEY_BYTES: usize = 256;
 
+/// Stands for a definition's id in the records, prompts and audit trail of headless sessions.
+pub(crate) const HEADLESS_AGENT: &str = "headless-letta-code";
+
 /// The SHA-256 of `bytes` in lower-case hex.
 pub(crate) fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
     let nibbles = Sha256::digest(bytes).into_iter().flat_map(|byte| [byte >> 4, byte & 0xf]);

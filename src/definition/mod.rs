@@ -9,7 +9,7 @@ pub use settings::{Dreaming, MemoryAccess, ModelSettings, ReasoningEffort};
 
 use crate::{
     error::{Error, ErrorKind, Result},
-    ids::is_logical_id,
+    ids::{HEADLESS_AGENT, is_logical_id},
     limits::Limits,
     protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
     tool::{
@@ -204,6 +204,8 @@ impl Definition {
         let is_word = |part: &str| !part.is_empty() && part.trim() == part;
         if !is_logical_id(&self.id) {
             Some("its id must be 1 to 64 of `a-z 0-9 -`, with no `-` at either end")
+        } else if self.id == HEADLESS_AGENT {
+            Some("its id is reserved for headless sessions; choose another")
         } else if self.name.trim().is_empty()
             || self.name.chars().count() > 120
             || self.name.contains(char::is_control)

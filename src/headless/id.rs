@@ -2,11 +2,11 @@ use std::fmt;
 
 use crate::{
     error::{Error, Result},
-    ids::{AgentAddress, ConversationAddress, ConversationKey, LettaAgentId, LettaConversationId},
+    ids::{
+        AgentAddress, ConversationAddress, ConversationKey, HEADLESS_AGENT, LettaAgentId,
+        LettaConversationId,
+    },
 };
-
-/// Stands where a definition's id does, in the stores, in prompts and in the audit trail.
-const AGENT: &str = "headless-letta-code";
 
 /// `letta:<agent>:<conversation>`.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,7 +43,7 @@ impl fmt::Display for SessionId {
 }
 
 pub(super) fn agent() -> AgentAddress {
-    AgentAddress { id: AGENT.to_owned(), tenant: None }
+    AgentAddress { id: HEADLESS_AGENT.to_owned(), tenant: None }
 }
 
 /// An id goes on a command line, where it must not pass for a flag.

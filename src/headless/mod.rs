@@ -47,7 +47,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     fs::blocking,
     interactions::ToolInteractions,
-    runtime::{RuntimeBuilder, Shutdown},
+    runtime::{RuntimeBuilder, Shutdown, UnfinishedTurn, unfinished},
     server::Server,
     state::keys::{self, HEADS},
     sync::Registry,
@@ -171,6 +171,18 @@ impl Headless {
         let mut sessions: Vec<_> = by_id.into_values().collect();
         sessions.sort_by(|a, b| (b.active, &a.id).cmp(&(a.active, &b.id)));
         Ok(sessions)
+    }
+
+    /// The turns that were interrupted or never sent, just as
+    /// [`Runtime::unfinished_turns`](crate::Runtime::unfinished_turns) lists them. A session's id
+    /// is in `origin.conversation`.
+    pub async fn unfinished_turns(&self) -> Result<Vec<UnfinishedTurn>> {
+        unfinished::list(&self.0.services).await
+    }
+
+    /// Takes a turn that has been dealt with off that list.
+    pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
+        unfinished::dismiss(&self.0.services, turn).await
     }
 
     /// The broker that hands all sessions' approvals to the host.

@@ -1,6 +1,14 @@
 //! One `letta -p`, from its start-up to its end, in a task of its own.
 
-use std::{io, process::Stdio, sync::Arc, time::Duration};
+use std::{
+    io,
+    process::Stdio,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use serde_json::{Value, json};
 use tokio::{
@@ -47,6 +55,9 @@ pub(super) struct Startup {
     pub services: Arc<Services>,
 }
 
+/// Set from the moment that an input is handed over until Letta has reported its end.
+type InTurn = Arc<AtomicBool>;
+
 /// Dropping it stops the process.
 #[derive(Debug)]
 pub(super) struct Process {
@@ -54,6 +65,7 @@ pub(super) struct Process {
     /// The sender is dropped once the process is gone.
     life: watch::Receiver<Life>,
     stop: CancellationToken,
+    in_turn: InTurn,
     _stop_on_drop: DropGuard,
 }
 
@@ -76,12 +88,16 @@ impl Process {
     pub(super) fn spawn(startup: Startup, tasks: &TaskTracker, stop: CancellationToken) -> Self {
         let (requests, inbox) = mpsc::unbounded_channel();
         let (report, life) = watch::channel(Life::Starting);
-        tasks.spawn(live(startup, inbox, report, stop.clone()));
-        Self { requests, life, _stop_on_drop: stop.clone().drop_guard(), stop }
+        let in_turn = InTurn::default();
+        tasks.spawn(live(startup, inbox, report, stop.clone(), Arc::clone(&in_turn)));
+        Self { requests, life, in_turn, _stop_on_drop: stop.clone().drop_guard(), stop }
     }
 
+    /// Whether it can take a turn. One that the last turn gave up on can't.
     pub(super) fn is_usable(&self) -> bool {
-        !self.stop.is_cancelled() && !matches!(*self.life.borrow(), Life::Spent(_))
+        !self.in_turn.load(Ordering::SeqCst)
+            && !self.stop.is_cancelled()
+            && !matches!(*self.life.borrow(), Life::Spent(_))
     }
 
     /// Waits for its start-up, and says which session it serves.
@@ -97,7 +113,12 @@ impl Process {
     pub(super) fn attach(&self) -> impl Channel + use<> {
         let (sender, frames) = mpsc::unbounded_channel();
         let _ = self.requests.send(Request::Attach(sender));
-        Pipe { frames, requests: self.requests.clone(), life: self.life.clone() }
+        Pipe {
+            frames,
+            requests: self.requests.clone(),
+            life: self.life.clone(),
+            in_turn: Arc::clone(&self.in_turn),
+        }
     }
 
     /// Returns when it is gone.
@@ -112,6 +133,7 @@ struct Pipe {
     frames: UnboundedReceiver<Frame>,
     requests: UnboundedSender<Request>,
     life: watch::Receiver<Life>,
+    in_turn: InTurn,
 }
 
 impl Channel for Pipe {
@@ -120,6 +142,7 @@ impl Channel for Pipe {
     }
 
     fn send(&self, outbound: Outbound) {
+        self.in_turn.fetch_or(matches!(outbound, Outbound::Input { .. }), Ordering::SeqCst);
         let _ = self.requests.send(Request::Send(outbound));
     }
 
@@ -162,6 +185,7 @@ async fn live(
     mut inbox: UnboundedReceiver<Request>,
     life: watch::Sender<Life>,
     stop: CancellationToken,
+    in_turn: InTurn,
 ) {
     let Startup { mut command, tools, start_timeout, control_timeout, forbids_dreaming, services } =
         startup;
@@ -177,7 +201,7 @@ async fn live(
         let id = actor.await_init(start_timeout, forbids_dreaming).await?;
         actor.register(tools, control_timeout).await?;
         life.send_replace(Life::Ready(id));
-        Ok(actor.serve(&mut inbox, &stop).await)
+        Ok(actor.serve(&mut inbox, &stop, &in_turn).await)
     };
     let end = stop.run_until_cancelled(work).await.map(|ended| ended.unwrap_or_else(|end| end));
     let end = end.unwrap_or_else(|| match *life.borrow() {
@@ -286,6 +310,7 @@ impl Actor {
         &mut self,
         inbox: &mut UnboundedReceiver<Request>,
         stop: &CancellationToken,
+        in_turn: &AtomicBool,
     ) -> End {
         let mut signal_at: Instant = after(FOREVER);
         loop {
@@ -316,7 +341,12 @@ impl Actor {
             for effect in effects {
                 match effect {
                     Effect::Write(line) => drop(self.stdin.send(line)),
-                    Effect::Frame(frame) => drop(self.frames.as_ref().map(|to| to.send(frame))),
+                    Effect::Frame(frame) => {
+                        if matches!(frame, Frame::Finished { .. }) {
+                            in_turn.store(false, Ordering::SeqCst);
+                        }
+                        drop(self.frames.as_ref().map(|to| to.send(frame)));
+                    }
                     Effect::Retire => stop.cancel(),
                     Effect::Stray => return End::Broken("began a turn by itself".to_owned()),
                 }

@@ -38,6 +38,7 @@ struct Exchange {
     asked: HashSet<String>,
     /// Host calls that skipped Letta's approval step, held back while they go through the crate's.
     held: HashMap<String, CallRequest>,
+    runs_requested: u32,
 }
 
 impl Wire {
@@ -149,12 +150,17 @@ impl Exchange {
     }
 
     fn request(&mut self, body: &Value) -> Option<Vec<Frame>> {
-        let call = call_request(body["request_id"].as_str()?.to_owned(), &body["request"])?;
+        let mut call = call_request(body["request_id"].as_str()?.to_owned(), &body["request"])?;
         let is_run = match body["request"]["subtype"].as_str()? {
             "can_use_tool" => false,
             "execute_external_tool" => true,
             _ => return None,
         };
+        if is_run {
+            // Letta makes this id from the call's, which may be reused, and ignores it in the result.
+            self.runs_requested += 1;
+            call.request_id = format!("{}-{}", call.request_id, self.runs_requested);
+        }
         let announcement =
             self.announce(&call.call_id, call.name.clone(), call.arguments.to_string());
         let is_first = self.asked.insert(call.call_id.clone());

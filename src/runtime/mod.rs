@@ -3,7 +3,7 @@
 mod builder;
 mod shutdown;
 mod sweep;
-mod unfinished;
+pub(crate) mod unfinished;
 
 use std::{fmt, sync::Arc};
 

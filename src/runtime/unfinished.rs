@@ -40,36 +40,38 @@ impl Runtime {
     /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
     /// was never sent, its key is sent again.
     pub async fn unfinished_turns(&self) -> Result<Vec<UnfinishedTurn>> {
-        let services = Arc::clone(&self.core.services);
-        self.core.services.tasks.finish(async move { settle_orphans(&services).await }).await?;
-        let stored = self.core.state().get_all(&UNFINISHED.all()).await?;
-        let mut turns: Vec<_> = (stored.into_iter())
-            .map(|Unfinished { origin, text, sent, time }| UnfinishedTurn {
-                origin,
-                text,
-                sent,
-                time,
-            })
-            .collect();
-        turns.sort_by_key(|turn| turn.time);
-        Ok(turns)
+        list(&self.core.services).await
     }
 
     /// Takes a turn that has been dealt with off that list. Its key and outcome stay as they are.
     pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
-        let Origin { agent, tenant, conversation, turn, .. } = &turn.origin;
-        let agent = AgentAddress::new(agent, tenant.as_deref())?;
-        let address = ConversationAddress { agent, key: ConversationKey::new(conversation)? };
-        let (lane, key) =
-            (self.core.services.lane(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
-        let dismiss = async move {
-            let owner = lane.claim(&mut *lane.desk().await).await?;
-            owner.lease().delete(&key).await?;
-            owner.release().await;
-            Ok(())
-        };
-        self.core.services.tasks.finish(dismiss).await
+        dismiss(&self.core.services, turn).await
     }
+}
+
+pub(crate) async fn list(services: &Arc<Services>) -> Result<Vec<UnfinishedTurn>> {
+    let owned = Arc::clone(services);
+    services.tasks.finish(async move { settle_orphans(&owned).await }).await?;
+    let stored = services.state.get_all(&UNFINISHED.all()).await?;
+    let mut turns: Vec<_> = (stored.into_iter())
+        .map(|Unfinished { origin, text, sent, time }| UnfinishedTurn { origin, text, sent, time })
+        .collect();
+    turns.sort_by_key(|turn| turn.time);
+    Ok(turns)
+}
+
+pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> Result<()> {
+    let Origin { agent, tenant, conversation, turn, .. } = &turn.origin;
+    let agent = AgentAddress::new(agent, tenant.as_deref())?;
+    let address = ConversationAddress { agent, key: ConversationKey::new(conversation)? };
+    let (lane, key) = (services.lane(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
+    let dismiss = async move {
+        let owner = lane.claim(&mut *lane.desk().await).await?;
+        owner.lease().delete(&key).await?;
+        owner.release().await;
+        Ok(())
+    };
+    services.tasks.finish(dismiss).await
 }
 
 /// Recovers each conversation that has a journal, unless another replica is at work in it.
