@@ -133,8 +133,8 @@ async fn run(runtime: &Runtime, desk: AgentDefinition, command: Command) -> anyh
             eprintln!("{} awaiting a decision.", pending.len());
             return Ok(());
         }
-        Command::Approve(verdict) => (Decision::approve(&verdict.by), verdict),
-        Command::Deny(verdict) => (Decision::deny(&verdict.by), verdict),
+        Command::Approve(verdict) => (Decision::approved_by(&verdict.by), verdict),
+        Command::Deny(verdict) => (Decision::denied_by(&verdict.by), verdict),
     };
     let approval =
         runtime.approval(&id).await?.context("there is no such approval; see `pending`")?;

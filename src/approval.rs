@@ -62,14 +62,14 @@ pub struct Decision {
 }
 
 impl Decision {
-    /// `by` lets the call run.
-    pub fn approve(by: impl Into<String>) -> Self {
-        Self { approved: true, by: by.into(), reason: None, budget: None }
+    /// The person with this name lets the call run.
+    pub fn approved_by(name: impl Into<String>) -> Self {
+        Self { approved: true, by: name.into(), reason: None, budget: None }
     }
 
-    /// `by` refuses the call.
-    pub fn deny(by: impl Into<String>) -> Self {
-        Self { approved: false, by: by.into(), reason: None, budget: None }
+    /// The person with this name refuses the call.
+    pub fn denied_by(name: impl Into<String>) -> Self {
+        Self { approved: false, by: name.into(), reason: None, budget: None }
     }
 
     /// Why, in up to 2,000 characters.

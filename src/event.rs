@@ -8,11 +8,15 @@ use crate::{
 };
 
 /// Something that happened in a [`Turn`](crate::Turn).
+///
+/// Before passing events on to a browser, mind that they hold what is meant for the host: a tool's
+/// full [error](ToolCall::error), and the turn's [context](crate::Origin::context) in a prompt.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Event {
-    /// More of the reply. The pieces add up to [`Outcome::text`](crate::Outcome::text).
+    /// More of the reply. The pieces add up to [`Outcome::text`](crate::Outcome::text), less what a
+    /// [`Retry`](Self::Retry) discards.
     #[non_exhaustive]
     Text {
         /// The next piece.
@@ -64,6 +68,9 @@ pub enum Event {
         /// The step's tokens.
         usage: Usage,
     },
+    /// What an event of a newer release deserialises as. No turn yields it.
+    #[serde(other)]
+    Other,
 }
 
 /// Tokens and model steps.

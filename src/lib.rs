@@ -97,7 +97,7 @@ pub use tool::{
     audit::{Audit, AuditRecord},
 };
 pub use transcript::{
-    FileTranscriptStore, MemoryTranscriptStore, Retention, Transcript, TranscriptStore,
+    FileTranscriptStore, InMemoryTranscriptStore, Retention, Transcript, TranscriptStore,
     TranscriptTurn, Transcripts,
 };
 pub use turn::Turn;

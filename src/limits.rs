@@ -58,12 +58,12 @@ impl Limits {
 
     /// Characters of a tool's output that the model gets: 100 to 32,000, which is the default and
     /// Letta's own limit.
-    pub fn max_tool_output(self, tool_output_chars: usize) -> Self {
+    pub fn max_tool_output_chars(self, tool_output_chars: usize) -> Self {
         Self { tool_output_chars, ..self }
     }
 
     /// Characters of text in one input, 250,000 by default.
-    pub fn max_input(self, input_chars: usize) -> Self {
+    pub fn max_input_chars(self, input_chars: usize) -> Self {
         Self { input_chars, ..self }
     }
 

@@ -23,7 +23,7 @@ async fn one_slot_is_shared_fairly_and_idle_conversations_give_back_their_tools(
         .server(Server::remote(&tap.url).token(letta.token()))
         .provider(model.provider())
         .max_turns_in_flight(1)
-        .registration_timeout(Duration::from_millis(1));
+        .registration_ttl(Duration::from_millis(1));
     let runtime = runtime.start().await.unwrap();
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let definition = define("support").tool(ledger.tool(), Permission::Ask).build().unwrap();

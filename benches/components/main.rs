@@ -45,7 +45,7 @@ fn projection(criterion: &mut Criterion, tokio: &Runtime) {
     for count in [1_000, 10_000] {
         let records = tokio.block_on(async {
             let (agent, _dir) = fake::agent(count).await.unwrap();
-            agent.conversation("main").await.unwrap().history().load(None).await.unwrap().records
+            agent.conversation("main").await.unwrap().history().load().await.unwrap().records
         });
         let messages = project(&records);
         assert_eq!(messages.iter().flat_map(|message| message.tool_calls()).count(), count / 4);
@@ -111,7 +111,7 @@ fn transcripts(criterion: &mut Criterion, tokio: &Runtime) {
         group.throughput(Throughput::Elements(turns as u64));
         group.bench_function(BenchmarkId::new("read", turns), |bencher| {
             bencher.to_async(tokio).iter(async || {
-                let read = transcripts.read("main", None, None).await.unwrap().unwrap();
+                let read = transcripts.read("main").await.unwrap().unwrap();
                 assert_eq!(read.turns.len(), turns);
             });
         });

@@ -121,7 +121,7 @@ async fn load(stage: &Stage, repeats: usize) -> Result<Ratio> {
     history.page(None, 1).await?;
     let (mut at_once, mut paged) = (Vec::new(), Vec::new());
     for _ in 0..repeats {
-        let (loaded, cost) = measure(history.load(None)).await?;
+        let (loaded, cost) = measure(history.load()).await?;
         ensure!(loaded.records.len() == LONG, "loaded {} records", loaded.records.len());
         at_once.push(cost.wall_ms);
         let (count, cost) = measure(count_in_pages(&history)).await?;

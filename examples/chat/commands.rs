@@ -87,7 +87,7 @@ impl Session {
     async fn list(&mut self) -> anyhow::Result<()> {
         for info in self.agent.conversations().await? {
             let mark = if info.key == self.chat.key() { '*' } else { ' ' };
-            let active = jiff::Timestamp::try_from(info.active)?.strftime("%F %R UTC");
+            let active = jiff::Timestamp::try_from(info.last_active)?.strftime("%F %R UTC");
             self.terminal.say(
                 format!("{mark} {:16} {active}  {}", info.key, info.title.unwrap_or_default())
                     .trim_end(),

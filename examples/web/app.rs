@@ -60,7 +60,7 @@ pub fn router(runtime: &Runtime, agent: Agent, uploads: PathBuf) -> anyhow::Resu
 
 async fn list(State(app): Shared) -> Result<impl IntoResponse> {
     let conversations = app.agent.conversations().await?;
-    Ok(Json(json!({"conversations": conversations, "prompts": app.interactions.open()})))
+    Ok(Json(json!({"conversations": conversations, "prompts": app.interactions.open_requests()})))
 }
 
 #[derive(Deserialize)]

@@ -75,8 +75,12 @@ impl Agent {
 
     /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is
     /// left as it is, but `default` is forked. Adopting it again just opens it.
-    pub async fn adopt_conversation(&self, key: &str, letta_id: &str) -> Result<Conversation> {
-        Conversation::open(&self.bound, key, Source::Adopted(letta_id.into())).await
+    pub async fn adopt_conversation(
+        &self,
+        key: impl AsRef<str>,
+        letta_id: &str,
+    ) -> Result<Conversation> {
+        Conversation::open(&self.bound, key.as_ref(), Source::Adopted(letta_id.into())).await
     }
 
     /// All its conversations, archived ones too, the most recently active first.
@@ -92,7 +96,7 @@ impl Agent {
                 ConversationInfo::new(head, found.unwrap_or(&Value::Null))
             })
             .collect();
-        all.sort_by_key(|info| std::cmp::Reverse(info.active));
+        all.sort_by_key(|info| std::cmp::Reverse(info.last_active));
         Ok(all)
     }
 

@@ -34,7 +34,7 @@ pub struct ConversationInfo {
     pub created: SystemTime,
     /// When it last had a message, or else when it was created.
     #[serde(with = "crate::time")]
-    pub active: SystemTime,
+    pub last_active: SystemTime,
     /// Its working directory, if it has one.
     pub directory: Option<PathBuf>,
     /// Letta's id for it, which changes if it gets stuck and goes on in a fork.
@@ -50,7 +50,7 @@ impl ConversationInfo {
             title: head.title,
             archived: head.archived,
             created: head.created,
-            active: in_letta["last_message_at"]
+            last_active: in_letta["last_message_at"]
                 .as_str()
                 .and_then(crate::time::parse)
                 .unwrap_or(head.created),
@@ -99,10 +99,10 @@ impl Conversation {
     /// parked approvals stay behind.
     ///
     /// It is [`ErrorKind::Busy`] while a turn is queued or running.
-    pub async fn fork(&self, key: &str) -> Result<Self> {
+    pub async fn fork(&self, key: impl AsRef<str>) -> Result<Self> {
         let address = ConversationAddress {
             agent: self.bound.address.clone(),
-            key: ConversationKey::new(key)?,
+            key: ConversationKey::new(key.as_ref())?,
         };
         let copy = Self::new(&self.bound, &address);
         self.detached(|this| async move {

@@ -144,6 +144,14 @@ impl Conversation {
     /// An error means that nothing was sent. After that, every end is an
     /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
     /// with a [key](Input::key), sending it again is safe.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) or an image's kind, if the input is refused.
+    /// - [`KeyConflict`](ErrorKind::KeyConflict), if its key was used with other input.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation.
+    /// - [`Archived`](ErrorKind::Archived), [`BudgetExhausted`](ErrorKind::BudgetExhausted),
+    ///   [`ShutDown`](ErrorKind::ShutDown), or a store's error.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         let input = input.into();
         input.validate(&self.bound.definition.0.limits)?;
@@ -153,8 +161,8 @@ impl Conversation {
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
     ///
     /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
-    pub async fn turn(&self, key: &str) -> Result<Option<Turn>> {
-        self.lane.look_up(TurnKey::new(key)?).await
+    pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
+        self.lane.look_up(TurnKey::new(key.as_ref())?).await
     }
 
     /// Sends `input`, and prompts again with what is unmet until `check` finds nothing.

@@ -28,12 +28,12 @@ pub struct SessionInfo {
     pub title: Option<String>,
     /// When it last completed a turn, or else when this host first opened it.
     #[serde(with = "crate::time::option")]
-    pub active: Option<SystemTime>,
+    pub last_active: Option<SystemTime>,
 }
 
 impl SessionInfo {
     pub(super) fn new(id: String) -> Self {
-        Self { id, directory: None, title: None, active: None }
+        Self { id, directory: None, title: None, last_active: None }
     }
 }
 
@@ -66,7 +66,8 @@ fn summarise(id: &SessionId, path: &Path) -> Option<SessionInfo> {
     let mut info = SessionInfo::new(id.to_string());
     let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
     for entry in lines.filter_map(|line| parse(&line)) {
-        info.active = info.active.max(entry["captured_at"].as_str().and_then(crate::time::parse));
+        info.last_active =
+            info.last_active.max(entry["captured_at"].as_str().and_then(crate::time::parse));
         if info.title.is_none() && entry["kind"] == "user" {
             info.title = entry["text"].as_str().and_then(title);
         }
@@ -126,7 +127,7 @@ mod tests {
             id: "letta:agent-1:conv-1".into(),
             directory: None,
             title: Some("Fix this \u{fffd}".into()),
-            active: crate::time::parse("2026-01-02T03:04:05.678Z"),
+            last_active: crate::time::parse("2026-01-02T03:04:05.678Z"),
         };
         assert_eq!(transcripts(root.path()), [expected]);
         assert_eq!(transcripts(&root.path().join("missing")), []);

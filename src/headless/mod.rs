@@ -166,10 +166,11 @@ impl Headless {
         for head in self.0.services.state.get_all(&HEADS.of_agent(&id::agent())).await? {
             let id = head.address.key.to_string();
             let info = by_id.entry(id.clone()).or_insert_with(|| SessionInfo::new(id));
-            (info.directory, info.active) = (head.directory, info.active.or(Some(head.created)));
+            (info.directory, info.last_active) =
+                (head.directory, info.last_active.or(Some(head.created)));
         }
         let mut sessions: Vec<_> = by_id.into_values().collect();
-        sessions.sort_by(|a, b| (b.active, &a.id).cmp(&(a.active, &b.id)));
+        sessions.sort_by(|a, b| (b.last_active, &a.id).cmp(&(a.last_active, &b.id)));
         Ok(sessions)
     }
 

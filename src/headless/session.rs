@@ -113,8 +113,8 @@ impl Session {
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
-    pub async fn turn(&self, key: &str) -> Result<Option<Turn>> {
-        self.lane.look_up(TurnKey::new(key)?).await
+    pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
+        self.lane.look_up(TurnKey::new(key.as_ref())?).await
     }
 
     /// Prompts until `check` passes, just as

@@ -3,6 +3,7 @@
 //! Compaction removes old records from history for good. A [`Transcript`](crate::Transcript) keeps
 //! every turn, in the same [`Message`] type that [`project`] gives.
 
+mod cursor;
 mod page;
 mod projection;
 mod reader;
@@ -16,8 +17,9 @@ mod user_text;
 use std::{fmt, sync::Arc};
 
 use async_trait::async_trait;
+pub use cursor::Cursor;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-pub use page::{Cursor, Page};
+pub use page::Page;
 pub use projection::project;
 use reader::{Growth, Reader};
 pub use record::{Record, RecordKind};
@@ -106,9 +108,13 @@ impl History {
         Box::pin(pages.try_flatten())
     }
 
-    /// The newest records, up to `bound` of them; `None` means 10,000.
-    pub async fn load(&self, bound: impl Into<Option<usize>>) -> Result<Loaded> {
-        let bound = bound.into().unwrap_or(DEFAULT_BOUND);
+    /// The newest 10,000 records.
+    pub async fn load(&self) -> Result<Loaded> {
+        self.load_at_most(DEFAULT_BOUND).await
+    }
+
+    /// The newest records, up to `bound` of them.
+    pub async fn load_at_most(&self, bound: usize) -> Result<Loaded> {
         if bound == 0 {
             return Err(Error::invalid_input("a history load's bound is 0; use 1 or more"));
         }

@@ -2,10 +2,10 @@
 
 use std::{collections::HashSet, fmt::Display};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Record, RecordKind};
+use super::{Cursor, Record, RecordKind};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A run of records, and the way to the older ones.
@@ -16,17 +16,6 @@ pub struct Page {
     pub records: Vec<Record>,
     /// Where the page before this one ends; `None` at the start of history.
     pub older: Option<Cursor>,
-}
-
-/// A place in one conversation's history. It can be serialised, to pass through a browser.
-///
-/// It outlasts new turns, but not a fork, nor a compaction that removes its record.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cursor {
-    pub(super) before: String,
-    // Letta answers an unknown cursor with the newest page. Only knowing what must come next
-    // tells that from a true answer, so each request reads one record ahead.
-    next: Option<String>,
 }
 
 #[derive(Deserialize)]

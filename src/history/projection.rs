@@ -66,7 +66,7 @@ pub(super) fn whole_messages(records: &[Record]) -> usize {
 }
 
 fn recheck(stored: &StoredImage) -> Option<Image> {
-    Image::from_base64(&stored.base64).ok()?.expect_type(&stored.media_type).ok()
+    Image::from_base64(&stored.base64).ok()?.check_type(&stored.media_type).ok()
 }
 
 #[derive(Default)]

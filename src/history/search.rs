@@ -205,7 +205,7 @@ async fn scan(options: &Search, targets: Vec<Target>, results: &mut SearchResult
             results.truncated = true;
             break;
         }
-        let records = match history.load(bound).await {
+        let records = match history.load_at_most(bound).await {
             Ok(loaded) => {
                 results.truncated |= loaded.cut == Some(Cut::Bound);
                 loaded.records

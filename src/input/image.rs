@@ -95,7 +95,7 @@ impl Image {
     /// Checks a declared type, such as an upload's `Content-Type`, against the true one.
     ///
     /// Case and parameters are ignored, `image/jpg` means JPEG, and `image/*` or nothing fits all.
-    pub fn expect_type(self, declared: &str) -> Result<Self> {
+    pub fn check_type(self, declared: &str) -> Result<Self> {
         self.require(declared_type(declared)?)
     }
 

@@ -75,7 +75,7 @@ impl Input {
     ///
     /// Sending the key again joins the running turn or returns the recorded outcome, **whatever
     /// that was**, so a deliberate retry needs a new key. The same key with other text, images,
-    /// tools or result type is an error. Keys are kept for 30 days.
+    /// tools or fields of a typed result is an error. Keys are kept for 30 days.
     pub fn key(self, key: impl Into<String>) -> Self {
         Self { key: Some(key.into()), ..self }
     }

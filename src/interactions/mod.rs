@@ -28,8 +28,8 @@ use crate::{
 /// another's.
 ///
 /// A terminal reads [`Prompts`] as a stream. A web service connects, keeps the stream without
-/// reading it, and uses [`open`](Self::open) and [`respond`](Self::respond).
-#[derive(Clone, Default)]
+/// reading it, and uses [`open_requests`](Self::open_requests) and [`respond`](Self::respond).
+#[derive(Clone)]
 pub struct ToolInteractions(Arc<Mutex<Desk>>);
 
 #[derive(Default)]
@@ -57,6 +57,10 @@ pub(crate) struct Asked {
 }
 
 impl ToolInteractions {
+    pub(crate) fn new() -> Self {
+        Self(Arc::default())
+    }
+
     /// Connects the renderer. There is one at a time; drop the stream to make room for another.
     pub fn connect(&self) -> Result<Prompts> {
         let mut desk = lock(&self.0);
@@ -71,7 +75,7 @@ impl ToolInteractions {
     }
 
     /// The prompts that are open in this runtime, oldest first.
-    pub fn open(&self) -> Vec<InteractionRequest> {
+    pub fn open_requests(&self) -> Vec<InteractionRequest> {
         lock(&self.0).open.iter().map(|open| (*open.request).clone()).collect()
     }
 

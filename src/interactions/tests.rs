@@ -59,7 +59,7 @@ fn a_response_is_checked_against_its_request_and_a_bad_one_leaves_it_open() {
             serde_json::from_value::<InteractionResponse>(json!(response)).unwrap(),
             response
         );
-        let broker = ToolInteractions::default();
+        let broker = ToolInteractions::new();
         let mut prompts = broker.connect().unwrap();
         let _asked = broker.ask(request).unwrap();
         let prompt = prompts.next().now_or_never().flatten().unwrap();
@@ -69,7 +69,7 @@ fn a_response_is_checked_against_its_request_and_a_bad_one_leaves_it_open() {
             if fits { Ok(()) } else { Err(ErrorKind::InvalidResponse) },
             "{response:?}"
         );
-        assert_eq!(broker.open().is_empty(), fits);
+        assert_eq!(broker.open_requests().is_empty(), fits);
     }
 }
 
@@ -107,7 +107,7 @@ proptest! {
     fn a_turn_is_approved_exactly_when_someone_was_told_that_their_approval_counted(
         actions in prop::collection::vec(action(), 0..60),
     ) {
-        let broker = ToolInteractions::default();
+        let broker = ToolInteractions::new();
         let (mut renderer, mut shown, mut last_shown) = (None, VecDeque::<Prompt>::new(), None);
         // For each prompt: the turn's side, what it got on expiry, and the approvals that counted.
         let mut turns: Vec<(Asked, Option<Reply>, u32)> = Vec::new();
@@ -137,7 +137,7 @@ proptest! {
                 },
                 Action::Close => broker.close(),
             }
-            prop_assert!(renderer.is_some() || broker.open().is_empty(), "open with nobody to answer");
+            prop_assert!(renderer.is_some() || broker.open_requests().is_empty(), "open with nobody to answer");
         }
         drop(renderer);
         for (mut asked, got, approvals) in turns {

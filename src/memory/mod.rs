@@ -57,7 +57,7 @@ pub struct MemoryFile {
     /// The description in its frontmatter.
     pub description: Option<String>,
     /// Its length without the frontmatter, in characters.
-    pub size: u64,
+    pub chars: u64,
 }
 
 /// A commit in an agent's [`Memory`].
@@ -97,7 +97,7 @@ impl Memory {
                 files.push(MemoryFile {
                     path: path.to_owned(),
                     description,
-                    size: entry["size"].as_u64().unwrap_or(0),
+                    chars: entry["size"].as_u64().unwrap_or(0),
                 });
             }
         }

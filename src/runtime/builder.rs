@@ -8,6 +8,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     fs::{PrivateDir, blocking},
     ids::random_id,
+    interactions::ToolInteractions,
     link::Timeouts,
     provider::Provider,
     secret::Secret,
@@ -140,7 +141,7 @@ impl RuntimeBuilder {
     }
 
     /// How long an idle conversation keeps its tools registered in Letta, 60 s by default.
-    pub fn registration_timeout(mut self, timeout: Duration) -> Self {
+    pub fn registration_ttl(mut self, timeout: Duration) -> Self {
         self.timeouts.idle = timeout;
         self
     }
@@ -162,6 +163,15 @@ impl RuntimeBuilder {
     }
 
     /// Opens the stores, and starts or dials the server.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidConfig`](ErrorKind::InvalidConfig), for an option or a provider.
+    /// - [`Busy`](ErrorKind::Busy), if another process has the state directory.
+    /// - [`LettaNotFound`](ErrorKind::LettaNotFound), [`MissingProgram`](ErrorKind::MissingProgram),
+    ///   [`InstallFailed`](ErrorKind::InstallFailed) or [`StartFailed`](ErrorKind::StartFailed).
+    /// - [`Disconnected`](ErrorKind::Disconnected), [`Unauthorized`](ErrorKind::Unauthorized),
+    ///   [`NotLetta`](ErrorKind::NotLetta) or [`UnsupportedVersion`](ErrorKind::UnsupportedVersion).
     pub async fn start(self) -> Result<Runtime> {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);
@@ -223,7 +233,7 @@ impl RuntimeBuilder {
         Ok(Services {
             state: State::new(store, holder, self.lease_ttl, self.timeouts.request),
             transcripts: transcripts.retention(self.retention),
-            broker: Default::default(),
+            broker: ToolInteractions::new(),
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),

@@ -60,6 +60,14 @@ impl Runtime {
     /// The agent of this definition: created the first time, and the same one ever after.
     ///
     /// It checks that the model is available, and applies a changed name, model or instructions.
+    ///
+    /// # Errors
+    ///
+    /// - [`UnknownModel`](crate::ErrorKind::UnknownModel), with the models that there are, or
+    ///   [`ModelUnreachable`](crate::ErrorKind::ModelUnreachable).
+    /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if this server doesn't have the stored agent.
+    /// - [`InvalidConfig`](crate::ErrorKind::InvalidConfig), if the server's settings don't fit the
+    ///   definition's memory, dreaming or built-in tools.
     pub async fn open(&self, definition: AgentDefinition) -> Result<Agent> {
         self.bind(definition, None, None).await
     }

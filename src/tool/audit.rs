@@ -77,7 +77,7 @@ pub struct AuditRecord {
     /// How long the tool ran, in milliseconds.
     pub duration_ms: u64,
     /// The SHA-256 of the call's idempotency key, in hex.
-    pub call: String,
+    pub call_sha256: String,
 }
 
 pub(crate) const UNKNOWN_TOOL: &str = "unknown_tool";
@@ -105,7 +105,7 @@ impl AuditTrail {
             status: call.status,
             code: code.to_owned(),
             duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
-            call: sha256_hex(call.key()),
+            call_sha256: sha256_hex(call.key()),
         };
         let (target, dir, writing) =
             (self.audit.0.clone(), self.state_dir.clone(), Arc::clone(&self.writing));

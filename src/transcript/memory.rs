@@ -11,23 +11,23 @@ use crate::{error::Result, sync::lock};
 
 /// Transcripts that last as long as the process. Clones share them.
 #[derive(Clone, Default)]
-pub struct MemoryTranscriptStore(Arc<Mutex<HashMap<String, Vec<String>>>>);
+pub struct InMemoryTranscriptStore(Arc<Mutex<HashMap<String, Vec<String>>>>);
 
-impl MemoryTranscriptStore {
+impl InMemoryTranscriptStore {
     /// An empty store.
     pub fn new() -> Self {
         Self::default()
     }
 }
 
-impl fmt::Debug for MemoryTranscriptStore {
+impl fmt::Debug for InMemoryTranscriptStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("MemoryTranscriptStore").finish_non_exhaustive()
+        f.debug_struct("InMemoryTranscriptStore").finish_non_exhaustive()
     }
 }
 
 #[async_trait]
-impl TranscriptStore for MemoryTranscriptStore {
+impl TranscriptStore for InMemoryTranscriptStore {
     async fn load(&self, id: &str) -> Result<Option<Vec<String>>> {
         Ok(lock(&self.0).get(id).cloned())
     }

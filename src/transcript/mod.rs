@@ -11,7 +11,7 @@ use std::{sync::Arc, time::SystemTime};
 
 pub use file::FileTranscriptStore;
 pub use format::{Transcript, TranscriptTurn};
-pub use memory::MemoryTranscriptStore;
+pub use memory::InMemoryTranscriptStore;
 pub use store::TranscriptStore;
 
 use crate::{error::Result, fs::blocking, message::Status};
@@ -40,6 +40,8 @@ pub enum Retention {
 pub struct Transcripts {
     store: Arc<dyn TranscriptStore>,
     retention: Retention,
+    owner: Option<String>,
+    model: Option<String>,
 }
 
 impl Transcripts {
@@ -49,12 +51,23 @@ impl Transcripts {
     }
 
     pub(crate) fn from_arc(store: Arc<dyn TranscriptStore>) -> Self {
-        Self { store, retention: Retention::Keep }
+        Self { store, retention: Retention::Keep, owner: None, model: None }
     }
 
-    /// Sets how long transcripts live.
+    /// Makes [`read`](Self::read) skip a transcript that has another owner, or none.
     #[must_use]
-    pub fn retention(mut self, retention: Retention) -> Self {
+    pub fn owned_by(self, owner: impl Into<String>) -> Self {
+        Self { owner: Some(owner.into()), ..self }
+    }
+
+    /// Makes [`read`](Self::read) skip a transcript whose latest turn had another model. A
+    /// reasoning effort such as `:high` or `-low` doesn't count.
+    #[must_use]
+    pub fn for_model(self, model: impl Into<String>) -> Self {
+        Self { model: Some(model.into()), ..self }
+    }
+
+    pub(crate) fn retention(mut self, retention: Retention) -> Self {
         self.retention = retention;
         self
     }
@@ -68,10 +81,13 @@ impl Transcripts {
 
     /// Reads a transcript, and changes nothing.
     ///
-    /// It is `None` if it is missing, if `owner` is given and it has another or none, or if `model`
-    /// is given and it has another (a reasoning effort such as `:high` or `-low` aside). One that
-    /// is damaged or of an unknown version is an error, whoever owns it.
-    pub async fn read(
+    /// It is `None` if it is missing or skipped. One that is damaged or of an unknown version is an
+    /// error, whoever owns it.
+    pub async fn read(&self, id: &str) -> Result<Option<Transcript>> {
+        self.read_matching(id, self.owner.as_deref(), self.model.as_deref()).await
+    }
+
+    async fn read_matching(
         &self,
         id: &str,
         owner: Option<&str>,
@@ -88,7 +104,7 @@ impl Transcripts {
     }
 
     pub(crate) async fn read_own(&self, id: &str, owner: &str) -> Result<Option<Transcript>> {
-        self.read(id, Some(owner), None).await
+        self.read_matching(id, Some(owner), None).await
     }
 
     /// Makes `id` ready for `owner` to write to. It reads only the header.
@@ -161,7 +177,7 @@ impl Transcripts {
         if !self.is_scratch() {
             return Ok(());
         }
-        let Some(transcript) = self.read(id, None, None).await? else { return Ok(()) };
+        let Some(transcript) = self.read(id).await? else { return Ok(()) };
         let ended_well = |turn: &TranscriptTurn| {
             matches!(turn.status, Some(Status::Completed | Status::Cancelled))
         };

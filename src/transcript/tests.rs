@@ -20,7 +20,7 @@ fn done(id: &str) -> TranscriptTurn {
 }
 
 fn in_memory(retention: Retention) -> Transcripts {
-    Transcripts::new(MemoryTranscriptStore::new()).retention(retention)
+    Transcripts::new(InMemoryTranscriptStore::new()).retention(retention)
 }
 
 /// A file store that holds the turn `a`, and that transcript's file.
@@ -47,7 +47,7 @@ async fn turns(transcripts: &Transcripts, id: &str) -> Vec<TranscriptTurn> {
 async fn both_stores_conform() {
     let dir = tempfile::tempdir().unwrap();
     check_transcript_store(&FileTranscriptStore::open(dir.path()).await.unwrap()).await;
-    check_transcript_store(&MemoryTranscriptStore::new()).await;
+    check_transcript_store(&InMemoryTranscriptStore::new()).await;
 }
 
 #[tokio::test]
@@ -142,7 +142,7 @@ async fn a_foreign_transcript_is_set_aside_and_purged_with_its_id() {
         for id in [ID, "agent/chat_2"] {
             transcripts.store.save(id, &[header.into()]).await.unwrap();
             assert_eq!(transcripts.read_own(id, OWNER).await.unwrap(), None);
-            assert!(transcripts.read(id, None, None).await.unwrap().is_some());
+            assert!(transcripts.read(id).await.unwrap().is_some());
             transcripts.open(id, OWNER).await.unwrap();
         }
         add(&transcripts, ID, &done("a")).await;
@@ -160,7 +160,8 @@ async fn a_foreign_transcript_is_set_aside_and_purged_with_its_id() {
 async fn only_a_reader_that_names_a_model_minds_it() {
     let transcripts = in_memory(Retention::Keep);
     add(&transcripts, ID, &done("a")).await;
-    let found = async |model| transcripts.read(ID, None, Some(model)).await.unwrap().is_some();
+    let found =
+        async |model| transcripts.clone().for_model(model).read(ID).await.unwrap().is_some();
     assert!(found("openai/gpt-5:high").await && found("openai/gpt-5-low").await);
     assert!(!found("openai/gpt-5-mini").await);
     transcripts.record(ID, OWNER, "other/model:max", &done("b")).await.unwrap();
@@ -228,7 +229,7 @@ async fn image_bytes_are_never_stored() {
 async fn an_id_cannot_leave_the_store() {
     let (_dir, transcripts, _) = on_disk().await;
     for id in ["", "../x", "/x", "a//b", "A"] {
-        let error = transcripts.read(id, None, None).await.unwrap_err();
+        let error = transcripts.read(id).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidInput);
     }
 }

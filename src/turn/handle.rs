@@ -160,8 +160,9 @@ impl Turn {
 
     /// Stops the turn, for all who watch it: prompts are withdrawn and tools are signalled.
     ///
-    /// The future resolves once Letta has confirmed, or within 5 s regardless, and the
-    /// conversation is usable afterwards. The turn is cancelled even if the future is dropped.
+    /// The future resolves once Letta has confirmed, or has had its
+    /// [time](crate::Limits::cancel_timeout) to, and the outcome is recorded. The conversation is
+    /// usable afterwards. The turn is cancelled even if the future is dropped.
     pub fn cancel(&self) -> impl Future<Output = Outcome> + Send + use<> {
         self.feed.cancel.cancel();
         self.outcome()

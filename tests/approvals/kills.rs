@@ -103,7 +103,7 @@ async fn approve_until_killed(orders: Orders) {
     let agent = runtime.open(desk(&orders.dir)).await.unwrap();
     FUSE.store(orders.kill_at, Ordering::SeqCst);
     agent
-        .resolve(&orders.approval, Decision::approve("the manager"))
+        .resolve(&orders.approval, Decision::approved_by("the manager"))
         .await
         .unwrap()
         .text()
@@ -151,11 +151,15 @@ async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tell
             within(turn.outcome()).await
         } else {
             within(
-                agent.resolve(&approval, Decision::approve("the manager")).await.unwrap().outcome(),
+                agent
+                    .resolve(&approval, Decision::approved_by("the manager"))
+                    .await
+                    .unwrap()
+                    .outcome(),
             )
             .await
         };
-        let repeat = agent.resolve(&approval, Decision::deny("someone else")).await.unwrap();
+        let repeat = agent.resolve(&approval, Decision::denied_by("someone else")).await.unwrap();
         assert_eq!(within(repeat.outcome()).await, outcome);
 
         assert_eq!(run(&chat, "next").await.text, "ok");

@@ -57,18 +57,18 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
         runtime.open_for(definition, pending.origin.tenant.as_ref().unwrap()).await.unwrap();
     for (agent, id) in [(&stranger, id.as_str()), (&agent, "../agents"), (&agent, "")] {
         assert_eq!(
-            agent.resolve(id, Decision::approve("manager")).await.unwrap_err().kind(),
+            agent.resolve(id, Decision::approved_by("manager")).await.unwrap_err().kind(),
             ErrorKind::NotFound
         );
     }
     assert_eq!(
-        agent.resolve(&id, Decision::approve(" ")).await.unwrap_err().kind(),
+        agent.resolve(&id, Decision::approved_by(" ")).await.unwrap_err().kind(),
         ErrorKind::InvalidInput
     );
     assert!(ledger.cents().is_empty());
 
     let outcome =
-        decide(&agent, &id, Decision::approve("the manager").reason("Receipt seen.")).await;
+        decide(&agent, &id, Decision::approved_by("the manager").reason("Receipt seen.")).await;
     assert_eq!((outcome.status, statuses(&outcome)), (Status::Completed, vec![Succeeded]));
     let told = last_request(&model).reminders();
     assert!(
@@ -78,7 +78,7 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
         "{told}"
     );
     assert_eq!(ledger.contexts()[0].context(), "customer-42");
-    assert_eq!(decide(&agent, &id, Decision::deny("too late")).await, outcome);
+    assert_eq!(decide(&agent, &id, Decision::denied_by("too late")).await, outcome);
     assert_eq!((ledger.cents(), agent.pending_approvals().await.unwrap()), (vec![250], vec![]));
     let won = runtime.approval(&id).await.unwrap().unwrap().resolution.unwrap();
     assert_eq!((won.approved, won.by.as_deref()), (true, Some("the manager")));
@@ -110,7 +110,9 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
 
     let denied = park(&model, &chat, 1).await;
     assert_eq!(
-        decide(&agent, &denied, Decision::deny("the manager").reason("No receipt.")).await.status,
+        decide(&agent, &denied, Decision::denied_by("the manager").reason("No receipt."))
+            .await
+            .status,
         Status::Completed
     );
     assert!(
@@ -121,8 +123,8 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
 
     let requests = model.requests().len();
     let (one, other) = tokio::join!(
-        decide(&agent, &again, Decision::approve("one")),
-        decide(&agent, &again, Decision::deny("other"))
+        decide(&agent, &again, Decision::approved_by("one")),
+        decide(&agent, &again, Decision::denied_by("other"))
     );
     assert_eq!((&one, model.requests().len()), (&other, requests + 1));
     assert_eq!(ledger.cents().len(), one.tool_calls.len());
@@ -132,7 +134,7 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
     model.push([Reply::text("busy").and_wait(&gate)]);
     let busy = chat.send("meanwhile").await.unwrap();
     within(gate.reached()).await;
-    let follow_up = agent.resolve(&id, Decision::approve("the manager")).await.unwrap();
+    let follow_up = agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap();
     assert_eq!((ledger.cents(), agent.pending_approvals().await.unwrap()), (paid.clone(), vec![]));
     gate.open();
     assert_eq!(within(busy.text()).await.unwrap(), "busy");
@@ -141,7 +143,7 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
     let hasty = definition().limits(Limits::default().parked_expiry(Duration::from_millis(300)));
     let id = park(&model, &crate::common::chat(&runtime, hasty).await, 3).await;
     eventually(async || last_request(&model).reminders().contains("expired").then_some(())).await;
-    assert_eq!(decide(&agent, &id, Decision::approve("too late")).await.tool_calls, []);
+    assert_eq!(decide(&agent, &id, Decision::approved_by("too late")).await.tool_calls, []);
     assert_eq!(ledger.cents(), [paid, vec![2]].concat());
     runtime.shutdown().await.unwrap();
 }
@@ -187,7 +189,7 @@ async fn a_permission_can_depend_on_the_call_and_a_changed_tool_does_not_run() {
         let id = park(&model, &chat, 101).await;
         let agent = runtime.open(changed.build().unwrap()).await.unwrap();
         assert_eq!(
-            statuses(&decide(&agent, &id, Decision::approve("the manager")).await),
+            statuses(&decide(&agent, &id, Decision::approved_by("the manager")).await),
             [status]
         );
         assert!(last_request(&model).reminders().contains("did not run"));
@@ -212,11 +214,11 @@ async fn a_follow_up_has_the_bounds_of_its_turn_and_a_cancelled_one_tells_the_mo
     let squatter = chat.send(Input::text("mine").key(format!("approval:{id}"))).await;
     assert_eq!(squatter.unwrap_err().kind(), ErrorKind::InvalidInput);
     let broke =
-        agent.resolve(id, Decision::approve("the manager").budget(&Budget::tokens(0))).await;
+        agent.resolve(id, Decision::approved_by("the manager").budget(&Budget::tokens(0))).await;
     assert_eq!(broke.unwrap_err().kind(), ErrorKind::BudgetExhausted);
     let budget = Budget::tokens(1000);
     model.push([Reply::call("look", json!({})), Reply::call("look", json!({}))]);
-    let outcome = decide(&agent, id, Decision::deny("the manager").budget(&budget)).await;
+    let outcome = decide(&agent, id, Decision::denied_by("the manager").budget(&budget)).await;
     assert_eq!((statuses(&outcome), budget.spent()), (vec![Refused, NotStarted], 30));
     assert_eq!(outcome.error.unwrap().kind(), ErrorKind::StepLimit);
 
@@ -224,7 +226,7 @@ async fn a_follow_up_has_the_bounds_of_its_turn_and_a_cancelled_one_tells_the_mo
     model.push([Reply::text("busy").and_wait(&gate)]);
     let _busy = chat.send("meanwhile").await.unwrap();
     within(gate.reached()).await;
-    let follow_up = agent.resolve(&id, Decision::approve("the manager")).await.unwrap();
+    let follow_up = agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap();
     assert_eq!(statuses(&within(follow_up.cancel()).await), [NotStarted]);
     gate.open();
     run(&chat, "next").await;

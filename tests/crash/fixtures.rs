@@ -82,12 +82,12 @@ async fn state_of_format_version_1_opens() {
 
     let parked = main.turn("refund-1").await.unwrap().unwrap().outcome().await;
     let decided = parked.tool_calls[0].approval_id.as_ref().unwrap();
-    let repeat = agent.resolve(decided, Decision::deny("auditor")).await.unwrap();
+    let repeat = agent.resolve(decided, Decision::denied_by("auditor")).await.unwrap();
     assert_eq!(repeat.text().await.unwrap(), "Refunded.");
     assert!(model.requests().is_empty());
     let pending = agent.pending_approvals().await.unwrap();
     assert_eq!(pending.len(), 1);
-    let follow_up = agent.resolve(&pending[0].id, Decision::approve("manager")).await.unwrap();
+    let follow_up = agent.resolve(&pending[0].id, Decision::approved_by("manager")).await.unwrap();
     assert_eq!(statuses(&within(follow_up.outcome()).await), [CallStatus::Succeeded]);
 
     // The unknown call is remembered, and with nobody to approve it, its repeat is denied.

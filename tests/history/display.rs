@@ -81,7 +81,7 @@ async fn a_conversation_looks_the_same_live_from_history_and_from_the_transcript
     assert_eq!(outline(&from_transcript(&chat).await), outline(&seen));
     assert!(history.iter().all(|message| message.time.is_some()));
     assert_eq!(chat.history().tail(3).await.unwrap(), history[7..]);
-    let records = chat.history().load(None).await.unwrap().records;
+    let records = chat.history().load().await.unwrap().records;
     assert!(records.iter().any(|record| record.kind() == RecordKind::Reasoning));
 
     model.push([pay(4), Reply::error(400, "no more")]);
@@ -98,7 +98,7 @@ async fn a_conversation_looks_the_same_live_from_history_and_from_the_transcript
     model.push([pay(5), overflow, Reply::text("A summary."), Reply::text("Paid again.")]);
     seen.extend(live(&chat, "Overflow").await);
     assert_eq!(seen.last().unwrap().text(), "Paid again.");
-    assert_eq!(chat.history().load(None).await.unwrap().cut, Some(Cut::Compaction));
+    assert_eq!(chat.history().load().await.unwrap().cut, Some(Cut::Compaction));
     assert_eq!(outline(&chat.history().tail(2).await.unwrap()), outline(&seen[14..]));
     assert_eq!(outline(&from_transcript(&chat).await), outline(&seen));
     runtime.shutdown().await.unwrap();

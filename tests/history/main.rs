@@ -13,7 +13,7 @@ use std::fmt::Debug;
 use letta_agent::{Conversation, ErrorKind, Message, history::project};
 
 async fn from_history(chat: &Conversation) -> Vec<Message> {
-    project(&chat.history().load(None).await.unwrap().records)
+    project(&chat.history().load().await.unwrap().records)
 }
 
 async fn from_transcript(chat: &Conversation) -> Vec<Message> {

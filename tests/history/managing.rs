@@ -40,7 +40,7 @@ async fn conversations_are_listed_renamed_archived_forked_and_forgotten() {
     second.rename(&"é".repeat(120)).await.unwrap();
     let info = first.info().await.unwrap();
     assert_eq!((info.title.as_deref(), info.archived), (Some("Order A-17"), false));
-    assert!(info.created < info.active, "{info:?}");
+    assert!(info.created < info.last_active, "{info:?}");
     assert_eq!(agent.conversations().await.unwrap()[0], info);
 
     first.archive().await.unwrap();
@@ -48,7 +48,7 @@ async fn conversations_are_listed_renamed_archived_forked_and_forgotten() {
     let in_letta = &runtime.request(retrieve).await.unwrap()["conversation"];
     assert_eq!((&in_letta["summary"], &in_letta["archived"]), (&json!("Order A-17"), &json!(true)));
     let listed = agent.conversations().await.unwrap();
-    assert_eq!((listed[0].archived, listed[0].active), (true, info.active));
+    assert_eq!((listed[0].archived, listed[0].last_active), (true, info.last_active));
 
     runtime.restart().await.unwrap();
     let agent = runtime.open(desk).await.unwrap();

@@ -52,7 +52,7 @@ async fn pages_join_up_during_a_turn_after_a_fork_and_across_a_compaction() {
         ]);
         run(&chat, format!("turn {number}")).await;
     }
-    let before = history.load(None).await.unwrap();
+    let before = history.load().await.unwrap();
     assert_eq!((before.records.len(), before.cut), (20, None));
     for limit in [1, 2, 3, 19, 20, 10_000] {
         assert_eq!(ids(&pages(&chat, None, limit).await.unwrap()), ids(&before.records), "{limit}");
@@ -60,12 +60,12 @@ async fn pages_join_up_during_a_turn_after_a_fork_and_across_a_compaction() {
     let mut streamed: Vec<_> = history.stream().try_collect().await.unwrap();
     streamed.reverse();
     assert_eq!(ids(&streamed), ids(&before.records));
-    let bounded = history.load(7).await.unwrap();
+    let bounded = history.load_at_most(7).await.unwrap();
     assert_eq!(
         (ids(&bounded.records), bounded.cut),
         (ids(&before.records[13..]), Some(Cut::Bound))
     );
-    assert_eq!(history.load(20).await.unwrap().cut, None);
+    assert_eq!(history.load_at_most(20).await.unwrap().cut, None);
 
     let newest = history.page(None, 3).await.unwrap();
     let gate = Gate::new();
@@ -98,7 +98,7 @@ async fn pages_join_up_during_a_turn_after_a_fork_and_across_a_compaction() {
     assert!(within(chat.compact()).await.unwrap_err().to_string().contains("no summary today"));
     assert_eq!(texts(&from_history(&chat).await), whole);
     within(chat.compact()).await.unwrap();
-    let after = history.load(None).await.unwrap();
+    let after = history.load().await.unwrap();
     assert_eq!((after.cut, after.records[0].kind()), (Some(Cut::Compaction), RecordKind::Summary));
     assert!(after.records[0].text().contains("They paid five times."));
     assert_eq!(kind(pages(&chat, early, 2).await), ErrorKind::NotFound);

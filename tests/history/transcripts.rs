@@ -1,5 +1,5 @@
 use letta_agent::{
-    ErrorKind, MemoryTranscriptStore, Retention, Status, Transcripts,
+    ErrorKind, InMemoryTranscriptStore, Retention, Status, Transcripts,
     testing::{Gate, Reply, ScriptedModel, TestRuntime},
 };
 
@@ -53,7 +53,7 @@ async fn a_transcript_outlives_a_restart_an_editor_and_a_change_of_model() {
 
 #[tokio::test]
 async fn a_clean_close_keeps_only_the_scratch_transcripts_that_ended_badly() {
-    let (model, store) = (model().await, MemoryTranscriptStore::new());
+    let (model, store) = (model().await, InMemoryTranscriptStore::new());
     let transcripts = Transcripts::new(store.clone());
     let mut runtime = TestRuntime::start_with(&model, |builder| {
         builder.transcript_store(store).transcript_retention(Retention::Scratch)
@@ -74,7 +74,7 @@ async fn a_clean_close_keeps_only_the_scratch_transcripts_that_ended_badly() {
     runtime.restart().await.unwrap();
     let ids = transcripts.ids().await.unwrap();
     assert!(matches!(&ids[..], [id] if id.starts_with("_failed/desk/")), "{ids:?}");
-    let kept = transcripts.read(&ids[0], Some(agent.letta_id()), None).await.unwrap().unwrap();
+    let kept = transcripts.clone().owned_by(agent.letta_id()).read(&ids[0]).await.unwrap().unwrap();
     let said: Vec<_> = kept.messages().map(|message| message.text()).collect();
     assert_eq!(said, ["one", "ok", "two", "ok", "three"]);
     let good = chat(&runtime, define("desk")).await;

@@ -59,7 +59,7 @@ impl Fleet {
             dir: self.dir.path().to_owned(),
             // Short enough to wait out, and long enough to renew on a busy machine.
             lease_ttl: Duration::from_secs(4),
-            registration_timeout: Duration::from_secs(60),
+            registration_ttl: Duration::from_secs(60),
             revision: 1,
         }
     }

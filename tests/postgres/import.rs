@@ -51,7 +51,7 @@ async fn a_service_carries_on_from_its_state_directory() {
     assert_eq!(chat.transcript().await.unwrap(), transcript);
     assert_eq!(run(&chat, input()).await, outcome);
     let parked = moved.pending_approvals().await.unwrap().remove(0);
-    within(moved.resolve(&parked.id, Decision::approve("manager")).await.unwrap().text())
+    within(moved.resolve(&parked.id, Decision::approved_by("manager")).await.unwrap().text())
         .await
         .unwrap();
     assert_eq!(ledger.cents(), [5]);

@@ -33,7 +33,7 @@ pub struct Config {
     /// Holds the ledger that all replicas' tools write to.
     pub dir: PathBuf,
     pub lease_ttl: Duration,
-    pub registration_timeout: Duration,
+    pub registration_ttl: Duration,
     pub revision: u64,
 }
 
@@ -91,7 +91,7 @@ pub async fn serve_if_asked() -> bool {
         .audit(Audit::off())
         .replica_name(&config.name)
         .lease_ttl(config.lease_ttl)
-        .registration_timeout(config.registration_timeout);
+        .registration_ttl(config.registration_ttl);
     let runtime = runtime.start().await.unwrap();
     let mut prompts = runtime.interactions().connect().unwrap();
     tokio::spawn(async move {
@@ -168,15 +168,18 @@ impl Host {
                 let turns = agent.conversation(chat).await?.active_turns().await?;
                 json!(turns[0].cancel().await)
             }
-            Order::Prompts => json!(runtime.interactions().open()),
+            Order::Prompts => json!(runtime.interactions().open_requests()),
             Order::Approve { chat, id } => {
                 let chat = agent.conversation(chat).await?;
                 json!(chat.respond(InteractionResponse::approve(id)).await?)
             }
             Order::Parked => json!(runtime.pending_approvals().await?),
             Order::Resolve { id, approve } => {
-                let decision =
-                    if approve { Decision::approve("manager") } else { Decision::deny("manager") };
+                let decision = if approve {
+                    Decision::approved_by("manager")
+                } else {
+                    Decision::denied_by("manager")
+                };
                 json!(agent.resolve(&id, decision).await?.outcome().await)
             }
             Order::Shout(words) => {

@@ -180,7 +180,7 @@ async fn an_old_replica_does_not_put_back_old_instructions() {
 async fn a_replica_that_unregisters_its_tools_leaves_the_owners_alone() {
     let fleet = Fleet::start().await;
     let tap = Tap::start(&fleet.letta).await;
-    let config = Config { registration_timeout: Duration::from_secs(2), ..fleet.config("a") };
+    let config = Config { registration_ttl: Duration::from_secs(2), ..fleet.config("a") };
     let mut a = Process::replica(Config { letta_url: tap.url.clone(), ..config }).await;
     let mut b = fleet.replica("b").await;
     a.complete("chat", "first").await;

@@ -36,7 +36,7 @@ async fn pages_join_up_while_turns_are_added() {
 #[tokio::test]
 async fn ten_thousand_light_records_take_two_requests() {
     let (history, pager) = serve(chat(10_000));
-    let loaded = history.load(None).await.unwrap();
+    let loaded = history.load().await.unwrap();
     assert_eq!((ids(&loaded.records), loaded.cut), (ids_of(0..10_000), None));
     assert_eq!(*pager.limits.lock().unwrap(), [101, 9_901]);
 }
@@ -44,12 +44,12 @@ async fn ten_thousand_light_records_take_two_requests() {
 #[tokio::test]
 async fn a_load_says_what_cut_it() {
     let (history, _) = serve([vec![summary()], chat(150)].concat());
-    let loaded = history.load(120).await.unwrap();
+    let loaded = history.load_at_most(120).await.unwrap();
     assert_eq!((ids(&loaded.records), loaded.cut), (ids_of(30..150), Some(Cut::Bound)));
-    assert_eq!(history.load(151).await.unwrap().cut, Some(Cut::Compaction));
-    let empty = serve(Vec::new()).0.load(None).await.unwrap();
+    assert_eq!(history.load_at_most(151).await.unwrap().cut, Some(Cut::Compaction));
+    let empty = serve(Vec::new()).0.load().await.unwrap();
     assert_eq!((empty.records.len(), empty.cut), (0, None));
-    assert_eq!(history.load(0).await.unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(history.load_at_most(0).await.unwrap_err().kind(), ErrorKind::InvalidInput);
     assert_eq!(history.page(None, usize::MAX).await.unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
@@ -76,7 +76,7 @@ async fn heavy_pages_shrink() {
     let picture = user_with("la-1", json!([image_part(150_000)]));
     let (history, pager) =
         serve(numbered(vec![json!({}); 200].into_iter().chain(vec![picture; 100])));
-    assert_eq!(history.load(None).await.unwrap().records.len(), 300);
+    assert_eq!(history.load().await.unwrap().records.len(), 300);
     let limits = pager.limits.lock().unwrap();
     assert!(limits[1] < limits[0], "{limits:?}");
 }
@@ -84,11 +84,11 @@ async fn heavy_pages_shrink() {
 #[tokio::test]
 async fn a_page_that_closes_the_link_is_asked_for_in_parts() {
     let pager = Rows { rows: Mutex::new(chat(600)), max_frame: Some(30_000), ..Rows::default() };
-    let loaded = History::new(Arc::new(pager)).load(None).await.unwrap();
+    let loaded = History::new(Arc::new(pager)).load().await.unwrap();
     assert_eq!(ids(&loaded.records), ids_of(0..600));
 
     let down = script(vec![Err(Error::new(ErrorKind::Disconnected, "down")); 3]);
-    assert_eq!(down.load(None).await.unwrap_err().kind(), ErrorKind::Disconnected);
+    assert_eq!(down.load().await.unwrap_err().kind(), ErrorKind::Disconnected);
 }
 
 #[tokio::test]
@@ -132,6 +132,6 @@ async fn each_fault_is_an_error_that_ends_the_stream() {
 async fn half_a_surrogate_pair_does_not_block_history() {
     let row = r#"{"id":"a","message_type":"user_message","content":"\ud83d|\ud83d\ude00|\\ud83d|\ude00"}"#;
     let history = script(vec![Ok(format!(r#"{{"messages":[{row}],"has_more":false}}"#))]);
-    let records = history.load(None).await.unwrap().records;
+    let records = history.load().await.unwrap().records;
     assert_eq!(records[0].text(), "\u{fffd}|😀|\\ud83d|\u{fffd}");
 }

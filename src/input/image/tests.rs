@@ -36,10 +36,10 @@ fn other_content_is_refused() {
 fn a_declared_type_must_match() {
     let jpeg = Image::from_bytes(SIGNATURES[1].0).unwrap();
     for declared in ["image/jpeg", "IMAGE/JPG", " image/jpeg ; q=1", "image/*", ""] {
-        assert_eq!(jpeg.clone().expect_type(declared).unwrap(), jpeg);
+        assert_eq!(jpeg.clone().check_type(declared).unwrap(), jpeg);
     }
-    assert_eq!(code(jpeg.clone().expect_type("image/png")), "image_invalid");
-    assert_eq!(code(jpeg.clone().expect_type("image/svg+xml")), "image_unsupported_type");
+    assert_eq!(code(jpeg.clone().check_type("image/png")), "image_invalid");
+    assert_eq!(code(jpeg.clone().check_type("image/svg+xml")), "image_unsupported_type");
     let url = format!("data:image/gif;base64,{}", jpeg.to_base64());
     assert_eq!(code(Image::from_data_url(&url)), "image_invalid");
 }
