@@ -135,6 +135,12 @@ impl Runtime {
         approvals::look_up(self.core.state(), id).await
     }
 
+    /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
+    /// wait for it.
+    pub fn is_connected(&self) -> bool {
+        self.core.link.is_up()
+    }
+
     /// The models that Letta offers now, as `provider/model`.
     pub async fn models(&self) -> Result<Vec<String>> {
         self.core.link.connection().await?.list_models(true).await
@@ -183,7 +189,7 @@ impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Runtime")
             .field("replica", &self.core.state().holder())
-            .field("connected", &self.core.link.is_up())
+            .field("connected", &self.is_connected())
             .finish_non_exhaustive()
     }
 }

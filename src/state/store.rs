@@ -64,6 +64,54 @@ pub trait StateStore: Debug + Send + Sync + 'static {
     }
 }
 
+/// For a store that is shared, or chosen at run time.
+#[async_trait]
+impl<S: StateStore + ?Sized> StateStore for Arc<S> {
+    async fn acquire(&self, name: &str, holder: &str, ttl: Duration) -> Result<Acquired> {
+        (**self).acquire(name, holder, ttl).await
+    }
+
+    async fn renew(&self, lease: &Lease, ttl: Duration) -> Result<()> {
+        (**self).renew(lease, ttl).await
+    }
+
+    async fn release(&self, lease: &Lease) -> Result<()> {
+        (**self).release(lease).await
+    }
+
+    async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
+        (**self).get(key).await
+    }
+
+    async fn put(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
+        (**self).put(lease, key, entry).await
+    }
+
+    async fn append(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
+        (**self).append(lease, key, entry).await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        (**self).list(prefix).await
+    }
+
+    async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {
+        (**self).delete(lease, key).await
+    }
+
+    fn locate(&self, key: &str) -> String {
+        (**self).locate(key)
+    }
+
+    fn leases_expire(&self) -> bool {
+        (**self).leases_expire()
+    }
+
+    async fn close(&self) -> Result<()> {
+        (**self).close().await
+    }
+}
+
 /// The answer to [`StateStore::acquire`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -27,6 +27,7 @@
 //! Letta is `LETTA_AGENT_CLI` if that is set. Otherwise the pinned version is installed into the
 //! user's cache on first use. It never sees the user's own Letta home or API keys.
 
+mod call;
 mod letta;
 mod model;
 mod reply;
@@ -34,6 +35,7 @@ mod request;
 mod state_suite;
 mod transcript_suite;
 
+pub use call::call_tool;
 pub use letta::{TestRuntime, TestServer, letta_executable, local_server};
 pub use model::ScriptedModel;
 pub use reply::{Gate, Reply};

@@ -1,4 +1,4 @@
-use std::fmt::Debug;
+use std::{fmt::Debug, sync::Arc};
 
 use async_trait::async_trait;
 
@@ -58,6 +58,46 @@ pub trait TranscriptStore: Debug + Send + Sync + 'static {
     /// Where a person finds the transcript, for error messages.
     fn locate(&self, id: &str) -> String {
         format!("the transcript {id}")
+    }
+}
+
+/// For a store that is shared, or chosen at run time.
+#[async_trait]
+impl<S: TranscriptStore + ?Sized> TranscriptStore for Arc<S> {
+    async fn load(&self, id: &str) -> Result<Option<Vec<String>>> {
+        (**self).load(id).await
+    }
+
+    async fn header(&self, id: &str) -> Result<Option<String>> {
+        (**self).header(id).await
+    }
+
+    async fn save(&self, id: &str, lines: &[String]) -> Result<()> {
+        (**self).save(id, lines).await
+    }
+
+    async fn append(&self, id: &str, header: &str, line: &str) -> Result<()> {
+        (**self).append(id, header, line).await
+    }
+
+    async fn mark_in_flight(&self, id: &str, header: &str, line: &str) -> Result<()> {
+        (**self).mark_in_flight(id, header, line).await
+    }
+
+    async fn rename(&self, from: &str, to: &str) -> Result<()> {
+        (**self).rename(from, to).await
+    }
+
+    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
+        (**self).list(prefix).await
+    }
+
+    async fn delete(&self, id: &str) -> Result<()> {
+        (**self).delete(id).await
+    }
+
+    fn locate(&self, id: &str) -> String {
+        (**self).locate(id)
     }
 }
 

@@ -23,6 +23,9 @@ use crate::{
 /// Like a `JoinHandle`, it only watches: dropping it doesn't stop the turn, and a slow reader
 /// loses nothing and holds up nobody. A handle that joins a running turn gets its events from the
 /// start. One for a turn that has ended gets its text, calls and usage again.
+///
+/// A clone watches the same turn, and reads on from the same event.
+#[derive(Clone)]
 pub struct Turn {
     feed: Arc<Feed>,
     next: usize,
