@@ -76,7 +76,10 @@ pub use definition::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Usage};
-pub use input::{Input, image::Image};
+pub use input::{
+    Input,
+    image::{Image, ImageLoader},
+};
 pub use interactions::{Prompt, Prompts, ToolInteractions};
 pub use limits::Limits;
 pub use memory::{Memory, MemoryChange, MemoryFile};

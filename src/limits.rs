@@ -21,6 +21,9 @@ pub struct Limits {
     pub(crate) tool_calls: u32,
     pub(crate) tool_output_chars: usize,
     pub(crate) input_chars: usize,
+    pub(crate) images: usize,
+    pub(crate) image_bytes: usize,
+    pub(crate) result_retries: u32,
     pub(crate) idle: Duration,
     pub(crate) total: Duration,
     pub(crate) cancel: Duration,
@@ -35,6 +38,9 @@ impl Default for Limits {
             tool_calls: 100,
             tool_output_chars: 32_000,
             input_chars: 250_000,
+            images: 4,
+            image_bytes: 10 << 20,
+            result_retries: 2,
             idle: Duration::from_secs(10 * 60),
             total: Duration::from_secs(6 * 60 * 60),
             cancel: Duration::from_secs(5),
@@ -65,6 +71,23 @@ impl Limits {
     /// Characters of text in one input, 250,000 by default.
     pub fn max_input_chars(self, input_chars: usize) -> Self {
         Self { input_chars, ..self }
+    }
+
+    /// Images in one input, 4 by default. With 0, none are taken.
+    pub fn max_images(self, images: usize) -> Self {
+        Self { images, ..self }
+    }
+
+    /// Bytes of all the images in one input: 10 MiB by default, and at most 64 MiB, since Letta
+    /// closes the link at a larger message. [`ImageLoader`](crate::ImageLoader) limits each one.
+    pub fn max_total_image_bytes(self, image_bytes: usize) -> Self {
+        Self { image_bytes, ..self }
+    }
+
+    /// How many chances the model gets to mend a [typed result](crate::Input::returning), 2 by
+    /// default.
+    pub fn max_result_retries(self, result_retries: u32) -> Self {
+        Self { result_retries, ..self }
     }
 
     /// How long a turn may go without a sign of progress, 10 minutes by default.
@@ -106,6 +129,8 @@ impl Limits {
             "a time or input limit is zero; give it a positive value"
         } else if !(100..=32_000).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
+        } else if self.image_bytes > 64 << 20 {
+            "the limit on images is out of range; use up to 64 MiB"
         } else {
             return Ok(());
         };

@@ -78,7 +78,7 @@ pub enum RunEnd {
     Rounds,
     /// Its deadline came.
     Deadline,
-    /// Three rounds in a row failed or were interrupted.
+    /// [Too many](crate::RunOptions::max_failures) rounds in a row failed or were interrupted.
     Failures,
     /// It was cancelled, or its running round was.
     Cancelled,

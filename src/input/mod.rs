@@ -65,7 +65,7 @@ impl Input {
         self
     }
 
-    /// Adds an image: up to 4 a turn, and 10 MiB in all.
+    /// Adds an image: by default up to 4 a turn, and 10 MiB in all.
     pub fn with_image(mut self, image: Image) -> Self {
         self.pieces.push(Piece::Image(image));
         self
@@ -159,7 +159,7 @@ impl Input {
                 "a cap of zero allows no turn; give it a positive value",
             ));
         }
-        Image::check_turn(images.into_iter())
+        Image::check_turn(images.into_iter(), limits)
     }
 
     /// Providers refuse blank text parts.

@@ -23,7 +23,7 @@ use crate::{
 /// What a check returns: the unmet items, or why it couldn't tell.
 pub(crate) type Checked = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>;
 
-const FAILURES_IN_A_ROW: usize = 3;
+const FAILURES_IN_A_ROW: u32 = 3;
 
 /// `first` is the job of the first round, and the pattern of the rest.
 pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
@@ -38,6 +38,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
     let key = TurnKey::new(&first.input.key.clone().unwrap_or_else(random_id))?;
     let mut journal = Journal::open(lane, key.clone(), &first.input, &options).await?;
 
+    let max_failures = options.max_failures.unwrap_or(FAILURES_IN_A_ROW);
     let (deadline, cancel) = (journal.deadline, options.cancel);
     let stop = async move {
         // A timer isn't ready on its first poll, even for a time that has passed.
@@ -94,7 +95,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
             checked = checked => match checked {
                 Some(checked) => {
                     unmet = checked.map_err(check_failed)?;
-                    verdict(&rounds, &unmet, journal.max_rounds)
+                    verdict(&rounds, &unmet, journal.max_rounds, max_failures)
                 }
                 None => Some(RunEnd::Cancelled),
             },
@@ -142,11 +143,16 @@ async fn recall(journal: &Journal, index: usize) -> Result<Outcome> {
     Ok(turn.outcome().await)
 }
 
-fn verdict(rounds: &[Outcome], unmet: &[String], max_rounds: Option<u32>) -> Option<RunEnd> {
+fn verdict(
+    rounds: &[Outcome],
+    unmet: &[String],
+    max_rounds: Option<u32>,
+    max_failures: u32,
+) -> Option<RunEnd> {
     let failures = rounds.iter().rev().take_while(|round| round.status != Status::Completed);
     if unmet.is_empty() {
         Some(RunEnd::Complete)
-    } else if failures.count() >= FAILURES_IN_A_ROW {
+    } else if failures.count() >= max_failures as usize {
         Some(RunEnd::Failures)
     } else {
         max_rounds.filter(|&max| rounds.len() >= max as usize).map(|_| RunEnd::Rounds)

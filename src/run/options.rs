@@ -25,6 +25,7 @@ use crate::{
 pub struct RunOptions {
     pub(super) max_rounds: Option<u32>,
     pub(super) deadline: Option<Duration>,
+    pub(super) max_failures: Option<u32>,
     pub(super) cancel: Option<Shared<BoxFuture<'static, ()>>>,
 }
 
@@ -45,15 +46,21 @@ impl RunOptions {
         Self { deadline: Some(after), ..self }
     }
 
+    /// Ends the run after this many failed or interrupted rounds in a row, 3 by default. Unlike the
+    /// other bounds, it isn't stored with the run.
+    pub fn max_failures(self, rounds: u32) -> Self {
+        Self { max_failures: Some(rounds), ..self }
+    }
+
     /// Ends the run for good, in the same way, when `signal` resolves.
     pub fn cancel_on(self, signal: impl Future + Send + 'static) -> Self {
         Self { cancel: Some(signal.map(drop).boxed().shared()), ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {
-        let problem = match (self.max_rounds, self.deadline) {
-            (None, None) => "a run needs a finite bound; set `max_rounds` or `deadline`",
-            (Some(0), _) | (_, Some(Duration::ZERO)) => {
+        let problem = match (self.max_rounds, self.deadline, self.max_failures) {
+            (None, None, _) => "a run needs a finite bound; set `max_rounds` or `deadline`",
+            (Some(0), ..) | (_, Some(Duration::ZERO), _) | (.., Some(0)) => {
                 "a bound of zero allows no round; give it a positive value"
             }
             _ => return Ok(()),
@@ -67,6 +74,7 @@ impl fmt::Debug for RunOptions {
         f.debug_struct("RunOptions")
             .field("max_rounds", &self.max_rounds)
             .field("deadline", &self.deadline)
+            .field("max_failures", &self.max_failures)
             .finish_non_exhaustive()
     }
 }

@@ -32,9 +32,6 @@ use crate::{
     tool::set::Toolset,
 };
 
-/// A first try at a typed result, and two chances to mend it.
-const RESULT_ATTEMPTS: u32 = 3;
-
 /// What a turn knows before it starts.
 #[derive(Debug)]
 pub(crate) struct Plan {
@@ -400,12 +397,13 @@ impl Machine {
 
     fn spend_result_attempt(&mut self, problem: &str) -> Result<(), Error> {
         self.failed_results += 1;
-        if self.failed_results < RESULT_ATTEMPTS {
+        if self.failed_results <= self.plan.limits.result_retries {
             return Ok(());
         }
         let message = format!(
-            "the model gave no valid result in {RESULT_ATTEMPTS} tries (the last: {problem}); \
-             simplify the type, or use a stronger model"
+            "the model gave no valid result in {} tries (the last: {problem}); \
+             simplify the type, or use a stronger model",
+            self.failed_results
         );
         Err(Error::new(ErrorKind::InvalidResult, message))
     }
