@@ -84,13 +84,13 @@ pub use interactions::{Prompt, Prompts, ToolInteractions};
 pub use limits::Limits;
 pub use memory::{Memory, MemoryChange, MemoryFile};
 pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
-pub use outcome::{Outcome, RunEnd};
+pub use outcome::{Outcome, RunEnd, RunOutcome};
 pub use protocol::LETTA_VERSION;
 pub use provider::Provider;
 pub use request::{
     Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
 };
-pub use run::{RunOptions, RunOutcome};
+pub use run::RunOptions;
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use sanitize::sanitize;
 pub use server::Server;

@@ -67,6 +67,20 @@ impl Outcome {
     }
 }
 
+/// How a [`run_until`](crate::Conversation::run_until) ended, and what its rounds did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunOutcome {
+    /// The run's key: the host's, or one that the crate made up.
+    pub key: String,
+    /// Why it ended.
+    pub end: RunEnd,
+    /// Every round's outcome, in order, those from before a restart too.
+    pub rounds: Vec<Outcome>,
+    /// What the last check found unmet. It is also empty if no check got to finish.
+    pub unmet: Vec<String>,
+}
+
 /// Why a [`run_until`](crate::Conversation::run_until) ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]

@@ -3,10 +3,11 @@
 use serde_json::{Value, json};
 
 use crate::{
-    bound::{Bound, id_of, oldest_tagged},
+    bound::Bound,
     error::{Error, ErrorKind, Result},
     ids::{ConversationAddress, LettaConversationId, random_id},
     link::{Attachment, Connection},
+    protocol::response::{id_of, oldest_tagged},
     state::{
         keys,
         records::{Head, Health, Intent},

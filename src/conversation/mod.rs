@@ -19,9 +19,9 @@ use crate::{
     ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
     input::Input,
     interactions::not_open,
-    outcome::Outcome,
+    outcome::{Outcome, RunOutcome},
     request::InteractionResponse,
-    run::{self, RunOptions, RunOutcome},
+    run::{self, RunOptions},
     state::{
         keys,
         records::{Decided, Head, Health},

@@ -4,6 +4,7 @@ pub(crate) mod builtin;
 pub(crate) mod command;
 pub(crate) mod frame;
 pub(crate) mod note;
+pub(crate) mod response;
 
 /// The version of Letta Code that this release is tested with, and that it installs.
 pub const LETTA_VERSION: &str = "0.34.12";

@@ -6,7 +6,7 @@ mod options;
 use std::{future::pending, sync::Arc, time::SystemTime};
 
 use futures::FutureExt;
-pub use options::{RunOptions, RunOutcome};
+pub use options::RunOptions;
 
 use self::journal::Journal;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
     ids::{TurnKey, random_id},
     input::Piece,
     message::Status,
-    outcome::{Outcome, RunEnd},
+    outcome::{Outcome, RunEnd, RunOutcome},
     state::records::RunEntry,
     time::until,
     turn::{Job, Lane, Turn},

@@ -4,12 +4,8 @@ use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use serde::{Deserialize, Serialize};
 
-use crate::{
-    error::{Error, Result},
-    outcome::{Outcome, RunEnd},
-};
+use crate::error::{Error, Result};
 
 /// When a [`run_until`](crate::Conversation::run_until) gives up. It needs a number of rounds, a
 /// deadline or both.
@@ -77,18 +73,4 @@ impl fmt::Debug for RunOptions {
             .field("max_failures", &self.max_failures)
             .finish_non_exhaustive()
     }
-}
-
-/// How a [`run_until`](crate::Conversation::run_until) ended, and what its rounds did.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct RunOutcome {
-    /// The run's key: the host's, or one that the crate made up.
-    pub key: String,
-    /// Why it ended.
-    pub end: RunEnd,
-    /// Every round's outcome, in order, those from before a restart too.
-    pub rounds: Vec<Outcome>,
-    /// What the last check found unmet. It is also empty if no check got to finish.
-    pub unmet: Vec<String>,
 }

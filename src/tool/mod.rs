@@ -3,6 +3,7 @@
 pub(crate) mod audit;
 mod context;
 mod error;
+pub(crate) mod question;
 pub(crate) mod run;
 pub(crate) mod schema;
 pub(crate) mod set;

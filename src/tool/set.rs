@@ -6,13 +6,13 @@ use serde_json::{Value, json};
 
 use super::{
     Callback, Permission, Tool,
+    question::Question,
     schema::{self, ResultSchema, Schema},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
     limits::{LETTA_TOOL_TIMEOUT, check_tool_timeout},
     protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
-    request::Question,
 };
 
 /// One tool that the model is shown.

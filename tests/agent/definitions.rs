@@ -125,3 +125,20 @@ fn handles_and_futures_can_cross_threads() {
     });
     assert_eq!(size_of::<letta_agent::Result<()>>(), size_of::<usize>());
 }
+
+#[test]
+fn the_default_limits_are_the_documented_ones() {
+    let seconds = std::time::Duration::from_secs;
+    let documented = letta_agent::Limits::default()
+        .max_input_chars(250_000)
+        .max_images(4)
+        .max_total_image_bytes(10 * 1024 * 1024)
+        .max_result_retries(2)
+        .idle_timeout(seconds(600))
+        .total_timeout(seconds(6 * 3600))
+        .cancel_timeout(seconds(5))
+        .tool_timeout(seconds(30))
+        .max_tool_calls(100)
+        .max_tool_output_chars(32_000);
+    assert_eq!(documented, letta_agent::Limits::default());
+}

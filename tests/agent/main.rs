@@ -8,5 +8,8 @@ mod memory;
 mod prompts;
 mod server;
 mod shared;
+mod stores;
+#[cfg(all(feature = "tls", target_os = "linux"))]
+mod tls;
 mod tools;
 mod turns;

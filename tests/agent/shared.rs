@@ -3,7 +3,7 @@
 use futures::{FutureExt, SinkExt, StreamExt};
 use letta_agent::{
     CallStatus, Permission, RuntimeBuilder,
-    testing::{Reply, TestRuntime, TestServer},
+    testing::{Gate, Reply, TestRuntime, TestServer},
 };
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
@@ -52,6 +52,14 @@ impl OtherClient {
         .await
     }
 
+    async fn say(&mut self, text: &str) {
+        // Letta 0.32.18 needs this before an input that closely follows a turn.
+        self.send(json!({"type": "resume_queue"})).await;
+        let messages = json!([{"role": "user", "content": text, "client_message_id": "theirs"}]);
+        let input = json!({"kind": "create_message", "messages": messages, "client_toolset": {"base": "none"}, "client_tool_allowlist": ["pay"]});
+        self.send(json!({"type": "input", "payload": input})).await;
+    }
+
     async fn approve(&mut self, request: Value) {
         let decision = json!({"kind": "approval_response", "request_id": request["request_id"], "decision": {"behavior": "allow"}});
         self.send(json!({"type": "input", "payload": decision})).await;
@@ -76,10 +84,7 @@ async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {
     let mut other = OtherClient::join(&server, scope).await;
 
     model.push([pay(1), Reply::text("theirs")]);
-    let messages =
-        json!([{"role": "user", "content": "their turn", "client_message_id": "theirs"}]);
-    let input = json!({"kind": "create_message", "messages": messages, "client_toolset": {"base": "none"}, "client_tool_allowlist": ["pay"]});
-    other.send(json!({"type": "input", "payload": input})).await;
+    other.say("their turn").await;
     let request = other.next("control_request").await;
     // A round trip, so that the runtime has seen that request too.
     runtime.models().await.unwrap();
@@ -98,5 +103,31 @@ async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {
     let outcome = within(turn.outcome()).await;
     assert_eq!((outcome.text.as_str(), statuses(&outcome)), ("ok", vec![CallStatus::Refused]));
     assert!(ledger.cents().is_empty());
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn another_clients_unfinished_input_is_not_replayed_into_a_turn() {
+    let (model, mut server) = (model().await, TestServer::start().await.unwrap());
+    let remote = server.remote();
+    let mut runtime =
+        TestRuntime::start_with(&model, |builder| builder.server(remote)).await.unwrap();
+    let desk = define("desk").build().unwrap();
+    let agent = runtime.open(desk.clone()).await.unwrap();
+    let id = agent.conversation("main").await.unwrap().info().await.unwrap().letta_id;
+    let scope = json!({"agent_id": agent.letta_id(), "conversation_id": id});
+    runtime.shutdown().await.unwrap();
+
+    let (mut other, gate) = (OtherClient::join(&server, scope).await, Gate::new());
+    model.push([Reply::new().and_wait(&gate)]);
+    other.say("their turn").await;
+    within(gate.reached()).await;
+    server.restart().await.unwrap();
+    runtime.restart().await.unwrap();
+
+    let chat = runtime.open(desk).await.unwrap().conversation("main").await.unwrap();
+    assert_eq!(run(&chat, "our turn").await.text, "ok");
+    assert_eq!(last_request(&model).user_texts(), ["their turn", "our turn"]);
+    assert_eq!(model.requests().len(), 2);
     runtime.shutdown().await.unwrap();
 }

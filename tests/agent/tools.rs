@@ -11,6 +11,7 @@ use letta_agent::{
     testing::{Reply, TestRuntime},
 };
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 
 use crate::common::*;
 
@@ -81,6 +82,11 @@ async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
         .collect();
     let expected = "unknown_tool unknown_tool invalid_arguments invalid_arguments arguments_changed ok ok unknown_tool";
     assert_eq!(json!(codes), json!(expected.split(' ').collect::<Vec<_>>()));
+    let paid: letta_agent::AuditRecord =
+        serde_json::from_str(audit.lines().nth(6).unwrap()).unwrap();
+    let hash =
+        Sha256::digest(cx.idempotency_key()).iter().map(|byte| format!("{byte:02x}")).collect();
+    assert_eq!((&*paid.tool, paid.status, paid.call_sha256), ("pay", Succeeded, hash));
     assert!(
         !["cents", "paid", "thing", cx.idempotency_key()].iter().any(|text| audit.contains(text)),
         "{audit}"

@@ -49,6 +49,7 @@ async fn a_turn_runs_past_its_approval_and_keeps_reasoning_out_of_the_reply() {
     events.iter().for_each(|event| shown.apply(event));
     assert_eq!(shown.parts, outcome.message.parts);
     assert_eq!(serde_json::from_value::<Vec<Event>>(json!(events)).unwrap(), events);
+    assert_eq!(serde_json::from_value::<Event>(json!({"type": "newer"})).unwrap(), Event::Other);
     assert_eq!(serde_json::from_value::<letta_agent::Outcome>(json!(outcome)).unwrap(), outcome);
     runtime.shutdown().await.unwrap();
 }
@@ -291,5 +292,28 @@ async fn shutdown_lets_turns_finish_within_the_grace_period_and_interrupts_the_r
     assert_eq!(run(&waiting, Input::text("behind").key("queued")).await.text, "ok");
     runtime.dismiss(&unfinished[0]).await.unwrap();
     assert_eq!(runtime.unfinished_turns().await.unwrap(), []);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_tool_that_outlasts_the_shutdown_is_unknown() {
+    let (model, running) = (model().await, Gate::new());
+    let runtime = TestRuntime::start_with(&model, |builder| builder.shutdown_grace(Duration::ZERO));
+    let mut runtime = runtime.await.unwrap();
+    let wait = Tool::with_state("wait", "", running.clone(), |gate, (), _| async move {
+        gate.pass().await;
+        Ok("late")
+    });
+    let desk = || define("desk").tool(wait.clone(), Permission::Allow);
+    let input = Input::text("wait").key("ticket");
+    model.push([Reply::call("wait", json!({}))]);
+    let turn = chat(&runtime, desk()).await.send(input.clone()).await.unwrap();
+    within(running.reached()).await;
+
+    runtime.restart().await.unwrap();
+    let outcome = within(turn.clone().outcome()).await;
+    assert_eq!((outcome.status, outcome.retryable), (Status::Interrupted, false));
+    assert_eq!(statuses(&outcome), [CallStatus::Unknown]);
+    assert_eq!(run(&chat(&runtime, desk()).await, input).await, outcome);
     runtime.shutdown().await.unwrap();
 }

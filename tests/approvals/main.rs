@@ -6,4 +6,5 @@ mod common;
 #[cfg(unix)]
 mod kills;
 mod parked;
+mod repeats;
 mod typed;

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 
 use crate::common::*;
 
-async fn park(model: &ScriptedModel, chat: &Conversation, cents: u32) -> String {
+pub async fn park(model: &ScriptedModel, chat: &Conversation, cents: u32) -> String {
     model.push([pay(cents)]);
     let outcome = run(chat, Input::text("pay").context("customer-42")).await;
     assert_eq!((outcome.status, statuses(&outcome)), (Status::Completed, vec![Pending]));
     outcome.tool_calls[0].approval_id.clone().unwrap()
 }
 
-async fn decide(agent: &Agent, id: &str, decision: Decision) -> letta_agent::Outcome {
+pub async fn decide(agent: &Agent, id: &str, decision: Decision) -> letta_agent::Outcome {
     within(agent.resolve(id, decision).await.unwrap().outcome()).await
 }
 
@@ -78,7 +78,7 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
         "{told}"
     );
     assert_eq!(ledger.contexts()[0].context(), "customer-42");
-    assert_eq!(decide(&agent, &id, Decision::denied_by("too late")).await, outcome);
+    assert_eq!(decide(&agent, &id, Decision::denied_by("a latecomer")).await, outcome);
     assert_eq!((ledger.cents(), agent.pending_approvals().await.unwrap()), (vec![250], vec![]));
     let won = runtime.approval(&id).await.unwrap().unwrap().resolution.unwrap();
     assert_eq!((won.approved, won.by.as_deref()), (true, Some("the manager")));
@@ -127,7 +127,8 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
         decide(&agent, &again, Decision::denied_by("other"))
     );
     assert_eq!((&one, model.requests().len()), (&other, requests + 1));
-    assert_eq!(ledger.cents().len(), one.tool_calls.len());
+    let won = runtime.approval(&again).await.unwrap().unwrap().resolution.unwrap();
+    assert_eq!([ledger.cents().len(), one.tool_calls.len()], [usize::from(won.approved); 2]);
     let paid = ledger.cents();
 
     let (id, gate) = (park(&model, &chat, 2).await, Gate::new());
@@ -143,7 +144,7 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
     let hasty = definition().limits(Limits::default().parked_expiry(Duration::from_millis(300)));
     let id = park(&model, &crate::common::chat(&runtime, hasty).await, 3).await;
     eventually(async || last_request(&model).reminders().contains("expired").then_some(())).await;
-    assert_eq!(decide(&agent, &id, Decision::approved_by("too late")).await.tool_calls, []);
+    assert_eq!(decide(&agent, &id, Decision::approved_by("a latecomer")).await.tool_calls, []);
     assert_eq!(ledger.cents(), [paid, vec![2]].concat());
     runtime.shutdown().await.unwrap();
 }

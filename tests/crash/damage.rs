@@ -33,7 +33,12 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
     let done = rig.host.finish(&job("main", "pay first")).await;
     drop(rig.park(&job("main", "pay second"), in_host(&["after append", "tool_result"])).await);
     rig.host.kill().await;
-    let runtime = rig.successor().start().await.unwrap();
+    // The store remembers what it has read, so each look at the files takes a new runtime.
+    let send = async |text: &str| {
+        let runtime = rig.successor().start().await.unwrap();
+        let sent = send(&runtime, text).await;
+        runtime.shutdown().await.and(sent)
+    };
     let records = rig.config.dir.join("state/records");
     let outside = rig.config.dir.join("outside");
     let asked = rig.model.requests().len();
@@ -43,8 +48,12 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
         let good = fs::read_to_string(&file).unwrap();
         let refusal = async || {
             let error = match table {
-                "unfinished" => runtime.unfinished_turns().await.unwrap_err(),
-                _ => send(&runtime, "pay first").await.unwrap_err(),
+                "unfinished" => {
+                    let runtime = rig.successor().start().await.unwrap();
+                    let listed = runtime.unfinished_turns().await;
+                    runtime.shutdown().await.and(listed).unwrap_err()
+                }
+                _ => send("pay first").await.unwrap_err(),
             };
             assert!(error.to_string().contains(file.to_str().unwrap()), "{error}");
             error
@@ -67,7 +76,7 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
 
     // The power went while the call's result was being written.
     fs::write(&journal, &whole[..whole.len() - 30]).unwrap();
-    let torn = send(&runtime, "pay second").await.unwrap();
+    let torn = send("pay second").await.unwrap();
     assert_eq!((torn.status, statuses(&torn)), (Status::Interrupted, vec![CallStatus::Unknown]));
     check("unfinished").await;
     let is_torn =
@@ -79,12 +88,11 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
     // Nor is a directory followed, for reading or for writing.
     let pending = records.join("pending");
     fs::rename(&pending, &outside).and_then(|()| symlink(&outside, &pending)).unwrap();
-    assert!(send(&runtime, "new").await.unwrap_err().to_string().contains("is a symlink"));
+    assert!(send("new").await.unwrap_err().to_string().contains("is a symlink"));
     assert!(files_below(&outside).is_empty());
     fs::remove_file(&pending).unwrap();
 
     assert_eq!(rig.model.requests().len(), asked);
-    assert_eq!(send(&runtime, "pay first").await.unwrap(), done);
-    assert_eq!(send(&runtime, "new").await.unwrap().text, "ok");
-    runtime.shutdown().await.unwrap();
+    assert_eq!(send("pay first").await.unwrap(), done);
+    assert_eq!(send("new").await.unwrap().text, "ok");
 }

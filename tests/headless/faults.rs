@@ -85,6 +85,13 @@ async fn a_turn_whose_child_is_killed_is_never_sent_again() {
     assert_eq!((outcome.status, outcome.retryable), (Status::Interrupted, false));
     assert_eq!(statuses(&outcome), [CallStatus::Unknown]);
     assert_eq!(run(&session, input).await, outcome);
+    let listed = rig.letta.unfinished_turns().await.unwrap();
+    assert_eq!(
+        (listed.len(), &*listed[0].origin.conversation, &*listed[0].text),
+        (1, session.id(), "Deploy")
+    );
+    rig.letta.dismiss(&listed[0]).await.unwrap();
+    assert_eq!(rig.letta.unfinished_turns().await.unwrap(), []);
     if cfg!(target_os = "linux") {
         wait_for_exit(&command).await;
     } else {

@@ -125,3 +125,14 @@ async fn sessions_run_side_by_side() {
     assert_eq!(rig.letta.sessions().await.unwrap().len(), 3);
     rig.letta.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_call_id_may_be_reused_within_a_turn() {
+    let (rig, ledger) = (Rig::start().await, Ledger::default());
+    let session = rig.create(options().tool(ledger.tool(), Permission::Allow)).await;
+    let same_id = |arguments| Reply::new().and_raw_call("call_0", "pay", arguments);
+    rig.model.push([same_id(r#"{"cents":1}"#), same_id(r#"{"cents":2}"#)]);
+    assert_eq!(statuses(&run(&session, "Pay twice").await), [Succeeded; 2]);
+    assert_eq!(ledger.cents(), [1, 2]);
+    rig.letta.shutdown().await.unwrap();
+}

@@ -72,7 +72,7 @@ async fn sslmode_decides_what_is_encrypted_and_checked() {
         ("127.0.0.1", "verify-ca", Some(&root), encrypted),
         ("127.0.0.1", "verify-ca", Some(&other_root), Err("UnknownIssuer")),
         ("127.0.0.1", "verify-full", Some(&root), Err("not valid for name")),
-        ("localhost", "verify-full", Some(&other_root), Err("certificate")),
+        ("localhost", "verify-full", Some(&other_root), Err("UnknownIssuer")),
         ("localhost", "require&sslrootcert=system", None, Err("certificate")),
         ("localhost", "verify-full", Some(&root), encrypted),
         ("localhost", from_file.as_str(), None, encrypted),

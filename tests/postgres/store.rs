@@ -170,6 +170,7 @@ async fn bad_options_are_refused_without_quoting_the_password() {
         (PostgresStore::builder("host=127.0.0.1 password=hidden"), "use one like"),
         (PostgresStore::builder("postgres://service:a@hidden@127.0.0.1/app"), "%40"),
         (PostgresStore::builder("postgres://127.0.0.1/app?password=a@hidden"), "%40"),
+        (PostgresStore::builder("postgres://127.0.0.1/app?user=me@corp&password=hidden"), "%40"),
         (PostgresStore::builder("postgres://service:hidden"), "port"),
         (PostgresStore::builder("postgres://service:hidden@/app"), "no host"),
         (builder("?password=a&hidden=b"), "percent-encode"),

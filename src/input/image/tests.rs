@@ -1,6 +1,12 @@
+use std::fs;
+
 use proptest::prelude::*;
 
 use super::*;
+use crate::ids::sha256_hex;
+
+const MIB: usize = 1 << 20;
+const MAX_BYTES: usize = 5 * MIB;
 
 const SIGNATURES: [(&[u8], &str); 5] = [
     (b"\x89PNG\r\n\x1a\n", PNG),
@@ -67,13 +73,17 @@ fn limits_are_exact() {
     assert_eq!(code(Image::from_base64(&"!".repeat(7 * MIB))), "image_too_large");
 
     let small = Image::from_bytes(png(9)).unwrap();
-    Image::check_turn([&small; 4].into_iter()).unwrap();
-    assert_eq!(code(Image::check_turn([&small; 5].into_iter())), "images_too_many");
-    Image::check_turn([&largest; 2].into_iter()).unwrap();
-    assert_eq!(
-        code(Image::check_turn([&largest, &largest, &small].into_iter())),
-        "images_too_large"
-    );
+    let check =
+        |images: &[&Image], limits: &Limits| Image::check_turn(images.iter().copied(), limits);
+    let usual = Limits::default();
+    check(&[&small; 4], &usual).unwrap();
+    assert_eq!(code(check(&[&small; 5], &usual)), "images_too_many");
+    check(&[&largest; 2], &usual).unwrap();
+    assert_eq!(code(check(&[&largest, &largest, &small], &usual)), "images_too_large");
+
+    let larger = ImageLoader::new(6 * MIB).base64(&STANDARD.encode(png(6 * MIB))).unwrap();
+    check(&[&larger; 5], &usual.max_images(5).max_total_image_bytes(30 * MIB)).unwrap();
+    assert_eq!(code(ImageLoader::new(8).base64(&small.to_base64())), "image_too_large");
 }
 
 #[tokio::test]

@@ -1,0 +1,62 @@
+//! Checks that a definition's model is on offer.
+
+use std::time::Duration;
+
+use crate::{
+    bound::Core,
+    error::{Error, ErrorKind, Result},
+    link::http_client,
+    provider::Provider,
+};
+
+/// Letta accepts an unknown model, and only fails its first turn.
+pub(super) async fn check_model(core: &Core, model: &str) -> Result<()> {
+    const SHOWN: usize = 40;
+    let connection = core.link.connection().await?;
+    if connection.has_listed(model) {
+        return Ok(());
+    }
+    let mut available = connection.list_models(true).await?;
+    if available.iter().any(|listed| listed == model) {
+        return Ok(());
+    }
+    // Only a started server shares this machine's view of the network.
+    let provider = core.link.providers().iter().find(|provider| provider.serves(model));
+    if let Some(provider) = provider.filter(|_| core.link.home().is_some()) {
+        probe(provider).await?;
+    }
+    let prefix = model.split('/').next().unwrap_or_default();
+    available.sort_by_key(|listed| !listed.starts_with(prefix));
+    let more = available.len().saturating_sub(SHOWN);
+    available.truncate(SHOWN);
+    let offer = match (available.join(", "), more) {
+        (none, _) if none.is_empty() => {
+            "it offers none; add a `Provider` whose server is reachable and takes its key, or set an API key".to_owned()
+        }
+        (all, 0) => format!("use one of {all}"),
+        (some, more) => format!("use one of {some}, or of the {more} more in `Runtime::models`"),
+    };
+    Err(Error::new(
+        ErrorKind::UnknownModel,
+        format!("Letta doesn't offer the model {model:?}: {offer}"),
+    ))
+}
+
+/// Letta says nothing of a model server that is down, so this asks it directly.
+async fn probe(provider: &Provider) -> Result<()> {
+    const LIMIT: Duration = Duration::from_secs(5);
+    let Some(address) = &provider.base_url else { return Ok(()) };
+    let Ok(url) = reqwest::Url::parse(&address.0) else { return Ok(()) };
+    if url.scheme() == "https" && !cfg!(feature = "tls") {
+        return Ok(());
+    }
+    match http_client(&url, LIMIT).await?.head(url).timeout(LIMIT).send().await {
+        Ok(_) => Ok(()),
+        Err(error) => {
+            let message = format!(
+                "the model server at {address} is unreachable; start it, or correct the provider's URL"
+            );
+            Err(Error::new(ErrorKind::ModelUnreachable, message).with_source(error.without_url()))
+        }
+    }
+}

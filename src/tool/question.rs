@@ -1,0 +1,53 @@
+//! The question that the model asks through `ask_user`.
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::{
+    request::{Choice, InteractionKind, all_distinct},
+    sanitize::sanitize,
+};
+
+const MAX_QUESTION_CHARS: usize = 1_000;
+const MAX_OPTIONS: usize = 12;
+
+/// The arguments of `ask_user`.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
+pub(crate) struct Question {
+    /// The question to put to the user.
+    #[schemars(length(min = 1, max = MAX_QUESTION_CHARS))]
+    question: String,
+    /// Answers that the user can pick from.
+    #[serde(default)]
+    #[schemars(length(max = MAX_OPTIONS))]
+    options: Vec<Choice>,
+    /// Whether the user may type an answer. The default is yes only when there are no options.
+    free_text: Option<bool>,
+    /// Whether the user may pick several options.
+    #[serde(default)]
+    multi_select: bool,
+}
+
+impl Question {
+    /// The text and kind of its prompt, or what the model has to mend.
+    pub(crate) fn into_prompt(self) -> Result<(String, InteractionKind), &'static str> {
+        let text = sanitize(&self.question);
+        let free_text = self.free_text.unwrap_or(self.options.is_empty());
+        let options: Vec<_> = (self.options.iter())
+            .map(|choice| Choice { id: sanitize(&choice.id), label: sanitize(&choice.label) })
+            .collect();
+        if text.trim().is_empty() {
+            Err("The question is blank.")
+        } else if options.is_empty() && !free_text {
+            Err("Offer some way to answer: options, or free text.")
+        } else if !all_distinct(options.iter().map(|choice| &choice.id)) {
+            Err("Give each option an id of its own.")
+        } else {
+            Ok((
+                text,
+                InteractionKind::Question { options, free_text, multi_select: self.multi_select },
+            ))
+        }
+    }
+}
