@@ -1,48 +1,15 @@
-//! Private directories, atomic writes, line files and OS locks. All that isn't async blocks.
+//! Private directories, atomic writes, line files and OS locks. All of it blocks.
 
 use std::{
     fs::{self, DirBuilder, File, OpenOptions},
     io::{self, ErrorKind as Io, Read, Seek, SeekFrom, Write},
     path::{Path, PathBuf},
-    sync::Arc,
 };
-
-use tokio::sync::Semaphore;
 
 use crate::error::{Error, ErrorKind, Result};
 
 /// Begins the name of a file that is still being written.
 const DRAFT_PREFIX: &str = ".draft-";
-
-/// Runs file work off the async runtime.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(|error| {
-        Error::new(ErrorKind::ShutDown, "the async runtime stopped during file work")
-            .with_source(error)
-    })?
-}
-
-/// [`blocking`] for a store, whose burst of turns would otherwise start hundreds of threads.
-#[derive(Clone, Debug)]
-pub(crate) struct Threads(Arc<Semaphore>);
-
-impl Default for Threads {
-    fn default() -> Self {
-        Self(Arc::new(Semaphore::new(8)))
-    }
-}
-
-impl Threads {
-    pub(crate) async fn run<T: Send + 'static>(
-        &self,
-        work: impl FnOnce() -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let _thread = self.0.acquire().await;
-        blocking(work).await
-    }
-}
 
 /// A directory that the crate owns. Paths are relative to it, and no symlink below it is followed.
 #[derive(Clone, Debug)]

@@ -58,6 +58,7 @@ mod state;
 mod sync;
 #[cfg(feature = "testing")]
 pub mod testing;
+mod threads;
 mod time;
 mod tool;
 mod transcript;

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
+    threads::blocking,
 };
 
 #[derive(Clone, Debug)]

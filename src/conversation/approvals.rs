@@ -145,12 +145,12 @@ fn follow_up(conversation: &Conversation, decided: Decided) -> Job {
     let mut input =
         Input::default().key(parking::follow_up_key(&parked.id)).context(&parked.origin.context);
     (input.caps.steps, input.caps.tokens) = (parked.max_steps, parked.max_tokens);
-    let mut job = conversation.job(input, None);
+    let mut job = conversation.job(input);
     // Not through the input, which would refuse a tool that has since been removed.
     if let Some(only) = &parked.only_tools {
         job.tools = job.tools.only(only);
     }
-    Job { decided: Some(decided), ..job }
+    Job { decided: Some(Box::new(decided)), ..job }
 }
 
 async fn find(bound: &Bound, id: &str) -> Result<Parked> {

@@ -24,7 +24,7 @@ use crate::{
     run::{self, RunOptions},
     state::{
         keys,
-        records::{Decided, Head, Health},
+        records::{Head, Health},
     },
     transcript::Transcript,
     turn::{Job, Lane, Turn, forgotten},
@@ -155,7 +155,7 @@ impl Conversation {
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         let input = input.into();
         input.validate(&self.bound.definition.0.limits)?;
-        self.lane.submit(self.job(input, None)).await
+        self.lane.submit(self.job(input)).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
@@ -199,7 +199,7 @@ impl Conversation {
         F: FnMut(Outcome) -> Fut + Send,
         Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
     {
-        run::run_until(&self.lane, self.job(input.into(), None), options, check).await
+        run::run_until(&self.lane, self.job(input.into()), options, check).await
     }
 
     /// The turns that are running or queued, oldest first, each with its events from the start.
@@ -239,7 +239,7 @@ impl Conversation {
         transcripts.read_own(&self.lane.address.path(), self.bound.letta_id.as_str()).await
     }
 
-    fn job(&self, input: Input, decided: Option<Decided>) -> Job {
+    fn job(&self, input: Input) -> Job {
         let definition = &self.bound.definition.0;
         Job {
             input,
@@ -247,7 +247,7 @@ impl Conversation {
             limits: definition.limits.clone(),
             model: definition.model.clone(),
             transport: Arc::new(AppServer(Arc::clone(&self.bound))),
-            decided,
+            decided: None,
         }
     }
 

@@ -161,8 +161,12 @@ impl AppServer {
 }
 
 impl Channel for Socket {
-    fn frames(&mut self) -> &mut UnboundedReceiver<Frame> {
+    fn frames(&mut self) -> &mut UnboundedReceiver<Box<Frame>> {
         &mut self.route.frames
+    }
+
+    fn want_statuses(&mut self, wanted: bool) {
+        self.route.want_statuses(wanted);
     }
 
     fn send(&self, outbound: Outbound) {

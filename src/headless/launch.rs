@@ -11,9 +11,10 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::{PrivateDir, blocking},
+    fs::PrivateDir,
     secret::Secret,
     server::{Server, home::Home, install},
+    threads::blocking,
     tool::set::Toolset,
     turn::Services,
 };

@@ -45,12 +45,12 @@ use self::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     interactions::ToolInteractions,
     runtime::{RuntimeBuilder, Shutdown, UnfinishedTurn, unfinished},
     server::Server,
     state::keys::{self, HEADS},
     sync::Registry,
+    threads::blocking,
     turn::Services,
     workspace::Allowlist,
 };

@@ -79,7 +79,7 @@ enum Life {
 
 #[derive(Debug)]
 enum Request {
-    Attach(UnboundedSender<Frame>),
+    Attach(UnboundedSender<Box<Frame>>),
     Send(Outbound),
     Detach,
 }
@@ -130,14 +130,14 @@ impl Process {
 }
 
 struct Pipe {
-    frames: UnboundedReceiver<Frame>,
+    frames: UnboundedReceiver<Box<Frame>>,
     requests: UnboundedSender<Request>,
     life: watch::Receiver<Life>,
     in_turn: InTurn,
 }
 
 impl Channel for Pipe {
-    fn frames(&mut self) -> &mut UnboundedReceiver<Frame> {
+    fn frames(&mut self) -> &mut UnboundedReceiver<Box<Frame>> {
         &mut self.frames
     }
 
@@ -177,7 +177,7 @@ struct Actor {
     stdin: UnboundedSender<Value>,
     stdout: Lines,
     wire: Wire,
-    frames: Option<UnboundedSender<Frame>>,
+    frames: Option<UnboundedSender<Box<Frame>>>,
 }
 
 async fn live(
@@ -222,7 +222,9 @@ async fn live(
         End::Idle => broken("was closed", &said),
         End::Broken(why) => broken(&why, &said),
         End::Deaf => {
-            frames.iter().for_each(|frames| drop(frames.send(wire::finished("cancelled", None))));
+            frames
+                .iter()
+                .for_each(|frames| drop(frames.send(wire::finished("cancelled", None).into())));
             broken("ignored an interrupt", &said)
         }
         End::NotStarted(mut why) => {
@@ -345,7 +347,7 @@ impl Actor {
                         if matches!(frame, Frame::Finished { .. }) {
                             in_turn.store(false, Ordering::SeqCst);
                         }
-                        drop(self.frames.as_ref().map(|to| to.send(frame)));
+                        drop(self.frames.as_ref().map(|to| to.send(frame.into())));
                     }
                     Effect::Retire => stop.cancel(),
                     Effect::Stray => return End::Broken("began a turn by itself".to_owned()),

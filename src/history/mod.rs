@@ -28,8 +28,8 @@ pub(crate) use search::{Target, search};
 
 use crate::{
     error::{Error, Result},
-    fs::blocking,
     message::Message,
+    threads::blocking,
 };
 
 const MAX_PAGE: usize = 10_000;

@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::{Cut, History, projection::project_text, snippet::Needle};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     message::Role,
     sanitize::sanitize,
+    threads::blocking,
 };
 
 const MAX_QUERY_CHARS: usize = 200;

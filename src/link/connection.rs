@@ -47,13 +47,15 @@ pub(super) struct Switchboard {
     /// Why it closed, once it has.
     lines: Mutex<Result<Lines>>,
     pub closed: CancellationToken,
+    /// A clone is held by each route that wants status frames. With none, they are dropped unread.
+    status_readers: Arc<()>,
 }
 
 #[derive(Debug, Default)]
 struct Lines {
     next_id: u64,
     requests: HashMap<String, UnboundedSender<Utf8Bytes>>,
-    routes: HashMap<String, (u64, UnboundedSender<Frame>)>,
+    routes: HashMap<String, (u64, UnboundedSender<Box<Frame>>)>,
     attached: HashMap<String, (Attachment, Instant)>,
 }
 
@@ -69,10 +71,12 @@ pub(crate) struct Attachment {
 /// A conversation's frames, for as long as this value lives. They end when the socket closes.
 #[derive(Debug)]
 pub(crate) struct Route {
-    pub frames: UnboundedReceiver<Frame>,
+    /// Boxed, since a channel has room for 32 from the start.
+    pub frames: UnboundedReceiver<Box<Frame>>,
     board: Arc<Switchboard>,
     conversation: String,
     id: u64,
+    status_reader: Option<Arc<()>>,
 }
 
 struct Pending<'a> {
@@ -97,7 +101,12 @@ impl Connection {
     ) -> Arc<Self> {
         let (outbox, to_send) = mpsc::unbounded_channel();
         let lines = Mutex::new(Ok(Lines::default()));
-        let board = Arc::new(Switchboard { outbox, lines, closed: CancellationToken::new() });
+        let board = Arc::new(Switchboard {
+            outbox,
+            lines,
+            closed: CancellationToken::new(),
+            status_readers: Arc::default(),
+        });
         tokio::spawn(socket::run(socket, to_send, Arc::clone(&board), timeouts));
         Arc::new(Self { board, request_timeout: timeouts.request, peer, models: Mutex::default() })
     }
@@ -181,7 +190,8 @@ impl Connection {
             lines.routes.insert(conversation.clone(), (lines.next_id, sender));
             lines.next_id
         })?;
-        Ok(Route { frames, board: Arc::clone(&self.board), conversation, id })
+        let status_reader = Some(Arc::clone(&self.board.status_readers));
+        Ok(Route { frames, board: Arc::clone(&self.board), conversation, id, status_reader })
     }
 
     /// How the conversation was last started. It stays so for as long as it has a route.
@@ -267,18 +277,22 @@ impl Attachment {
 }
 
 impl Route {
+    pub(crate) fn want_statuses(&mut self, wanted: bool) {
+        self.status_reader = wanted.then(|| Arc::clone(&self.board.status_readers));
+    }
+
     pub(crate) fn discard_waiting(&mut self) {
         while self.waiting_between_turns().is_some() {}
     }
 
     /// Like [`next_between_turns`](Self::next_between_turns), if a frame has already come.
     pub(crate) fn waiting_between_turns(&mut self) -> Option<Frame> {
-        self.frames.try_recv().ok().inspect(|frame| self.board.refuse(frame))
+        self.frames.try_recv().ok().map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
     }
 
     /// The next frame while no turn is running, when every call has to be refused.
     pub(crate) async fn next_between_turns(&mut self) -> Option<Frame> {
-        self.frames.recv().await.inspect(|frame| self.board.refuse(frame))
+        self.frames.recv().await.map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
     }
 }
 
@@ -314,7 +328,7 @@ impl Switchboard {
     }
 
     pub(super) fn dispatch(&self, text: Utf8Bytes) {
-        if Envelope::is_noise(&text) {
+        if Envelope::is_noise(&text, Arc::strong_count(&self.status_readers) > 1) {
             return;
         }
         // JavaScript escapes a surrogate only when it stands alone.
@@ -338,7 +352,7 @@ impl Switchboard {
         if route.is_none() && !envelope.is_tool_call() {
             return;
         }
-        let Some(frame) = envelope.into_frame(&text) else { return };
+        let Some(frame) = envelope.into_frame(&text).map(Box::new) else { return };
         let undelivered = match route {
             Some(route) => route.send(frame).err().map(|returned| returned.0),
             None => Some(frame),

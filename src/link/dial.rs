@@ -15,8 +15,8 @@ use tokio_tungstenite::{
 use super::{Connection, Peer, Timeouts};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     secret::{Address, Secret},
+    threads::blocking,
 };
 
 const OLDEST_VERSION: [u64; 3] = [0, 32, 18];

@@ -17,11 +17,11 @@ use serde_json::{Value, json};
 use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, refusal};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     ids::{AgentAddress, LettaAgentId},
     server::Link,
     state::{IdentityLease, State, keys, records::AgentRecord},
     sync::Tasks,
+    threads::blocking,
 };
 
 /// How long a change waits for those ahead of it. A memory tool's deadline has to cover this.

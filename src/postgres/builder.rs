@@ -8,8 +8,8 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     secret::Secret,
+    threads::blocking,
 };
 
 /// PostgreSQL counts its own timeouts in 32 bits of milliseconds.

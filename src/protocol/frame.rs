@@ -134,9 +134,10 @@ struct Scope<'a> {
 }
 
 impl<'a> Envelope<'a> {
-    /// Whether a frame can be dropped unread. Most of a short turn's bytes are of this kind.
-    pub(crate) fn is_noise(text: &str) -> bool {
+    /// Whether a frame can be dropped unread. Statuses are most of a short turn's bytes.
+    pub(crate) fn is_noise(text: &str, wants_loop_status: bool) -> bool {
         text.starts_with(r#"{"type":"update_device_status""#)
+            || !wants_loop_status && text.starts_with(r#"{"type":"update_loop_status""#)
     }
 
     pub(crate) fn parse(text: &'a str) -> Option<Self> {

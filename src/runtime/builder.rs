@@ -6,7 +6,7 @@ use super::{Runtime, Shutdown, sweep};
 use crate::{
     bound::Core,
     error::{Error, ErrorKind, Result},
-    fs::{PrivateDir, blocking},
+    fs::PrivateDir,
     ids::random_id,
     interactions::ToolInteractions,
     link::Timeouts,
@@ -14,6 +14,7 @@ use crate::{
     secret::Secret,
     server::{Backend, Link, LinkOptions, Server},
     state::{FileStateStore, State, StateStore},
+    threads::blocking,
     time::FOREVER,
     tool::audit::{Audit, AuditTrail},
     transcript::{FileTranscriptStore, Retention, TranscriptStore, Transcripts},

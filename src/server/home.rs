@@ -16,9 +16,10 @@ use tokio::{
 use super::Server;
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::{PrivateDir, blocking},
+    fs::PrivateDir,
     ids::LettaAgentId,
     protocol::note::BUILTIN_TOOLS,
+    threads::blocking,
 };
 
 pub(crate) const QUIET: [(&str, &str); 3] =

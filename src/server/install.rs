@@ -18,8 +18,9 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::{PrivateDir, blocking},
+    fs::PrivateDir,
     protocol::LETTA_VERSION,
+    threads::blocking,
 };
 
 pub(crate) const CLI_VARIABLE: &str = "LETTA_AGENT_CLI";

@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::{Flush, PrivateDir, Threads, blocking},
+    fs::{Flush, PrivateDir},
     sync::lock,
+    threads::{Threads, blocking},
 };
 use async_trait::async_trait;
 

@@ -3,7 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::time::SystemTime;
+use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -30,7 +30,7 @@ pub(crate) const CUT_OFF: &str =
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Entry {
     /// Always the first entry: the intent to send.
-    Queued(Box<Queued>),
+    Queued(Arc<Queued>),
     /// Durable before the first byte of an input.
     Sending,
     /// What has happened since the last entry, and perhaps the key of a call about to start.
@@ -87,7 +87,7 @@ pub(crate) enum Recovery {
 pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
     let mut entries = state.entries(key).await?.into_iter();
     match entries.next() {
-        Some(Entry::Queued(queued)) => Ok(Some((*queued, entries.collect()))),
+        Some(Entry::Queued(queued)) => Ok(Some((Arc::unwrap_or_clone(queued), entries.collect()))),
         Some(_) => Err(state.corrupt(key, "its first entry is missing")),
         None => Ok(None),
     }

@@ -5,6 +5,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::BoxFuture;
 use serde::Serialize;
 use tokio::{
     sync::{OwnedMutexGuard, watch},
@@ -13,7 +14,7 @@ use tokio::{
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{Acquired, Lease, State, encode, keys::Key, lease_lost};
+use super::{Acquired, Lease, Shared, State, encode, keys::Key, lease_lost};
 use crate::{
     error::{Error, ErrorKind, Result},
     ids::AgentAddress,
@@ -147,6 +148,20 @@ impl Held {
         self.write(self.state.0.store.delete(&self.lease, key.as_str())).await
     }
 
+    /// Takes a row of steps in the stores. With the file store, they share one hop to a thread.
+    pub(crate) async fn in_a_row<T: Send + 'static>(
+        &self,
+        steps: BoxFuture<'static, Result<T>>,
+    ) -> Result<T> {
+        let Shared { store, threads, .. } = &*self.state.0;
+        // A store that serves one process is taken to be on files. For others the hop is a waste.
+        if store.leases_expire() {
+            return steps.await;
+        }
+        // On that thread, a step's own time limit can't interrupt it.
+        self.doubting(threads.begin(steps)).await?.await
+    }
+
     /// After a write in doubt there are no others. The next grant fences it off, and reads what is there.
     async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
         if self.in_doubt.load(Ordering::SeqCst) {
@@ -154,7 +169,11 @@ impl Held {
                            and try again";
             return Err(Error::new(ErrorKind::StoreUnavailable, message));
         }
-        self.state.bounded(write).await.inspect_err(|error| {
+        self.doubting(write).await
+    }
+
+    async fn doubting<T>(&self, writes: impl Future<Output = Result<T>>) -> Result<T> {
+        self.state.bounded(writes).await.inspect_err(|error| {
             self.in_doubt.fetch_or(error.kind() == ErrorKind::StoreUnavailable, Ordering::SeqCst);
         })
     }

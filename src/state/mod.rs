@@ -21,6 +21,7 @@ use self::keys::Key;
 use crate::{
     error::{Error, ErrorKind, Result},
     sync::Registry,
+    threads::Threads,
 };
 
 /// Written into every entry. Raise it, with a migration, when old code would misread new entries.
@@ -38,6 +39,7 @@ struct Shared {
     timeout: Duration,
     /// Lines up this runtime's own waiters for a lease, so that they don't poll the store.
     turnstiles: Registry<String, tokio::sync::Mutex<()>>,
+    threads: Threads,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +61,7 @@ impl State {
             lease_ttl,
             timeout,
             turnstiles: Registry::default(),
+            threads: Threads::default(),
         }))
     }
 

@@ -11,7 +11,7 @@ use super::ScriptedModel;
 use crate::{
     Runtime, RuntimeBuilder, Server,
     error::{Error, Result},
-    fs::{PrivateDir, blocking},
+    fs::PrivateDir,
     ids::random_id,
     secret::Secret,
     server::{
@@ -20,6 +20,7 @@ use crate::{
         install::{self, CLI_VARIABLE},
         local::Launcher,
     },
+    threads::blocking,
 };
 
 /// The Letta that tests run: `LETTA_AGENT_CLI`, or else the pinned version, installed if need be.

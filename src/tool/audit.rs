@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Error, ErrorKind},
-    fs::{Flush, PrivateDir, blocking},
+    fs::{Flush, PrivateDir},
     ids::sha256_hex,
     message::{CallStatus, ToolCall},
+    threads::blocking,
 };
 
 const FORMAT_VERSION: u32 = 1;

@@ -9,7 +9,8 @@ use serde::de::IgnoredAny;
 use super::{TranscriptStore, store::check_id};
 use crate::{
     error::{Error, Result},
-    fs::{Flush, PrivateDir, Threads, blocking},
+    fs::{Flush, PrivateDir},
+    threads::{Threads, blocking},
 };
 
 const EXTENSION: &str = ".jsonl";

@@ -14,7 +14,7 @@ pub use format::{Transcript, TranscriptTurn};
 pub use memory::InMemoryTranscriptStore;
 pub use store::TranscriptStore;
 
-use crate::{error::Result, fs::blocking, message::Status};
+use crate::{error::Result, message::Status, threads::blocking};
 
 // No agent's id starts with `_`, so these never meet a conversation's transcript.
 const SET_ASIDE: &str = "_aside/";

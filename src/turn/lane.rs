@@ -8,6 +8,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use futures::FutureExt;
 use tokio::sync::{OwnedMutexGuard, oneshot};
 use tracing::{Instrument, field::Empty};
 
@@ -44,7 +45,7 @@ pub(crate) struct Job {
     pub model: String,
     pub transport: Arc<dyn Transport>,
     /// Set for the turn that follows a decision on a parked call. Its input is empty.
-    pub decided: Option<Decided>,
+    pub decided: Option<Box<Decided>>,
 }
 
 #[derive(Debug)]
@@ -204,12 +205,13 @@ impl Lane {
         );
         // A task from here on, so that a caller who goes away can't leave a turn half admitted.
         let (admitted, admission) = oneshot::channel();
-        let lane = Arc::clone(self);
+        // Boxed, since the task outlasts it and would keep its size.
+        let admit = Box::pin(Arc::clone(self).admit(desk, key, job));
         self.services.tasks.spawn(async move {
-            match lane.admit(desk, key, job).await {
+            match admit.await {
                 Ok(Admission::New(ticket)) => {
                     let _ = admitted.send(Ok(ticket.feed.watch()));
-                    driver::run(*ticket).instrument(span).await;
+                    driver::run(ticket).instrument(span).await;
                 }
                 Ok(Admission::Known(turn)) => drop(admitted.send(Ok(turn))),
                 Err(error) => drop(admitted.send(Err(error))),
@@ -219,7 +221,7 @@ impl Lane {
     }
 
     async fn admit(
-        self: &Arc<Self>,
+        self: Arc<Self>,
         mut desk: DeskGuard,
         key: TurnKey,
         job: Job,
@@ -233,23 +235,13 @@ impl Lane {
         if let Some(feed) = self.live_feed(&key) {
             return same_input(&feed.digest).map(|()| Admission::Known(feed.watch()));
         }
-        let is_keyed = job.input.key.is_some();
         let owner = match self.claim(&mut desk).await {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
                 return replay(self.settled(&key).await?.ok_or(busy)?);
             }
             claimed => claimed?,
         };
-        if is_keyed && let Some(settled) = self.settled(&key).await? {
-            owner.release().await;
-            return replay(settled);
-        }
-        if owner.head().await?.archived {
-            return Err(archived(&self.address));
-        }
-        job.input.caps.check(0, 0)?;
-
-        let queued = Queued {
+        let queued = Arc::new(Queued {
             id: TurnId::random(),
             address: self.address.clone(),
             key: key.clone(),
@@ -259,29 +251,22 @@ impl Lane {
             model: job.model.clone(),
             time: SystemTime::now(),
             approval: job.decided.as_ref().map(|decided| decided.parked.id.clone()),
-        };
-        let record = async {
-            let entry = Entry::Queued(Box::new(queued.clone()));
-            owner.lease().put(&PENDING.of_turn(&self.address, &key), &entry).await?;
-            if is_keyed {
-                // The listing is nearly always empty, and cheaper than a write.
-                let listed =
-                    self.services.state.list(&UNFINISHED.of_conversation(&self.address)).await?;
-                if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name())
-                {
-                    owner.lease().delete(unsent).await?;
-                }
-            }
-            Ok(())
-        };
-        record.await.inspect_err(|_: &Error| owner.set_orphans(true))?;
+        });
+        let (is_keyed, affordable) = (job.input.key.is_some(), job.input.caps.check(0, 0));
+        let record =
+            Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, affordable);
+        let known = owner.lease().in_a_row(record.boxed()).await;
+        if let Some(settled) = known.inspect_err(|_| owner.set_orphans(true))? {
+            owner.release().await;
+            return replay(settled);
+        }
 
         let feed = Feed::new(key.to_string(), digest, Some(message));
         lock(&self.live).push((key, Arc::clone(&feed)));
         let (done, last) = oneshot::channel();
         let previous = desk.last.replace(last);
         Ok(Admission::New(Box::new(Ticket {
-            lane: Arc::clone(self),
+            lane: self,
             owner,
             job,
             queued,
@@ -289,6 +274,34 @@ impl Lane {
             previous,
             done,
         })))
+    }
+
+    /// Begins the turn's journal, unless its key has an outcome. That stands whatever would refuse a
+    /// new turn.
+    async fn record_if_new(
+        self: Arc<Self>,
+        owner: Ownership,
+        queued: Arc<Queued>,
+        is_keyed: bool,
+        affordable: Result<()>,
+    ) -> Result<Option<Settled>> {
+        let (address, key) = (&self.address, &queued.key);
+        if is_keyed && let Some(settled) = self.settled(key).await? {
+            return Ok(Some(settled));
+        }
+        if owner.head().await?.archived {
+            return Err(archived(address));
+        }
+        affordable?;
+        owner.lease().put(&PENDING.of_turn(address, key), &Entry::Queued(queued.clone())).await?;
+        if is_keyed {
+            // The listing is nearly always empty, and cheaper than a write.
+            let listed = self.services.state.list(&UNFINISHED.of_conversation(address)).await?;
+            if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name()) {
+                owner.lease().delete(unsent).await?;
+            }
+        }
+        Ok(None)
     }
 
     /// The turn with this key, whether it is queued, running or ended.

@@ -102,7 +102,10 @@ pub(crate) trait Transport: Send + Sync {
 /// A conversation that is ready for an input.
 pub(crate) trait Channel: Send + Sync {
     /// The conversation's frames. They end when Letta is lost.
-    fn frames(&mut self) -> &mut UnboundedReceiver<Frame>;
+    fn frames(&mut self) -> &mut UnboundedReceiver<Box<Frame>>;
+
+    /// Lets the channel leave out status frames, or has it stop doing so.
+    fn want_statuses(&mut self, _wanted: bool) {}
 
     fn send(&self, outbound: Outbound);
 

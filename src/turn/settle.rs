@@ -95,6 +95,14 @@ impl Lane {
         }
     }
 
+    pub(super) async fn mark_in_flight(&self, owner: &Ownership, queued: &Queued) -> Result<()> {
+        let (id, agent, turn) =
+            (self.address.path(), owner.head().await?.letta_agent, in_flight(queued));
+        let mark =
+            self.services.transcripts.mark_in_flight(&id, agent.as_str(), &queued.model, &turn);
+        self.services.state.bounded(mark).await
+    }
+
     /// From here on, the outcome stands.
     pub(super) async fn record_outcome(
         &self,
@@ -156,7 +164,7 @@ impl Lane {
 }
 
 /// The turn as a transcript has it before it ends.
-pub(super) fn in_flight(queued: &Queued) -> TranscriptTurn {
+fn in_flight(queued: &Queued) -> TranscriptTurn {
     TranscriptTurn {
         id: queued.id.as_str().to_owned(),
         key: Some(queued.key.to_string()),

@@ -10,8 +10,8 @@ use base64::{
 use super::{Checked, Image, declared_type, describe_size, detect, invalid};
 use crate::{
     error::{Error, ErrorKind, Result},
-    fs::blocking,
     ids::sha256_hex,
+    threads::blocking,
 };
 
 const ANY_PADDING: GeneralPurpose = GeneralPurpose::new(

@@ -30,7 +30,6 @@ use crate::{
         machine::{CallIndex, Command, Delivery, Review, Verdict},
         notes, parking,
         review::Ruling,
-        settle::in_flight,
     },
 };
 
@@ -47,7 +46,7 @@ impl Driver {
     async fn carry_out(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Deliver { client_id, what } => {
-                if let Err(ending) = self.deliver(client_id, what).await {
+                if let Err(ending) = Box::pin(self.deliver(client_id, what)).await {
                     self.machine.undelivered(ending);
                 }
             }
@@ -81,7 +80,7 @@ impl Driver {
                 self.started_at.insert(call.key().to_owned(), Instant::now());
             }
             Command::Run(index, call) => self.run_tool(index, call),
-            Command::Record { call, code } => self.record_call(call, code).await?,
+            Command::Record { call, code } => Box::pin(self.record_call(call, code)).await?,
             Command::SignalTools => self.tools.clear(),
         }
         Ok(())
@@ -124,15 +123,21 @@ impl Driver {
             self.prepare().await?;
         }
         let content = self.content(&what).await.map_err(Ending::Failed)?;
-        self.recorder.mark_sending().await.map_err(Ending::Interrupted)?;
+        self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
+        let transcript = (what == Delivery::Input).then_some(&self.reviewer.lane);
+        self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
         let tools = &self.job.tools;
         let (tools, builtins) = (tools.names(|_| true), tools.names(Exposed::is_builtin));
         self.send(Outbound::Input { client_id, content, tools, builtins })
             .map_err(Ending::Interrupted)?;
-        if what == Delivery::Input {
-            // Letta is at work by now, so these cost the turn no time. Settling does both again.
-            if let Err(error) = self.note_in_flight().await {
-                tracing::warn!(%error, "can't note a turn as in flight");
+        if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
+        {
+            // The model may now ask for the same call anew. Settling does this again.
+            let (lane, lease) = (&self.reviewer.lane, self.recorder.owner.lease());
+            if let Err(error) =
+                parking::retire(&lane.services.state, lease, &lane.address.agent, id).await
+            {
+                tracing::warn!(%error, "can't retire a decided call yet");
             }
         }
         Ok(())
@@ -181,19 +186,6 @@ impl Driver {
         content.extend(self.job.input.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
         content.extend(self.job.input.content());
         Ok(content)
-    }
-
-    async fn note_in_flight(&mut self) -> Result<()> {
-        let (lane, owner, queued) =
-            (&self.reviewer.lane, &self.recorder.owner, &self.recorder.queued);
-        if let Some(id) = &queued.approval {
-            parking::retire(&lane.services.state, owner.lease(), &lane.address.agent, id).await?;
-        }
-        let (id, agent) = (lane.address.path(), owner.head().await?.letta_agent);
-        let turn = in_flight(queued);
-        let mark =
-            lane.services.transcripts.mark_in_flight(&id, agent.as_str(), &queued.model, &turn);
-        lane.services.state.bounded(mark).await
     }
 
     fn begin_review(&mut self, review: Review) {

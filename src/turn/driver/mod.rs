@@ -48,7 +48,7 @@ pub(super) struct Ticket {
     pub lane: Arc<Lane>,
     pub owner: Ownership,
     pub job: Job,
-    pub queued: Queued,
+    pub queued: Arc<Queued>,
     pub feed: Arc<Feed>,
     pub previous: Option<oneshot::Receiver<()>>,
     /// Dropping it lets the next turn begin.
@@ -96,9 +96,8 @@ impl Drop for LastWord {
     }
 }
 
-pub(super) async fn run(ticket: Ticket) {
-    let Ticket { lane, owner, job, queued, feed, mut previous, done } = ticket;
-    let queued = Arc::new(queued);
+pub(super) async fn run(ticket: Box<Ticket>) {
+    let Ticket { lane, owner, job, queued, feed, mut previous, done } = *ticket;
     let mut last_word = LastWord {
         lane: lane.clone(),
         feed: feed.clone(),
@@ -123,7 +122,7 @@ pub(super) async fn run(ticket: Ticket) {
     let is_unconfirmed = driver.machine.health().is_none();
     if is_unconfirmed {
         feed.end(|| outcome.clone());
-        driver.await_late_confirmation().await;
+        Box::pin(driver.await_late_confirmation()).await;
     }
     // Released first, so that whoever sees the outcome can send the next turn to any replica.
     driver.into_owner().release().await;
@@ -214,7 +213,7 @@ impl Driver {
                 ending = &mut self.stop => return Err(ending),
                 desk = lane.desk() => desk,
             };
-            lane.recover(owner, &mut desk).await.map_err(Ending::Interrupted)?;
+            Box::pin(lane.recover(owner, &mut desk)).await.map_err(Ending::Interrupted)?;
         }
         self.job.input.caps.check(0, 0).map_err(Ending::Failed)?;
         let head = owner.head().await.map_err(Ending::Failed)?;
@@ -268,7 +267,7 @@ impl Driver {
             () = until(give_up) => return false,
             (index, call, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
-                self.apply_ruling(index, call, ruling).await;
+                Box::pin(self.apply_ruling(index, call, ruling)).await;
             }
             () = until(self.recorder.checkpoint_at) => self.checkpoint().await,
             () = until(self.abort_again_at) => {
@@ -281,12 +280,12 @@ impl Driver {
         true
     }
 
-    fn on_frames(&mut self, first: Option<Frame>) {
+    fn on_frames(&mut self, first: Option<Box<Frame>>) {
         let Some(channel) = &mut self.channel else { return };
         let Some(first) = first else { return self.machine.lost(channel.cause()) };
         let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
         for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
-            match &mut frame {
+            match &mut *frame {
                 Frame::AbortMissed => self.abort_again_at = Some(after(ABORT_RETRY)),
                 Frame::Finished { error: Some(text), .. }
                 | Frame::Delta {
@@ -298,8 +297,9 @@ impl Driver {
                 }
                 _ => {}
             }
-            self.machine.on_frame(frame);
+            self.machine.on_frame(*frame);
         }
+        channel.want_statuses(self.machine.needs_statuses());
     }
 
     /// Without the lease, even an abort could hit the next owner's turn.
@@ -314,12 +314,12 @@ impl Driver {
     /// becomes `Interrupted`.
     async fn settle(&mut self) -> (Outcome, Result<()>) {
         let (lane, recorder) = (&self.reviewer.lane, &self.recorder);
-        let (owner, queued) = (&recorder.owner, &*recorder.queued);
+        let (owner, queued) = (&recorder.owner, &recorder.queued);
         let outcome =
             |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
         let ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
         if !recorder.committed && ending != Ending::Cancelled {
-            return (outcome(ending), lane.free_key(owner, queued).await);
+            return (outcome(ending), Box::pin(lane.free_key(owner, queued)).await);
         }
         let mut settled = Settled {
             id: queued.id.clone(),
@@ -331,11 +331,14 @@ impl Driver {
             outcome: outcome(ending),
         };
         settled.outcome.value = self.machine.value().cloned();
-        if let Err(error) = lane.record_outcome(owner, queued, &settled).await {
-            return (outcome(Ending::Interrupted(error.clone())), Err(error));
-        }
-        let concluded = lane.conclude(owner, queued, &settled, Pass::First).await;
-        (settled.outcome, concluded)
+        let (lane, kept, queued) = (lane.clone(), owner.clone(), queued.clone());
+        let steps = async move {
+            lane.record_outcome(&kept, &queued, &settled).await?;
+            let concluded = lane.conclude(&kept, &queued, &settled, Pass::First).await;
+            Ok((settled.outcome, concluded))
+        };
+        let recorded = owner.lease().in_a_row(steps.boxed()).await;
+        recorded.unwrap_or_else(|error| (outcome(Ending::Interrupted(error.clone())), Err(error)))
     }
 
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.

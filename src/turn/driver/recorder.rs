@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::FutureExt;
 use tokio::time::Instant;
 
 use crate::{
@@ -13,7 +14,7 @@ use crate::{
         keys::PENDING,
     },
     time::after,
-    turn::{Ownership, handle::Feed},
+    turn::{Lane, Ownership, handle::Feed},
 };
 
 /// How much of a streaming reply a crash can lose.
@@ -77,13 +78,29 @@ impl Recorder {
         }
         let commits = starting.is_some();
         let events = std::mem::take(&mut self.unjournalled);
-        self.append(&Entry::Progress { events, starting }).await?;
+        let journal = PENDING.of_turn(&self.queued.address, &self.queued.key);
+        Box::pin(self.owner.lease().append(&journal, &Entry::Progress { events, starting }))
+            .await?;
         self.committed |= commits;
         Ok(())
     }
 
-    pub(super) async fn mark_sending(&mut self) -> Result<()> {
-        self.append(&Entry::Sending).await?;
+    /// With `lane`, it also marks the turn as in flight in that lane's transcript.
+    pub(super) async fn mark_sending(&mut self, lane: Option<&Arc<Lane>>) -> Result<()> {
+        let (owner, queued, lane) = (self.owner.clone(), self.queued.clone(), lane.cloned());
+        let steps = async move {
+            owner
+                .lease()
+                .append(&PENDING.of_turn(&queued.address, &queued.key), &Entry::Sending)
+                .await?;
+            if let Some(lane) = lane
+                && let Err(error) = lane.mark_in_flight(&owner, &queued).await
+            {
+                tracing::warn!(%error, "can't note a turn as in flight");
+            }
+            Ok(())
+        };
+        self.owner.lease().in_a_row(steps.boxed()).await?;
         self.committed = true;
         Ok(())
     }
@@ -93,12 +110,5 @@ impl Recorder {
         self.closed = true;
         self.checkpoint_at = None;
         self.unjournalled.clear();
-    }
-
-    async fn append(&self, entry: &Entry) -> Result<()> {
-        self.owner
-            .lease()
-            .append(&PENDING.of_turn(&self.queued.address, &self.queued.key), entry)
-            .await
     }
 }

@@ -150,6 +150,11 @@ impl Machine {
         }
     }
 
+    /// Once its input has begun and the earlier runs are known, a status tells it nothing.
+    pub(crate) fn needs_statuses(&self) -> bool {
+        self.phase != Phase::Running || self.last_runs == Runs::default()
+    }
+
     pub(crate) fn value(&self) -> Option<&Value> {
         self.value.as_ref()
     }
