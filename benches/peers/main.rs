@@ -20,7 +20,7 @@ use tokio::runtime::{Builder, Runtime};
 
 /// An open is short and so noisy, and is taken this many times in each repeat.
 const OPENS: usize = 7;
-/// Before anything is measured, each client runs this many turns, which also warms Letta up.
+/// The length of the conversation that each client opens.
 const EARLIER_TURNS: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -97,8 +97,9 @@ fn serve(client: impl AsyncFnOnce(&Job) -> Result<Done>) -> Result<()> {
 
 async fn compare() -> Result<()> {
     let workloads = support::chosen(&Workload::ALL, Workload::name)?;
-    let repeats = support::repeats(2)?;
+    let repeats = support::repeats(3)?;
     let mut stage = Stage::start().await?;
+    stage.mark().await?;
     let mut existing = HashMap::new();
     for client in Client::ALL {
         let done = stage.run(client, Conversations::New(1), EARLIER_TURNS, 1).await?;
@@ -110,7 +111,7 @@ async fn compare() -> Result<()> {
         let rounds = if workload == Workload::Open { repeats * OPENS } else { repeats };
         eprintln!("{}: {rounds} rounds", workload.name());
         for round in 0..rounds {
-            // Letta's speed drifts as it warms up and fills up, so each client leads in turn.
+            // The machine's speed drifts, so each client leads in turn.
             for client in Client::ALL.into_iter().cycle().skip(round).take(Client::ALL.len()) {
                 let (conversations, turns, deltas) = match workload {
                     Workload::Open => (existing[&client].clone(), 1, 1),
@@ -118,6 +119,9 @@ async fn compare() -> Result<()> {
                     Workload::Stream => (Conversations::New(1), 1, 10_000),
                     Workload::Fanout => (Conversations::New(100), 1, 1),
                 };
+                if workload != Workload::Open {
+                    stage.rewind().await?;
+                }
                 let done = stage.run(client, conversations, turns, deltas).await?;
                 samples.entry((workload, client)).or_default().push(Sample {
                     wall_ms: done.cost.wall_ms,

@@ -22,6 +22,7 @@ use crate::{
     library, support,
 };
 
+const WARM_UP_TURNS: usize = 20;
 const DELTA: &str = "word ";
 const JOB_LIMIT: Duration = Duration::from_secs(600);
 
@@ -50,6 +51,24 @@ impl Stage {
         runtime.shutdown().await?;
         let payload_dir = find_payload(&letta_executable().await?)?;
         Ok(Self { server, model, state_dir, agent_id, payload_dir, jobs: 0 })
+    }
+
+    /// Notes how Letta's home is now, for [`rewind`](Self::rewind).
+    pub async fn mark(&mut self) -> Result<()> {
+        self.server.kill().await;
+        copy(&self.server.dir().join("letta"), &self.server.dir().join("mark")).await?;
+        Ok(self.server.restart().await?)
+    }
+
+    /// Takes Letta back to the mark and warms it up. It keeps a ledger of inputs, and gets some 5%
+    /// slower with every hundred, which would count against whichever client came later.
+    pub async fn rewind(&mut self) -> Result<()> {
+        self.server.kill().await;
+        let home = self.server.dir().join("letta");
+        tokio::fs::remove_dir_all(&home).await?;
+        copy(&self.server.dir().join("mark"), &home).await?;
+        self.server.restart().await?;
+        self.run(Client::Crate, Conversations::New(1), WARM_UP_TURNS, 1).await.map(drop)
     }
 
     /// Has a new process of `client` run `turns` turns in each of the conversations.
@@ -137,6 +156,12 @@ impl Stage {
         }
         Ok(())
     }
+}
+
+async fn copy(from: &Path, to: &Path) -> Result<()> {
+    let copied = Command::new("cp").arg("-a").args([from, to]).status().await?;
+    ensure!(copied.success(), "can't copy {}", from.display());
+    Ok(())
 }
 
 /// The executable is `bin/letta` of a Python environment that holds the package.
