@@ -34,7 +34,7 @@ pub fn reply(request: &ModelRequest) -> Reply {
     } else if lower.contains("remember") {
         stream(&format!("You told me: {}.", facts.join("; ")))
     } else if lower.starts_with("read ") {
-        Reply::call("read_file", json!({"path": rest}))
+        Reply::call("read_text", json!({"path": rest}))
     } else if lower.contains("what time") {
         Reply::call("clock", json!({}))
     } else if lower.starts_with("ask") {

@@ -36,8 +36,8 @@ fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
     let clock = Tool::new("clock", "The date and time now, in UTC", |(), _| async {
         Ok(jiff::Timestamp::now().strftime("%A %F %R UTC").to_string())
     });
-    let read_file =
-        Tool::new("read_file", "Read the start of a text file", |args: ReadFile, _| async move {
+    let read_text =
+        Tool::new("read_text", "Read the start of a text file", |args: ReadFile, _| async move {
             let tell = |error: std::io::Error| ToolError::for_model(error.to_string());
             let file =
                 tokio::fs::File::open(commands::pasted_path(&args.path)).await.map_err(tell)?;
@@ -49,7 +49,7 @@ fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
         .model(model)
         .instructions("You are a helpful assistant in a terminal. Be brief, and remember what you learn of the user.")
         .tool(clock.idempotent(), Permission::Allow)
-        .tool(read_file.idempotent(), Permission::Ask)
+        .tool(read_text.idempotent(), Permission::Ask)
         .ask_user()
         .build()
 }

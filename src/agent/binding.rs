@@ -12,11 +12,16 @@ use crate::{
     error::{Error, ErrorKind, Result},
     ids::{AgentAddress, LettaAgentId, json_hash, random_id},
     memory,
-    protocol::response::{id_of, oldest_tagged},
+    protocol::{
+        LETTA_VERSION,
+        note::FORMER_LETTA_TOOLS,
+        response::{id_of, oldest_tagged},
+    },
     state::{
         IdentityLease, keys,
         records::{AgentRecord, Intent},
     },
+    tool::set::invalid_tool,
 };
 
 const MEMFS_TAG: &str = "git-memory-enabled";
@@ -40,6 +45,7 @@ pub(crate) async fn open(
     if definition.0.tools.iter().any(|tool| tool.is_builtin()) {
         core.require_trusted_settings("built-in tools")?;
     }
+    check_tool_names(&core, &definition.0).await?;
     check_model(&core, &definition.0.model).await?;
     let binding = Binding::new(&core, &definition.0, &address);
     let stored = binding.stored().await?;
@@ -59,6 +65,19 @@ pub(crate) async fn open(
     bound.enforce_dreaming(&"default".into(), is_new).await?;
     approvals::resume(&bound).await?;
     Ok(bound)
+}
+
+async fn check_tool_names(core: &Core, definition: &Definition) -> Result<()> {
+    let taken = FORMER_LETTA_TOOLS.into_iter().find(|name| definition.tools.get(name).is_some());
+    match taken {
+        Some(name) if core.link.connection().await?.peer.is_old => {
+            let why = format!(
+                "this older Letta may have a tool of that name; rename it, or use Letta {LETTA_VERSION}"
+            );
+            Err(invalid_tool(name, &why))
+        }
+        _ => Ok(()),
+    }
 }
 
 impl<'a> Binding<'a> {

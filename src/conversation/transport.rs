@@ -170,9 +170,9 @@ impl Channel for Socket {
     }
 
     fn send(&self, outbound: Outbound) {
-        if self.connection.peer.evicts_under_input && matches!(outbound, Outbound::Input { .. }) {
-            // While Letta cleans up after the last turn, this makes it queue the input, and a
-            // conversation with a queue stays. Otherwise it does nothing.
+        if self.connection.peer.is_old && matches!(outbound, Outbound::Input { .. }) {
+            // Its cleanup after the last turn would evict the conversation under this input, which
+            // could then be neither approved nor aborted. This makes it queue the input instead.
             self.connection.send(&json!({"type": "resume_queue", "runtime": self.scope}));
         }
         self.connection.send(&outbound.into_json(&self.scope));

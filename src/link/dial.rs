@@ -20,8 +20,7 @@ use crate::{
 };
 
 const OLDEST_VERSION: [u64; 3] = [0, 32, 18];
-/// The oldest version that is known to keep a conversation in memory while an input waits for it.
-const KEEPS_WAITING_INPUT: [u64; 3] = [0, 34, 12];
+const FIRST_WITHOUT_QUIRKS: [u64; 3] = [0, 34, 12];
 const PROTOCOL_VERSION: u64 = 1;
 const MAX_FRAME_BYTES: usize = 256 << 20;
 const MAX_INFO_BYTES: usize = 64 << 10;
@@ -222,7 +221,6 @@ pub(crate) async fn dial(endpoint: &Endpoint, timeouts: Timeouts) -> Result<Arc<
         .max_frame_size(Some(MAX_FRAME_BYTES))
         .max_message_size(Some(MAX_FRAME_BYTES));
     let socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await;
-    let peer =
-        Peer { evicts_under_input: !info.is_at_least(KEEPS_WAITING_INPUT), backend: info.backend };
+    let peer = Peer { is_old: !info.is_at_least(FIRST_WITHOUT_QUIRKS), backend: info.backend };
     Ok(Connection::run(socket, peer, timeouts))
 }

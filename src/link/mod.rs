@@ -27,7 +27,6 @@ pub(crate) struct Timeouts {
 pub(crate) struct Peer {
     /// The kind of backend that it runs on.
     pub backend: String,
-    /// Whether it may evict a conversation under an input that comes straight after a turn. That
-    /// input then runs, but can be neither approved nor aborted.
-    pub evicts_under_input: bool,
+    /// Whether it is from before 0.34.12, and so may have the quirks of 0.32.18.
+    pub is_old: bool,
 }

@@ -46,6 +46,25 @@ const OTHER_LETTA_TOOLS: [&str; 25] = [
     "write_stdin",
 ];
 
+/// Names that only Letta 0.32.18 has tools of. It takes a host's tool of such a name for its own.
+pub(crate) const FORMER_LETTA_TOOLS: [&str; 15] = [
+    "GrepFiles",
+    "KillBash",
+    "ListDir",
+    "MultiEdit",
+    "ReadFile",
+    "Shell",
+    "ShellCommand",
+    "TodoWrite",
+    "grep_files",
+    "list_dir",
+    "memory",
+    "memory_apply_patch",
+    "read_file",
+    "shell",
+    "shell_command",
+];
+
 pub(crate) const NO_TURN: &str = "No turn is running, so the call was not started.";
 
 /// Whether the name belongs to the crate or to Letta.

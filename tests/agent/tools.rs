@@ -236,3 +236,18 @@ async fn the_count_of_calls_starts_again_each_turn_and_a_runaway_model_is_stoppe
     assert!(last_request(&model).reminders().contains("paid 22"));
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_name_that_only_an_older_letta_uses_is_refused_there_alone() {
+    let (model, runtime) = start().await;
+    let read = Tool::new("read_file", "", |(), _| async { Ok("the host's") });
+    let opened = runtime.open(define("desk").tool(read, Permission::Allow).build().unwrap()).await;
+    if is_old_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap()) {
+        assert_eq!(opened.unwrap_err().kind(), ErrorKind::InvalidDefinition);
+    } else {
+        model.push([Reply::call("read_file", json!({}))]);
+        run(&opened.unwrap().conversation("main").await.unwrap(), "read").await;
+        assert_eq!(last_request(&model).tool_results(), ["the host's"]);
+    }
+    runtime.shutdown().await.unwrap();
+}

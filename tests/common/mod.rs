@@ -56,6 +56,12 @@ pub async fn chat(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Conv
     runtime.open(definition.build().unwrap()).await.unwrap().conversation("main").await.unwrap()
 }
 
+/// Whether an `app_server_info` is of the older supported version. That has no replay after a
+/// restart, and no conversation gets stuck in it.
+pub fn is_old_letta(info: &serde_json::Value) -> bool {
+    info["letta_code_version"].as_str().unwrap().starts_with("0.32.")
+}
+
 pub async fn run(chat: &Conversation, input: impl Into<Input>) -> Outcome {
     within(chat.send(input).await.unwrap().outcome()).await
 }

@@ -72,13 +72,14 @@ fn phases(fault: Fault) -> Vec<Phase> {
 }
 
 /// Steps in the recovery of a turn whose tool was running when host and server died.
-fn recovery_phases() -> Vec<Phase> {
+fn recovery_phases(replays: bool) -> Vec<Phase> {
+    let suppressing = if replays { "remove_queue_item" } else { "\"sync\"" };
     [
         ("recovering", in_host(&["before put turns/"])),
         ("recovered the outcome", in_host(&["after put turns/"])),
         ("recovered the head", in_host(&["after put conversations/"])),
         ("recovered the transcript", in_host(&["before delete pending/"])),
-        ("suppressing the replay", on_link(&["to-server", "remove_queue_item"])),
+        ("suppressing the replay", on_link(&["to-server", suppressing])),
     ]
     .map(|(name, watch)| phase(name, watch, Interrupted, &[Unknown]))
     .into()
@@ -86,7 +87,7 @@ fn recovery_phases() -> Vec<Phase> {
 
 async fn survives(kind: Kind, fault: Fault) {
     let mut rig = Rig::start(kind).await;
-    let mut all = recovery_phases();
+    let mut all = recovery_phases(!rig.has_old_letta().await);
     for phase in &all {
         drop(rig.park(&phase.job, in_host(&["in-tool"])).await);
     }

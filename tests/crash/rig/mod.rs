@@ -30,7 +30,7 @@ use self::{
     traps::{Moment, moment},
     worker::{Config, Job, Order},
 };
-use crate::common::{statuses, within};
+use crate::common::{is_old_letta, statuses, within};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -135,6 +135,11 @@ impl Rig {
         };
         let host = Host::start(&config).await.unwrap();
         Self { host, proxy, model, remote, launches, config, stream, _dir: dir }
+    }
+
+    pub async fn has_old_letta(&self) -> bool {
+        let info = Order::Request(json!({"type": "app_server_info"}));
+        is_old_letta(&self.host.order(info).await.unwrap())
     }
 
     /// Sets a trap now. The future ends when it springs.
