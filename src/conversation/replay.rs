@@ -141,7 +141,10 @@ async fn abort(
     while misses < MISSES_THAT_MEAN_IDLE {
         match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
             Frame::Finished { .. } => break,
-            Frame::AbortMissed if matches!(found, Found::Idle) => break,
+            Frame::AbortMissed if matches!(found, Found::Idle) => {
+                // On an old server an abort misses such a turn too, so there is no telling.
+                return Ok(if connection.peer.is_old { Health::Stuck } else { Health::Ready });
+            }
             Frame::AbortMissed => {
                 misses += 1;
                 sleep(Duration::from_millis(50)).await;

@@ -56,8 +56,7 @@ pub async fn chat(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Conv
     runtime.open(definition.build().unwrap()).await.unwrap().conversation("main").await.unwrap()
 }
 
-/// Whether an `app_server_info` is of the older supported version. That has no replay after a
-/// restart, and no conversation gets stuck in it.
+/// Whether an `app_server_info` is of the older supported version.
 pub fn is_old_letta(info: &serde_json::Value) -> bool {
     info["letta_code_version"].as_str().unwrap().starts_with("0.32.")
 }

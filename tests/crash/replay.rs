@@ -123,7 +123,7 @@ async fn a_stuck_conversation_goes_on_in_a_fork_and_an_unknown_call_needs_approv
 
     assert_goes_on(&rig, &stuck, 0).await;
     assert_eq!(last_request(&rig.model).user_texts(), ["earlier", "pay slowly", "after stuck"]);
-    assert_eq!(letta_id(&rig, &stuck).await == before[0], rig.has_old_letta().await);
+    assert_ne!(letta_id(&rig, &stuck).await, before[0]);
     assert_eq!(letta_id(&rig, &calm).await, before[1]);
 
     rig.host.kill().await;
