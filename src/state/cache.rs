@@ -2,7 +2,7 @@
 //!
 //! Every turn reads the same few records, and a hop to a file thread costs more than the read.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, fmt};
 
 /// Everything is forgotten once this much has been remembered.
 const MAX_BYTES: usize = 512 << 10;
@@ -11,7 +11,7 @@ const MAX_VALUE_BYTES: usize = 8 << 10;
 const OVERHEAD: usize = 128;
 
 /// Records by key, and listings by prefix. A missing record has no entries.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Cache {
     records: HashMap<String, Slot>,
     listings: HashMap<String, Slot>,
@@ -19,7 +19,6 @@ pub(super) struct Cache {
     last_ticket: u64,
 }
 
-#[derive(Debug)]
 enum Slot {
     /// A write takes this away, so that the read doesn't leave its older answer behind.
     Reading(Ticket),
@@ -98,6 +97,13 @@ impl Cache {
 
     pub(super) fn clear(&mut self) {
         *self = Self { last_ticket: self.last_ticket, ..Self::default() };
+    }
+}
+
+// Records hold what users said, which has no place in a log.
+impl fmt::Debug for Cache {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Cache").field("bytes", &self.bytes).finish_non_exhaustive()
     }
 }
 

@@ -162,7 +162,7 @@ impl Held {
         self.doubting(threads.begin(steps)).await?.await
     }
 
-    /// After a write in doubt there are no others. The next grant fences it off, and reads what is there.
+    /// No write follows one in doubt. The next grant fences that off, and reads what is there.
     async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
         if self.in_doubt.load(Ordering::SeqCst) {
             let message = "the store left an earlier write unanswered; check its disk or database, \
