@@ -189,10 +189,10 @@ async function drawList() {
   const link = (key, title, detail) =>
     h("a", { href: `#${encodeURIComponent(key)}`, ariaCurrent: !found && key === chat.key },
       h("b", {}, title ?? "Untitled"), detail);
-  const entry = ({ key, title, active }) =>
+  const entry = ({ key, title, last_active }) =>
     link(key, title, prompts.some(({ conversation }) => conversation === key)
       ? h("small", { className: "waiting" }, "Waiting for you")
-      : h("small", {}, new Date(active).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })));
+      : h("small", {}, new Date(last_active).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })));
   const match = ({ conversation, title, snippet }) => link(conversation, title, h("small", {}, snippet));
   $("list").replaceChildren(...(found ? found.matches.map(match) : conversations.map(entry)));
   if (found?.truncated) $("list").append(h("p", {}, "There may be more."));
