@@ -145,7 +145,9 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
     let conversation_id = chat.info().await.unwrap().letta_id;
     runtime.shutdown().await.unwrap();
 
-    let [_, completed, failed] = &trace.spans("invoke_agent")[..] else { panic!("three turns") };
+    let [crashed, completed, failed] = &trace.spans("invoke_agent")[..] else {
+        panic!("three turns")
+    };
     assert_eq!(completed.parent, Some("request"));
     completed.assert_has(&[
         ("otel.name", "invoke_agent support"),
@@ -176,7 +178,7 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
         ("otel.name", "recover_turn support"),
         ("gen_ai.agent.name", "support"),
         ("gen_ai.agent.id", &completed.fields["gen_ai.agent.id"]),
-        ("gen_ai.conversation.id", &conversation_id),
+        ("gen_ai.conversation.id", &crashed.fields["gen_ai.conversation.id"]),
     ]);
 
     let everything = format!("{:?}", trace.0.lock().unwrap());

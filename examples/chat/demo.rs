@@ -15,7 +15,8 @@ pub fn reply(request: &ModelRequest) -> Reply {
     let lower = said.to_lowercase();
     let rest = said.split_once(' ').map_or("", |(_, rest)| rest);
     let system = request.system();
-    let mut facts: Vec<_> = system.lines().filter_map(|line| line.strip_prefix(FACT)).collect();
+    let mut facts: Vec<_> =
+        system.lines().filter_map(|line| line.trim_start().strip_prefix(FACT)).collect();
 
     if let Some(result) = request.tool_results().pop() {
         let first_line = result.lines().next().unwrap_or_default();

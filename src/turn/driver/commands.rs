@@ -20,7 +20,7 @@ use crate::{
         command::{Outbound, text_part},
         note,
     },
-    state::records::{Health, Parked},
+    state::records::{Head, Health, Parked},
     time::FOREVER,
     tool::{
         run::{self, CallEnd},
@@ -173,7 +173,9 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let untold = self.recorder.owner.head().await?.untold;
+        let Head { untold, letta_id, .. } = self.recorder.owner.head().await?;
+        // Recorded again, since getting ready may have moved the conversation to a fork.
+        tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
