@@ -93,7 +93,7 @@ pub(crate) async fn install(progress: &Progress) -> Result<PathBuf> {
     }
     result?;
     let executable = program(dir.path(), "letta");
-    installer.run(&executable, ["--version"]).await?;
+    installer.try_out(&executable).await?;
     // Written last: an environment without it is half finished, and is never used.
     blocking(move || dir.write(&marker(), b"")).await?;
     progress.report("Letta is installed");
@@ -126,7 +126,24 @@ impl Installer<'_> {
         blocking(move || dir.remove(&marker()).and_then(|()| dir.remove_tree(&environment()))).await
     }
 
+    /// Even this writes Letta's settings, so it must not see the user's home.
+    async fn try_out(&self, letta: &Path) -> Result<()> {
+        let (mut command, home) = (Command::new(letta), self.dir.path().join(environment()));
+        command
+            .arg("--version")
+            .env("HOME", &home)
+            .env("USERPROFILE", &home)
+            .env_remove("LETTA_HOME");
+        self.complete(letta, command).await
+    }
+
     async fn run(&self, program: &Path, args: impl IntoIterator<Item: AsRef<OsStr>>) -> Result<()> {
+        let mut command = Command::new(program);
+        command.args(args);
+        self.complete(program, command).await
+    }
+
+    async fn complete(&self, program: &Path, mut command: Command) -> Result<()> {
         let failed = |why: String| {
             let message = format!(
                 "can't install Letta: {} {why}\nMend that, or install `{}` yourself and set \
@@ -137,9 +154,8 @@ impl Installer<'_> {
             Error::new(ErrorKind::InstallFailed, message)
         };
         let spawn = async {
-            let mut command = Command::new(program);
             // As its input, the lock is held for as long as the installer lives.
-            command.args(args).current_dir(self.dir.path()).stdin(self.lock.try_clone()?);
+            command.current_dir(self.dir.path()).stdin(self.lock.try_clone()?);
             command.envs(super::home::QUIET).stdout(Stdio::piped()).stderr(Stdio::piped());
             Guarded::spawn(command).await
         };

@@ -173,7 +173,7 @@ async fn missing_programs_are_named_and_an_install_is_whole_or_unused() {
     let python = r#"PATH=/bin:/usr/bin
         if [ "$2" = venv ]; then mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; exit; fi
         echo >> "$HOME/installs"
-        printf '#!/bin/sh\n[ "$1" = --version ] || { echo "no server here" >&2; exit 3; }\n' > "${0%/*}/letta"
+        printf '#!/bin/sh\n: > "$HOME/.settings"\n[ "$1" = --version ] || { echo "no server here" >&2; exit 3; }\n' > "${0%/*}/letta"
         chmod +x "${0%/*}/letta"
         [ -e "$HOME/online" ] || { echo "network is unreachable" >&2; exit 1; }"#;
     script(&bin.join("python3"), python);
@@ -196,4 +196,5 @@ async fn missing_programs_are_named_and_an_install_is_whole_or_unused() {
     script(&bin.join("git"), "");
     assert_error(&isolated_start(home, false).await, ErrorKind::StartFailed, "no server here");
     assert_eq!(processes_in(home), [] as [PathBuf; 0]);
+    assert!(!home.join(".settings").exists(), "Letta ran in the user's home");
 }
