@@ -28,7 +28,7 @@ impl Target {
         let (credentials, rest) = url.split_at(url.find('@').unwrap_or(0));
         // The driver would take the rest of such a password for the host, which errors name.
         let is_in_query = credentials.split_once('?').is_some_and(|(_, query)| query.contains('='));
-        if rest.matches('@').count() > 1 || is_in_query {
+        if rest.matches('@').count() > 1 || is_in_query || credentials.contains("password=") {
             return Err(invalid("has a stray @; write %40 for one in a user or password"));
         }
         let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
