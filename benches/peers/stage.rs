@@ -60,8 +60,8 @@ impl Stage {
         Ok(self.server.restart().await?)
     }
 
-    /// Takes Letta back to the mark and warms it up. It keeps a ledger of inputs, and gets some 5%
-    /// slower with every hundred, which would count against whichever client came later.
+    /// Takes Letta back to the mark and warms it up. It gets slower as inputs pile up, which would
+    /// count against whichever client came later.
     pub async fn rewind(&mut self) -> Result<()> {
         self.server.kill().await;
         let home = self.server.dir().join("letta");
