@@ -2,7 +2,7 @@ use std::{fmt, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::secret::Secret;
+use crate::secret::{Secret, redact_all};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -206,7 +206,7 @@ impl Error {
 
     /// For an error that quotes a provider or a child process.
     pub(crate) fn redacted(mut self, secrets: &[Secret]) -> Self {
-        secrets.iter().for_each(|secret| self.0.message = secret.redact(&self.0.message));
+        redact_all(secrets, &mut self.0.message);
         self
     }
 

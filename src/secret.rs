@@ -15,10 +15,14 @@ impl Secret {
     }
 
     /// Takes this secret out of someone else's text, such as a provider's error.
-    pub(crate) fn redact(&self, text: &str) -> String {
+    fn redact(&self, text: &str) -> String {
         // A placeholder such as "x" is no secret, and replacing it would garble the text.
         if self.0.len() < 6 { text.to_owned() } else { text.replace(&self.0, "[redacted]") }
     }
+}
+
+pub(crate) fn redact_all(secrets: &[Secret], text: &mut String) {
+    secrets.iter().for_each(|secret| *text = secret.redact(text));
 }
 
 impl fmt::Debug for Secret {

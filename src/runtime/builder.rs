@@ -220,7 +220,7 @@ impl RuntimeBuilder {
             None => Arc::new(FileStateStore::open(dir.path()).await?),
         };
         let transcripts = match &self.transcript_store {
-            Some(store) => Transcripts::from_arc(Arc::clone(store)),
+            Some(store) => Transcripts::new(Arc::clone(store)),
             None => {
                 let dir = dir.clone();
                 Transcripts::new(FileTranscriptStore::new(

@@ -170,8 +170,7 @@ impl LinkOptions {
                     "can't connect the provider {:?}; check its id, URL and key: {error}",
                     provider.id()
                 );
-                let message = provider.api_key.iter().fold(message, |text, key| key.redact(&text));
-                Error::new(ErrorKind::InvalidConfig, message)
+                Error::new(ErrorKind::InvalidConfig, message).redacted(provider.api_key.as_slice())
             })?;
         }
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until

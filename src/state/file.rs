@@ -6,6 +6,8 @@ use std::{
     time::{Duration, SystemTime},
 };
 
+use async_trait::async_trait;
+
 use super::{
     Acquired, Lease, StateStore,
     cache::{Cache, Query},
@@ -16,7 +18,6 @@ use crate::{
     sync::lock,
     threads::{Threads, blocking},
 };
-use async_trait::async_trait;
 
 const EXTENSION: &str = ".jsonl";
 

@@ -11,7 +11,8 @@ use crate::{
 };
 
 /// Runs a tool by itself, and returns what the model would get. `context` is the turn's
-/// [context](crate::Input::context); the agent's id and the keys are `test`.
+/// [context](crate::Input::context); the agent's id and the conversation's and turn's keys are
+/// `test`.
 ///
 /// The arguments are checked as in a turn. There is no permission, deadline or journal.
 ///

@@ -47,11 +47,7 @@ pub struct Transcripts {
 impl Transcripts {
     /// Keeps transcripts in `store`.
     pub fn new(store: impl TranscriptStore) -> Self {
-        Self::from_arc(Arc::new(store))
-    }
-
-    pub(crate) fn from_arc(store: Arc<dyn TranscriptStore>) -> Self {
-        Self { store, retention: Retention::Keep, owner: None, model: None }
+        Self { store: Arc::new(store), retention: Retention::Keep, owner: None, model: None }
     }
 
     /// Makes [`read`](Self::read) skip a transcript that has another owner, or none.

@@ -31,7 +31,7 @@ use crate::{
     interactions::ToolInteractions,
     limits::Limits,
     protocol::{command::Outbound, frame::Frame},
-    secret::Secret,
+    secret::{Secret, redact_all},
     state::{State, records::Parked},
     sync::{Registry, Tasks, lock},
     tool::{audit::AuditTrail, set::Toolset},
@@ -71,7 +71,7 @@ impl Services {
     }
 
     pub(crate) fn redact(&self, text: &mut String) {
-        self.secrets.iter().for_each(|secret| *text = secret.redact(text));
+        redact_all(&self.secrets, text);
     }
 }
 
