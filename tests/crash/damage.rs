@@ -5,8 +5,8 @@ use std::{fs, os::unix::fs::symlink};
 use letta_agent::{CallStatus, ErrorKind, Input, Outcome, Result, Runtime, Status};
 
 use crate::{
-    common::{define, statuses, within},
-    rig::{Kind, Rig, files_below, in_host, job},
+    common::{define, files::files_below, statuses, within},
+    rig::{Kind, Rig, in_host, job},
 };
 
 async fn send(runtime: &Runtime, text: &str) -> Result<Outcome> {

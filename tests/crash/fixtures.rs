@@ -9,8 +9,8 @@ use letta_agent::{
 use serde_json::{Value, json};
 
 use crate::{
-    common::*,
-    rig::{copy_tree, create, files_below},
+    common::{files::*, *},
+    rig::create,
 };
 
 const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";

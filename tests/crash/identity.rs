@@ -12,8 +12,8 @@ use letta_agent::{
 use serde_json::{Value, json};
 
 use crate::{
-    common::*,
-    rig::{Kind, Rig, copy_tree, create, files_below, host::Host, job, on_link, worker::Job},
+    common::{files::*, *},
+    rig::{Kind, Rig, create, host::Host, job, on_link, worker::Job},
 };
 
 fn builder(dir: &Path, server: Server, model: &ScriptedModel) -> RuntimeBuilder {
@@ -154,12 +154,6 @@ async fn an_agent_from_elsewhere_is_adopted_with_its_memory_and_history() {
     let again = agent.adopt_conversation("home", "default").await.unwrap();
     assert_eq!(again.info().await.unwrap().letta_id, fork);
     runtime.shutdown().await.unwrap();
-}
-
-fn files_that_mention(dir: &Path, text: &str) -> Vec<PathBuf> {
-    let mut files = files_below(dir);
-    files.retain(|file| String::from_utf8_lossy(&fs::read(file).unwrap()).contains(text));
-    files
 }
 
 #[tokio::test]

@@ -14,7 +14,7 @@ use letta_agent::{
     testing::{Gate, Reply, TestRuntime, TestServer},
 };
 
-use crate::{common::*, rig::files_below};
+use crate::common::{files::files_below, *};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn one_key_is_one_turn_whoever_sends_it_and_however_it_ended() {

@@ -3,10 +3,13 @@
 use letta_agent::{ErrorKind, FileStateStore, Outcome, Result, Status, testing::check_state_store};
 use serde_json::{Value, json};
 
-use crate::rig::{
-    Heard, Kind, Rig, files_below, job,
-    traps::moment,
-    worker::{Job, Order},
+use crate::{
+    common::files::files_below,
+    rig::{
+        Heard, Kind, Rig, job,
+        traps::moment,
+        worker::{Job, Order},
+    },
 };
 
 #[tokio::test]

@@ -10,7 +10,7 @@ use letta_agent::{
 use serde_json::json;
 
 use crate::{
-    common::{last_request, model, within},
+    common::{files::mentions, last_request, model, within},
     options,
     processes::*,
     run,
@@ -59,13 +59,6 @@ async fn run_host(home: &Path, model: &ScriptedModel, says: &str, env: &[(&str, 
         .envs(env.iter().copied());
     let output = within(host.output()).await.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-}
-
-fn mentions(path: &Path, text: &str) -> bool {
-    match fs::read_dir(path) {
-        Ok(entries) => entries.into_iter().any(|entry| mentions(&entry.unwrap().path(), text)),
-        Err(_) => String::from_utf8_lossy(&fs::read(path).unwrap()).contains(text),
-    }
 }
 
 #[tokio::test]

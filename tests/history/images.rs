@@ -1,5 +1,3 @@
-use std::path::Path;
-
 use axum::{
     Json, Router,
     extract::State,
@@ -13,7 +11,10 @@ use letta_agent::{
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use crate::{common::*, from_history, from_transcript, kind};
+use crate::{
+    common::{files::mentions, *},
+    from_history, from_transcript, kind,
+};
 
 // Squares of 8 by 8 pixels.
 const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAACXBIWXMAAAPoAAAD6AG1e1JrAAAAEklEQVR4nGP4z8CAFWEXHbQSACj/P8Fu7N9hAAAAAElFTkSuQmCC";
@@ -48,15 +49,6 @@ fn received(request: &ModelRequest) -> Vec<String> {
     parts.filter(|part| !part.starts_with("<system-reminder>")).map(str::to_owned).collect()
 }
 
-/// Every file below `dir`, as one text.
-fn contents(dir: &Path) -> String {
-    let read = |entry: std::io::Result<std::fs::DirEntry>| match entry.unwrap().path() {
-        path if path.is_dir() => contents(&path),
-        path => String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned(),
-    };
-    std::fs::read_dir(dir).unwrap().map(read).collect()
-}
-
 #[tokio::test]
 async fn images_arrive_in_order_and_only_their_hashes_are_stored() {
     let model = model().await;
@@ -73,10 +65,8 @@ async fn images_arrive_in_order_and_only_their_hashes_are_stored() {
             .key("k")
     };
     let holds_only_hashes = |store: &str| {
-        let stored = contents(&runtime.state_dir().join(store));
-        [PNG, JPEG]
-            .iter()
-            .all(|sent| stored.contains(&sha256(sent)) && !stored.contains(&sent[..24]))
+        let dir = runtime.state_dir().join(store);
+        [PNG, JPEG].iter().all(|sent| mentions(&dir, &sha256(sent)) && !mentions(&dir, &sent[..24]))
     };
     let gate = Gate::new();
     model.push([Reply::text("this").and_wait(&gate)]);
@@ -87,7 +77,7 @@ async fn images_arrive_in_order_and_only_their_hashes_are_stored() {
     gate.open();
     within(turn.text()).await.unwrap();
     assert!(holds_only_hashes("transcripts"));
-    assert!(!contents(&runtime.state_dir().join("records")).contains(&PNG[..24]));
+    assert!(!mentions(&runtime.state_dir().join("records"), &PNG[..24]));
     let urls = [format!("data:image/png;base64,{PNG}"), format!("data:image/jpeg;base64,{JPEG}")];
     assert_eq!(received(&last_request(&model)), ["this", &urls[0], "or that", &urls[1]]);
     assert_eq!(run(&chat, input(JPEG)).await.text, "this");

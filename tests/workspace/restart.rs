@@ -1,11 +1,16 @@
-use std::{fs, path::Path};
+use std::path::Path;
 
 use letta_agent::{
     CallStatus, Conversation, ErrorKind, Input, Permission, Provider, RunEnd, Runtime, Status,
     testing::{Reply, local_server},
 };
 
-use crate::{common::*, processes::*, runs::*, scratch};
+use crate::{
+    common::{files::copy_tree, *},
+    processes::*,
+    runs::*,
+    scratch,
+};
 
 async fn open(dir: &Path, base_url: &str) -> (Runtime, Conversation) {
     let builder = (Runtime::builder("test").state_dir(dir.join("state")))
@@ -58,7 +63,7 @@ async fn a_run_stored_in_format_1_opens() {
     let ((_keep, dir), model) = (scratch(), model().await);
     let (runtime, chat) = open(&dir, &model.base_url()).await;
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/workspace/fixtures/v1");
-    copy(&fixtures, &dir.join("state/records"));
+    copy_tree(&fixtures, &dir.join("state/records"));
 
     let run = chat.run_until(Input::text("Fix it").key("job"), rounds(3), never_checked).await;
     let run = run.unwrap();
@@ -66,14 +71,4 @@ async fn a_run_stored_in_format_1_opens() {
     assert_eq!(run.rounds[1].error.as_ref().unwrap().kind(), ErrorKind::Interrupted);
     assert!(model.requests().is_empty());
     runtime.shutdown().await.unwrap();
-}
-
-fn copy(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        match entry.path() {
-            dir if dir.is_dir() => copy(&dir, &to.join(entry.file_name())),
-            file => drop(fs::copy(file, to.join(entry.file_name())).unwrap()),
-        }
-    }
 }

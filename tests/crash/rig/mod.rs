@@ -10,7 +10,6 @@ pub mod worker;
 use std::{
     collections::HashSet,
     fs,
-    path::{Path, PathBuf},
     sync::{Arc, Mutex},
 };
 
@@ -58,22 +57,6 @@ pub fn in_host(words: &[&str]) -> Watch {
 
 pub fn on_link(words: &[&str]) -> Watch {
     Watch::Link(moment(words))
-}
-
-/// The files at and below a path, in order.
-pub fn files_below(path: &Path) -> Vec<PathBuf> {
-    let Ok(entries) = fs::read_dir(path) else {
-        return Vec::from_iter(path.exists().then(|| path.to_owned()));
-    };
-    let mut files: Vec<_> = entries.flat_map(|entry| files_below(&entry.unwrap().path())).collect();
-    files.sort();
-    files
-}
-
-pub fn copy_tree(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    let mut copy = std::process::Command::new("cp");
-    assert!(copy.arg("-a").arg(from.join(".")).arg(to).status().unwrap().success());
 }
 
 /// Creates an `agent` or a `conversation` behind the crate's back.
