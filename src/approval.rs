@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{
     budget::Budget,
     error::{Error, Result},
-    request::{MAX_RESPONSE_CHARS, Origin},
+    request::Origin,
 };
 
 /// A parked call, which awaits a decision or has had one.
@@ -72,7 +72,7 @@ impl Decision {
         Self { approved: false, by: name.into(), reason: None, budget: None }
     }
 
-    /// Why, in up to 2,000 characters.
+    /// Why, within [`max_response_chars`](crate::Limits::max_response_chars).
     pub fn reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
     }
@@ -82,14 +82,15 @@ impl Decision {
         Self { budget: Some(budget.clone()), ..self }
     }
 
-    pub(crate) fn validate(&self) -> Result<()> {
-        let too_long = |text: &String| text.chars().count() > MAX_RESPONSE_CHARS;
+    pub(crate) fn validate(&self, max_chars: usize) -> Result<()> {
+        let too_long = |text: &String| text.chars().count() > max_chars;
         if self.by.trim().is_empty()
             || too_long(&self.by)
             || self.reason.as_ref().is_some_and(too_long)
         {
-            let message =
-                "a decision needs a name, and its name and reason can have up to 2,000 characters";
+            let message = format!(
+                "a decision needs a name, and its name and reason can have up to {max_chars} characters"
+            );
             return Err(Error::invalid_input(message));
         }
         Ok(())

@@ -24,6 +24,9 @@ pub struct Limits {
     pub(crate) images: usize,
     pub(crate) image_bytes: usize,
     pub(crate) result_retries: u32,
+    pub(crate) question_chars: usize,
+    pub(crate) question_options: usize,
+    pub(crate) response_chars: usize,
     pub(crate) idle: Duration,
     pub(crate) total: Duration,
     pub(crate) cancel: Duration,
@@ -41,6 +44,9 @@ impl Default for Limits {
             images: 4,
             image_bytes: 10 << 20,
             result_retries: 2,
+            question_chars: 1_000,
+            question_options: 12,
+            response_chars: 2_000,
             idle: Duration::from_secs(10 * 60),
             total: Duration::from_secs(6 * 60 * 60),
             cancel: Duration::from_secs(5),
@@ -90,6 +96,22 @@ impl Limits {
         Self { result_retries, ..self }
     }
 
+    /// Characters of a question that the model [asks](crate::AgentDefinitionBuilder::ask_user),
+    /// 1,000 by default.
+    pub fn max_question_chars(self, question_chars: usize) -> Self {
+        Self { question_chars, ..self }
+    }
+
+    /// Options that such a question offers, 12 by default. With 0, every answer is typed.
+    pub fn max_question_options(self, question_options: usize) -> Self {
+        Self { question_options, ..self }
+    }
+
+    /// Characters of a person's answer or reason, 2,000 by default.
+    pub fn max_response_chars(self, response_chars: usize) -> Self {
+        Self { response_chars, ..self }
+    }
+
     /// How long a turn may go without a sign of progress, 10 minutes by default.
     pub fn idle_timeout(self, idle: Duration) -> Self {
         Self { idle, ..self }
@@ -125,8 +147,9 @@ impl Limits {
             self.prompt_expiry,
             self.parked_expiry,
         ];
-        let problem = if spans.contains(&Some(Duration::ZERO)) || self.input_chars == 0 {
-            "a time or input limit is zero; give it a positive value"
+        let lengths = [self.input_chars, self.question_chars, self.response_chars];
+        let problem = if spans.contains(&Some(Duration::ZERO)) || lengths.contains(&0) {
+            "a limit on time or text is zero; give it a positive value"
         } else if !(100..=32_000).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
         } else if self.image_bytes > 64 << 20 {

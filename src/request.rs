@@ -8,8 +8,6 @@ use serde_json::Value;
 
 use crate::error::{Error, ErrorKind, Result};
 
-pub(crate) const MAX_RESPONSE_CHARS: usize = 2_000;
-
 /// An approval or a question that waits for a person.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -178,13 +176,12 @@ impl From<String> for Answer {
 }
 
 impl InteractionRequest {
-    pub(crate) fn check(&self, response: &InteractionResponse) -> Result<()> {
+    pub(crate) fn check(&self, response: &InteractionResponse, max_chars: usize) -> Result<()> {
         let problem = match (&self.kind, &response.reply) {
             _ if response.id != self.id => Some("it is for another prompt; use this prompt's id"),
             (InteractionKind::Approval { .. }, Reply::Answer(_)) => {
                 Some("an approval needs a yes or a no; approve or deny it")
             }
-            (InteractionKind::Approval { .. }, Reply::Deny { reason }) => too_long(reason),
             (InteractionKind::Approval { .. }, _) | (_, Reply::Cancel) => None,
             (
                 InteractionKind::Question { options, free_text, multi_select },
@@ -194,9 +191,26 @@ impl InteractionRequest {
                 Some("a question needs an answer; answer or cancel it")
             }
         };
-        problem.map_or(Ok(()), |problem| {
+        let invalid = |problem: &str| {
             Err(Error::new(ErrorKind::InvalidResponse, format!("invalid response: {problem}")))
-        })
+        };
+        match (problem, response.reply.text()) {
+            (Some(problem), _) => invalid(problem),
+            (None, Some(text)) if text.chars().count() > max_chars => {
+                invalid(&format!("its text is over {max_chars} characters; shorten it"))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Reply {
+    fn text(&self) -> Option<&str> {
+        match self {
+            Self::Deny { reason } => Some(reason),
+            Self::Answer(answer) => answer.text.as_deref(),
+            Self::Approve | Self::Defer | Self::Cancel => None,
+        }
     }
 }
 
@@ -214,14 +228,9 @@ impl Answer {
         } else if text.is_none() && self.options.is_empty() {
             Some("it is empty; give an answer")
         } else {
-            self.text.as_deref().and_then(too_long)
+            None
         }
     }
-}
-
-fn too_long(text: &str) -> Option<&'static str> {
-    (text.chars().count() > MAX_RESPONSE_CHARS)
-        .then_some("its text is over 2,000 characters; shorten it")
 }
 
 pub(crate) fn all_distinct<'a>(mut ids: impl Iterator<Item = &'a String>) -> bool {

@@ -81,7 +81,8 @@ pub(crate) async fn resolve(
     id: &str,
     decision: Option<Decision>,
 ) -> Result<Turn> {
-    decision.as_ref().map(Decision::validate).transpose()?;
+    let max_chars = bound.definition.0.limits.response_chars;
+    decision.iter().try_for_each(|decision| decision.validate(max_chars))?;
     let (bound, parked) = (Arc::clone(bound), find(bound, id).await?);
     let tasks = bound.core.services.tasks.clone();
     let decide = async move {

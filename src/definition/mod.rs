@@ -193,7 +193,7 @@ impl AgentDefinitionBuilder {
             return Err(Error::new(ErrorKind::InvalidDefinition, message));
         }
         self.draft.limits.validate()?;
-        self.tools.extend(self.ask_user.then(Exposed::ask_user));
+        self.tools.extend(self.ask_user.then(|| Exposed::ask_user(&self.draft.limits)));
         self.draft.tools = expose(self.tools)?;
         Ok(AgentDefinition(Arc::new(self.draft)))
     }

@@ -20,7 +20,7 @@ use async_trait::async_trait;
 pub use cursor::Cursor;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 pub use page::Page;
-pub use projection::project;
+pub use projection::{project, project_within};
 use reader::{Growth, Reader};
 pub use record::{Record, RecordKind};
 pub use search::{Match, Search, SearchProgress, SearchResults};
@@ -55,6 +55,7 @@ pub(crate) trait Pager: Send + Sync {
 #[derive(Clone)]
 pub struct History {
     source: Arc<dyn Pager>,
+    max_image_bytes: usize,
 }
 
 /// What [`History::load`] read.
@@ -80,7 +81,14 @@ pub enum Cut {
 
 impl History {
     pub(crate) fn new(source: Arc<dyn Pager>) -> Self {
-        Self { source }
+        Self { source, max_image_bytes: projection::IMAGE_BUDGET }
+    }
+
+    /// How many bytes of the newest images come with their data in [`tail`](Self::tail), 48 MiB by
+    /// default.
+    #[must_use]
+    pub fn max_image_bytes(self, max_image_bytes: usize) -> Self {
+        Self { max_image_bytes, ..self }
     }
 
     /// Up to `limit` records (1 to 10,000): the newest, or those before a cursor.
@@ -145,7 +153,8 @@ impl History {
             })
             .await?;
         }
-        blocking(move || Ok(projection::project_last(&records, count))).await
+        let max_image_bytes = self.max_image_bytes;
+        blocking(move || Ok(projection::project_last(&records, count, max_image_bytes))).await
     }
 
     /// A page, and the size of its frame.

@@ -15,7 +15,7 @@ use crate::{
     sanitize::sanitize,
 };
 
-const IMAGE_BUDGET: u64 = 48 * 1024 * 1024;
+pub(super) const IMAGE_BUDGET: usize = 48 * 1024 * 1024;
 /// What Letta stores in place of the result of a call that was cut off, whatever its effect.
 const CUT_OFF: [&str; 2] = ["Interrupted by user", "Turn did not complete"];
 const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale pending tool call";
@@ -31,10 +31,19 @@ const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale
 /// checks of [`Image`] has an empty hash too. Decoding them takes time: on an async runtime,
 /// project a long history in a blocking task.
 pub fn project(records: &[Record]) -> Vec<Message> {
-    project_last(records, usize::MAX)
+    project_within(records, IMAGE_BUDGET)
 }
 
-pub(super) fn project_last(records: &[Record], count: usize) -> Vec<Message> {
+/// Like [`project`], with data for this many bytes of the newest images.
+pub fn project_within(records: &[Record], max_image_bytes: usize) -> Vec<Message> {
+    project_last(records, usize::MAX, max_image_bytes)
+}
+
+pub(super) fn project_last(
+    records: &[Record],
+    count: usize,
+    max_image_bytes: usize,
+) -> Vec<Message> {
     let Projector { mut messages, mut images, .. } = Projector::run(records);
     let mut messages = messages.split_off(messages.len().saturating_sub(count));
     let mut used = 0;
@@ -44,7 +53,7 @@ pub(super) fn project_last(records: &[Record], count: usize) -> Vec<Message> {
         {
             *shown = image.reference();
             used += shown.size;
-            shown.data = (used <= IMAGE_BUDGET).then(|| image.to_base64());
+            shown.data = (used <= max_image_bytes as u64).then(|| image.to_base64());
         }
     }
     messages

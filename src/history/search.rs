@@ -30,6 +30,7 @@ pub struct Search {
     max_records_each: usize,
     max_records: usize,
     max_matches: usize,
+    snippet_chars: usize,
     timeout: Duration,
     on_progress: Option<Arc<dyn Fn(SearchProgress) + Send + Sync>>,
     cancelled: Shared<BoxFuture<'static, ()>>,
@@ -44,6 +45,7 @@ impl Search {
             max_records_each: 500,
             max_records: 5_000,
             max_matches: 100,
+            snippet_chars: 220,
             timeout: Duration::from_secs(30),
             on_progress: None,
             cancelled: pending().boxed().shared(),
@@ -68,6 +70,11 @@ impl Search {
     /// How many matches to return. The default is 100.
     pub fn max_matches(self, max_matches: usize) -> Self {
         Self { max_matches, ..self }
+    }
+
+    /// About how many characters a snippet has. The default is 220. It always holds the whole match.
+    pub fn snippet_chars(self, snippet_chars: usize) -> Self {
+        Self { snippet_chars, ..self }
     }
 
     /// When to stop and return what was found. The default is 30 s.
@@ -170,7 +177,7 @@ pub struct Match {
     /// When it began, if that is known.
     #[serde(default, with = "crate::time::option")]
     pub time: Option<SystemTime>,
-    /// About 220 characters around the first occurrence, sanitised and on one line.
+    /// The text around the first occurrence, sanitised and on one line.
     pub snippet: String,
 }
 
@@ -217,11 +224,12 @@ async fn scan(options: &Search, targets: Vec<Target>, results: &mut SearchResult
             Err(error) => return Err(error),
         };
         let (needle, read) = (Needle::new(&options.query), records.len());
+        let width = options.snippet_chars;
         let found = blocking(move || {
             let title = title.as_deref().map(sanitize);
             let found = project_text(&records).into_iter().rev().filter_map(|message| {
                 Some(Match {
-                    snippet: needle.snippet(&message.text())?,
+                    snippet: needle.snippet(&message.text(), width)?,
                     conversation: key.clone(),
                     title: title.clone(),
                     role: message.role,

@@ -2,7 +2,6 @@
 //!
 //! Folding changes lengths (`ß` is `ss`), so positions are counted in characters of the original.
 
-const SNIPPET_CHARS: usize = 220;
 const DOT_ABOVE: char = '\u{307}';
 
 pub(super) struct Needle(String);
@@ -12,15 +11,15 @@ impl Needle {
         Self(fold(query).map(|(_, folded)| folded).collect())
     }
 
-    /// One line of `text` around its first match.
-    pub(super) fn snippet(&self, text: &str) -> Option<String> {
+    /// One line of `text` around its first match, which is whole even if it is over `width`.
+    pub(super) fn snippet(&self, text: &str, width: usize) -> Option<String> {
         let Self(haystack) = Self::new(text);
         let skipped = haystack.get(..haystack.find(&self.0)?)?.chars().count();
         let mut origins = fold(text).skip(skipped).take(self.0.chars().count()).map(|(at, _)| at);
         let first = origins.next()?;
         let matched = origins.last().unwrap_or(first) + 1 - first;
 
-        let (total, width) = (text.chars().count(), SNIPPET_CHARS.max(matched));
+        let (total, width) = (text.chars().count(), width.max(matched));
         let start = first.saturating_sub((width - matched) / 2).min(total.saturating_sub(width));
         let shown: String = text.chars().skip(start).take(width).collect();
         let line = shown.split_whitespace().collect::<Vec<_>>().join(" ");

@@ -43,6 +43,7 @@ struct Desk {
 
 struct OpenPrompt {
     request: Arc<InteractionRequest>,
+    max_chars: usize,
     delivered: bool,
     reply: oneshot::Sender<Reply>,
     /// Tells the host's [`Prompt`] when this entry goes.
@@ -87,7 +88,7 @@ impl ToolInteractions {
         let mut desk = lock(&self.0);
         let found = desk.open.iter().enumerate().find(|(_, open)| open.request.id == response.id);
         let Some((index, open)) = found else { return Err(not_open()) };
-        open.request.check(&response)?;
+        open.request.check(&response, open.max_chars)?;
         desk.open.remove(index).reply.send(response.reply).map_err(|_| not_open())
     }
 
@@ -101,8 +102,8 @@ impl ToolInteractions {
         })
     }
 
-    /// Opens a prompt. `None` if there is nobody to ask.
-    pub(crate) fn ask(&self, request: InteractionRequest) -> Option<Asked> {
+    /// Opens a prompt whose response may have `max_chars` of text. `None` if there is nobody to ask.
+    pub(crate) fn ask(&self, request: InteractionRequest, max_chars: usize) -> Option<Asked> {
         let (sender, reply) = oneshot::channel();
         let id = request.id.clone();
         let mut desk = lock(&self.0);
@@ -111,6 +112,7 @@ impl ToolInteractions {
         }
         desk.open.push(OpenPrompt {
             request: Arc::new(request),
+            max_chars,
             delivered: false,
             reply: sender,
             gone: CancellationToken::new().drop_guard(),
@@ -151,7 +153,7 @@ impl ToolInteractions {
         };
         open.delivered = true;
         let (request, gone) = (Arc::clone(&open.request), open.gone.token().clone());
-        Poll::Ready(Some(Prompt::new(self.clone(), request, gone)))
+        Poll::Ready(Some(Prompt::new(self.clone(), request, open.max_chars, gone)))
     }
 }
 

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::ToolInteractions;
 use crate::{
     error::Result,
-    request::{Answer, InteractionRequest, InteractionResponse, MAX_RESPONSE_CHARS},
+    request::{Answer, InteractionRequest, InteractionResponse},
 };
 
 /// The connected renderer: a stream of prompts in the order that they open.
@@ -45,6 +45,7 @@ impl Drop for Prompts {
 pub struct Prompt {
     broker: ToolInteractions,
     request: Arc<InteractionRequest>,
+    max_chars: usize,
     gone: CancellationToken,
 }
 
@@ -52,9 +53,10 @@ impl Prompt {
     pub(super) fn new(
         broker: ToolInteractions,
         request: Arc<InteractionRequest>,
+        max_chars: usize,
         gone: CancellationToken,
     ) -> Self {
-        Self { broker, request, gone }
+        Self { broker, request, max_chars, gone }
     }
 
     /// What is asked, and by which conversation.
@@ -69,9 +71,10 @@ impl Prompt {
 
     /// Refuses the call, and says whether the prompt was still open. It cancels a question.
     ///
-    /// The model is told the first 2,000 characters of the reason.
+    /// The model is told the reason, cut to
+    /// [`max_response_chars`](crate::Limits::max_response_chars).
     pub fn deny(self, reason: impl Into<String>) -> bool {
-        let reason: String = reason.into().chars().take(MAX_RESPONSE_CHARS).collect();
+        let reason: String = reason.into().chars().take(self.max_chars).collect();
         self.decide(InteractionResponse::deny(&self.request.id, reason))
     }
 
@@ -91,7 +94,7 @@ impl Prompt {
 
     /// Gives any response. One that doesn't fit is an error, and leaves the prompt open.
     pub fn respond(&self, response: InteractionResponse) -> Result<()> {
-        self.request.check(&response)?;
+        self.request.check(&response, self.max_chars)?;
         self.broker.respond(response)
     }
 

@@ -17,7 +17,7 @@ use crate::{
     threads::blocking,
     time::FOREVER,
     tool::audit::{Audit, AuditTrail},
-    transcript::{FileTranscriptStore, Retention, TranscriptStore, Transcripts},
+    transcript::{FileTranscriptStore, MAX_FAILED, Retention, TranscriptStore, Transcripts},
     turn::Services,
     workspace::Allowlist,
 };
@@ -36,6 +36,7 @@ pub struct RuntimeBuilder {
     state_store: Option<Arc<dyn StateStore>>,
     transcript_store: Option<Arc<dyn TranscriptStore>>,
     retention: Retention,
+    max_failed: usize,
     audit: Audit,
     replica: Option<String>,
     timeouts: Timeouts,
@@ -56,6 +57,7 @@ impl RuntimeBuilder {
             state_store: None,
             transcript_store: None,
             retention: Retention::default(),
+            max_failed: MAX_FAILED,
             audit: Audit::default(),
             replica: None,
             timeouts: Timeouts {
@@ -109,6 +111,11 @@ impl RuntimeBuilder {
     /// How long transcripts are kept. The default is for ever.
     pub fn transcript_retention(self, retention: Retention) -> Self {
         Self { retention, ..self }
+    }
+
+    /// How many [scratch](Retention::Scratch) transcripts that ended badly are kept, 50 by default.
+    pub fn max_failed_transcripts(self, max_failed: usize) -> Self {
+        Self { max_failed, ..self }
     }
 
     /// Where the audit trail of tool calls goes. The default is [`Audit::files`].
@@ -233,7 +240,7 @@ impl RuntimeBuilder {
         });
         Ok(Services {
             state: State::new(store, holder, self.lease_ttl, self.timeouts.request),
-            transcripts: transcripts.retention(self.retention),
+            transcripts: transcripts.retention(self.retention).max_failed(self.max_failed),
             broker: ToolInteractions::new(),
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),

@@ -2,25 +2,24 @@
 
 use schemars::JsonSchema;
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::schema;
 use crate::{
+    limits::Limits,
     request::{Choice, InteractionKind, all_distinct},
     sanitize::sanitize,
 };
-
-const MAX_QUESTION_CHARS: usize = 1_000;
-const MAX_OPTIONS: usize = 12;
 
 /// The arguments of `ask_user`.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[schemars(description = "")]
 pub(crate) struct Question {
     /// The question to put to the user.
-    #[schemars(length(min = 1, max = MAX_QUESTION_CHARS))]
+    #[schemars(length(min = 1))]
     question: String,
     /// Answers that the user can pick from.
     #[serde(default)]
-    #[schemars(length(max = MAX_OPTIONS))]
     options: Vec<Choice>,
     /// Whether the user may type an answer. The default is yes only when there are no options.
     free_text: Option<bool>,
@@ -30,6 +29,13 @@ pub(crate) struct Question {
 }
 
 impl Question {
+    pub(super) fn schema(limits: &Limits) -> Value {
+        let mut schema = schema::of_type::<Self>();
+        schema["properties"]["question"]["maxLength"] = limits.question_chars.into();
+        schema["properties"]["options"]["maxItems"] = limits.question_options.into();
+        schema
+    }
+
     /// The text and kind of its prompt, or what the model has to mend.
     pub(crate) fn into_prompt(self) -> Result<(String, InteractionKind), &'static str> {
         let text = sanitize(&self.question);

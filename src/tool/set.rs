@@ -7,11 +7,11 @@ use serde_json::{Value, json};
 use super::{
     Callback, Permission, Tool,
     question::Question,
-    schema::{self, ResultSchema, Schema},
+    schema::{ResultSchema, Schema},
 };
 use crate::{
     error::{Error, ErrorKind, Result},
-    limits::{LETTA_TOOL_TIMEOUT, check_tool_timeout},
+    limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
     protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
 };
 
@@ -71,8 +71,8 @@ impl Exposed {
         }
     }
 
-    pub(crate) fn ask_user() -> Result<Self> {
-        let schema = Schema::new::<Question>(schema::of_type::<Question>());
+    pub(crate) fn ask_user(limits: &Limits) -> Result<Self> {
+        let schema = Schema::new::<Question>(Question::schema(limits));
         let schema = schema.map_err(|why| invalid_tool(ASK_USER, &why))?;
         let description = "Ask the user a question and wait for the answer.";
         Ok(Self::own(ASK_USER, description, schema, Action::AskUser))

@@ -19,7 +19,7 @@ use crate::{error::Result, message::Status, threads::blocking};
 // No agent's id starts with `_`, so these never meet a conversation's transcript.
 const SET_ASIDE: &str = "_aside/";
 const FAILED: &str = "_failed/";
-const MAX_FAILED: usize = 50;
+pub(crate) const MAX_FAILED: usize = 50;
 
 /// How long a transcript lives.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,7 +29,8 @@ pub enum Retention {
     #[default]
     Keep,
     /// It starts empty, and a clean close deletes it. If its last turn failed or was interrupted,
-    /// it moves below `_failed/` instead, where the newest 50 are kept.
+    /// it moves below `_failed/` instead, where the
+    /// [newest](crate::RuntimeBuilder::max_failed_transcripts) are kept.
     Scratch,
     /// Like [`Scratch`](Self::Scratch), but one that a crash left behind is carried on.
     ScratchResuming,
@@ -40,6 +41,7 @@ pub enum Retention {
 pub struct Transcripts {
     store: Arc<dyn TranscriptStore>,
     retention: Retention,
+    max_failed: usize,
     owner: Option<String>,
     model: Option<String>,
 }
@@ -47,7 +49,13 @@ pub struct Transcripts {
 impl Transcripts {
     /// Keeps transcripts in `store`.
     pub fn new(store: impl TranscriptStore) -> Self {
-        Self { store: Arc::new(store), retention: Retention::Keep, owner: None, model: None }
+        Self {
+            store: Arc::new(store),
+            retention: Retention::Keep,
+            max_failed: MAX_FAILED,
+            owner: None,
+            model: None,
+        }
     }
 
     /// Makes [`read`](Self::read) skip a transcript that has another owner, or none.
@@ -66,6 +74,10 @@ impl Transcripts {
     pub(crate) fn retention(mut self, retention: Retention) -> Self {
         self.retention = retention;
         self
+    }
+
+    pub(crate) fn max_failed(self, max_failed: usize) -> Self {
+        Self { max_failed, ..self }
     }
 
     /// The ids of all transcripts, sorted, with those below `_aside/` and `_failed/`.
@@ -183,7 +195,7 @@ impl Transcripts {
         self.shelve(FAILED, id).await?;
         let mut failed = self.store.list(FAILED).await?;
         failed.sort_by(|a, b| split_stamp(b).1.cmp(split_stamp(a).1));
-        for old in failed.iter().skip(MAX_FAILED) {
+        for old in failed.iter().skip(self.max_failed) {
             self.store.delete(old).await?;
         }
         Ok(())

@@ -157,7 +157,9 @@ impl Reviewer {
     async fn ask(&self, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
         let request =
             InteractionRequest { id: random_id(), origin: (*self.origin).clone(), text, kind };
-        let Some(asked) = self.lane.services.broker.ask(request.clone()) else {
+        let Some(asked) =
+            self.lane.services.broker.ask(request.clone(), self.limits.response_chars)
+        else {
             return Err(denied(
                 "no_renderer",
                 "The call needs a person, and nobody is there to ask.",

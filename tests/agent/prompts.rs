@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use letta_agent::{
-    Answer, CallStatus::*, ErrorKind, InteractionKind, InteractionResponse, Limits, Permission,
-    Status, testing::Reply,
+    Answer, CallStatus::*, Decision, ErrorKind, InteractionKind, InteractionResponse, Limits,
+    Permission, Status, testing::Reply,
 };
 use serde_json::json;
 
@@ -130,5 +130,40 @@ async fn a_question_is_checked_asked_and_answered_as_a_tool_result() {
     let request = last_request(&model);
     assert_eq!(request.tool_results()[4], r#"{"options":["b"]}"#);
     assert_eq!(request.user_texts(), ["choose"], "a response is never a chat message");
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_host_sets_the_sizes_of_questions_and_responses() {
+    let (model, runtime) = start().await;
+    let limits = Limits::default().max_question_chars(1500).max_question_options(1);
+    let desk = define("desk").ask_user().tool(Ledger::default().tool(), Permission::Ask);
+    let agent = runtime.open(desk.limits(limits.max_response_chars(5)).build().unwrap());
+    let agent = agent.await.unwrap();
+    let mut prompts = runtime.interactions().connect().unwrap();
+    let two = ["a", "b"].map(|id| json!({"id": id, "label": id}));
+    model.push([Reply::call("ask_user", json!({"question": "Which?", "options": two}))
+        .and_call("ask_user", json!({"question": "x".repeat(1501)}))
+        .and_call("ask_user", json!({"question": "x".repeat(1500)}))
+        .and_call("pay", json!({"cents": 1}))
+        .and_call("pay", json!({"cents": 2}))]);
+
+    let turn = agent.conversation("main").await.unwrap().send("ask").await.unwrap();
+    let question = next_prompt(&mut prompts).await;
+    let too_long = InteractionResponse::answer(&question.request().id, "éééééé");
+    let error = runtime.interactions().respond(too_long).unwrap_err();
+    assert!(error.to_string().contains("over 5 characters"), "{error}");
+    question.answer("ééééé").unwrap();
+    assert!(next_prompt(&mut prompts).await.deny("Never again"));
+    assert!(next_prompt(&mut prompts).await.defer());
+
+    let outcome = within(turn.outcome()).await;
+    assert_eq!(statuses(&outcome), [Refused, Refused, Succeeded, Denied, Pending]);
+    assert!(
+        last_request(&model).mentions("Never") && !last_request(&model).mentions("Never again")
+    );
+    let parked = outcome.tool_calls[4].approval_id.as_ref().unwrap();
+    let refused = agent.resolve(parked, Decision::denied_by("boss").reason("Never again")).await;
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidInput);
     runtime.shutdown().await.unwrap();
 }

@@ -56,7 +56,10 @@ async fn a_clean_close_keeps_only_the_scratch_transcripts_that_ended_badly() {
     let (model, store) = (model().await, InMemoryTranscriptStore::new());
     let transcripts = Transcripts::new(store.clone());
     let mut runtime = TestRuntime::start_with(&model, |builder| {
-        builder.transcript_store(store).transcript_retention(Retention::Scratch)
+        builder
+            .transcript_store(store)
+            .transcript_retention(Retention::Scratch)
+            .max_failed_transcripts(1)
     })
     .await
     .unwrap();
@@ -79,6 +82,12 @@ async fn a_clean_close_keeps_only_the_scratch_transcripts_that_ended_badly() {
     assert_eq!(said, ["one", "ok", "two", "ok", "three"]);
     let good = chat(&runtime, define("desk")).await;
     assert_eq!((good.transcript().await.unwrap(), from_history(&good).await.len()), (None, 4));
+
+    model.push([Reply::error(400, "no")]);
+    assert_eq!(run(&good, "four").await.status, Status::Failed);
+    runtime.restart().await.unwrap();
+    let newer = transcripts.ids().await.unwrap();
+    assert!(newer.len() == 1 && newer != ids, "only the newest failure is kept: {newer:?}");
 
     runtime.delete_agent("desk", None).await.unwrap();
     assert_eq!(transcripts.ids().await.unwrap(), [""; 0]);

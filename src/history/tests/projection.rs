@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     CallStatus, Message, Part, Role,
-    history::{Record, project},
+    history::{Record, project, project_within},
     protocol::note,
     sanitize,
 };
@@ -138,6 +138,15 @@ fn the_newest_images_are_restored_and_bad_ones_never() {
     parts.insert(0, image_part(9));
     let expected = format!("User: [9 false]{}", "|[4194304 true]".repeat(12));
     assert_eq!(shown([user_with("la-1", Value::Array(parts))]), [expected]);
+}
+
+#[tokio::test]
+async fn the_host_sets_how_much_of_the_images_is_restored() {
+    let (history, _) = serve(numbered([user_with("la-1", json!(vec![image_part(9); 3]))]));
+    let messages = history.clone().max_image_bytes(18).tail(1).await.unwrap();
+    let has_data = |part: &Part| matches!(part, Part::Image { image } if image.data.is_some());
+    assert!(messages[0].parts.iter().map(has_data).eq([false, true, true]));
+    assert_eq!(project_within(&history.load().await.unwrap().records, 18), messages);
 }
 
 const TRICKY: &str = "(</?system-reminder>|< /SYSTEM-reminder|\\{\"type\":\"heartbeat\"\\}|\\x1b\\[|[ \n<a]|\\PC){0,6}";

@@ -32,6 +32,19 @@ async fn matches_are_visible_text_newest_first() {
 }
 
 #[tokio::test]
+async fn a_snippet_has_the_length_that_is_asked_for() {
+    let text = format!("{0}tea{0}", "x".repeat(200));
+    let snippet = async |options: Search| {
+        let targets = vec![target("k", serve(numbered([user(&text)])).0)];
+        search(options, targets).await.unwrap().matches.remove(0).snippet
+    };
+    assert_eq!(snippet("tea".into()).await.trim_matches('…').len(), 220);
+    for (chars, expected) in [(0, "…tea…"), (7, "…xxteaxx…"), (usize::MAX, &text)] {
+        assert_eq!(snippet(Search::new("tea").snippet_chars(chars)).await, expected);
+    }
+}
+
+#[tokio::test]
 async fn each_limit_flags_only_a_real_cut() {
     let tea = || Search::new("tea");
     let cases = [
@@ -99,10 +112,10 @@ fn bad_options_are_refused() {
 fn case_is_ignored_beyond_ascii() {
     let pairs = [("STRASSE", "Straße"), ("ß", "ẞ"), ("istanbul", "İstanbul"), ("οδοσ", "ΟΔΟΣ")];
     for (a, b) in pairs {
-        assert_eq!(Needle::new(a).snippet(b).as_deref(), Some(b));
-        assert_eq!(Needle::new(b).snippet(a).as_deref(), Some(a));
+        assert_eq!(Needle::new(a).snippet(b, 220).as_deref(), Some(b));
+        assert_eq!(Needle::new(b).snippet(a, 220).as_deref(), Some(a));
     }
-    assert_eq!(Needle::new("é").snippet("e"), None);
+    assert_eq!(Needle::new("é").snippet("e", 220), None);
 }
 
 proptest! {
@@ -116,7 +129,7 @@ proptest! {
     ) {
         let text = format!("{before}{word}{after}");
         for query in [word.to_lowercase(), word.to_uppercase()] {
-            let snippet = Needle::new(&query).snippet(&text).unwrap();
+            let snippet = Needle::new(&query).snippet(&text, 220).unwrap();
             prop_assert!(snippet.contains(&word) && snippet.chars().count() <= 222);
             let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
             prop_assert!(line.contains(snippet.trim_matches('…')));
