@@ -1,4 +1,4 @@
-//! Kills a real host before and after each write between a decision and the end of its follow-up.
+//! Kills a real host before and after each write of a turn that parks a call, and of its follow-up.
 
 use std::{
     env, fs,
@@ -6,16 +6,19 @@ use std::{
     os::unix::process::ExitStatusExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicI64, Ordering},
-    time::Duration,
 };
 
 use letta_agent::{
-    Acquired, AgentDefinition, CallStatus, Decision, FileStateStore, Lease, Permission, Result,
-    Runtime, RuntimeBuilder, Server, StateStore, Status, Tool, async_trait,
-    testing::{Reply, ScriptedModel, TestServer},
+    Agent, AgentDefinition, CallStatus, Decision, Input, Permission, Result, Runtime,
+    RuntimeBuilder, Server, Status, Tool,
+    testing::{ModelRequest, Reply, ScriptedModel, TestServer},
 };
+use tempfile::TempDir;
 
-use crate::common::*;
+use crate::common::{
+    store::{self, Hook, Hooked},
+    *,
+};
 
 const ORDERS: &str = "LETTA_AGENT_TEST_ORDERS";
 
@@ -24,8 +27,15 @@ struct Orders {
     dir: PathBuf,
     url: String,
     token: String,
-    approval: String,
+    work: Work,
     kill_at: i64,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+enum Work {
+    /// In the conversation with this key, which is also the turn's text and key.
+    Park(String),
+    Approve(String),
 }
 
 /// Steps until this process kills itself. It never gets to zero in the parent.
@@ -37,41 +47,15 @@ fn step() {
     }
 }
 
-async fn between_steps<T>(write: impl Future<Output = T>) -> T {
-    step();
-    let result = write.await;
-    step();
-    result
-}
-
 #[derive(Debug)]
-struct Doomed(FileStateStore);
+struct Doom;
 
-#[async_trait]
-impl StateStore for Doomed {
-    async fn acquire(&self, name: &str, holder: &str, ttl: Duration) -> Result<Acquired> {
-        self.0.acquire(name, holder, ttl).await
-    }
-    async fn renew(&self, lease: &Lease, ttl: Duration) -> Result<()> {
-        self.0.renew(lease, ttl).await
-    }
-    async fn release(&self, lease: &Lease) -> Result<()> {
-        self.0.release(lease).await
-    }
-    async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
-        self.0.get(key).await
-    }
-    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        self.0.list(prefix).await
-    }
-    async fn put(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
-        between_steps(self.0.put(lease, key, entry)).await
-    }
-    async fn append(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
-        between_steps(self.0.append(lease, key, entry)).await
-    }
-    async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {
-        between_steps(self.0.delete(lease, key)).await
+impl Hook for Doom {
+    async fn around(&self, _: store::Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        step();
+        let result = make.await;
+        step();
+        result
     }
 }
 
@@ -96,52 +80,121 @@ fn builder(dir: &Path, server: Server) -> RuntimeBuilder {
     Runtime::builder("test").state_dir(dir).server(server)
 }
 
-async fn approve_until_killed(orders: Orders) {
-    let store = Doomed(FileStateStore::open(&orders.dir).await.unwrap());
+#[tokio::test]
+#[ignore = "not a test: the others run it as their host process"]
+async fn host() {
+    let Ok(orders) = env::var(ORDERS) else { return };
+    let orders: Orders = serde_json::from_str(&orders).unwrap();
+    let store = Hooked::open(&orders.dir, Doom).await.unwrap();
     let server = Server::remote(orders.url).token(orders.token);
     let runtime = builder(&orders.dir, server).state_store(store).start().await.unwrap();
     let agent = runtime.open(desk(&orders.dir)).await.unwrap();
-    FUSE.store(orders.kill_at, Ordering::SeqCst);
-    agent
-        .resolve(&orders.approval, Decision::approved_by("the manager"))
-        .await
-        .unwrap()
-        .text()
-        .await
-        .unwrap();
+    let light_fuse = || FUSE.store(orders.kill_at, Ordering::SeqCst);
+    let turn = match orders.work {
+        Work::Park(key) => {
+            let chat = agent.conversation(&key).await.unwrap();
+            light_fuse();
+            chat.send(Input::text(&key).key(&key)).await
+        }
+        Work::Approve(id) => {
+            light_fuse();
+            agent.resolve(&id, Decision::approved_by("the manager")).await
+        }
+    };
+    turn.unwrap().text().await.unwrap();
+}
+
+struct Bank {
+    model: ScriptedModel,
+    server: TestServer,
+    dir: TempDir,
+}
+
+impl Bank {
+    /// Its model pays any number that it is told.
+    async fn open() -> Self {
+        let script = |request: &ModelRequest| match request.user_text().parse() {
+            Ok(cents) if request.tool_results().is_empty() => pay(cents),
+            _ => Reply::text("ok"),
+        };
+        let model = ScriptedModel::start(script).await.unwrap();
+        Self { model, server: TestServer::start().await.unwrap(), dir: TempDir::new().unwrap() }
+    }
+
+    async fn start(&self) -> (Runtime, Agent) {
+        let builder = builder(self.dir.path(), self.server.remote());
+        let runtime = builder.provider(self.model.provider()).start().await.unwrap();
+        let agent = runtime.open(desk(self.dir.path())).await.unwrap();
+        (runtime, agent)
+    }
+
+    /// Has another process do the work, and says whether it lived to its end.
+    async fn survives(&self, work: Work, kill_at: i64) -> bool {
+        let (url, token) = (self.server.url().to_owned(), self.server.token().to_owned());
+        let orders = Orders { dir: self.dir.path().to_owned(), url, token, work, kill_at };
+        let mut host = tokio::process::Command::new(env::current_exe().unwrap());
+        host.args(["--exact", "--ignored", "kills::host"]);
+        host.env(ORDERS, serde_json::to_string(&orders).unwrap());
+        let exit = within(host.output()).await.unwrap();
+        assert!(exit.status.success() || exit.status.signal() == Some(9), "{exit:?}");
+        exit.status.success()
+    }
+
+    fn payments(&self, cents: &str) -> usize {
+        let ledger = fs::read_to_string(self.dir.path().join("ledger")).unwrap_or_default();
+        ledger.lines().filter(|line| *line == cents).count()
+    }
+}
+
+#[tokio::test]
+async fn a_kill_at_any_step_of_parking_runs_nothing_and_leaves_one_approval_at_most() {
+    let (bank, mut seen) = (Bank::open().await, Vec::new());
+    // This connects the model.
+    bank.start().await.0.shutdown().await.unwrap();
+    for kill_at in 0.. {
+        let key = kill_at.to_string();
+        let survived = bank.survives(Work::Park(key.clone()), kill_at).await;
+
+        let (runtime, agent) = bank.start().await;
+        let chat = agent.conversation(&key).await.unwrap();
+        let outcome = run(&chat, Input::text(&key).key(&key)).await;
+        let parked = agent.pending_approvals().await.unwrap();
+        let mut promised = outcome.tool_calls.iter().filter_map(|call| call.approval_id.as_ref());
+        assert!(promised.all(|id| parked[0].id == *id), "step {key}: {outcome:?}");
+        seen.push((outcome.status, parked.len()));
+
+        // Asked for again, the call joins the approval if there is one.
+        let id = run(&chat, &key).await.tool_calls[0].approval_id.clone().unwrap();
+        let pending = agent.pending_approvals().await.unwrap();
+        assert!(pending.len() == 1 && (parked.is_empty() || parked == pending), "step {key}");
+        assert_eq!(bank.payments(&key), 0, "step {key}");
+        let follow_up = agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap();
+        within(follow_up.text()).await.unwrap();
+        assert_eq!(bank.payments(&key), 1, "step {key}");
+        runtime.shutdown().await.unwrap();
+        if survived {
+            break;
+        }
+    }
+    for expected in [(Status::Interrupted, 0), (Status::Interrupted, 1), (Status::Completed, 1)] {
+        assert!(seen.contains(&expected), "no kill gave {expected:?}: {seen:?}");
+    }
 }
 
 #[tokio::test]
 async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tells_the_model() {
-    if let Ok(orders) = env::var(ORDERS) {
-        return approve_until_killed(serde_json::from_str(&orders).unwrap()).await;
-    }
-    let script = |request: &letta_agent::testing::ModelRequest| match request.user_text().parse() {
-        Ok(cents) if request.tool_results().is_empty() => pay(cents),
-        _ => Reply::text("ok"),
-    };
-    let (model, server) =
-        (ScriptedModel::start(script).await.unwrap(), TestServer::start().await.unwrap());
-    let dir = tempfile::tempdir().unwrap();
-    let builder = builder(dir.path(), server.remote());
-    let mut runtime = builder.clone().provider(model.provider()).start().await.unwrap();
+    let bank = Bank::open().await;
+    let (mut runtime, mut agent) = bank.start().await;
     let mut seen = Vec::new();
 
     for kill_at in 0.. {
         let key = kill_at.to_string();
-        let chat = runtime.open(desk(dir.path())).await.unwrap().conversation(&key).await.unwrap();
+        let chat = agent.conversation(&key).await.unwrap();
         let approval = run(&chat, &key).await.tool_calls[0].approval_id.clone().unwrap();
         runtime.shutdown().await.unwrap();
-        let (url, token) = (server.url().to_owned(), server.token().to_owned());
-        let orders =
-            Orders { dir: dir.path().to_owned(), url, token, approval: approval.clone(), kill_at };
-        let mut host = tokio::process::Command::new(env::current_exe().unwrap());
-        host.arg("kills::").env(ORDERS, serde_json::to_string(&orders).unwrap());
-        let exit = within(host.output()).await.unwrap();
-        assert!(exit.status.success() || exit.status.signal() == Some(9), "{exit:?}");
+        let survived = bank.survives(Work::Approve(approval.clone()), kill_at).await;
 
-        runtime = builder.clone().start().await.unwrap();
-        let agent = runtime.open(desk(dir.path())).await.unwrap();
+        (runtime, agent) = bank.start().await;
         let chat = agent.conversation(&key).await.unwrap();
         let outcome = if agent.pending_approvals().await.unwrap().is_empty() {
             // The decision stands, and its follow-up needs nobody to repeat it.
@@ -163,9 +216,7 @@ async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tell
         assert_eq!(within(repeat.outcome()).await, outcome);
 
         assert_eq!(run(&chat, "next").await.text, "ok");
-        let ledger = fs::read_to_string(dir.path().join("ledger")).unwrap_or_default();
-        let (runs, request) =
-            (ledger.lines().filter(|line| *line == key).count(), last_request(&model));
+        let (runs, request) = (bank.payments(&key), last_request(&bank.model));
         match statuses(&outcome)[..] {
             [CallStatus::Succeeded] => {
                 assert!(runs == 1 && request.mentions(&format!("paid {key}")), "step {key}")
@@ -180,7 +231,7 @@ async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tell
             "step {key}"
         );
         seen.push((outcome.status, outcome.tool_calls[0].status, runs));
-        if exit.status.success() {
+        if survived {
             break;
         }
     }

@@ -3,6 +3,7 @@
 
 pub mod example;
 pub mod files;
+pub mod store;
 
 use std::{
     sync::{Arc, Mutex},

@@ -1,25 +1,18 @@
-//! The file store, with writes that a test can stop at or fail.
+//! Writes that a test can stop at or fail.
 
-use std::{
-    io,
-    path::Path,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{io, sync::Mutex};
 
-use letta_agent::{
-    Acquired, Error, ErrorKind, FileStateStore, Lease, Result, StateStore, async_trait,
-};
+use letta_agent::{Error, ErrorKind, Result};
 
 use super::traps::{Moment, Traps};
+use crate::common::store::{Hook, Write};
 
 /// Its moments are `store before put KEY ENTRY`, `store after append KEY ENTRY` and so on.
-#[derive(Clone, Debug)]
-pub struct WatchedStore {
-    files: FileStateStore,
+#[derive(Debug)]
+pub struct Watcher {
     pauses: Traps,
     failures: Traps,
-    disk: Arc<Mutex<Disk>>,
+    disk: Mutex<Disk>,
 }
 
 #[derive(Debug, Default)]
@@ -28,10 +21,9 @@ struct Disk {
     failed_at: Option<String>,
 }
 
-impl WatchedStore {
-    pub async fn open(dir: &Path, pauses: Traps) -> Result<Self> {
-        let files = FileStateStore::open(dir).await?;
-        Ok(Self { files, pauses, failures: Traps::default(), disk: Arc::default() })
+impl Watcher {
+    pub fn new(pauses: Traps) -> Self {
+        Self { pauses, failures: Traps::default(), disk: Mutex::default() }
     }
 
     /// Reports a full disk at the moment, and perhaps for every write from then on.
@@ -44,16 +36,6 @@ impl WatchedStore {
     pub fn mend(&self) -> Option<String> {
         self.failures.release();
         std::mem::take(&mut *self.disk.lock().unwrap()).failed_at
-    }
-
-    async fn write(&self, what: String, write: impl Future<Output = Result<()>>) -> Result<()> {
-        // The sweep runs in the background, and would make the count of writes vary.
-        if what.starts_with("put swept") {
-            return write.await;
-        }
-        self.reach(&format!("store before {what}")).await?;
-        write.await?;
-        self.reach(&format!("store after {what}")).await
     }
 
     async fn reach(&self, now: &str) -> Result<()> {
@@ -71,49 +53,14 @@ impl WatchedStore {
     }
 }
 
-#[async_trait]
-impl StateStore for WatchedStore {
-    async fn acquire(&self, name: &str, holder: &str, ttl: Duration) -> Result<Acquired> {
-        self.files.acquire(name, holder, ttl).await
-    }
-
-    async fn renew(&self, lease: &Lease, ttl: Duration) -> Result<()> {
-        self.files.renew(lease, ttl).await
-    }
-
-    async fn release(&self, lease: &Lease) -> Result<()> {
-        self.files.release(lease).await
-    }
-
-    async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
-        self.files.get(key).await
-    }
-
-    async fn put(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
-        self.write(format!("put {key} {entry}"), self.files.put(lease, key, entry)).await
-    }
-
-    async fn append(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
-        self.write(format!("append {key} {entry}"), self.files.append(lease, key, entry)).await
-    }
-
-    async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        self.files.list(prefix).await
-    }
-
-    async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {
-        self.write(format!("delete {key}"), self.files.delete(lease, key)).await
-    }
-
-    fn locate(&self, key: &str) -> String {
-        self.files.locate(key)
-    }
-
-    fn leases_expire(&self) -> bool {
-        self.files.leases_expire()
-    }
-
-    async fn close(&self) -> Result<()> {
-        self.files.close().await
+impl Hook for Watcher {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        // The sweep runs in the background, and would make the count of writes vary.
+        if write.key == "swept" {
+            return make.await;
+        }
+        self.reach(&format!("store before {write}")).await?;
+        make.await?;
+        self.reach(&format!("store after {write}")).await
     }
 }

@@ -16,10 +16,10 @@ use tokio::{
 };
 
 use super::{
-    store::WatchedStore,
+    store::Watcher,
     traps::{Moment, Traps},
 };
-use crate::common::{PATIENCE, define};
+use crate::common::{PATIENCE, define, store::Hooked};
 
 pub const CONFIG_VARIABLE: &str = "CRASH_TEST_HOST";
 
@@ -67,7 +67,7 @@ struct Payment {
 
 struct Worker {
     runtime: Runtime,
-    store: WatchedStore,
+    store: Arc<Hooked<Watcher>>,
     pay: Tool,
     agents: std::sync::Mutex<HashMap<String, Agent>>,
 }
@@ -109,7 +109,7 @@ impl Worker {
             None => local_server().await?.executable(config.dir.join("letta")),
         };
         let state = config.dir.join("state");
-        let store = WatchedStore::open(&state, traps.clone()).await?;
+        let store = Arc::new(Hooked::open(&state, Watcher::new(traps.clone())).await?);
         let runtime = Runtime::builder("crash")
             .state_store(store.clone())
             .state_dir(state)
@@ -145,8 +145,10 @@ impl Worker {
 
     async fn obey(self: Arc<Self>, order: Order) -> Result<Value> {
         Ok(match order {
-            Order::FailAt { moment, stays_full } => json!(self.store.fail_at(moment, stays_full)),
-            Order::Mend => json!(self.store.mend()),
+            Order::FailAt { moment, stays_full } => {
+                json!(self.store.hook.fail_at(moment, stays_full))
+            }
+            Order::Mend => json!(self.store.hook.mend()),
             Order::Run(job) => {
                 let input = Input::text(&job.text).key(&job.text).context(&job);
                 json!(self.open(&job).await?.send(input).await?.outcome().await)
