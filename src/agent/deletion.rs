@@ -38,6 +38,12 @@ pub(super) async fn finish(core: &Core, lease: &IdentityLease, record: &AgentRec
         let owner = lane.claim_for_removal(&mut desk).await?;
         purge(&core.services, &lane, owner).await?;
     }
+    // What is still pending has no conversation, but a fork may have copied a transcript.
+    for intent in core.state().list(&PENDING.of_agent(address)).await? {
+        if let Some(id) = intent.conversation_path() {
+            core.state().bounded(core.services.transcripts.empty(id, letta_id.as_str())).await?;
+        }
+    }
     remove_from_letta(core, letta_id, duplicates).await?;
     lease.0.delete_all(&PENDING.of_agent(address)).await?;
     lease.0.delete(&keys::agent(address)).await

@@ -109,6 +109,18 @@ pub(super) async fn fork(
     Ok(id)
 }
 
+/// Drops the transcript that an unrecorded fork may have copied to a key with no conversation.
+pub(super) async fn abandon_fork(bound: &Bound, address: &ConversationAddress) -> Result<()> {
+    match bound.state().get(&keys::conversation_intent(address)).await? {
+        // Adopting `default` forks too, but copies no transcript.
+        Some(Intent::Fork { from }) if from.as_str() != "default" => {
+            let (transcripts, id) = (&bound.core.services.transcripts, address.path());
+            bound.state().bounded(transcripts.empty(&id, bound.letta_id.as_str())).await
+        }
+        _ => Ok(()),
+    }
+}
+
 /// Cures a stuck conversation: the same key goes on in a copy.
 pub(super) async fn continue_in_fork(
     bound: &Bound,

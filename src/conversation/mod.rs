@@ -109,7 +109,11 @@ impl Conversation {
         let (bound, lane) = (&self.bound, &self.lane);
         let mut desk = lane.desk().await;
         let owner = lane.claim_within(&mut desk, Duration::ZERO).await?;
-        match (owner.find_head().await, source) {
+        let head = owner.find_head().await;
+        if head.is_none() {
+            creation::abandon_fork(bound, &lane.address).await?;
+        }
+        match (head, source) {
             (None, Source::New) => creation::create(bound, &owner, &lane.address).await?,
             (None, Source::Adopted(id)) => {
                 creation::adopt(bound, &owner, &lane.address, id).await?

@@ -69,6 +69,14 @@ impl<T> Table<T> {
     }
 }
 
+impl Key<Entry> {
+    /// The [path](ConversationAddress::path) of its conversation. An agent's own intent has none.
+    pub(crate) fn conversation_path(&self) -> Option<&str> {
+        let (path, _name) = self.0.split_once('/')?.1.rsplit_once('/')?;
+        path.contains('/').then_some(path)
+    }
+}
+
 pub(crate) fn agent(agent: &AgentAddress) -> Key<AgentRecord> {
     Key::new(AGENTS.all().0 + &agent.path())
 }

@@ -117,7 +117,15 @@ impl Transcripts {
 
     /// Makes `id` ready for `owner` to write to. It reads only the header.
     pub(crate) async fn open(&self, id: &str, owner: &str) -> Result<()> {
-        if self.claim(id, owner).await? && self.retention == Retention::Scratch {
+        match self.retention {
+            Retention::Scratch => self.empty(id, owner).await,
+            _ => self.claim(id, owner).await.map(drop),
+        }
+    }
+
+    /// Leaves nothing at `id`: `owner`'s transcript is deleted, and another's is set aside.
+    pub(crate) async fn empty(&self, id: &str, owner: &str) -> Result<()> {
+        if self.claim(id, owner).await? {
             self.store.delete(id).await?;
         }
         Ok(())

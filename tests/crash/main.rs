@@ -8,6 +8,7 @@ mod common;
 mod damage;
 mod example;
 mod fixtures;
+mod forks;
 mod identity;
 mod keys;
 mod phases;

@@ -1,7 +1,5 @@
 //! What an unfinished turn leaves in a shared server: replays, stuck conversations, unknown calls.
 
-use std::time::Duration;
-
 use futures::{SinkExt, StreamExt};
 use letta_agent::{
     CallStatus, ConversationInfo, InteractionKind, Permission, Status, Tool,
@@ -115,9 +113,7 @@ async fn a_stuck_conversation_goes_on_in_a_fork_and_an_unknown_call_needs_approv
     rig.host.finish(&job("stuck", "earlier")).await;
     rig.host.finish(&calm).await;
     let before = [letta_id(&rig, &stuck).await, letta_id(&rig, &calm).await];
-    let chunk = |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
-    rig.model.push([(0..10_000).fold(Reply::new(), chunk)]);
-    drop(rig.park(&stuck, in_host(&["after append", "Paying."])).await);
+    rig.get_stuck(&stuck).await;
     drop(rig.park(&unknown, in_host(&["in-tool"])).await);
     rig.inflict(&[Fault::KillHost]).await;
 

@@ -11,6 +11,7 @@ use std::{
     collections::HashSet,
     fs,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use futures::{FutureExt, future::BoxFuture};
@@ -148,6 +149,14 @@ impl Rig {
             () = reached => within(run).boxed(),
             ended = &mut run => panic!("{job:?} never came to its moment: {ended:?}"),
         }
+    }
+
+    /// Holds a job in a reply that goes on streaming, where losing the link leaves Letta stuck.
+    pub async fn get_stuck(&self, job: &Job) {
+        let chunk =
+            |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
+        self.model.push([(0..10_000).fold(Reply::new(), chunk)]);
+        drop(self.park(job, in_host(&["after append", "Paying."])).await);
     }
 
     /// Inflicts the faults together, restarts what only an operator can, and lets all go on.

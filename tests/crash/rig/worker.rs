@@ -52,6 +52,7 @@ pub enum Order {
     /// Answered with the moment at which the store failed, if it did.
     Mend,
     Run(Job),
+    Fork(Job, String),
     Transcript(Job),
     Info(Job),
     Unfinished,
@@ -153,6 +154,7 @@ impl Worker {
                 let input = Input::text(&job.text).key(&job.text).context(&job);
                 json!(self.open(&job).await?.send(input).await?.outcome().await)
             }
+            Order::Fork(job, key) => json!(self.open(&job).await?.fork(key).await.map(drop)?),
             Order::Transcript(job) => {
                 let turns = self.open(&job).await?.transcript().await?.unwrap_or_default().turns;
                 turns.iter().map(|turn| json!((&turn.key, turn.status))).collect()
