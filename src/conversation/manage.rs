@@ -160,11 +160,7 @@ impl Conversation {
                 (owner.head().await?.letta_id, json!({"agent_id": this.bound.letta_id}));
             let compact =
                 json!({"type": "conversation_compact", "conversation_id": id, "body": body});
-            let core = &this.bound.core;
-            core.link
-                .request(compact)
-                .await
-                .map_err(|error| error.redacted(&core.services.secrets))?;
+            this.bound.core.link.request(compact).await?;
             owner.release().await;
             Ok(())
         })

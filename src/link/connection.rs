@@ -28,6 +28,7 @@ use crate::{
         frame::{Envelope, Frame},
         note,
     },
+    secret::Secret,
     sync::lock,
     time::after,
 };
@@ -39,6 +40,8 @@ pub(crate) struct Connection {
     pub request_timeout: Duration,
     pub peer: Peer,
     models: Mutex<Vec<String>>,
+    /// What a refusal might quote.
+    secrets: Vec<Secret>,
 }
 
 #[derive(Debug)]
@@ -80,7 +83,7 @@ pub(crate) struct Route {
 }
 
 struct Pending<'a> {
-    board: &'a Switchboard,
+    connection: &'a Connection,
     id: String,
     kind: String,
     deadline: Instant,
@@ -98,6 +101,7 @@ impl Connection {
         socket: WebSocketStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
         peer: Peer,
         timeouts: Timeouts,
+        secrets: Vec<Secret>,
     ) -> Arc<Self> {
         let (outbox, to_send) = mpsc::unbounded_channel();
         let lines = Mutex::new(Ok(Lines::default()));
@@ -108,7 +112,13 @@ impl Connection {
             status_readers: Arc::default(),
         });
         tokio::spawn(socket::run(socket, to_send, Arc::clone(&board), timeouts));
-        Arc::new(Self { board, request_timeout: timeouts.request, peer, models: Mutex::default() })
+        Arc::new(Self {
+            board,
+            request_timeout: timeouts.request,
+            peer,
+            models: Mutex::default(),
+            secrets,
+        })
     }
 
     pub(crate) fn is_open(&self) -> bool {
@@ -221,7 +231,7 @@ impl Connection {
         }
         self.send(&command);
         let kind = command["type"].as_str().unwrap_or_default().to_owned();
-        Ok(Pending { board: &self.board, id, kind, deadline: after(self.request_timeout), replies })
+        Ok(Pending { connection: self, id, kind, deadline: after(self.request_timeout), replies })
     }
 
     async fn next_reply(&self, pending: &mut Pending<'_>) -> Result<Utf8Bytes> {
@@ -252,7 +262,8 @@ impl Pending<'_> {
         let missing =
             why.ends_with(" not found") || why.starts_with("404") || why.starts_with("ENOENT");
         let kind = if missing { ErrorKind::NotFound } else { ErrorKind::Server };
-        Err(Error::new(kind, format!("Letta refused `{}`: {why}", self.kind)))
+        let message = format!("Letta refused `{}`: {why}", self.kind);
+        Err(Error::new(kind, message).redacted(&self.connection.secrets))
     }
 
     fn garbled(&self, error: &serde_json::Error) -> Error {
@@ -265,7 +276,7 @@ impl Pending<'_> {
 
 impl Drop for Pending<'_> {
     fn drop(&mut self) {
-        let _ = self.board.with_lines(|lines| lines.requests.remove(&self.id));
+        let _ = self.connection.board.with_lines(|lines| lines.requests.remove(&self.id));
     }
 }
 

@@ -204,7 +204,11 @@ pub(crate) async fn http_client(url: &Url, connect_timeout: Duration) -> Result<
     .await
 }
 
-pub(crate) async fn dial(endpoint: &Endpoint, timeouts: Timeouts) -> Result<Arc<Connection>> {
+pub(crate) async fn dial(
+    endpoint: &Endpoint,
+    timeouts: Timeouts,
+    secrets: &[Secret],
+) -> Result<Arc<Connection>> {
     let limit = timeouts.request.min(timeouts.silence);
     let url = endpoint.http_url()?;
     let client = http_client(&url, limit).await?;
@@ -222,5 +226,5 @@ pub(crate) async fn dial(endpoint: &Endpoint, timeouts: Timeouts) -> Result<Arc<
         .max_message_size(Some(MAX_FRAME_BYTES));
     let socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await;
     let peer = Peer { is_old: !info.is_at_least(FIRST_WITHOUT_QUIRKS), backend: info.backend };
-    Ok(Connection::run(socket, peer, timeouts))
+    Ok(Connection::run(socket, peer, timeouts, secrets.to_vec()))
 }

@@ -57,7 +57,7 @@ pub(crate) struct LinkOptions {
     pub providers: Vec<Provider>,
     pub timeouts: Timeouts,
     pub state: State,
-    /// What a server that fails to start might print.
+    /// What Letta might quote in a refusal, or print when it fails to start.
     pub secrets: Vec<Secret>,
 }
 
@@ -135,7 +135,7 @@ impl LinkOptions {
             Backend::Remote(endpoint) => {
                 // A new connection sets off any replay that another replica is busy suppressing.
                 let lease = self.state.lease(link::DIAL_LEASE, "the server").await?;
-                let connection = link::dial(endpoint, self.timeouts).await;
+                let connection = link::dial(endpoint, self.timeouts, &self.secrets).await;
                 lease.release().await;
                 Ok(Session { connection: self.warm(connection?).await?, process: None })
             }
@@ -147,7 +147,7 @@ impl LinkOptions {
                     .map_err(|error| error.redacted(&self.secrets))?;
                 let connect = async {
                     let endpoint = Endpoint::new(url, Some(token))?;
-                    self.warm(link::dial(&endpoint, self.timeouts).await?).await
+                    self.warm(link::dial(&endpoint, self.timeouts, &self.secrets).await?).await
                 };
                 match connect.await {
                     Ok(connection) => Ok(Session { connection, process: Some(process) }),
@@ -170,7 +170,7 @@ impl LinkOptions {
                     "can't connect the provider {:?}; check its id, URL and key: {error}",
                     provider.id()
                 );
-                Error::new(ErrorKind::InvalidConfig, message).redacted(provider.api_key.as_slice())
+                Error::new(ErrorKind::InvalidConfig, message)
             })?;
         }
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until

@@ -6,6 +6,7 @@ mod common;
 mod definitions;
 mod memory;
 mod prompts;
+mod secrets;
 mod server;
 mod shared;
 mod stores;

@@ -134,6 +134,15 @@ async fn a_shared_server_keeps_its_defaults_and_its_allow_rules_approve_nothing(
     runtime.shutdown().await.unwrap();
 }
 
+#[tokio::test]
+async fn what_a_failing_server_prints_is_shown_without_its_keys() {
+    let dir = tempfile::tempdir().unwrap();
+    let letta = dir.path().join("letta");
+    script(&letta, r#"echo "$OPENAI_API_KEY is wrong" >&2; exit 1"#);
+    let server = Server::local().executable(letta).env_clear().env("OPENAI_API_KEY", "sk-secret");
+    assert_error(&start_error(server).await, ErrorKind::StartFailed, "[redacted] is wrong");
+}
+
 const REPORT: &str = "LETTA_AGENT_TEST_REPORT";
 
 /// A host in a process of its own, with only `home/bin` on its `PATH`. It gives its start's error.
