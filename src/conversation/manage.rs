@@ -125,10 +125,9 @@ impl Conversation {
             let connection = bound.core.link.connection().await?;
             let letta_id =
                 creation::fork(bound, &copy_owner, &address, &connection, &source.letta_id).await?;
+            let (from, to) = (source.address.path(), address.path());
             let transcripts = &bound.core.services.transcripts;
-            transcripts
-                .copy(&source.address.path(), &address.path(), bound.letta_id.as_str())
-                .await?;
+            bound.state().bounded(transcripts.copy(&from, &to, bound.letta_id.as_str())).await?;
             let head = Head {
                 address,
                 letta_id,
@@ -245,7 +244,7 @@ pub(crate) async fn purge(services: &Arc<Services>, lane: &Lane, owner: Ownershi
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }
     }
-    services.transcripts.delete(&address.path()).await?;
+    state.bounded(services.transcripts.delete(&address.path())).await?;
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;

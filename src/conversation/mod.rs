@@ -239,8 +239,7 @@ impl Conversation {
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        let transcripts = &self.bound.core.services.transcripts;
-        transcripts.read_own(&self.lane.address.path(), self.bound.letta_id.as_str()).await
+        self.lane.services.read_transcript(&self.lane.address, &self.bound.letta_id).await
     }
 
     fn job(&self, input: Input) -> Job {

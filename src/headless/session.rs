@@ -139,8 +139,7 @@ impl Session {
 
     /// The host's record of the turns that went through the crate. `None` before the first.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        let transcripts = &self.shared.services.transcripts;
-        transcripts.read_own(&self.lane.address.path(), self.id.agent.as_str()).await
+        self.lane.services.read_transcript(&self.lane.address, &self.id.agent).await
     }
 
     fn job(&self, input: Input) -> Job {

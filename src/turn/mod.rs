@@ -27,7 +27,7 @@ use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 
 use crate::{
     error::{Error, Result},
-    ids::{ConversationAddress, TurnKey},
+    ids::{ConversationAddress, LettaAgentId, TurnKey},
     interactions::ToolInteractions,
     limits::Limits,
     protocol::{command::Outbound, frame::Frame},
@@ -35,7 +35,7 @@ use crate::{
     state::{State, records::Parked},
     sync::{Registry, Tasks, lock},
     tool::{audit::AuditTrail, set::Toolset},
-    transcript::Transcripts,
+    transcript::{Transcript, Transcripts},
 };
 
 /// What all of a runtime's turns share.
@@ -62,10 +62,18 @@ impl Services {
         self.lanes.get_or_insert(address, || Lane::new(Arc::clone(self), address.clone()))
     }
 
+    pub(crate) async fn read_transcript(
+        &self,
+        address: &ConversationAddress,
+        owner: &LettaAgentId,
+    ) -> Result<Option<Transcript>> {
+        self.state.bounded(self.transcripts.read_own(&address.path(), owner.as_str())).await
+    }
+
     pub(crate) async fn close_transcripts(&self) -> Result<()> {
         let ids = std::mem::take(&mut *lock(&self.scratch));
         for id in ids {
-            self.transcripts.close(&id).await?;
+            self.state.bounded(self.transcripts.close(&id)).await?;
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ mod secrets;
 mod server;
 mod shared;
 mod stores;
+mod timeouts;
 #[cfg(all(feature = "tls", target_os = "linux"))]
 mod tls;
 mod tools;
