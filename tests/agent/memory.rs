@@ -225,3 +225,27 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn what_the_model_deletes_leaves_every_later_prompt() {
+    let (model, runtime) = start().await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
+    let (first, second) =
+        (agent.conversation("1").await.unwrap(), agent.conversation("2").await.unwrap());
+    run(&second, "before").await;
+    assert!(last_request(&model).system().contains("Likes oolong."));
+
+    let delete = |path| Reply::call("memory_delete", json!({"path": path}));
+    model.push([delete("../tea.md"), delete("tea.md")]);
+    run(&first, "forget it").await;
+    let requests = model.requests();
+    let results: Vec<_> = requests.iter().flat_map(|request| request.tool_results()).collect();
+    assert!(results[0].contains("not a memory path") && results[1] == "Deleted.", "{results:?}");
+    assert!(!paths(&agent).await.contains(&"tea.md".to_owned()));
+    for chat in [&first, &second] {
+        run(chat, "later").await;
+        assert!(!last_request(&model).system().contains("oolong"));
+    }
+    runtime.shutdown().await.unwrap();
+}

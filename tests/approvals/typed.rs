@@ -1,4 +1,4 @@
-use letta_agent::{ErrorKind, Input, Status, testing::Reply};
+use letta_agent::{ErrorKind, Input, Limits, Status, testing::Reply};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -52,6 +52,12 @@ async fn a_typed_result_is_validated_mended_and_journalled() {
         ["read"; 5],
         "a reminder is not the message again"
     );
+    let strict = define("strict").limits(Limits::default().max_result_retries(0));
+    let strict = chat(&runtime, strict).await;
+    model.take_requests();
+    model.push([Reply::text("It is five cents.")]);
+    let error = run(&strict, input("no second chance")).await.error.unwrap();
+    assert_eq!((error.kind(), model.requests().len()), (ErrorKind::InvalidResult, 1));
 
     model.push([submit(json!({"value": null}))]);
     let optional = || Input::text("list").key("wrapped").returning::<Option<Vec<String>>>();

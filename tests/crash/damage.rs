@@ -1,11 +1,14 @@
 //! Files in the state directory that aren't as the crate left them.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, os::unix::fs::symlink, path::Path};
 
-use letta_agent::{CallStatus, ErrorKind, Input, Outcome, Result, Runtime, Status};
+use letta_agent::{
+    CallStatus, Decision, Error, ErrorKind, Input, Outcome, Permission, Result, RunOptions,
+    Runtime, Status, testing::TestServer,
+};
 
 use crate::{
-    common::{define, files::files_below, statuses, within},
+    common::{files::files_below, *},
     rig::{Kind, Rig, in_host, job},
 };
 
@@ -27,6 +30,27 @@ fn damaged(good: &str) -> [(Vec<u8>, ErrorKind); 6] {
     ]
 }
 
+/// Damages the file in each way, and leaves it as it was.
+async fn assert_refused(file: &Path, refusal: impl AsyncFn() -> Error) {
+    let good = fs::read_to_string(file).unwrap();
+    let named = async || {
+        let error = refusal().await;
+        assert!(error.to_string().contains(file.to_str().unwrap()), "{error}");
+        error
+    };
+    for (bytes, kind) in damaged(&good) {
+        fs::write(file, &bytes).unwrap();
+        assert_eq!(named().await.kind(), kind, "{file:?}");
+        assert_eq!(fs::read(file).unwrap(), bytes);
+    }
+    let outside = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&outside, &good).unwrap();
+    fs::remove_file(file).and_then(|()| symlink(&outside, file)).unwrap();
+    assert!(named().await.to_string().contains("is a symlink"));
+    assert_eq!(fs::read_to_string(&outside).unwrap(), good);
+    fs::remove_file(file).and_then(|()| fs::write(file, good)).unwrap();
+}
+
 #[tokio::test]
 async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropped() {
     let mut rig = Rig::start(Kind::Remote).await;
@@ -45,34 +69,21 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
 
     let check = async |table: &str| {
         let file = files_below(&records.join(table)).remove(0);
-        let good = fs::read_to_string(&file).unwrap();
-        let refusal = async || {
-            let error = match table {
-                "unfinished" => {
-                    let runtime = rig.successor().start().await.unwrap();
-                    let listed = runtime.unfinished_turns().await;
-                    runtime.shutdown().await.and(listed).unwrap_err()
-                }
-                _ => send("pay first").await.unwrap_err(),
-            };
-            assert!(error.to_string().contains(file.to_str().unwrap()), "{error}");
-            error
+        let refusal = async || match table {
+            "unfinished" => {
+                let runtime = rig.successor().start().await.unwrap();
+                let listed = runtime.unfinished_turns().await;
+                runtime.shutdown().await.and(listed).unwrap_err()
+            }
+            _ => send("pay first").await.unwrap_err(),
         };
-        for (bytes, kind) in damaged(&good) {
-            fs::write(&file, &bytes).unwrap();
-            assert_eq!(refusal().await.kind(), kind, "{table}");
-            assert_eq!(fs::read(&file).unwrap(), bytes);
-        }
-        fs::write(&outside, &good).unwrap();
-        fs::remove_file(&file).and_then(|()| symlink(&outside, &file)).unwrap();
-        assert!(refusal().await.to_string().contains("is a symlink"));
-        assert_eq!(fs::read_to_string(&outside).unwrap(), good);
-        fs::rename(&outside, &file).unwrap();
-        (file, good)
+        assert_refused(&file, refusal).await;
+        file
     };
     check("agents").await;
     check("conversations").await;
-    let (journal, whole) = check("pending").await;
+    let journal = check("pending").await;
+    let whole = fs::read_to_string(&journal).unwrap();
 
     // The power went while the call's result was being written.
     fs::write(&journal, &whole[..whole.len() - 30]).unwrap();
@@ -95,4 +106,43 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
     assert_eq!(rig.model.requests().len(), asked);
     assert_eq!(send("pay first").await.unwrap(), done);
     assert_eq!(send("new").await.unwrap().text, "ok");
+}
+
+#[tokio::test]
+async fn a_damaged_approval_decision_or_run_is_named_and_repeats_nothing() {
+    let (model, server) = (model().await, TestServer::start().await.unwrap());
+    let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::default());
+    let builder = Runtime::builder("damage").server(server.remote()).provider(model.provider());
+    let desk = define("desk").tool(ledger.tool(), Permission::Defer).build().unwrap();
+    // A run that parks a call, and then the approval of that call.
+    let work = async |approves: bool| {
+        let runtime = builder.clone().state_dir(dir.path()).start().await.unwrap();
+        let worked = within(async {
+            let agent = runtime.open(desk.clone()).await?;
+            let (task, once) = (Input::text("Pay").key("job"), RunOptions::new().max_rounds(1));
+            let chat = agent.conversation("main").await?;
+            let run = chat.run_until(task, once, |_| async { Ok(Vec::new()) }).await?;
+            let id = run.rounds[0].tool_calls[0].approval_id.as_ref().unwrap();
+            if approves {
+                agent.resolve(id, Decision::approved_by("the manager")).await?.text().await?;
+            }
+            Ok(())
+        });
+        let worked = worked.await;
+        runtime.shutdown().await.and(worked)
+    };
+    let check = async |table: &str| {
+        let file = files_below(&dir.path().join("records").join(table)).remove(0);
+        assert_refused(&file, async || work(true).await.unwrap_err()).await;
+    };
+    model.push([pay(5)]);
+    work(false).await.unwrap();
+    check("runs").await;
+    check("approvals").await;
+    assert!(ledger.cents().is_empty());
+
+    work(true).await.unwrap();
+    check("decisions").await;
+    work(true).await.unwrap();
+    assert_eq!((ledger.cents(), model.requests().len()), (vec![5], 3));
 }

@@ -43,6 +43,24 @@ async fn passes_both_conformance_suites() {
 }
 
 #[tokio::test]
+async fn a_write_waits_for_the_disk_whatever_the_default_is() {
+    let database = Database::start().await;
+    let lease = grant(&database.store().await, "writer", LONG).await;
+    let client = database.client().await;
+    let witness =
+        "ALTER TABLE records ADD waited text DEFAULT current_setting('synchronous_commit')";
+    client.batch_execute(witness).await.unwrap();
+    for (default, used) in [("off", "on"), ("remote_apply", "remote_apply")] {
+        let separator = if database.url.contains('?') { '&' } else { '?' };
+        let url = format!("{}{separator}options=-c%20synchronous_commit%3D{default}", database.url);
+        let store = PostgresStore::builder(url).schema(&database.schema).connect().await.unwrap();
+        store.put(&lease, default, "entry").await.unwrap();
+        let written = format!("records WHERE key = '{default}' AND waited = '{used}'");
+        assert_eq!(database.count(&written).await, 1, "{default}");
+    }
+}
+
+#[tokio::test]
 async fn replicas_migrate_together_and_refuse_a_newer_schema() {
     let database = Database::start().await;
     let stores = try_join_all((0..12).map(|_| database.builder().connect())).await.unwrap();

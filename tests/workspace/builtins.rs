@@ -166,3 +166,24 @@ async fn a_shell_command_ends_with_its_call() {
     assert_eq!(outcome.tool_calls[0].output.as_deref().map(str::trim), Some("first\nlast"));
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_key_that_a_builtin_prints_is_not_recorded() {
+    let ((_keep, project), model, key) = (scratch(), model().await, "sk-very-secret");
+    let runtime = TestRuntime::start_with(&model, |builder| {
+        builder.allow_directory(&project).provider(model.provider().api_key(key))
+    });
+    let runtime = runtime.await.unwrap();
+    let coder = define("coder").builtin("Bash", Permission::Allow).build().unwrap();
+    let chat = runtime.open(coder).await.unwrap().conversation_in("main", &project).await.unwrap();
+    fs::write(project.join("config"), format!("key={key}")).unwrap();
+
+    model.push([bash("cat config")]);
+    let output = run(&chat, "Work").await.tool_calls.remove(0).output.unwrap();
+    assert!(output.contains("key=[redacted]"), "{output}");
+    runtime.shutdown().await.unwrap();
+    for store in ["records", "transcripts"] {
+        let dir = runtime.state_dir().join(store);
+        assert!(files::mentions(&dir, "key=") && !files::mentions(&dir, key), "{store}");
+    }
+}

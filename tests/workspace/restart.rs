@@ -61,10 +61,11 @@ async fn a_killed_run_goes_on_and_repeats_no_round() {
 #[tokio::test]
 async fn a_run_stored_in_format_1_opens() {
     let ((_keep, dir), model) = (scratch(), model().await);
-    let (runtime, chat) = open(&dir, &model.base_url()).await;
+    open(&dir, &model.base_url()).await.0.shutdown().await.unwrap();
     let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/workspace/fixtures/v1");
     copy_tree(&fixtures, &dir.join("state/records"));
 
+    let (runtime, chat) = open(&dir, &model.base_url()).await;
     let run = chat.run_until(Input::text("Fix it").key("job"), rounds(3), never_checked).await;
     let run = run.unwrap();
     assert_eq!((run.end, run.rounds.len()), (RunEnd::Complete, 3));

@@ -102,6 +102,10 @@ async fn a_run_says_why_it_gave_up() {
     assert_eq!(round_statuses(&failing), [Failed, Failed, Completed, Failed, Failed, Failed]);
     assert_eq!((failing.end, failing.unmet), (RunEnd::Failures, vec!["unmet".to_owned()]));
 
+    model.push([fail()]);
+    let impatient = run_with(&chat, "impatient", rounds(9).max_failures(1), &["unmet"; 9]).await;
+    assert_eq!((impatient.end, round_statuses(&impatient)), (RunEnd::Failures, vec![Failed]));
+
     let early = run_with(&chat, "early", rounds(9).cancel_on(ready(())), &[]).await;
     assert_eq!((early.end, early.rounds.len()), (RunEnd::Cancelled, 0));
 
