@@ -8,9 +8,11 @@ use std::{
 use super::Conversation;
 use crate::{
     approval::{Approval, Decision, Resolution},
-    bound::Bound,
+    bound::{Bound, Core},
     budget::Budget,
+    definition::AgentDefinition,
     error::{Error, ErrorKind, Result},
+    ids::AgentAddress,
     input::Input,
     message::{CallStatus, ToolCall},
     state::{
@@ -93,7 +95,15 @@ pub(crate) async fn resolve(
         let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
         let decided = match bound.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None => record_decision(&bound, &owner, &parked.id, decision).await?,
+            None => match record_decision(&bound, &owner, &parked.id, decision).await {
+                Ok(decided) => decided,
+                Err(error) => {
+                    // It may be stored all the same, which is certain once the lease is gone.
+                    owner.release().await;
+                    watch(&bound, &parked, true);
+                    return Err(error);
+                }
+            },
         };
         let mut job = follow_up(&conversation, decided);
         job.input.caps.budget = budget;
@@ -102,6 +112,9 @@ pub(crate) async fn resolve(
         // The decision stands, so its follow-up must happen even if this try comes to nothing.
         watch(&bound, &parked, true);
         turn.map_err(|error| {
+            if error.kind() == ErrorKind::NotFound {
+                return error;
+            }
             let message = format!(
                 "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
             );
@@ -164,10 +177,7 @@ async fn find(bound: &Bound, id: &str) -> Result<Parked> {
             return Ok(decided.parked);
         }
     }
-    let message = format!(
-        "this agent has no approval {id:?}; take the id and the tenant from `pending_approvals`"
-    );
-    Err(Error::new(ErrorKind::NotFound, message))
+    Err(parking::not_found(id))
 }
 
 /// Takes up the agent's approvals that are decided but not followed up, or that will expire.
@@ -196,18 +206,13 @@ pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
             tokio::time::sleep(until(due)).await;
         }
         while let Some(core) = core.upgrade() {
-            let attempt = async {
-                let is_parked = parking::find(core.state(), &agent, &id).await?.is_some();
-                let Some(record) =
-                    core.state().get(&keys::agent(&agent)).await?.filter(|_| is_parked)
-                else {
-                    return Ok(true);
-                };
-                let bound = Bound::new(Arc::clone(&core), definition.clone(), &record)?;
-                let outcome = resolve_boxed(bound, id.clone()).await?.outcome().await;
-                Ok::<_, Error>(!outcome.retryable || outcome.sent)
-            };
-            if attempt.await.unwrap_or_else(|error| !error.is_retryable()) {
+            let attempt = take_up(&core, &definition, &agent, &id).await;
+            if let Err(error) = &attempt {
+                tracing::warn!(approval = id, %error, "a follow-up turn didn't begin");
+            }
+            // A full disk isn't worth a caller's retry, but here nobody else would try again.
+            if !attempt.is_err_and(|error| error.is_retryable() || error.kind() == ErrorKind::Store)
+            {
                 lock(&core.watched).remove(&timer);
                 return;
             }
@@ -215,6 +220,24 @@ pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     }));
+}
+
+/// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
+async fn take_up(
+    core: &Arc<Core>,
+    definition: &AgentDefinition,
+    agent: &AgentAddress,
+    id: &str,
+) -> Result<()> {
+    let state = core.state();
+    let Some(parked) = parking::find(state, agent, id).await? else { return Ok(()) };
+    let Some(record) = state.get(&keys::agent(agent)).await? else { return Ok(()) };
+    if !parked.has_expired() && state.get(&parked.decision_key()).await?.is_none() {
+        return Ok(());
+    }
+    let bound = Bound::new(Arc::clone(core), definition.clone(), &record)?;
+    let outcome = resolve_boxed(bound, id.to_owned()).await?.outcome().await;
+    outcome.error.filter(|_| !outcome.sent).map_or(Ok(()), Err)
 }
 
 // `resolve` and `watch` call each other, so one of their futures needs a type with a name.

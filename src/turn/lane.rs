@@ -26,7 +26,7 @@ use crate::{
     limits::Limits,
     state::{
         journal::{Entry, Queued},
-        keys::{PENDING, SETTLED, UNFINISHED},
+        keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
         records::{Decided, Settled},
     },
     sync::lock,
@@ -288,6 +288,12 @@ impl Lane {
         let (address, key) = (&self.address, &queued.key);
         if is_keyed && let Some(settled) = self.settled(key).await? {
             return Ok(Some(settled));
+        }
+        // The sweep takes a decision before its follow-up's key. With both gone, the call has run.
+        if let Some(id) = &queued.approval
+            && self.services.state.get(&DECIDED.named(&address.agent, id)).await?.is_none()
+        {
+            return Err(parking::not_found(id));
         }
         if owner.head().await?.archived {
             return Err(archived(address));

@@ -1,7 +1,7 @@
 //! Where parked calls are stored, so that identical ones meet.
 
 use crate::{
-    error::Result,
+    error::{Error, ErrorKind, Result},
     ids::{AgentAddress, ConversationAddress, random_id, short_hash},
     message::ToolCall,
     state::{
@@ -52,6 +52,13 @@ pub(crate) fn key(agent: &AgentAddress, id: &str) -> Key<Parked> {
 
 pub(crate) async fn find(state: &State, agent: &AgentAddress, id: &str) -> Result<Option<Parked>> {
     Ok(state.get(&key(agent, id)).await?.filter(|parked| parked.id == id))
+}
+
+pub(crate) fn not_found(id: &str) -> Error {
+    let message = format!(
+        "this agent has no approval {id:?}; take the id and the tenant from `pending_approvals`"
+    );
+    Error::new(ErrorKind::NotFound, message)
 }
 
 pub(super) async fn find_identical(

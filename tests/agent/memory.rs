@@ -172,14 +172,7 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
     };
     let model = letta_agent::testing::ScriptedModel::start(script).await.unwrap();
     let runtime = letta_agent::testing::TestRuntime::start(&model).await.unwrap();
-    let trigger = async |agent: &Agent| {
-        let scope = json!({"agent_id": agent.letta_id(), "conversation_id": "default"});
-        let response = runtime
-            .request(json!({"type": "get_reflection_settings", "runtime": scope}))
-            .await
-            .unwrap();
-        response["reflection_settings"]["trigger"].clone()
-    };
+    let trigger = |agent| dreaming_trigger(&runtime, agent);
     // In this order, since Letta makes the last setting the default of agents that have none.
     let plain = runtime.open(define("plain").build().unwrap()).await.unwrap();
     let dreamer = runtime

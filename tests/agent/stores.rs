@@ -1,69 +1,25 @@
-//! A host's own store that misbehaves.
-
-use std::sync::{Arc, Mutex};
+//! Turns on a host's own store that misbehaves.
 
 use letta_agent::{
-    CallStatus, Error, ErrorKind, Input, Permission, Result, StateStore, Status,
-    testing::{Gate, Reply, ScriptedModel, TestRuntime},
+    CallStatus, ErrorKind, Input, Permission, StateStore, Status,
+    testing::{Gate, Reply},
 };
-use tempfile::TempDir;
 
 use crate::common::{
-    store::{Hook, Hooked, Write},
+    store::Write,
+    unreliable::{Mishap, Unreliable},
     *,
 };
 
-#[derive(Debug)]
-enum Mishap {
-    /// A `put` times out, and is kept to land later.
-    Lag,
-    Panic,
-}
-
-#[derive(Debug)]
-struct Unreliable {
-    /// What befalls the next write of an entry with these words.
-    next: Mutex<Option<(&'static str, Mishap)>>,
-    lagging: Mutex<Option<Write>>,
-    _dir: TempDir,
-}
-
-impl Hook for Unreliable {
-    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
-        let next = self.next.lock().unwrap().take_if(|(words, _)| write.entry.contains(*words));
-        match next {
-            None => make.await,
-            Some((_, Mishap::Panic)) => panic!("the store has a bug"),
-            Some((_, Mishap::Lag)) => {
-                *self.lagging.lock().unwrap() = Some(write);
-                Err(Error::new(ErrorKind::StoreUnavailable, "no answer"))
-            }
-        }
-    }
-}
-
-async fn start_unreliable(
-    leases_expire: bool,
-) -> (ScriptedModel, TestRuntime, Arc<Hooked<Unreliable>>) {
-    let (model, dir) = (model().await, TempDir::new().unwrap());
-    let (path, (next, lagging)) = (dir.path().to_owned(), Default::default());
-    let store = Hooked::open(&path, Unreliable { next, lagging, _dir: dir }).await.unwrap();
-    let store = Arc::new(Hooked { leases_expire, ..store });
-    let chosen: Arc<dyn StateStore> = store.clone();
-    let runtime = TestRuntime::start_with(&model, |builder| builder.state_store(chosen));
-    let runtime = runtime.await.unwrap();
-    (model, runtime, store)
-}
-
 #[tokio::test]
 async fn a_write_that_lands_late_wipes_no_journal() {
-    let ((model, runtime, store), gate) = (start_unreliable(true).await, Gate::new());
+    let ((model, runtime, store), gate) = (Unreliable::start(true, |it| it).await, Gate::new());
     let chat = chat(&runtime, define("desk")).await;
     model.push([Reply::new().and_wait(&gate).and_text("first")]);
     let first = chat.send("keeps the lease").await.unwrap();
     within(gate.reached()).await;
 
-    *store.hook.next.lock().unwrap() = Some(("ticket", Mishap::Lag));
+    store.hook.plan("ticket", Mishap::Lag);
     let input = Input::text("once").key("ticket");
     for _ in 0..2 {
         let error = chat.send(input.clone()).await.unwrap_err();
@@ -83,9 +39,10 @@ async fn a_write_that_lands_late_wipes_no_journal() {
 
 #[tokio::test]
 async fn a_store_that_panics_interrupts_the_turn_and_frees_no_key() {
-    let ((model, runtime, store), ledger) = (start_unreliable(true).await, Ledger::default());
+    let ((model, runtime, store), ledger) =
+        (Unreliable::start(true, |it| it).await, Ledger::default());
     let chat = chat(&runtime, define("desk").tool(ledger.tool(), Permission::Allow)).await;
-    *store.hook.next.lock().unwrap() = Some(("tool_result", Mishap::Panic));
+    store.hook.plan("tool_result", Mishap::Panic);
     model.push([pay(5)]);
     let input = Input::text("pay").key("ticket");
 
@@ -98,7 +55,7 @@ async fn a_store_that_panics_interrupts_the_turn_and_frees_no_key() {
 
 #[tokio::test]
 async fn a_store_that_panics_on_a_file_thread_sends_nothing_twice() {
-    let (model, runtime, store) = start_unreliable(false).await;
+    let (model, runtime, store) = Unreliable::start(false, |it| it).await;
     let chat = chat(&runtime, define("desk")).await;
     // The writes that admit, mark and settle a turn.
     for (word, status) in [
@@ -106,12 +63,12 @@ async fn a_store_that_panics_on_a_file_thread_sends_nothing_twice() {
         ("\"sending\"", Status::Completed),
         ("\"outcome\"", Status::Interrupted),
     ] {
-        *store.hook.next.lock().unwrap() = Some((word, Mishap::Panic));
+        store.hook.plan(word, Mishap::Panic);
         let input = Input::text("once").key(word.to_uppercase());
         if let Ok(turn) = chat.send(input.clone()).await {
             assert_eq!(within(turn.outcome()).await.status, Status::Interrupted, "{word}");
         }
-        assert!(store.hook.next.lock().unwrap().is_none(), "{word} was never written");
+        assert!(!store.hook.has_plans(), "{word} was never written");
         let outcome = run(&chat, input).await;
         assert_eq!((outcome.status, model.take_requests().len()), (status, 1), "{word}");
     }

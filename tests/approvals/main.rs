@@ -7,4 +7,5 @@ mod common;
 mod kills;
 mod parked;
 mod repeats;
+mod stores;
 mod typed;

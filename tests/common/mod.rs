@@ -4,6 +4,7 @@
 pub mod example;
 pub mod files;
 pub mod store;
+pub mod unreliable;
 
 use std::{
     sync::{Arc, Mutex},
@@ -12,8 +13,8 @@ use std::{
 
 use futures::StreamExt;
 use letta_agent::{
-    AgentDefinition, AgentDefinitionBuilder, CallStatus, Conversation, Input, Outcome, Prompt,
-    Prompts, Runtime, Tool, ToolContext,
+    Agent, AgentDefinition, AgentDefinitionBuilder, CallStatus, Conversation, Input, Outcome,
+    Prompt, Prompts, Runtime, Tool, ToolContext,
     testing::{Reply, ScriptedModel, TestRuntime},
 };
 use serde_json::json;
@@ -61,6 +62,13 @@ pub async fn chat(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Conv
 /// Whether an `app_server_info` is of the older supported version.
 pub fn is_old_letta(info: &serde_json::Value) -> bool {
     info["letta_code_version"].as_str().unwrap().starts_with("0.32.")
+}
+
+/// When Letta says that the agent dreams.
+pub async fn dreaming_trigger(runtime: &Runtime, agent: &Agent) -> serde_json::Value {
+    let scope = json!({"agent_id": agent.letta_id(), "conversation_id": "default"});
+    let read = runtime.request(json!({"type": "get_reflection_settings", "runtime": scope}));
+    read.await.unwrap()["reflection_settings"]["trigger"].take()
 }
 
 pub async fn run(chat: &Conversation, input: impl Into<Input>) -> Outcome {

@@ -32,6 +32,10 @@ pub trait Hook: fmt::Debug + Send + Sync + 'static {
         write: Write,
         make: impl Future<Output = Result<()>> + Send,
     ) -> impl Future<Output = Result<()>> + Send;
+
+    fn before_get(&self, _key: &str) -> impl Future<Output = ()> + Send {
+        async {}
+    }
 }
 
 #[derive(Debug)]
@@ -63,6 +67,7 @@ impl<H: Hook> StateStore for Hooked<H> {
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
+        self.hook.before_get(key).await;
         self.files.get(key).await
     }
 

@@ -1,0 +1,76 @@
+//! Decisions on a store that fails or is slow.
+
+use std::time::Duration;
+
+use letta_agent::{Agent, Decision, ErrorKind, Permission, Runtime, StateStore, testing::Gate};
+
+use crate::{
+    common::{
+        unreliable::{Mishap, Unreliable},
+        *,
+    },
+    parked::{decide, park},
+};
+
+async fn open(runtime: &Runtime, ledger: &Ledger) -> Agent {
+    let desk = define("desk").tool(ledger.tool(), Permission::Defer);
+    runtime.open(desk.build().unwrap()).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_decision_is_followed_up_if_and_only_if_it_was_stored() {
+    let ((model, runtime, store), ledger) =
+        (Unreliable::start(true, |builder| builder).await, Ledger::default());
+    let agent = open(&runtime, &ledger).await;
+    let chat = agent.conversation("main").await.unwrap();
+    let undecided = park(&model, &chat, 1).await;
+    store.hook.plan("put decisions/", Mishap::DiskFull);
+    agent.resolve(&undecided, Decision::approved_by("the manager")).await.unwrap_err();
+
+    let cases = [
+        vec![("put decisions/", Mishap::Unanswered)],
+        // The caller's try fails, and then two of those in the background.
+        vec![
+            ("\"queued\"", Mishap::DiskFull),
+            ("\"queued\"", Mishap::DiskFull),
+            ("\"sending\"", Mishap::DiskFull),
+        ],
+    ];
+    for (cents, mishaps) in (2..).zip(cases) {
+        let id = park(&model, &chat, cents).await;
+        mishaps.into_iter().for_each(|(words, mishap)| store.hook.plan(words, mishap));
+        agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap_err();
+        eventually(async || ledger.cents().contains(&cents).then_some(())).await;
+        decide(&agent, &id, Decision::approved_by("the manager")).await;
+        assert!(!store.hook.has_plans());
+    }
+    assert_eq!(ledger.cents(), [2, 3]);
+    assert_eq!(agent.pending_approvals().await.unwrap()[0].id, undecided);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_repeated_decision_that_races_the_sweep_runs_nothing() {
+    let brief = Duration::from_millis(200);
+    let (model, runtime, store) = Unreliable::start(true, |it| it.key_retention(brief)).await;
+    let (ledger, sweep, repeat) = (Ledger::default(), Gate::new(), Gate::new());
+    let agent = open(&runtime, &ledger).await;
+    let id = park(&model, &agent.conversation("main").await.unwrap(), 5).await;
+    store.hook.plan("delete decisions/", Mishap::Wait(sweep.clone()));
+    decide(&agent, &id, Decision::approved_by("the manager")).await;
+    within(sweep.reached()).await;
+
+    // The repeat has read the decision when the sweep takes that and then the follow-up's key.
+    store.hook.plan("get turns/", Mishap::Wait(repeat.clone()));
+    let sweep_meanwhile = async {
+        within(repeat.reached()).await;
+        sweep.open();
+        eventually(async || store.list("turns/").await.unwrap().is_empty().then_some(())).await;
+        repeat.open();
+    };
+    let (repeated, ()) =
+        tokio::join!(agent.resolve(&id, Decision::approved_by("the manager")), sweep_meanwhile);
+    runtime.shutdown().await.unwrap();
+    assert_eq!(ledger.cents(), [5]);
+    assert_eq!(repeated.unwrap_err().kind(), ErrorKind::NotFound);
+}
