@@ -9,7 +9,7 @@ use std::{
 use serde_json::{Value, json};
 
 use crate::{
-    definition::AgentDefinition,
+    definition::{AgentDefinition, Dreaming},
     error::{Error, ErrorKind, Result},
     ids::{AgentAddress, LettaAgentId, LettaConversationId},
     memory::{self, Memory},
@@ -55,6 +55,31 @@ impl Core {
         let message = format!(
             "{feature} depend on the server's own allow rules and hooks; use a private server, or \
              call `Server::accept_server_settings`"
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
+    async fn dreaming(&self, runtime: &Scope) -> Result<Value> {
+        let read = json!({"type": "get_reflection_settings", "runtime": runtime});
+        Ok(self.link.request(read).await?["reflection_settings"].take())
+    }
+
+    /// Sets an agent's dreaming, and checks that it holds. This also changes the default of the
+    /// agents that have no setting of their own.
+    pub(crate) async fn set_dreaming(&self, runtime: &Scope, wanted: Dreaming) -> Result<()> {
+        // On a home that isn't the crate's, the global settings are somebody's own defaults.
+        let scope = if self.has_private_server() { "global" } else { "local_project" };
+        let settings = wanted.to_json();
+        let set = json!({"type": "set_reflection_settings", "runtime": runtime, "scope": scope, "settings": settings});
+        self.link.request(set).await?;
+        let reported = self.dreaming(runtime).await?;
+        if wanted.matches(&reported) {
+            return Ok(());
+        }
+        let message = format!(
+            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
+             .letta/settings.local.json in the working directory",
+            reported["trigger"], settings["trigger"]
         );
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
@@ -129,37 +154,12 @@ impl Bound {
         )
     }
 
-    /// Makes Letta dream as the definition says in this conversation, and checks that it will.
-    ///
-    /// Setting it for one agent also changes the default of those that have no setting of their
-    /// own, so a new agent gets one (`even_if_it_agrees`) and can't inherit another's dreaming.
-    pub(crate) async fn enforce_dreaming(
-        &self,
-        conversation: &LettaConversationId,
-        even_if_it_agrees: bool,
-    ) -> Result<()> {
-        let (wanted, runtime) = (self.definition.0.dreaming, self.scope(conversation));
-        let read = || {
-            self.core.link.request(json!({"type": "get_reflection_settings", "runtime": runtime}))
-        };
-        let agrees = |response: &Value| wanted.matches(&response["reflection_settings"]);
-        if self.is_outdated || !even_if_it_agrees && agrees(&read().await?) {
+    /// Makes Letta dream as the definition says in this conversation, unless it does already.
+    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+        let (wanted, scope) = (self.definition.0.dreaming, self.scope(conversation));
+        if self.is_outdated || wanted.matches(&self.core.dreaming(&scope).await?) {
             return Ok(());
         }
-        // On a home that isn't the crate's, the global settings are somebody's own defaults.
-        let scope = if self.core.has_private_server() { "global" } else { "local_project" };
-        let settings = wanted.to_json();
-        let set = json!({"type": "set_reflection_settings", "runtime": runtime, "scope": scope, "settings": settings});
-        self.core.link.request(set).await?;
-        let reported = read().await?;
-        if agrees(&reported) {
-            return Ok(());
-        }
-        let message = format!(
-            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
-             .letta/settings.local.json in the working directory",
-            reported["reflection_settings"]["trigger"], settings["trigger"]
-        );
-        Err(Error::new(ErrorKind::InvalidConfig, message))
+        self.core.set_dreaming(&scope, wanted).await
     }
 }

@@ -14,6 +14,7 @@ use crate::{
     memory,
     protocol::{
         LETTA_VERSION,
+        command::Scope,
         note::FORMER_LETTA_TOOLS,
         response::{id_of, oldest_tagged},
     },
@@ -48,9 +49,7 @@ pub(crate) async fn open(
     check_tool_names(&core, &definition.0).await?;
     check_model(&core, &definition.0.model).await?;
     let binding = Binding::new(&core, &definition.0, &address);
-    let stored = binding.stored().await?;
-    let is_new = stored.as_ref().is_none_or(|record| record.deleting);
-    let record = match stored {
+    let record = match binding.stored().await? {
         Some(record) if binding.is_current(&record).await? => {
             binding.verify(record, adopted.as_ref()).await?
         }
@@ -62,7 +61,7 @@ pub(crate) async fn open(
         }
     };
     let bound = Bound::new(core, definition, &record)?;
-    bound.enforce_dreaming(&"default".into(), is_new).await?;
+    bound.enforce_dreaming(&"default".into()).await?;
     approvals::resume(&bound).await?;
     Ok(bound)
 }
@@ -228,6 +227,9 @@ impl<'a> Binding<'a> {
         applied: String,
         duplicates: Vec<String>,
     ) -> Result<AgentRecord> {
+        // Before the record, so that no agent is without a setting and inherits another's.
+        let scope = Scope { agent_id: letta_id.clone(), conversation_id: "default".into() };
+        self.core.set_dreaming(&scope, self.definition.dreaming).await?;
         let record = AgentRecord {
             address: self.address.clone(),
             letta_id,

@@ -154,7 +154,7 @@ impl AppServer {
             _ => error,
         })?;
         if head.directory.is_some() {
-            self.0.enforce_dreaming(&head.letta_id, false).await?;
+            self.0.enforce_dreaming(&head.letta_id).await?;
         }
         Ok(())
     }
