@@ -150,18 +150,26 @@ impl Conversation {
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
     ///
-    /// It is [`ErrorKind::Busy`] while a turn is queued or running.
+    /// It is [`ErrorKind::Busy`] while a turn is queued or running. If Letta doesn't answer within
+    /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.detached(|this| async move {
             let mut desk = this.lane.desk().await;
             let owner = this.lane.claim_idle(&mut desk).await?;
-            let (id, body) =
-                (owner.head().await?.letta_id, json!({"agent_id": this.bound.letta_id}));
+            let (head, connection) =
+                (owner.head().await?, this.bound.core.link.connection().await?);
+            let (id, body) = (head.letta_id, json!({"agent_id": this.bound.letta_id}));
             let compact =
                 json!({"type": "conversation_compact", "conversation_id": id, "body": body});
-            this.bound.core.link.request(compact).await?;
+            // One that Letta finishes late would erase the turns since, so those need a fork.
+            owner.update_head(|head| head.health = Health::Stuck).await?;
+            let compacted = connection.request(compact).await;
+            let kind = compacted.as_ref().err().map(Error::kind);
+            if matches!(kind, None | Some(ErrorKind::Server | ErrorKind::NotFound)) {
+                owner.update_head(|now| now.health = head.health).await?;
+            }
             owner.release().await;
-            Ok(())
+            compacted.map(drop)
         })
         .await
     }

@@ -125,7 +125,7 @@ pub(crate) enum Health {
     Ready,
     /// The link or the host went away, so it may still be running, or queued for replay.
     Unconfirmed,
-    /// Letta never confirmed its abort, so only a fork is safe.
+    /// Letta never confirmed an abort or a compaction, so only a fork is safe.
     Stuck,
 }
 
