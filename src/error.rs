@@ -204,6 +204,11 @@ impl Error {
         self
     }
 
+    /// For a request: whether Letta answered it with a no, and so is done with it.
+    pub(crate) fn is_refusal(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Server | ErrorKind::NotFound)
+    }
+
     /// For an error that quotes a provider or a child process.
     pub(crate) fn redacted(mut self, secrets: &[Secret]) -> Self {
         redact_all(secrets, &mut self.0.message);

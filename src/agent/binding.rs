@@ -62,6 +62,9 @@ pub(crate) async fn open(
     };
     let bound = Bound::new(core, definition, &record)?;
     bound.enforce_dreaming(&"default".into()).await?;
+    if record.changing_file.is_some() {
+        bound.memory.recover().await?;
+    }
     approvals::resume(&bound).await?;
     Ok(bound)
 }
@@ -240,6 +243,7 @@ impl<'a> Binding<'a> {
             prompt_version: 0,
             duplicates,
             deleting: false,
+            changing_file: None,
         };
         lease.0.put(&keys::agent(self.address), &record).await.map(|()| record)
     }

@@ -119,9 +119,7 @@ async fn clear_queue(connection: &Connection, runtime: &Scope, route: &mut Route
             .request(json!({"type": "remove_queue_item", "runtime": runtime, "item_id": item.id}))
             .await
         {
-            Err(error) if matches!(error.kind(), ErrorKind::Server | ErrorKind::NotFound) => {
-                found = Found::Replaying
-            }
+            Err(error) if error.is_refusal() => found = Found::Replaying,
             removed => drop(removed?),
         }
     }

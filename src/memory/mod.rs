@@ -1,5 +1,6 @@
 //! An agent's memory, over Letta's memory commands.
 
+mod change;
 mod path;
 pub(crate) mod tools;
 
@@ -19,7 +20,7 @@ use crate::{
     error::{Error, ErrorKind, Result},
     ids::{AgentAddress, LettaAgentId},
     server::Link,
-    state::{IdentityLease, State, keys, records::AgentRecord},
+    state::{State, records::AgentRecord},
     sync::Tasks,
     threads::blocking,
 };
@@ -197,93 +198,6 @@ impl Memory {
             return Ok(path);
         };
         blocking(move || path.refuse_links(&dir).map(|()| path)).await
-    }
-
-    /// Turns a file's content into what `make` returns, where `None` is no file.
-    async fn change(
-        &self,
-        path: MemoryPath,
-        make: impl FnOnce(&MemoryPath, Option<&str>) -> Result<Option<String>> + Send + 'static,
-    ) -> Result<()> {
-        let memory = self.clone();
-        let work = async move {
-            let lease =
-                memory.0.state.identity_lease_within(&memory.0.address, CHANGE_WAIT).await?;
-            let old = memory.fetch(&path).await?;
-            let new = make(&path, old.as_deref())?;
-            let changed = memory.commit(&lease, &path, old, new).await;
-            lease.release().await;
-            changed
-        };
-        self.0.tasks.finish_while_closing(work).await
-    }
-
-    async fn commit(
-        &self,
-        lease: &IdentityLease,
-        path: &MemoryPath,
-        old: Option<String>,
-        new: Option<String>,
-    ) -> Result<()> {
-        let key = keys::agent(&self.0.address);
-        let record = self.0.state.get(&key).await?.filter(|record| record.letta_id == self.0.agent);
-        let mut record = record.ok_or_else(|| {
-            Error::new(ErrorKind::AgentMissing, "the agent was deleted; open it again")
-        })?;
-        // A crash can leave the content on disk but not committed, so only Letta can tell.
-        if old == new && !record.prompt_is_changing() && !self.store(path, new.as_deref()).await? {
-            return Ok(());
-        }
-        record.begin_prompt_change();
-        lease.0.put(&key, &record).await?;
-
-        let mut steps = Vec::new();
-        for index in path.indexes().into_iter().filter(|_| new.is_some()) {
-            if self.fetch(&self.checked(index.as_str(), Layout::Indexed).await?).await?.is_none() {
-                steps.push((index, None, Some("# Index\n".to_owned())));
-            }
-        }
-        steps.push((path.clone(), old, new));
-        let stored = self.store_all(&steps).await;
-        if stored.as_ref().is_err_and(|error| error.kind() != ErrorKind::MemoryRefused) {
-            // Letta may still be at it, so the change stays marked as under way.
-            return stored;
-        }
-        record.end_prompt_change();
-        lease.0.put(&key, &record).await?;
-        stored
-    }
-
-    /// Takes each file from its old content to its new one, or else puts them all back.
-    async fn store_all(
-        &self,
-        steps: &[(MemoryPath, Option<String>, Option<String>)],
-    ) -> Result<()> {
-        for (done, (path, _, new)) in steps.iter().enumerate() {
-            let Err(error) = self.store(path, new.as_deref()).await else { continue };
-            if !matches!(error.kind(), ErrorKind::Server | ErrorKind::NotFound) {
-                return Err(error);
-            }
-            // Letta leaves a file that it refused on disk, where it would fail later commits.
-            for (path, old, _) in steps.iter().take(done + 1).rev() {
-                let _ = self.store(path, old.as_deref()).await;
-            }
-            let text = error.to_string();
-            let why = text.split_once('\n').map_or(text.as_str(), |(_git_command, why)| why.trim());
-            return Err(refusal(format!("Letta refused the change; mend it and try again: {why}")));
-        }
-        Ok(())
-    }
-
-    /// Says whether it made a commit.
-    async fn store(&self, path: &MemoryPath, content: Option<&str>) -> Result<bool> {
-        let command = match content {
-            Some(content) => {
-                json!({"type": "write_memory_file", "path": path.as_str(), "content": content})
-            }
-            None => json!({"type": "delete_memory_file", "path": path.as_str()}),
-        };
-        Ok(self.request(command).await?["committed"] == true)
     }
 
     async fn fetch(&self, path: &MemoryPath) -> Result<Option<String>> {

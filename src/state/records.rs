@@ -29,6 +29,9 @@ pub(crate) struct AgentRecord {
     /// Other agents with the same creation tag.
     pub duplicates: Vec<String>,
     pub deleting: bool,
+    /// The memory file whose change is under way, and so may be on disk but not committed.
+    #[serde(default)]
+    pub changing_file: Option<String>,
 }
 
 impl AgentRecord {

@@ -11,6 +11,7 @@ mod fixtures;
 mod forks;
 mod identity;
 mod keys;
+mod memory;
 mod phases;
 mod replay;
 mod rig;

@@ -1,6 +1,6 @@
 //! The life of a started server.
 
-use std::{fs, path::Path, process::Command, time::Duration};
+use std::{path::Path, time::Duration};
 
 use letta_agent::{
     ErrorKind, Runtime, RuntimeBuilder, Status,
@@ -29,7 +29,7 @@ async fn a_server_never_outlives_its_host_even_frozen_under_a_subreaper() {
     rig.finish().await;
 }
 
-async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBuilder) {
+pub async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBuilder) {
     let launches = Launches::watch(dir, None).await;
     let server = local_server().await.unwrap().executable(dir.join("letta"));
     let builder = Runtime::builder("supervised").state_dir(dir.join("state")).server(server);
@@ -57,41 +57,4 @@ async fn a_silent_server_is_replaced_and_handles_stay_valid() {
     assert_eq!(chat.send("three").await.unwrap_err().kind(), ErrorKind::ShutDown);
     launches.assert_all_end().await;
     letta_agent::FileStateStore::open(dir.path().join("state")).await.expect("the lock is free");
-}
-
-#[tokio::test]
-async fn a_kill_in_the_middle_of_a_memory_commit_needs_no_repair() {
-    let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
-    let (launches, builder) = watched(dir.path(), &model).await;
-    let runtime = builder.start().await.unwrap();
-    let desk = define("desk").build().unwrap();
-    let agent = runtime.open(desk.clone()).await.unwrap();
-    let chat = agent.conversation("main").await.unwrap();
-    // Git runs a filter while it holds the index's lock, and this one never ends.
-    let git =
-        dir.path().join(format!("state/letta/backend/memfs/{}/memory/.git", agent.letta_id()));
-    let (stalled, attributes) = (dir.path().join("stalled"), git.join("info/attributes"));
-    let mut configure = Command::new("git");
-    configure.args(["config", "--file"]).arg(git.join("config")).arg("filter.stall.clean");
-    let stall = format!("touch '{}'; sleep 600", stalled.display());
-    assert!(configure.arg(stall).status().unwrap().success());
-    fs::create_dir_all(git.join("info")).unwrap();
-    fs::write(&attributes, "tea.md filter=stall\n").unwrap();
-
-    let (cut_short, ()) = futures::join!(agent.memory().write("tea.md", "Likes oolong."), async {
-        eventually(async || stalled.exists().then_some(())).await;
-        fs::remove_file(&attributes).unwrap();
-        assert!(git.join("index.lock").exists());
-        launches.kill_newest_group();
-    });
-    assert_eq!(cut_short.unwrap_err().kind(), ErrorKind::Disconnected);
-
-    // As after a restart of the host. The file is on disk by now, but not committed.
-    let agent = runtime.open(desk).await.unwrap();
-    run(&chat, "Hello").await;
-    agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
-    run(&chat, "What do I like?").await;
-    assert!(last_request(&model).system().contains("Likes oolong."));
-    runtime.shutdown().await.unwrap();
-    launches.assert_all_end().await;
 }
