@@ -72,10 +72,16 @@ impl Services {
 
     pub(crate) async fn close_transcripts(&self) -> Result<()> {
         let ids = std::mem::take(&mut *lock(&self.scratch));
+        let mut all = Ok(());
         for id in ids {
-            self.state.bounded(self.transcripts.close(&id)).await?;
+            let closed = self.state.bounded(self.transcripts.close(&id)).await;
+            // One that is damaged says nothing of the rest, but a silent store would hold up each.
+            if closed.as_ref().is_err_and(Error::is_retryable) {
+                return closed;
+            }
+            all = all.and(closed);
         }
-        Ok(())
+        all
     }
 
     pub(crate) fn redact(&self, text: &mut String) {

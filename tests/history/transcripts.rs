@@ -1,5 +1,5 @@
 use letta_agent::{
-    ErrorKind, InMemoryTranscriptStore, Retention, Status, Transcripts,
+    ErrorKind, InMemoryTranscriptStore, Retention, Status, TranscriptStore, Transcripts,
     testing::{Gate, Reply, ScriptedModel, TestRuntime},
 };
 
@@ -92,4 +92,28 @@ async fn a_clean_close_keeps_only_the_scratch_transcripts_that_ended_badly() {
     runtime.delete_agent("desk", None).await.unwrap();
     assert_eq!(transcripts.ids().await.unwrap(), [""; 0]);
     runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_damaged_scratch_transcript_keeps_no_other_from_closing() {
+    let (model, store) = (model().await, InMemoryTranscriptStore::new());
+    let runtime = TestRuntime::start_with(&model, |builder| {
+        builder.transcript_store(store.clone()).transcript_retention(Retention::Scratch)
+    });
+    let runtime = runtime.await.unwrap();
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    let first = agent.conversation("first").await.unwrap();
+    run(&first, "one").await;
+    for copy in 1..12 {
+        first.fork(copy.to_string()).await.unwrap();
+    }
+    // They close in any order, so half are damaged.
+    let mut damaged = store.list("").await.unwrap().split_off(6);
+    for id in &damaged {
+        store.append(id, "", "not JSON").await.unwrap();
+    }
+    damaged.sort();
+
+    assert_eq!(kind(runtime.shutdown().await), ErrorKind::Corrupt);
+    assert_eq!(Transcripts::new(store).ids().await.unwrap(), damaged);
 }
