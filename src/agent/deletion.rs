@@ -32,11 +32,19 @@ pub(crate) async fn delete(core: &Core, address: &AgentAddress) -> Result<bool> 
 
 pub(super) async fn finish(core: &Core, lease: &IdentityLease, record: &AgentRecord) -> Result<()> {
     let AgentRecord { address, letta_id, duplicates, .. } = record;
-    for head in core.state().get_all(&HEADS.of_agent(address)).await? {
-        let lane = core.services.lane(&head.address);
-        let mut desk = lane.desk().await;
-        let owner = lane.claim_for_removal(&mut desk).await?;
-        purge(&core.services, &lane, owner).await?;
+    // A fork that was under way can add one. None begins once the agent is marked.
+    loop {
+        let heads = core.state().get_all(&HEADS.of_agent(address)).await?;
+        if heads.is_empty() {
+            break;
+        }
+        for head in heads {
+            let lane = core.services.lane(&head.address);
+            let mut desk = lane.desk().await;
+            let owner = lane.claim_for_removal(&mut desk).await?;
+            purge(&lane, &owner).await?;
+            owner.release().await;
+        }
     }
     // What is still pending has no conversation, but a fork may have copied a transcript.
     for intent in core.state().list(&PENDING.of_agent(address)).await? {

@@ -13,7 +13,7 @@ use crate::{
     bound::Bound,
     conversation::{Conversation, Source, approvals, creation, manage::ConversationInfo},
     definition::AgentDefinition,
-    error::Result,
+    error::{ErrorKind, Result},
     history::{self, Search, SearchResults, Target},
     ids::{ConversationAddress, ConversationKey, TenantKey},
     memory::Memory,
@@ -47,7 +47,7 @@ impl Agent {
     ///
     /// `dir` is absolute or starts with `~/`, is created if it is missing, and must lie within the
     /// [allowlist](crate::RuntimeBuilder::allow_directory) once symlinks are resolved. Naming
-    /// another directory moves the conversation, which is [`Busy`](crate::ErrorKind::Busy) while a
+    /// another directory moves the conversation, which is [`Busy`](ErrorKind::Busy) while a
     /// turn is queued or running.
     pub async fn conversation_in(
         &self,
@@ -61,9 +61,14 @@ impl Agent {
     /// that comes from outside, such as one in a URL.
     pub async fn find_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
         let address = self.address_of(key.as_ref())?;
-        match self.bound.state().get(&keys::head(&address)).await? {
-            Some(_) => self.conversation(key).await.map(Some),
-            None => Ok(None),
+        let is_stored =
+            async || self.bound.state().get(&keys::head(&address)).await.map(|head| head.is_some());
+        if !is_stored().await? {
+            return Ok(None);
+        }
+        match Conversation::open(&self.bound, key.as_ref(), Source::Existing).await {
+            Err(error) if error.kind() == ErrorKind::NotFound && !is_stored().await? => Ok(None),
+            opened => opened.map(Some),
         }
     }
 
@@ -92,6 +97,7 @@ impl Agent {
         let in_letta: HashMap<_, _> =
             listed.filter_map(|found| Some((found["id"].as_str()?, found))).collect();
         let mut all: Vec<_> = (heads.into_iter())
+            .filter(|head| head.lives_in(&self.bound.letta_id))
             .map(|head| {
                 let found = in_letta.get(head.letta_id.as_str()).copied();
                 ConversationInfo::new(head, found.unwrap_or(&Value::Null))
@@ -141,7 +147,7 @@ impl Agent {
     }
 
     /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,
-    /// and fail with [`Busy`](crate::ErrorKind::Busy) if that takes minutes.
+    /// and fail with [`Busy`](ErrorKind::Busy) if that takes minutes.
     pub async fn identity_lease(&self) -> Result<IdentityLease> {
         self.bound.state().identity_lease(&self.bound.address).await
     }

@@ -1,6 +1,6 @@
 //! Titles, archiving, forking, compacting and forgetting.
 
-use std::{path::PathBuf, sync::Arc, time::SystemTime};
+use std::{path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -14,7 +14,7 @@ use crate::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{Head, Health},
     },
-    turn::{Lane, Ownership, Services, parking},
+    turn::{Lane, Ownership, parking},
 };
 
 const MAX_TITLE_CHARS: usize = 120;
@@ -117,9 +117,10 @@ impl Conversation {
             };
             let (owner, copy_owner) =
                 (this.lane.claim_idle(&mut desk).await?, copy.lane.claim(&mut copy_desk).await?);
-            if copy_owner.find_head().await.is_some() {
+            if copy.live_head(&copy_owner).await?.is_some() {
                 return Err(copy.already_exists());
             }
+            this.bound.record().await?;
             this.settle_in_letta(&owner).await?;
             let (bound, source) = (&this.bound, owner.head().await?);
             let connection = bound.core.link.connection().await?;
@@ -164,8 +165,7 @@ impl Conversation {
             // One that Letta finishes late would erase the turns since, so those need a fork.
             owner.update_head(|head| head.health = Health::Stuck).await?;
             let compacted = connection.request(compact).await;
-            let kind = compacted.as_ref().err().map(Error::kind);
-            if matches!(kind, None | Some(ErrorKind::Server | ErrorKind::NotFound)) {
+            if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_head(|now| now.health = head.health).await?;
             }
             owner.release().await;
@@ -183,23 +183,32 @@ impl Conversation {
         self.detached(|this| async move {
             let mut desk = this.lane.desk().await;
             let owner = this.lane.claim_for_removal(&mut desk).await?;
-            if let Some(head) = owner.find_head().await {
-                // Archived here first, so that a purge that is cut short takes no turn on freed keys.
-                owner.update_head(|head| head.archived = true).await?;
-                match this
-                    .bound
-                    .core
-                    .link
-                    .request(creation::update(&head, json!({"archived": true})))
-                    .await
-                {
+            this.remove(&owner).await?;
+            owner.release().await;
+            Ok(())
+        })
+        .await
+    }
+
+    pub(super) async fn remove(&self, owner: &Ownership) -> Result<()> {
+        if let Some(head) = owner.find_head().await {
+            let is_own = head.letta_agent == self.bound.letta_id;
+            if !is_own {
+                // One of the two agents was deleted, and it may be this handle's.
+                self.bound.record().await?;
+            }
+            // First, so that a purge that is cut short takes no turn on freed keys.
+            owner.update_head(|head| head.forgetting = true).await?;
+            // A deleted agent's conversation is gone, and Letta may have reused its id.
+            if is_own {
+                let archive = creation::update(&head, json!({"archived": true}));
+                match self.bound.core.link.request(archive).await {
                     Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                     _ => {}
                 }
             }
-            purge(&this.bound.core.services, &this.lane, owner).await
-        })
-        .await
+        }
+        purge(&self.lane, owner).await
     }
 
     /// Suppresses Letta's replay of an unfinished turn, and aborts it if it is running.
@@ -240,8 +249,8 @@ impl Conversation {
 }
 
 /// Deletes all that the stores hold of a conversation, its head last.
-pub(crate) async fn purge(services: &Arc<Services>, lane: &Lane, owner: Ownership) -> Result<()> {
-    let (state, lease, address) = (&services.state, owner.lease(), &lane.address);
+pub(crate) async fn purge(lane: &Lane, owner: &Ownership) -> Result<()> {
+    let (state, lease, address) = (&lane.services.state, owner.lease(), &lane.address);
     for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
             lease.delete(&parking::key(&address.agent, &parked.id)).await?;
@@ -252,12 +261,10 @@ pub(crate) async fn purge(services: &Arc<Services>, lane: &Lane, owner: Ownershi
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }
     }
-    state.bounded(services.transcripts.delete(&address.path())).await?;
+    state.bounded(lane.services.transcripts.delete(&address.path())).await?;
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;
     lease.delete_all(&SETTLED.of_conversation(address)).await?;
-    owner.set_head(None).await?;
-    owner.release().await;
-    Ok(())
+    owner.set_head(None).await
 }

@@ -27,7 +27,7 @@ use crate::{
         records::{Head, Health},
     },
     transcript::Transcript,
-    turn::{Job, Lane, Turn, forgotten},
+    turn::{Job, Lane, Ownership, Turn, forgotten},
 };
 
 /// A thread of turns with one agent, named by the host. It is cheap to clone.
@@ -42,6 +42,8 @@ pub struct Conversation {
 /// Where a conversation comes from if its key is new.
 pub(crate) enum Source {
     New,
+    /// Nowhere: it is `NotFound`.
+    Existing,
     Adopted(LettaConversationId),
 }
 
@@ -93,7 +95,7 @@ impl Conversation {
                         // Another replica is at work in it, or is creating it just now.
                         Err(busy) if busy.kind() == ErrorKind::Busy => {
                             match (this.stored_head().await, &source) {
-                                (Ok(_), Source::New) => return Ok(this),
+                                (Ok(_), Source::New | Source::Existing) => return Ok(this),
                                 _ if tokio::time::Instant::now() >= give_up => return Err(busy),
                                 _ => tokio::time::sleep(Duration::from_millis(50)).await,
                             }
@@ -109,11 +111,8 @@ impl Conversation {
         let (bound, lane) = (&self.bound, &self.lane);
         let mut desk = lane.desk().await;
         let owner = lane.claim_within(&mut desk, Duration::ZERO).await?;
-        let head = owner.find_head().await;
-        if head.is_none() {
-            creation::abandon_fork(bound, &lane.address).await?;
-        }
-        match (head, source) {
+        match (self.live_head(&owner).await?, source) {
+            (None, Source::Existing) => return Err(forgotten(&lane.address)),
             (None, Source::New) => creation::create(bound, &owner, &lane.address).await?,
             (None, Source::Adopted(id)) => {
                 creation::adopt(bound, &owner, &lane.address, id).await?
@@ -136,6 +135,16 @@ impl Conversation {
         lane.open_transcript(&owner).await?;
         owner.release().await;
         Ok(())
+    }
+
+    /// Its head. If it has none, the key is cleared of what a removal or a fork has left.
+    async fn live_head(&self, owner: &Ownership) -> Result<Option<Head>> {
+        match owner.find_head().await {
+            Some(head) if head.lives_in(&self.bound.letta_id) => return Ok(Some(head)),
+            Some(_) => self.remove(owner).await?,
+            None => creation::abandon_fork(&self.bound, &self.lane.address).await?,
+        }
+        Ok(None)
     }
 
     /// The host's key for it.
@@ -257,7 +266,7 @@ impl Conversation {
     /// The head as it is stored, read without the lease.
     async fn stored_head(&self) -> Result<Head> {
         let head = self.bound.state().get(&keys::head(&self.lane.address)).await?;
-        head.filter(|head| head.letta_agent == self.bound.letta_id)
+        head.filter(|head| head.lives_in(&self.bound.letta_id))
             .ok_or_else(|| forgotten(&self.lane.address))
     }
 

@@ -84,9 +84,17 @@ pub(crate) struct Head {
     pub call_ids: Vec<String>,
     /// Other conversations with the same creation tag.
     pub duplicates: Vec<String>,
+    /// Set until its records are purged, which the next open finishes if need be.
+    #[serde(default)]
+    pub forgetting: bool,
 }
 
 impl Head {
+    /// False for what is left of a forgotten conversation, or of a deleted agent's.
+    pub(crate) fn lives_in(&self, agent: &LettaAgentId) -> bool {
+        self.letta_agent == *agent && !self.forgetting
+    }
+
     /// `agent` is the record as it was read before Letta compiled the prompt.
     pub(crate) fn note_compiled(&mut self, agent: &AgentRecord, memory_commit: Option<String>) {
         self.memory_commit = memory_commit;
@@ -116,6 +124,7 @@ impl Head {
             unknown: Vec::new(),
             call_ids: Vec::new(),
             duplicates: Vec::new(),
+            forgetting: false,
         }
     }
 }

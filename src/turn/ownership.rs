@@ -67,7 +67,10 @@ impl Ownership {
     }
 
     pub(crate) async fn head(&self) -> Result<Head> {
-        self.find_head().await.ok_or_else(|| forgotten(&self.0.address))
+        self.find_head()
+            .await
+            .filter(|head| !head.forgetting)
+            .ok_or_else(|| forgotten(&self.0.address))
     }
 
     /// Changes the head, and stores it if that made a difference.

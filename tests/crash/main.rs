@@ -17,4 +17,5 @@ mod replay;
 mod rig;
 mod soak;
 mod supervision;
+mod upkeep;
 mod writes;

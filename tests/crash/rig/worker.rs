@@ -53,6 +53,9 @@ pub enum Order {
     Mend,
     Run(Job),
     Fork(Job, String),
+    Compact(Job),
+    Forget(Job),
+    DeleteAgent(String),
     Transcript(Job),
     Info(Job),
     Unfinished,
@@ -155,6 +158,11 @@ impl Worker {
                 json!(self.open(&job).await?.send(input).await?.outcome().await)
             }
             Order::Fork(job, key) => json!(self.open(&job).await?.fork(key).await.map(drop)?),
+            Order::Compact(job) => json!(self.open(&job).await?.compact().await?),
+            Order::Forget(job) => json!(self.open(&job).await?.forget().await?),
+            Order::DeleteAgent(tenant) => {
+                json!(self.runtime.delete_agent("desk", Some(&tenant)).await?)
+            }
             Order::Transcript(job) => {
                 let turns = self.open(&job).await?.transcript().await?.unwrap_or_default().turns;
                 turns.iter().map(|turn| json!((&turn.key, turn.status))).collect()
