@@ -6,11 +6,12 @@ use std::{
 };
 
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 use super::ScriptedModel;
 use crate::{
     Runtime, RuntimeBuilder, Server,
-    error::{Error, Result},
+    error::{Error, ErrorKind, Result},
     fs::PrivateDir,
     ids::random_id,
     secret::Secret,
@@ -104,6 +105,8 @@ pub struct TestServer {
     process: Option<Guarded>,
     launcher: Launcher,
     url: String,
+    port: u16,
+    _reservation: Option<TcpSocket>,
     token: Secret,
     dir: TempDir,
 }
@@ -117,8 +120,11 @@ impl TestServer {
             Launcher::new(local_server().await?, blocking(move || PrivateDir::open(&path)).await?)
                 .await?;
         let token = Secret::new(random_id());
-        let (process, url) = launcher.launch(0, &token).await?;
-        Ok(Self { process: Some(process), launcher, url: url.0, token, dir })
+        let (port, _reservation) = reserve_port().map_err(|error| {
+            Error::new(ErrorKind::StartFailed, format!("can't bind a loopback port: {error}"))
+        })?;
+        let (process, url) = launcher.launch(port, &token).await?;
+        Ok(Self { process: Some(process), launcher, url: url.0, port, _reservation, token, dir })
     }
 
     /// What to give [`RuntimeBuilder::server`] to connect to it.
@@ -157,8 +163,15 @@ impl TestServer {
     /// Kills it if it runs, and starts it again with the same home, URL and token.
     pub async fn restart(&mut self) -> Result<()> {
         self.kill().await;
-        let port = reqwest::Url::parse(&self.url).ok().and_then(|url| url.port()).unwrap_or(0);
-        self.process = Some(self.launcher.launch(port, &self.token).await?.0);
+        self.process = Some(self.launcher.launch(self.port, &self.token).await?.0);
         Ok(())
     }
+}
+
+/// A free port. Linux gives it to nobody else while the socket is bound, yet lets a server listen.
+fn reserve_port() -> std::io::Result<(u16, Option<TcpSocket>)> {
+    let socket = TcpSocket::new_v4()?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(([127, 0, 0, 1], 0).into())?;
+    Ok((socket.local_addr()?.port(), cfg!(target_os = "linux").then_some(socket)))
 }

@@ -5,7 +5,6 @@ use std::{
     fs,
     os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use letta_agent::{
@@ -78,9 +77,7 @@ async fn a_remote_server_needs_its_token_and_cannot_hang_the_caller() {
     assert_error(&wrong, ErrorKind::Unauthorized, "Server::token");
     assert!(!format!("{wrong:?}").contains("not-the-token"));
 
-    let configure = |builder: letta_agent::RuntimeBuilder| {
-        builder.server(server.remote()).silence_timeout(Duration::from_secs(4))
-    };
+    let configure = |builder: letta_agent::RuntimeBuilder| builder.server(server.remote());
     let runtime = TestRuntime::start_with(&model, configure).await.unwrap();
     let chat = chat(&runtime, define("desk")).await;
     let gate = Gate::new();
@@ -89,7 +86,8 @@ async fn a_remote_server_needs_its_token_and_cannot_hang_the_caller() {
     within(futures::StreamExt::next(&mut turn)).await;
 
     signal("STOP", server.pid().unwrap()).await;
-    let (outcome, request) = within(async { tokio::join!(turn.outcome(), runtime.models()) }).await;
+    let (request, ()) = tokio::join!(runtime.models(), skip_until_disconnected(&runtime));
+    let outcome = within(turn.outcome()).await;
     signal("CONT", server.pid().unwrap()).await;
     gate.open();
 

@@ -1,16 +1,17 @@
 //! Requests that get no answer, from Letta or from a host's own transcript store.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
 
 use letta_agent::{
     ErrorKind, InMemoryTranscriptStore, Result, Retention, TranscriptStore, async_trait,
-    testing::{TestRuntime, TestServer},
+    testing::TestRuntime,
 };
 use serde_json::json;
 
@@ -21,11 +22,28 @@ use crate::{bad_input::assert_error, common::*};
 struct Hanging {
     lines: InMemoryTranscriptStore,
     hangs: AtomicBool,
+    hung: AtomicUsize,
 }
 
 impl Hanging {
     async fn reach(&self) -> &InMemoryTranscriptStore {
-        if self.hangs.load(Ordering::SeqCst) { std::future::pending().await } else { &self.lines }
+        if self.hangs.load(Ordering::SeqCst) {
+            self.hung.fetch_add(1, Ordering::SeqCst);
+            std::future::pending::<()>().await;
+        }
+        &self.lines
+    }
+
+    /// Lets the request timeout pass once so many calls hang.
+    async fn outwait<T>(&self, calls: usize, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        let all_hang = async || (self.hung.load(Ordering::SeqCst) == calls).then_some(());
+        tokio::select! {
+            _ = &mut work => panic!("it should be waiting"),
+            () = eventually(all_hang) => self.hung.store(0, Ordering::SeqCst),
+        }
+        skip(Duration::from_secs(60)).await;
+        within(work).await
     }
 }
 
@@ -58,12 +76,9 @@ impl TranscriptStore for Hanging {
 
 #[tokio::test]
 async fn nothing_waits_longer_than_the_request_timeout() {
-    let (model, server) = (model().await, TestServer::start().await.unwrap());
-    let store = Arc::<Hanging>::default();
+    let (model, store) = (model().await, Arc::<Hanging>::default());
     let runtime = TestRuntime::start_with(&model, |builder| {
-        (builder.server(server.remote()).request_timeout(Duration::from_secs(10)))
-            .transcript_store(Arc::clone(&store))
-            .transcript_retention(Retention::Scratch)
+        builder.transcript_store(Arc::clone(&store)).transcript_retention(Retention::Scratch)
     });
     let runtime = runtime.await.unwrap();
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
@@ -75,10 +90,10 @@ async fn nothing_waits_longer_than_the_request_timeout() {
     let unknown = runtime.request(json!({"type": "no_such_command"}));
     let all =
         async { tokio::join!(unknown, kept.transcript(), kept.fork("copy"), unwanted.forget()) };
-    let (unknown, read, forked, forgotten) = within(all).await;
+    let (unknown, read, forked, forgotten) = store.outwait(3, all).await;
     assert_error(&unknown.unwrap_err(), ErrorKind::Timeout, "no_such_command");
     assert_eq!(run(&kept, "still usable").await.text, "ok");
-    let closed = within(runtime.shutdown()).await;
+    let closed = store.outwait(1, runtime.shutdown()).await;
     for result in [read.map(drop), forked.map(drop), forgotten, closed] {
         assert_error(&result.unwrap_err(), ErrorKind::StoreUnavailable, "didn't answer");
     }

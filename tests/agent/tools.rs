@@ -73,9 +73,12 @@ async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
     let unknown = chat.send(Input::text("x").only_tools(["hidden"])).await.unwrap_err();
     assert_eq!(unknown.kind(), ErrorKind::InvalidInput);
 
-    let audit = std::fs::read_dir(runtime.state_dir().join("audit")).unwrap();
-    let audit: String =
-        audit.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
+    let audit = eventually(async || {
+        let days = files::files_below(&runtime.state_dir().join("audit"));
+        let audit: String = days.iter().map(|day| std::fs::read_to_string(day).unwrap()).collect();
+        (audit.matches('\n').count() >= 8).then_some(audit)
+    })
+    .await;
     let codes: Vec<_> = audit
         .lines()
         .map(|line| serde_json::from_str::<Value>(line).unwrap()["code"].clone())

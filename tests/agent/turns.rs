@@ -163,16 +163,17 @@ async fn a_cancel_at_any_point_leaves_the_conversation_usable_and_the_next_reply
 #[tokio::test]
 async fn a_hung_model_hits_the_idle_limit_and_the_conversation_goes_on_in_a_fork() {
     let (model, runtime) = start().await;
-    let limits = Limits::default()
-        .idle_timeout(Duration::from_secs(4))
-        .cancel_timeout(Duration::from_millis(500));
+    let limits = Limits::default().idle_timeout(LIMIT).cancel_timeout(Duration::from_millis(500));
     let chat = chat(&runtime, define("desk").limits(limits)).await;
     assert_eq!(run(&chat, "remember this").await.text, "ok");
     let before = chat.info().await.unwrap().letta_id;
     let never = Gate::new();
     model.push([Reply::text("so far").and_wait(&never).and_text(" and late")]);
 
-    let outcome = run(&chat, "hang").await;
+    let mut turn = chat.send("hang").await.unwrap();
+    within(turn.next()).await;
+    skip(LIMIT).await;
+    let outcome = within(turn.outcome()).await;
     assert_eq!(
         (outcome.status, outcome.text.as_str(), outcome.retryable),
         (Status::Failed, "so far", true)
@@ -190,16 +191,18 @@ async fn a_hung_model_hits_the_idle_limit_and_the_conversation_goes_on_in_a_fork
 #[tokio::test]
 async fn the_total_limit_stops_a_stream_but_not_the_wait_for_a_person() {
     let (model, runtime) = start().await;
-    let limit = Duration::from_secs(3);
     let (ledger, limits) =
-        (Ledger::default(), Limits::default().total_timeout(limit).idle_timeout(limit));
+        (Ledger::default(), Limits::default().total_timeout(LIMIT).idle_timeout(LIMIT));
     let chat =
         chat(&runtime, define("desk").limits(limits).tool(ledger.tool(), Permission::Ask)).await;
     let mut prompts = runtime.interactions().connect().unwrap();
 
     model.push([(0..2000)
         .fold(Reply::new(), |reply, _| reply.and_text(".").and_delay(Duration::from_millis(50)))]);
-    let error = run(&chat, "go on").await.error.unwrap();
+    let mut turn = chat.send("go on").await.unwrap();
+    within(turn.next()).await;
+    skip(LIMIT).await;
+    let error = within(turn.outcome()).await.error.unwrap();
     assert!(
         error.kind() == ErrorKind::Timeout && error.to_string().contains("total_timeout"),
         "{error}"
@@ -208,9 +211,7 @@ async fn the_total_limit_stops_a_stream_but_not_the_wait_for_a_person() {
     model.push([pay(1)]);
     let turn = chat.send("pay").await.unwrap();
     let prompt = next_prompt(&mut prompts).await;
-    assert!(
-        tokio::time::timeout(limit + Duration::from_millis(300), turn.outcome()).await.is_err()
-    );
+    skip(LIMIT).await;
     assert!(prompt.approve());
     assert_eq!(within(turn.outcome()).await.status, Status::Completed);
     runtime.shutdown().await.unwrap();
@@ -234,8 +235,11 @@ async fn a_model_error_keeps_finished_tools_and_a_retry_drops_the_cut_text() {
     assert_eq!(error.kind(), ErrorKind::Model);
     assert!(error.to_string().contains("bad request from [redacted]"), "{error}");
 
-    model.push([Reply::text("half an ans").and_cut(), Reply::text("whole")]);
+    let heard = Gate::new();
+    model.push([Reply::text("half an ans").and_wait(&heard).and_cut(), Reply::text("whole")]);
     let turn = chat.send("again").await.unwrap();
+    within(turn.clone().next()).await;
+    heard.open();
     let outcome = within(turn.outcome()).await;
     assert_eq!((outcome.text.as_str(), outcome.message.text().as_str()), ("whole", "whole"));
     let events: Vec<_> = turn.collect().await;
@@ -251,9 +255,7 @@ async fn a_model_error_keeps_finished_tools_and_a_retry_drops_the_cut_text() {
 async fn shutdown_lets_turns_finish_within_the_grace_period_and_interrupts_the_rest() {
     let model = model().await;
     let mut runtime =
-        TestRuntime::start_with(&model, |builder| builder.shutdown_grace(Duration::from_secs(2)))
-            .await
-            .unwrap();
+        TestRuntime::start_with(&model, |builder| builder.shutdown_grace(LIMIT)).await.unwrap();
     let definition =
         define("desk").tool(Ledger::default().tool(), Permission::Ask).build().unwrap();
     let agent = runtime.open(definition.clone()).await.unwrap();
@@ -270,7 +272,10 @@ async fn shutdown_lets_turns_finish_within_the_grace_period_and_interrupts_the_r
 
     let (first, second, refused) = tokio::join!(runtime.shutdown(), runtime.shutdown(), async {
         gate.open();
-        quick.send("too late").await
+        let refused = quick.send("too late").await;
+        within(finishing.outcome()).await;
+        skip(LIMIT).await;
+        refused
     });
     assert_eq!((first, second, refused.unwrap_err().kind()), (Ok(()), Ok(()), ErrorKind::ShutDown));
     assert_eq!(finishing.text().await.unwrap(), "in time");

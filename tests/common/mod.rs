@@ -39,6 +39,29 @@ pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
     .await
 }
 
+/// A limit that no healthy step reaches, and that a test can [`skip`] past without also passing the
+/// request timeout.
+pub const LIMIT: Duration = Duration::from_secs(30);
+
+/// Moves the clock of this test's current-thread runtime.
+pub async fn skip(span: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(span).await;
+    tokio::time::resume();
+}
+
+/// Skips ahead until a frozen server has been silent for too long.
+pub async fn skip_until_disconnected(runtime: &Runtime) {
+    eventually(async || {
+        if !runtime.is_connected() {
+            return Some(());
+        }
+        skip(Duration::from_secs(1)).await;
+        None
+    })
+    .await
+}
+
 /// A model that says "ok" unless replies are pushed.
 pub async fn model() -> ScriptedModel {
     ScriptedModel::start(|_| Reply::text("ok")).await.unwrap()

@@ -1,6 +1,6 @@
 //! The life of a started server.
 
-use std::{path::Path, time::Duration};
+use std::path::Path;
 
 use letta_agent::{
     ErrorKind, Runtime, RuntimeBuilder, Status,
@@ -40,13 +40,14 @@ pub async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBui
 async fn a_silent_server_is_replaced_and_handles_stay_valid() {
     let (dir, model, gate) = (tempfile::tempdir().unwrap(), model().await, Gate::new());
     let (launches, builder) = watched(dir.path(), &model).await;
-    let runtime = builder.silence_timeout(Duration::from_secs(8)).start().await.unwrap();
+    let runtime = builder.start().await.unwrap();
     let chat = chat(&runtime, define("desk")).await;
     model.push([Reply::new().and_wait(&gate)]);
     let (turn, queued) = (chat.send("one").await.unwrap(), chat.send("two").await.unwrap());
     within(gate.reached()).await;
 
     launches.signal_newest(Signal::STOP);
+    skip_until_disconnected(&runtime).await;
 
     let outcome = within(turn.outcome()).await;
     assert_eq!((outcome.status, outcome.retryable), (Status::Interrupted, true));

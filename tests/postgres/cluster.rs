@@ -3,7 +3,6 @@
 use std::{
     env, fs,
     io::Write,
-    net::TcpListener,
     os::unix::{
         fs::{MetadataExt, PermissionsExt, chown},
         process::CommandExt,
@@ -14,6 +13,7 @@ use std::{
 };
 
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 use tokio_postgres::NoTls;
 
 use crate::common::eventually;
@@ -37,6 +37,8 @@ pub struct Cluster {
     dir: TempDir,
     user: Option<u32>,
     pub port: u16,
+    /// Keeps the port from other tests while no server listens, which only Linux allows.
+    _reservation: Option<TcpSocket>,
     keeper: Option<Child>,
 }
 
@@ -66,7 +68,11 @@ impl Cluster {
         let dir = TempDir::with_prefix("letta-agent-postgres-").unwrap();
         let user = (dir.path().metadata().unwrap().uid() == 0).then_some(NOBODY);
         chown(dir.path(), user, user).unwrap();
-        let cluster = Self { programs, dir, user, port: free_port(), keeper: None };
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).and_then(|()| socket.bind(([127, 0, 0, 1], 0).into())).unwrap();
+        let port = socket.local_addr().unwrap().port();
+        let _reservation = cfg!(target_os = "linux").then_some(socket);
+        let cluster = Self { programs, dir, user, port, _reservation, keeper: None };
         let password_file = cluster.write("password", PASSWORD.as_bytes());
         let initdb = (cluster.command(cluster.programs.join("initdb")))
             .args(["--pgdata=data", "--username=service", "--auth=scram-sha-256", "--no-sync"])
@@ -146,8 +152,4 @@ impl Drop for Cluster {
         // Waiting closes its input.
         let _ = self.keeper.as_mut().map(Child::wait);
     }
-}
-
-fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
 }

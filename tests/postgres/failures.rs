@@ -20,7 +20,7 @@ use crate::{
 #[tokio::test]
 async fn the_next_replica_settles_a_killed_ones_turns() {
     let fleet = Fleet::start().await;
-    let (mut a, mut b) = fleet.pair().await;
+    let (mut a, mut b) = fleet.pair_with_first_doomed().await;
     // With `b` subscribed, Letta carries these on after `a` has died.
     b.complete("tool", "subscribe").await;
     b.complete("prompt", "subscribe").await;
@@ -73,7 +73,7 @@ async fn the_next_replica_settles_a_killed_ones_turns() {
 #[tokio::test]
 async fn a_frozen_replica_starts_no_tool_and_its_turn_is_aborted() {
     let fleet = Fleet::start().await;
-    let (mut a, mut b) = fleet.pair().await;
+    let (mut a, mut b) = fleet.pair_with_first_doomed().await;
     let gate = Gate::new();
     fleet.model.push([Reply::new().and_wait(&gate).and_call("pay", json!({"cents": 1}))]);
     a.send("chat", "frozen").await.unwrap();
@@ -110,7 +110,7 @@ async fn a_frozen_replica_starts_no_tool_and_its_turn_is_aborted() {
 #[tokio::test]
 async fn a_replica_frozen_in_a_tool_writes_no_result_and_is_forked_away_from() {
     let fleet = Fleet::start().await;
-    let (mut a, mut b) = fleet.pair().await;
+    let (mut a, mut b) = fleet.pair_with_first_doomed().await;
     a.complete("chat", "first").await;
     let before = fleet.letta_id_of("chat").await;
     fleet.model.push([call("pay_slowly", 1).and_call("pay", json!({"cents": 2}))]);
@@ -193,7 +193,7 @@ async fn letta_replays_nothing_when_replicas_redial() {
 #[tokio::test]
 async fn dialling_and_replay_suppression_wait_for_each_other() {
     let fleet = Fleet::start().await;
-    let (mut a, mut b) = fleet.pair().await;
+    let (mut a, mut b) = fleet.pair_with_first_doomed().await;
     fleet.model.push([call("pay_slowly", 1)]);
     a.send("chat", "cut").await.unwrap();
     fleet.until_paid("a 1").await;
@@ -232,7 +232,7 @@ async fn without_the_database_nothing_is_sent_and_service_resumes() {
     let fleet = Fleet::start().await;
     let relay = Relay::start(&fleet.database).await;
     let mut a =
-        Process::replica(Config { database_url: relay.url.clone(), ..fleet.config("a") }).await;
+        Process::replica(Config { database_url: relay.url.clone(), ..fleet.doomed("a") }).await;
     a.complete("idle", "before").await;
     let gate = Gate::new();
     fleet.model.push([Reply::new().and_wait(&gate).and_call("pay", json!({"cents": 1}))]);

@@ -57,11 +57,19 @@ impl Fleet {
             letta_token: self.letta.token().to_owned(),
             model_url: self.model.base_url(),
             dir: self.dir.path().to_owned(),
-            // Short enough to wait out, and long enough to renew on a busy machine.
-            lease_ttl: Duration::from_secs(4),
+            lease_ttl: Duration::from_secs(60),
             registration_ttl: Duration::from_secs(60),
             revision: 1,
         }
+    }
+
+    /// For a replica whose leases the test will wait out. A busy machine can still renew them.
+    pub fn doomed(&self, name: &str) -> Config {
+        Config { lease_ttl: Duration::from_secs(6), ..self.config(name) }
+    }
+
+    pub async fn pair_with_first_doomed(&self) -> (Process, Process) {
+        tokio::join!(Process::replica(self.doomed("a")), self.replica("b"))
     }
 
     pub async fn replica(&self, name: &str) -> Process {

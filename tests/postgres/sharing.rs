@@ -107,7 +107,7 @@ async fn one_key_sent_to_two_replicas_is_one_turn() {
 #[tokio::test]
 async fn a_parked_approval_is_resolved_anywhere_and_once() {
     let fleet = Fleet::start().await;
-    let (mut a, mut b) = fleet.pair().await;
+    let (mut a, mut b) = fleet.pair_with_first_doomed().await;
     let mut c = fleet.replica("c").await;
     fleet.model.push([call("pay_later", 7).and_call("pay_later", json!({"cents": 8}))]);
     a.complete("chat", "ask").await;
