@@ -9,7 +9,7 @@ use std::{
 
 use letta_agent::{
     CallStatus, ErrorKind, Permission, Runtime, Server, Status,
-    testing::{Gate, Reply, TestRuntime, TestServer},
+    testing::{Gate, Reply, TestRuntime, TestServer, letta_executable},
 };
 use serde_json::json;
 use tokio::process::Command;
@@ -139,6 +139,37 @@ async fn what_a_failing_server_prints_is_shown_without_its_keys() {
     script(&letta, r#"echo "$OPENAI_API_KEY is wrong" >&2; exit 1"#);
     let server = Server::local().executable(letta).env_clear().env("OPENAI_API_KEY", "sk-secret");
     assert_error(&start_error(server).await, ErrorKind::StartFailed, "[redacted] is wrong");
+}
+
+#[tokio::test]
+async fn a_host_in_a_git_hook_keeps_memory_in_the_backend_that_it_names() {
+    let dir = tempfile::tempdir().unwrap();
+    let (theirs, backend) = (dir.path().join("theirs"), dir.path().join("backend"));
+    let init = Command::new("git").args(["init", "--quiet"]).arg(&theirs).status().await;
+    assert!(init.unwrap().success());
+    let before = files::files_below(&theirs);
+
+    let mut host = Command::new(std::env::current_exe().unwrap());
+    host.args(["--ignored", "--exact", "server::hooked_host"]).kill_on_drop(true).env_clear();
+    host.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", dir.path());
+    host.env("LETTA_AGENT_CLI", letta_executable().await.unwrap()).env("BACKEND", &backend);
+    host.env("GIT_DIR", theirs.join(".git")).env("GIT_INDEX_FILE", theirs.join(".git/index"));
+    let output = within(host.output()).await.unwrap();
+
+    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    assert_eq!(files::files_below(&theirs), before);
+    assert!(files::mentions(&backend, "oolong") && backend.join("letta-agent.lock").exists());
+}
+
+#[tokio::test]
+#[ignore = "the host that another test starts"]
+async fn hooked_host() {
+    // Unlike other tests' servers, it inherits the host's environment.
+    let server = Server::local().env("LETTA_LOCAL_BACKEND_DIR", std::env::var("BACKEND").unwrap());
+    let runtime = TestRuntime::start_with(&model().await, |it| it.server(server)).await.unwrap();
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
+    runtime.shutdown().await.unwrap();
 }
 
 const REPORT: &str = "LETTA_AGENT_TEST_REPORT";

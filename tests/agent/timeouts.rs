@@ -1,4 +1,4 @@
-//! Requests that get no answer, from Letta or from a host's own transcript store.
+//! A Letta or a transcript store that doesn't answer.
 
 use std::{
     pin::pin,
@@ -10,10 +10,15 @@ use std::{
 };
 
 use letta_agent::{
-    ErrorKind, InMemoryTranscriptStore, Result, Retention, TranscriptStore, async_trait,
-    testing::TestRuntime,
+    ErrorKind, InMemoryTranscriptStore, Result, Retention, Server, TranscriptStore, async_trait,
+    testing::{TestRuntime, TestServer},
 };
 use serde_json::json;
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time::Instant,
+};
 
 use crate::{bad_input::assert_error, common::*};
 
@@ -97,4 +102,34 @@ async fn nothing_waits_longer_than_the_request_timeout() {
     for result in [read.map(drop), forked.map(drop), forgotten, closed] {
         assert_error(&result.unwrap_err(), ErrorKind::StoreUnavailable, "didn't answer");
     }
+}
+
+#[tokio::test]
+async fn a_lost_server_is_redialled_ever_more_slowly() {
+    let (model, server) = (model().await, TestServer::start().await.unwrap());
+    let upstream = reqwest::Url::parse(server.url()).unwrap().port().unwrap();
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let relayed = Server::remote(format!("ws://{}", listener.local_addr().unwrap()));
+    let relay = async |links: &mut JoinSet<_>| loop {
+        let (mut host, _) = listener.accept().await.unwrap();
+        let mut letta = TcpStream::connect(("127.0.0.1", upstream)).await.unwrap();
+        links.spawn(async move { tokio::io::copy_bidirectional(&mut host, &mut letta).await });
+    };
+    let mut links = JoinSet::new();
+    let start = TestRuntime::start_with(&model, |it| it.server(relayed.token(server.token())));
+    let runtime = tokio::select! { started = start => started.unwrap(), _ = relay(&mut links) => unreachable!() };
+
+    let mut lost = Instant::now();
+    links.shutdown().await;
+    for millis in [100, 200, 400, 800] {
+        let attempt = within(listener.accept()).await.unwrap();
+        assert!(lost.elapsed() >= Duration::from_millis(millis), "{:?}", lost.elapsed());
+        lost = Instant::now();
+        drop(attempt);
+    }
+    let greet = async { run(&chat(&runtime, define("desk")).await, "hello").await };
+    let outcome =
+        tokio::select! { outcome = greet => outcome, _ = relay(&mut links) => unreachable!() };
+    assert_eq!(outcome.text, "ok");
+    runtime.shutdown().await.unwrap();
 }

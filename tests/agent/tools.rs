@@ -254,3 +254,18 @@ async fn a_name_that_only_an_older_letta_uses_is_refused_there_alone() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_flood_of_refused_calls_keeps_no_finished_one_from_the_next_turn() {
+    let (model, runtime) = start().await;
+    let chat = chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Allow));
+    let chat = chat.await;
+    let flood = (0..105).fold(Reply::new(), |reply, _| reply.and_call("unknown", json!({})));
+    model.push([pay(5), flood, Reply::error(400, "no")]);
+    let outcome = run(&chat, "pay").await;
+    assert_eq!((outcome.status, outcome.tool_calls.len()), (Status::Failed, 106));
+
+    run(&chat, "next").await;
+    assert!(last_request(&model).reminders().contains("finished with the result: paid 5"));
+    runtime.shutdown().await.unwrap();
+}
