@@ -256,7 +256,7 @@ impl Lane {
         let record =
             Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, affordable);
         let known = owner.lease().in_a_row(record.boxed()).await;
-        if let Some(settled) = known.inspect_err(|_| owner.set_orphans(true))? {
+        if let Some(settled) = known.inspect_err(|_| owner.note_orphan())? {
             owner.release().await;
             return replay(settled);
         }
@@ -338,7 +338,7 @@ impl Lane {
     /// nobody finds the turn neither live nor due for recovery, and admits its key again.
     pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&Ownership>) {
         let mut live = lock(&self.live);
-        orphaned.inspect(|owner| owner.set_orphans(true));
+        orphaned.inspect(|owner| owner.note_orphan());
         live.retain(|(_, live)| !Arc::ptr_eq(live, feed));
     }
 

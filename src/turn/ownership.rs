@@ -2,7 +2,7 @@
 
 use std::sync::{
     Arc, Weak,
-    atomic::{AtomicBool, Ordering},
+    atomic::{AtomicU64, Ordering},
 };
 
 use tokio::sync::Mutex;
@@ -22,8 +22,10 @@ pub(super) struct Owned {
     address: ConversationAddress,
     lease: Held,
     head: Arc<Mutex<Option<Head>>>,
-    /// Whether a journal may be left that no running turn will settle.
-    has_orphans: AtomicBool,
+    /// How often a journal may have been left that no running turn will settle.
+    orphaned: AtomicU64,
+    /// How many of those times a recovery has since seen to.
+    recovered: AtomicU64,
 }
 
 impl Ownership {
@@ -37,7 +39,9 @@ impl Ownership {
             address: address.clone(),
             lease,
             head,
-            has_orphans: true.into(),
+            // An earlier owner may have left some.
+            orphaned: 1.into(),
+            recovered: 0.into(),
         })))
     }
 
@@ -54,11 +58,21 @@ impl Ownership {
     }
 
     pub(super) fn has_orphans(&self) -> bool {
-        self.0.has_orphans.load(Ordering::SeqCst)
+        self.0.recovered.load(Ordering::SeqCst) < self.0.orphaned.load(Ordering::SeqCst)
     }
 
-    pub(super) fn set_orphans(&self, has_orphans: bool) {
-        self.0.has_orphans.store(has_orphans, Ordering::SeqCst);
+    pub(super) fn note_orphan(&self) {
+        self.0.orphaned.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Orphans stay due until `recovery` has succeeded, and so do those that come meanwhile.
+    pub(super) async fn recover(&self, recovery: impl Future<Output = Result<()>>) -> Result<()> {
+        let orphaned = self.0.orphaned.load(Ordering::SeqCst);
+        if self.has_orphans() {
+            recovery.await?;
+            self.0.recovered.store(orphaned, Ordering::SeqCst);
+        }
+        Ok(())
     }
 
     /// `None` if the conversation has yet to be created.

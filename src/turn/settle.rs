@@ -29,12 +29,7 @@ pub(super) enum Pass {
 impl Lane {
     /// Settles the journals that no running turn looks after.
     pub(super) async fn recover(&self, owner: &Ownership, _held: &mut Desk) -> Result<()> {
-        if !owner.has_orphans() {
-            return Ok(());
-        }
-        // Cleared first, so that a turn that fails to settle meanwhile isn't forgotten.
-        owner.set_orphans(false);
-        self.recover_all(owner).await.inspect_err(|_| owner.set_orphans(true))
+        owner.recover(self.recover_all(owner)).await
     }
 
     async fn recover_all(&self, owner: &Ownership) -> Result<()> {
@@ -63,7 +58,7 @@ impl Lane {
     }
 
     async fn read_orphan(&self, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
-        // Asked before reading: a turn that is live now settles itself, or raises the flag again.
+        // Asked before reading: a turn that is live now settles itself, or is noted as an orphan.
         if self.is_live(key.name()) {
             return Ok(None);
         }

@@ -75,3 +75,35 @@ async fn a_store_that_panics_on_a_file_thread_sends_nothing_twice() {
     assert_eq!(run(&chat, "next").await.text, "ok");
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_recovery_that_panics_is_made_again_before_its_key_is_taken() {
+    let (model, runtime, store) = Unreliable::start(true, |it| it.max_turns_in_flight(1)).await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    let (chat, other) =
+        (agent.conversation("main").await.unwrap(), agent.conversation("other").await.unwrap());
+    let (first, slot) = (Gate::new(), Gate::new());
+    model.push([
+        Reply::new().and_wait(&first).and_text("ok"),
+        Reply::new().and_wait(&slot).and_text("ok"),
+    ]);
+    let input = Input::text("once").key("ticket");
+    let unsettled = chat.send(input.clone()).await.unwrap();
+    within(first.reached()).await;
+    // One takes the only slot, and the other keeps the lease while it waits for that.
+    let _ahead = other.send("ahead").await.unwrap();
+    let behind = chat.send("behind").await.unwrap();
+    store.hook.plan("put turns/", Mishap::DiskFull);
+    first.open();
+    assert_eq!(within(unsettled.outcome()).await.status, Status::Interrupted);
+    within(slot.reached()).await;
+
+    store.hook.plan("put turns/", Mishap::Panic);
+    chat.send(input.clone()).await.unwrap_err();
+    let again = chat.send(input).await.unwrap();
+    slot.open();
+    assert_eq!(within(again.outcome()).await.status, Status::Interrupted);
+    within(behind.text()).await.unwrap();
+    assert_eq!(last_request(&model).user_texts(), ["once", "behind"]);
+    runtime.shutdown().await.unwrap();
+}
