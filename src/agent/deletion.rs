@@ -32,13 +32,9 @@ pub(crate) async fn delete(core: &Core, address: &AgentAddress) -> Result<bool> 
 
 pub(super) async fn finish(core: &Core, lease: &IdentityLease, record: &AgentRecord) -> Result<()> {
     let AgentRecord { address, letta_id, duplicates, .. } = record;
-    // A fork that was under way can add one. None begins once the agent is marked.
-    loop {
-        let heads = core.state().get_all(&HEADS.of_agent(address)).await?;
-        if heads.is_empty() {
-            break;
-        }
-        for head in heads {
+    // The second pass is for the forks that the first waited for. None begins after the mark.
+    for _pass in 0..2 {
+        for head in core.state().get_all(&HEADS.of_agent(address)).await? {
             let lane = core.services.lane(&head.address);
             let mut desk = lane.desk().await;
             let owner = lane.claim_for_removal(&mut desk).await?;

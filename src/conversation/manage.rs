@@ -192,20 +192,13 @@ impl Conversation {
 
     pub(super) async fn remove(&self, owner: &Ownership) -> Result<()> {
         if let Some(head) = owner.find_head().await {
-            let is_own = head.letta_agent == self.bound.letta_id;
-            if !is_own {
-                // One of the two agents was deleted, and it may be this handle's.
-                self.bound.record().await?;
-            }
+            self.check_agent(&head).await?;
             // First, so that a purge that is cut short takes no turn on freed keys.
             owner.update_head(|head| head.forgetting = true).await?;
-            // A deleted agent's conversation is gone, and Letta may have reused its id.
-            if is_own {
-                let archive = creation::update(&head, json!({"archived": true}));
-                match self.bound.core.link.request(archive).await {
-                    Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                    _ => {}
-                }
+            let archive = creation::update(&head, json!({"archived": true}));
+            match self.bound.core.link.request(archive).await {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
             }
         }
         purge(&self.lane, owner).await

@@ -14,7 +14,7 @@ use serde_json::json;
 use self::transport::AppServer;
 use crate::{
     bound::Bound,
-    error::{ErrorKind, Result},
+    error::{Error, ErrorKind, Result},
     history::{History, Pager},
     ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
     input::Input,
@@ -113,9 +113,13 @@ impl Conversation {
         let owner = lane.claim_within(&mut desk, Duration::ZERO).await?;
         match (self.live_head(&owner).await?, source) {
             (None, Source::Existing) => return Err(forgotten(&lane.address)),
-            (None, Source::New) => creation::create(bound, &owner, &lane.address).await?,
+            (None, Source::New) => {
+                creation::create(bound, &owner, &lane.address).await?;
+                self.confirm_creation(&owner).await?;
+            }
             (None, Source::Adopted(id)) => {
-                creation::adopt(bound, &owner, &lane.address, id).await?
+                creation::adopt(bound, &owner, &lane.address, id).await?;
+                self.confirm_creation(&owner).await?;
             }
             (Some(head), Source::Adopted(id))
                 if head.adopted_from.as_ref() != Some(id) && head.letta_id != *id =>
@@ -140,11 +144,37 @@ impl Conversation {
     /// Its head. If it has none, the key is cleared of what a removal or a fork has left.
     async fn live_head(&self, owner: &Ownership) -> Result<Option<Head>> {
         match owner.find_head().await {
-            Some(head) if head.lives_in(&self.bound.letta_id) => return Ok(Some(head)),
-            Some(_) => self.remove(owner).await?,
+            Some(head) if head.forgetting => self.remove(owner).await?,
+            Some(head) => return self.check_agent(&head).await.map(|()| Some(head)),
             None => creation::abandon_fork(&self.bound, &self.lane.address).await?,
         }
         Ok(None)
+    }
+
+    async fn check_agent(&self, head: &Head) -> Result<()> {
+        if head.letta_agent == self.bound.letta_id {
+            return Ok(());
+        }
+        // Most likely it is this handle's agent that is gone.
+        self.bound.record().await?;
+        let message = format!(
+            "the conversation {:?} is stored for the agent {}, and not for {}; use another key, or \
+             restore that agent's records",
+            self.key(),
+            head.letta_agent,
+            self.bound.letta_id
+        );
+        Err(Error::new(ErrorKind::AgentMissing, message))
+    }
+
+    /// Purges a new conversation if its agent's deletion has begun, which may have missed it.
+    async fn confirm_creation(&self, owner: &Ownership) -> Result<()> {
+        match self.bound.record().await {
+            Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
+                manage::purge(&self.lane, owner).await.and(Err(gone))
+            }
+            found => found.map(drop),
+        }
     }
 
     /// The host's key for it.

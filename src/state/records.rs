@@ -90,7 +90,7 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    /// False for what is left of a forgotten conversation, or of a deleted agent's.
+    /// False for what is left of a forgotten conversation, and for another agent's.
     pub(crate) fn lives_in(&self, agent: &LettaAgentId) -> bool {
         self.letta_agent == *agent && !self.forgetting
     }

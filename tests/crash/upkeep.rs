@@ -1,5 +1,7 @@
 //! Compacting, forgetting, deleting and first opens that are cut short or overlap.
 
+use std::fs;
+
 use letta_agent::{
     Agent, ConversationInfo, Dreaming, ErrorKind, Input, Runtime,
     testing::{Gate, Reply},
@@ -7,7 +9,7 @@ use letta_agent::{
 use serde_json::json;
 
 use crate::{
-    common::{files::mentions, *},
+    common::{files::*, *},
     rig::{Kind, Rig, in_host, job, worker::Order},
 };
 
@@ -98,5 +100,25 @@ async fn an_agent_whose_first_open_was_cut_short_inherits_no_dreaming() {
     let dreamer = define("dreamer").dreaming(Dreaming::EverySteps(1));
     runtime.open(dreamer.build().unwrap()).await.unwrap();
     assert_eq!(dreaming_trigger(&runtime, &agent).await, "off");
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn another_agents_conversation_is_refused_and_left_whole() {
+    let mut rig = Rig::start(Kind::Remote).await;
+    rig.host.finish(&job("main", "A secret")).await;
+    rig.host.kill().await;
+    // As when a state directory is imported into a store that has the agent already.
+    let state = rig.config.dir.join("state");
+    fs::remove_dir_all(state.join("records/agents")).unwrap();
+    let head = files_below(&state.join("records/conversations")).remove(0);
+    fs::copy(&head, head.with_file_name("stray.jsonl")).unwrap();
+    let before = files_that_mention(&state, "A secret");
+
+    let (runtime, agent) = take_over(&mut rig).await;
+    assert_eq!(agent.conversation("main").await.unwrap_err().kind(), ErrorKind::AgentMissing);
+    assert_eq!(agent.conversations().await.unwrap(), []);
+    assert_eq!(files_that_mention(&state, "A secret"), before);
+    assert!(within(runtime.delete_agent("desk", Some("main"))).await.unwrap());
     runtime.shutdown().await.unwrap();
 }
