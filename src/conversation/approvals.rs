@@ -47,7 +47,10 @@ fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
 pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<Approval>> {
     let mut pending = Vec::new();
     for parked in state.get_all(prefix).await? {
-        if !parked.has_expired() && state.get(&parked.decision_key()).await?.is_none() {
+        if !parked.has_expired()
+            && state.get(&parked.decision_key()).await?.is_none()
+            && state.get(&keys::head(&parked.address)).await?.is_some_and(|head| !head.forgetting)
+        {
             pending.push(describe(parked, None));
         }
     }
@@ -92,15 +95,18 @@ pub(crate) async fn resolve(
         let lane = &conversation.lane;
         let mut desk = lane.desk().await;
         let owner = lane.claim(&mut desk).await?;
+        // An approved call runs before anything else of its turn would notice a deleted agent.
+        bound.record().await?;
         let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
         let decided = match bound.state().get(&parked.decision_key()).await? {
             Some(first) => first,
             None => match record_decision(&bound, &owner, &parked.id, decision).await {
                 Ok(decided) => decided,
                 Err(error) => {
-                    // It may be stored all the same, which is certain once the lease is gone.
-                    owner.release().await;
-                    watch(&bound, &parked, true);
+                    if may_pass(&error) {
+                        // It may be stored all the same.
+                        watch(&bound, &parked, true);
+                    }
                     return Err(error);
                 }
             },
@@ -210,9 +216,7 @@ pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
             if let Err(error) = &attempt {
                 tracing::warn!(approval = id, %error, "a follow-up turn didn't begin");
             }
-            // A full disk isn't worth a caller's retry, but here nobody else would try again.
-            if !attempt.is_err_and(|error| error.is_retryable() || error.kind() == ErrorKind::Store)
-            {
+            if !attempt.is_err_and(|error| may_pass(&error)) {
                 lock(&core.watched).remove(&timer);
                 return;
             }
@@ -220,6 +224,24 @@ pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     }));
+}
+
+/// A full disk isn't worth a caller's retry, but in the background nobody else would try again.
+fn may_pass(error: &Error) -> bool {
+    error.is_retryable() || error.kind() == ErrorKind::Store
+}
+
+/// Looks under a lease with no write in doubt, so that a no is final.
+async fn has_decision(core: &Core, parked: &Parked) -> Result<bool> {
+    let (lane, key) = (core.services.lane(&parked.address), parked.decision_key());
+    let look = async move {
+        let owner = lane.claim(&mut *lane.desk().await).await?;
+        owner.lease().check_no_doubt()?;
+        let decision = lane.services.state.get(&key).await?;
+        owner.release().await;
+        Ok(decision.is_some())
+    };
+    core.services.tasks.finish(look).await
 }
 
 /// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
@@ -232,7 +254,7 @@ async fn take_up(
     let state = core.state();
     let Some(parked) = parking::find(state, agent, id).await? else { return Ok(()) };
     let Some(record) = state.get(&keys::agent(agent)).await? else { return Ok(()) };
-    if !parked.has_expired() && state.get(&parked.decision_key()).await?.is_none() {
+    if !parked.has_expired() && !has_decision(core, &parked).await? {
         return Ok(());
     }
     let bound = Bound::new(Arc::clone(core), definition.clone(), &record)?;

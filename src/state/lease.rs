@@ -164,12 +164,18 @@ impl Held {
 
     /// No write follows one in doubt. The next grant fences that off, and reads what is there.
     async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
+        self.check_no_doubt()?;
+        self.doubting(write).await
+    }
+
+    /// Fails if a write under this lease got no answer, and so may still land.
+    pub(crate) fn check_no_doubt(&self) -> Result<()> {
         if self.in_doubt.load(Ordering::SeqCst) {
             let message = "the store left an earlier write unanswered; check its disk or database, \
                            and try again";
             return Err(Error::new(ErrorKind::StoreUnavailable, message));
         }
-        self.doubting(write).await
+        Ok(())
     }
 
     async fn doubting<T>(&self, writes: impl Future<Output = Result<T>>) -> Result<T> {

@@ -2,10 +2,14 @@
 
 use std::time::Duration;
 
-use letta_agent::{Agent, Decision, ErrorKind, Permission, Runtime, StateStore, testing::Gate};
+use letta_agent::{
+    Agent, Decision, ErrorKind, Permission, Runtime, StateStore,
+    testing::{Gate, Reply},
+};
 
 use crate::{
     common::{
+        store::Write,
         unreliable::{Mishap, Unreliable},
         *,
     },
@@ -73,4 +77,52 @@ async fn a_repeated_decision_that_races_the_sweep_runs_nothing() {
     runtime.shutdown().await.unwrap();
     assert_eq!(ledger.cents(), [5]);
     assert_eq!(repeated.unwrap_err().kind(), ErrorKind::NotFound);
+}
+
+#[tokio::test]
+async fn a_decision_that_lands_late_is_followed_up() {
+    let ((model, runtime, store), ledger, gate) =
+        (Unreliable::start(true, |it| it).await, Ledger::default(), Gate::new());
+    let agent = open(&runtime, &ledger).await;
+    let chat = agent.conversation("main").await.unwrap();
+    let id = park(&model, &chat, 5).await;
+    model.push([Reply::new().and_wait(&gate).and_text("ok")]);
+    chat.send("keeps the lease").await.unwrap();
+    within(gate.reached()).await;
+
+    store.hook.plan("put decisions/", Mishap::Lag);
+    agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap_err();
+    // The look that follows the error is ahead of this one at the conversation.
+    chat.info().await.and(chat.active_turns().await).unwrap();
+    let Write { lease, key, entry, .. } = store.hook.lagging.lock().unwrap().take().unwrap();
+    store.files.put(&lease, &key, &entry).await.unwrap();
+    gate.open();
+    eventually(async || (ledger.cents() == [5]).then_some(())).await;
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_removal_that_is_cut_short_leaves_no_call_to_approve() {
+    let ((model, runtime, store), ledger) =
+        (Unreliable::start(true, |it| it).await, Ledger::default());
+    let agent = open(&runtime, &ledger).await;
+    let (chat, other) =
+        (agent.conversation("main").await.unwrap(), agent.conversation("other").await.unwrap());
+    let (forgotten, kept) = (park(&model, &chat, 1).await, park(&model, &other, 2).await);
+    let refusal = async |id| {
+        agent.resolve(id, Decision::approved_by("the manager")).await.unwrap_err().kind()
+    };
+
+    store.hook.plan("delete approvals/", Mishap::DiskFull);
+    chat.forget().await.unwrap_err();
+    let pending = runtime.pending_approvals().await.unwrap();
+    assert!(pending.iter().map(|approval| &approval.id).eq([&kept]), "{pending:?}");
+    assert_eq!(refusal(&forgotten).await, ErrorKind::NotFound);
+    assert_eq!(chat.unarchive().await.unwrap_err().kind(), ErrorKind::NotFound);
+
+    store.hook.plan("delete approvals/", Mishap::DiskFull);
+    runtime.delete_agent("desk", None).await.unwrap_err();
+    assert_eq!(refusal(&kept).await, ErrorKind::AgentMissing);
+    assert!(ledger.cents().is_empty());
+    runtime.shutdown().await.unwrap();
 }
