@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use super::RunOptions;
 use crate::{
     error::{Error, ErrorKind, Result},
-    ids::{TurnKey, random_id, short_hash},
+    ids::{TurnKey, random_id},
     input::Input,
     outcome::RunEnd,
     state::{keys::RUNS, records::RunEntry},
@@ -45,8 +45,8 @@ impl Journal {
             };
             entries = append_at(lane, &key, 0, begun).await?;
         }
-        let Some(RunEntry::Begun { salt, digest: recorded, max_rounds, deadline, .. }) =
-            entries.first().cloned()
+        let Some((RunEntry::Begun { digest: recorded, max_rounds, deadline, .. }, stem)) =
+            entries.first().and_then(|first| Some((first.clone(), first.round_stem()?)))
         else {
             return Err(state.corrupt(&record, "its first entry is missing"));
         };
@@ -57,7 +57,6 @@ impl Journal {
             );
             return Err(Error::new(ErrorKind::KeyConflict, message));
         }
-        let stem = short_hash(&format!("{salt}{key}"));
         Ok(Self { lane: Arc::clone(lane), key, entries, stem, max_rounds, deadline })
     }
 
@@ -68,7 +67,7 @@ impl Journal {
     }
 
     pub(super) fn round_key(&self, index: usize) -> Result<TurnKey> {
-        TurnKey::new(&format!("run-{}-{}", self.stem, index + 1))
+        TurnKey::new(&format!("{}-{}", self.stem, index + 1))
     }
 
     pub(super) async fn find_round(&self, index: usize) -> Result<Option<Turn>> {

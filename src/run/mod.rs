@@ -100,11 +100,12 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
                 None => Some(RunEnd::Cancelled),
             },
         };
+        let time = Some(SystemTime::now());
         let entry = match end {
-            Some(end) => RunEntry::Ended { end, rounds: rounds.len(), unmet },
+            Some(end) => RunEntry::Ended { end, rounds: rounds.len(), unmet, time },
             None => {
                 let message = follow_up(&unmet, first.limits.input_chars);
-                RunEntry::Round { message, unmet }
+                RunEntry::Round { message, unmet, time }
             }
         };
         journal.append(entry).await?;

@@ -56,12 +56,21 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
             lease.delete(&key).await?;
         }
     }
-    // Likewise a run goes before its rounds' keys, which are all younger than it.
-    let run_began =
-        |entry: &RunEntry| matches!(entry, RunEntry::Begun { time, .. } if expired(*time));
-    remove(state, &lease, &RUNS, run_began).await?;
+    // Likewise a run goes before its rounds' keys.
+    let mut kept_runs = HashSet::new();
+    for key in state.list(&RUNS.all()).await? {
+        let entries = match state.entries(&key).await {
+            Err(error) if error.is_retryable() => return Err(error),
+            read => read.unwrap_or_default(),
+        };
+        if entries.iter().rev().find_map(RunEntry::time).is_some_and(expired) {
+            lease.delete(&key).await?;
+        } else {
+            kept_runs.extend(entries.first().and_then(RunEntry::round_stem));
+        }
+    }
     remove(state, &lease, &UNFINISHED, |unfinished| expired(unfinished.time)).await?;
-    // An outcome is still needed while its journal or its decision is there.
+    // An outcome is still needed while its journal, its decision or its run is there.
     let journals = state.list(&PENDING.all()).await?;
     let decisions = state.list(&DECIDED.all()).await?;
     let names: HashSet<_> =
@@ -69,6 +78,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     let is_needed = |key: &str| {
         names.contains(short_hash(key).as_str())
             || parking::follows_up(key).is_some_and(|id| names.contains(id))
+            || key.rsplit_once('-').is_some_and(|(stem, _)| kept_runs.contains(stem))
     };
     remove(state, &lease, &SETTLED, |settled| {
         expired(settled.time) && !is_needed(&settled.outcome.key)

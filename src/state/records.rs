@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey},
+    ids::{
+        AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey,
+        short_hash,
+    },
     message::ToolCall,
     outcome::{Outcome, RunEnd},
     request::Origin,
@@ -217,12 +220,31 @@ pub(crate) enum RunEntry {
     Round {
         message: String,
         unmet: Vec<String>,
+        #[serde(default, with = "crate::time::option")]
+        time: Option<SystemTime>,
     },
     Ended {
         end: RunEnd,
         rounds: usize,
         unmet: Vec<String>,
+        #[serde(default, with = "crate::time::option")]
+        time: Option<SystemTime>,
     },
+}
+
+impl RunEntry {
+    pub(crate) fn time(&self) -> Option<SystemTime> {
+        match self {
+            Self::Begun { time, .. } => Some(*time),
+            Self::Round { time, .. } | Self::Ended { time, .. } => *time,
+        }
+    }
+
+    /// For the first entry: the keys of its rounds are this, a hyphen and a number.
+    pub(crate) fn round_stem(&self) -> Option<String> {
+        let Self::Begun { key, salt, .. } = self else { return None };
+        Some(format!("run-{}", short_hash(&format!("{salt}{key}"))))
+    }
 }
 
 /// When expired records were last removed.

@@ -1,9 +1,11 @@
-use std::{collections::HashSet, error::Error, future::ready, time::Duration};
+use std::{collections::HashSet, error::Error, fs, future::ready, time::Duration};
 
 use letta_agent::{
     Budget, Conversation, ErrorKind, Input, Outcome, RunEnd, RunOptions, RunOutcome, Status,
-    testing::{Gate, Reply},
+    testing::{Gate, Reply, TestRuntime},
 };
+
+use serde_json::Value;
 
 use crate::common::*;
 
@@ -131,5 +133,48 @@ async fn a_run_says_why_it_gave_up() {
     let later = RunOptions::new().deadline(Duration::MAX);
     let late = within(chat.run_until(task, later, |_| std::future::pending())).await.unwrap();
     assert_eq!(late.end, RunEnd::Deadline);
+    runtime.shutdown().await.unwrap();
+}
+
+/// Restarts with the first `lines` of each run and outcome made old, and waits for the sweep.
+async fn sweep_aged(runtime: &mut TestRuntime, lines: usize) {
+    runtime.shutdown().await.unwrap();
+    let records = runtime.state_dir().join("records");
+    for file in ["runs", "turns"].iter().flat_map(|it| files::files_below(&records.join(it))) {
+        let age = |(number, line): (usize, &str)| {
+            let mut record: Value = serde_json::from_str(line).unwrap();
+            for at in ["/data/time", "/data/begun/time", "/data/round/time", "/data/ended/time"] {
+                if let Some(time) = record.pointer_mut(at).filter(|_| number < lines) {
+                    *time = "2000-01-01T00:00:00Z".into();
+                }
+            }
+            format!("{record}\n")
+        };
+        let aged: String =
+            fs::read_to_string(&file).unwrap().lines().enumerate().map(age).collect();
+        fs::write(file, aged).unwrap();
+    }
+    let swept = records.join("swept.jsonl");
+    fs::remove_file(&swept).unwrap();
+    runtime.restart().await.unwrap();
+    eventually(async || swept.exists().then_some(())).await;
+}
+
+#[tokio::test]
+async fn a_run_and_its_rounds_are_kept_from_its_last_step_on() {
+    let (model, mut runtime) = start().await;
+    let run = async |runtime: &TestRuntime| {
+        run_with(&chat(runtime, define("coder")).await, "job", rounds(3), &["unmet"]).await
+    };
+    let done = run(&runtime).await;
+    let swept = runtime.state_dir().join("records/swept.jsonl");
+    eventually(async || swept.exists().then_some(())).await;
+
+    sweep_aged(&mut runtime, 1).await;
+    assert_eq!((run(&runtime).await, model.requests().len()), (done, 2));
+    sweep_aged(&mut runtime, usize::MAX).await;
+    for table in ["runs", "turns"] {
+        assert!(files::files_below(&runtime.state_dir().join("records").join(table)).is_empty());
+    }
     runtime.shutdown().await.unwrap();
 }
