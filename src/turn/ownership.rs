@@ -65,14 +65,10 @@ impl Ownership {
         self.0.orphaned.fetch_add(1, Ordering::SeqCst);
     }
 
-    /// Orphans stay due until `recovery` has succeeded, and so do those that come meanwhile.
-    pub(super) async fn recover(&self, recovery: impl Future<Output = Result<()>>) -> Result<()> {
+    /// Call what it returns once recovery has succeeded. Orphans that came meanwhile stay due.
+    pub(super) fn begin_recovery(&self) -> impl FnOnce() {
         let orphaned = self.0.orphaned.load(Ordering::SeqCst);
-        if self.has_orphans() {
-            recovery.await?;
-            self.0.recovered.store(orphaned, Ordering::SeqCst);
-        }
-        Ok(())
+        move || self.0.recovered.store(orphaned, Ordering::SeqCst)
     }
 
     /// `None` if the conversation has yet to be created.

@@ -29,7 +29,11 @@ pub(super) enum Pass {
 impl Lane {
     /// Settles the journals that no running turn looks after.
     pub(super) async fn recover(&self, owner: &Ownership, _held: &mut Desk) -> Result<()> {
-        owner.recover(self.recover_all(owner)).await
+        if !owner.has_orphans() {
+            return Ok(());
+        }
+        let succeeded = owner.begin_recovery();
+        self.recover_all(owner).await.map(|()| succeeded())
     }
 
     async fn recover_all(&self, owner: &Ownership) -> Result<()> {
