@@ -2,7 +2,10 @@ use std::{fmt, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use crate::secret::{Secret, redact_all};
+use crate::{
+    failure::ModelFailure,
+    secret::{Secret, redact_all},
+};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,6 +26,8 @@ struct Details {
     retryable: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     owner: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    model_failure: Option<ModelFailure>,
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -94,7 +99,7 @@ error_kinds! {
     UnknownModel = "unknown_model",
     /// The model's server can't be reached.
     ModelUnreachable = "model_unreachable",
-    /// The model failed during a turn.
+    /// The model failed during a turn; see [`Error::model_failure`].
     Model = "model",
     /// The agent, conversation, approval, prompt or file doesn't exist.
     NotFound = "not_found",
@@ -170,6 +175,7 @@ impl Error {
             message: message.into(),
             retryable: kind.is_transient(),
             owner: None,
+            model_failure: None,
             source: None,
         }))
     }
@@ -197,6 +203,17 @@ impl Error {
     /// For [`ErrorKind::Busy`], the name of the process or replica to route to.
     pub fn owner(&self) -> Option<&str> {
         self.0.owner.as_deref()
+    }
+
+    /// For [`ErrorKind::Model`], what the provider said. For a model that is not
+    /// [guarded](crate::Runtime::is_guarded), only the output limit is known.
+    pub fn model_failure(&self) -> Option<&ModelFailure> {
+        self.0.model_failure.as_ref()
+    }
+
+    pub(crate) fn with_model_failure(mut self, failure: ModelFailure) -> Self {
+        self.0.model_failure = Some(failure);
+        self
     }
 
     pub(crate) fn retryable(mut self, retryable: bool) -> Self {

@@ -62,7 +62,7 @@ pub enum Event {
         /// Text that the failed attempt streamed, and that is now taken off the end of the reply.
         discarded: String,
     },
-    /// What one model step used.
+    /// What one request to the model used: a step, a compaction, or a try that failed.
     #[non_exhaustive]
     Usage {
         /// The step's tokens.

@@ -2,12 +2,19 @@
 
 // The first definition of a link wins, so here links between pages lead to modules and not files.
 
+#[doc = "[gateway]: crate::guide::gateway"]
+#[doc = ""]
 #[doc = include_str!("../docs/servers.md")]
 pub mod servers {}
+
+#[doc = include_str!("../docs/gateway.md")]
+pub mod gateway {}
 
 #[doc = include_str!("../docs/turns.md")]
 pub mod turns {}
 
+#[doc = "[gateway]: crate::guide::gateway"]
+#[doc = ""]
 #[doc = include_str!("../docs/tools.md")]
 pub mod tools {}
 

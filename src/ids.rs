@@ -15,8 +15,12 @@ pub(crate) const HEADLESS_AGENT: &str = "headless-letta-code";
 
 /// The SHA-256 of `bytes` in lower-case hex.
 pub(crate) fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
-    let nibbles = Sha256::digest(bytes).into_iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
-    let mut hex = String::with_capacity(64);
+    hex(&Sha256::digest(bytes))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    let nibbles = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+    let mut hex = String::with_capacity(2 * bytes.len());
     hex.extend(nibbles.filter_map(|nibble| char::from_digit(nibble.into(), 16)));
     hex
 }
@@ -44,6 +48,12 @@ pub(crate) fn is_logical_id(id: &str) -> bool {
         && id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
         && !id.starts_with('-')
         && !id.ends_with('-')
+}
+
+/// Whether every provider takes `name` for a tool: 1–64 of `A-Z a-z 0-9 _ -`.
+pub(crate) fn is_tool_name(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))
 }
 
 macro_rules! text_id {

@@ -1,5 +1,6 @@
 // The first definition of a link wins, so here the README's links lead to the guide's pages.
 #![doc = "[Servers]: guide::servers"]
+#![doc = "[Gateway]: guide::gateway"]
 #![doc = "[Turns]: guide::turns"]
 #![doc = "[Tools]: guide::tools"]
 #![doc = "[Approvals]: guide::approvals"]
@@ -28,7 +29,9 @@ mod conversation;
 mod definition;
 mod error;
 mod event;
+mod failure;
 mod fs;
+mod gateway;
 #[cfg(any(doc, doctest))]
 pub mod guide;
 #[cfg(feature = "headless")]
@@ -77,6 +80,8 @@ pub use definition::{
 };
 pub use error::{Error, ErrorKind, Result};
 pub use event::{Event, Usage};
+pub use failure::{ModelFailure, ModelFailureKind};
+pub use gateway::Gateway;
 pub use input::{
     Input,
     image::{Image, ImageLoader},

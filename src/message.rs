@@ -112,7 +112,8 @@ pub struct ToolCall {
     pub idempotency_key: Option<String>,
     /// The tool's name.
     pub name: String,
-    /// The arguments.
+    /// The arguments. If they were cut off or malformed, it is a string with the start of what the
+    /// model wrote.
     pub arguments: Value,
     /// How far the call got.
     pub status: CallStatus,
@@ -179,7 +180,7 @@ pub enum CallStatus {
     Failed,
     /// A person or a permission said no, or nobody answered. It never ran.
     Denied,
-    /// It named an unknown tool, had invalid arguments or passed a limit. It never ran.
+    /// It named an unknown tool, had cut or invalid arguments, or passed a limit. It never ran.
     Refused,
     /// It was parked to await a decision, and had not run when the turn ended.
     Pending,

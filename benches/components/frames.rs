@@ -8,6 +8,11 @@ use criterion::{BenchmarkId, Criterion, Throughput};
 use frame::Envelope;
 use serde_json::json;
 
+/// The decoder only names this type.
+mod mark {
+    pub type Report = ();
+}
+
 /// The decoder builds a `Usage` by its fields, which no other crate may do with the real one.
 #[allow(dead_code)]
 pub mod event {

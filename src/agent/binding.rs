@@ -8,7 +8,7 @@ use super::{deletion, model::check_model};
 use crate::{
     bound::{Bound, Core},
     conversation::approvals,
-    definition::{AgentDefinition, Definition, MemoryAccess},
+    definition::{AgentDefinition, Definition, MemoryAccess, THINKING},
     error::{Error, ErrorKind, Result},
     ids::{AgentAddress, LettaAgentId, json_hash, random_id},
     memory,
@@ -94,8 +94,17 @@ impl<'a> Binding<'a> {
         Self { core, definition, address, body, settings }
     }
 
+    /// It is stored, so it must never change for the same definition: that would put the
+    /// definition's prompt over an adopted agent's own. Thinking follows from the rest anyway.
     fn digest(&self) -> String {
-        json_hash(self.body.clone())
+        let mut body = self.body.clone();
+        body["model_settings"].as_object_mut().map(|settings| settings.remove(THINKING));
+        json_hash(body)
+    }
+
+    fn differs_from(&self, record: &AgentRecord) -> bool {
+        record.applied != self.digest()
+            || record.settings.get(THINKING) != self.settings.get(THINKING)
     }
 
     async fn stored(&self) -> Result<Option<AgentRecord>> {
@@ -104,7 +113,7 @@ impl<'a> Binding<'a> {
 
     fn needs_update(&self, record: &AgentRecord) -> bool {
         let revision = self.definition.revision;
-        revision > record.revision || revision == record.revision && record.applied != self.digest()
+        revision > record.revision || revision == record.revision && self.differs_from(record)
     }
 
     /// Whether there is nothing to change, and so no need for the lease.
@@ -251,9 +260,12 @@ impl<'a> Binding<'a> {
     async fn update(&self, lease: &IdentityLease, record: &mut AgentRecord) -> Result<()> {
         let key = keys::agent(self.address);
         record.revision = self.definition.revision;
-        if record.applied != self.digest() {
+        if self.differs_from(record) {
+            let mut body = match record.applied == self.digest() {
+                true => json!({"model_settings": self.settings}),
+                false => self.body.clone(),
+            };
             // Letta merges settings, so one that is no longer defined has to be reset.
-            let mut body = self.body.clone();
             for dropped in record.settings.keys().filter(|name| !self.settings.contains_key(*name))
             {
                 body["model_settings"][dropped] = Value::Null;

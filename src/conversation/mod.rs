@@ -288,6 +288,7 @@ impl Conversation {
             tools: self.bound.tools.clone(),
             limits: definition.limits.clone(),
             model: definition.model.clone(),
+            output_limit: definition.settings.output_limit(),
             transport: Arc::new(AppServer(Arc::clone(&self.bound))),
             decided: None,
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{approvals, creation, replay};
@@ -11,11 +11,15 @@ use crate::{
     bound::Bound,
     definition::Dreaming,
     error::{Error, ErrorKind, Result},
+    ids::random_id,
     limits::Limits,
     link::{Attachment, Connection, Route},
     protocol::{
+        catalog::provider_of,
         command::{self, Outbound, Scope},
+        detour::Detour,
         frame::Frame,
+        mark::{Directive, GATEWAY_TOOL},
     },
     state::records::{AgentRecord, Head, Health, Parked},
     tool::set::Toolset,
@@ -28,6 +32,8 @@ struct Socket {
     connection: Arc<Connection>,
     scope: Scope,
     route: Route,
+    /// The way to the gateway, if the model is guarded.
+    detour: Option<Detour>,
 }
 
 #[async_trait]
@@ -66,7 +72,8 @@ impl Transport for AppServer {
 impl AppServer {
     fn open_socket(&self, connection: Arc<Connection>, head: &Head) -> Result<Socket> {
         let scope = self.0.scope(&head.letta_id);
-        Ok(Socket { route: connection.route(&scope)?, connection, scope })
+        let detour = connection.detour_of(provider_of(&self.0.definition.0.model));
+        Ok(Socket { route: connection.route(&scope)?, connection, scope, detour })
     }
 
     /// Letta shows an existing conversation a change of memory once, and then drops it.
@@ -104,34 +111,47 @@ impl AppServer {
 
     async fn attach(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
         let Socket { connection, scope, .. } = socket;
+        let current = connection.attachment(scope);
+        let ticket =
+            current.as_ref().and_then(|current| Some(current.directive.as_ref()?.ticket.clone()));
         let wanted = Attachment {
             scope: scope.clone(),
             tools: Some(tools.digest().to_owned()),
             directory: head.directory.clone(),
+            directive: socket.detour.as_ref().map(|_| self.directive(head, tools, ticket)),
         };
-        let current = connection.attachment(scope);
         if current.as_ref() == Some(&wanted) {
             return Ok(());
         }
+        let mut registration = tools.registration();
+        registration.extend(wanted.directive.as_ref().map(command::directive_tool));
         // Until Letta has answered, it isn't known what the conversation is started with.
         connection.set_attachment(Attachment { tools: None, ..wanted.clone() });
         if current
             .is_some_and(|current| current.tools.is_some() && current.directory == wanted.directory)
         {
             connection
-                .request(command::register_tools(
-                    std::slice::from_ref(scope),
-                    &tools.registration(),
-                ))
+                .request(command::register_tools(std::slice::from_ref(scope), &registration))
                 .await?;
         } else {
-            self.start(socket, head, tools).await?;
+            self.start(socket, head, &registration).await?;
         }
         connection.set_attachment(wanted);
         Ok(())
     }
 
-    async fn start(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
+    fn directive(&self, head: &Head, tools: &Toolset, ticket: Option<String>) -> Directive {
+        Directive {
+            ticket: ticket.unwrap_or_else(random_id),
+            // By the agent's tools and not the turn's, so that all requests show the same history.
+            shows_machine: head.directory.is_some()
+                || self.0.tools.iter().any(|tool| tool.is_builtin()),
+            definitions: tools.definitions(),
+            ..self.0.definition.0.settings.directive()
+        }
+    }
+
+    async fn start(&self, socket: &Socket, head: &Head, tools: &[Value]) -> Result<()> {
         if let Some(directory) = &head.directory {
             self.0.core.admit_directory(directory).await?;
         }
@@ -147,7 +167,7 @@ impl AppServer {
             "recover_approvals": false,
             "force_device_status": false,
             "wait_for_replay": true,
-            "external_tools": command::tool_groups(&tools.registration()),
+            "external_tools": command::tool_groups(tools),
         });
         socket.connection.request_text(start).await.map_err(|error| match error.kind() {
             ErrorKind::NotFound => creation::gone(head, &error),
@@ -169,13 +189,24 @@ impl Channel for Socket {
         self.route.want_statuses(wanted);
     }
 
-    fn send(&self, outbound: Outbound) {
+    fn is_guarded(&self) -> bool {
+        self.detour.is_some()
+    }
+
+    fn send(&self, mut outbound: Outbound) {
+        let is_abort = outbound == Outbound::Abort;
+        if let Outbound::Input { tools, .. } = &mut outbound {
+            tools.extend(self.is_guarded().then(|| GATEWAY_TOOL.to_owned()));
+        }
         if self.connection.peer.is_old && matches!(outbound, Outbound::Input { .. }) {
             // Its cleanup after the last turn would evict the conversation under this input, which
             // could then be neither approved nor aborted. This makes it queue the input instead.
             self.connection.send(&json!({"type": "resume_queue", "runtime": self.scope}));
         }
         self.connection.send(&outbound.into_json(&self.scope));
+        if is_abort {
+            self.connection.cancel_requests(&self.scope, self.detour.as_ref());
+        }
     }
 
     fn cause(&self) -> Error {

@@ -5,11 +5,12 @@ mod settings;
 use std::{collections::HashSet, sync::Arc};
 
 use serde::de::DeserializeOwned;
+pub(crate) use settings::THINKING;
 pub use settings::{Dreaming, MemoryAccess, ModelSettings, ReasoningEffort};
 
 use crate::{
     error::{Error, ErrorKind, Result},
-    ids::{HEADLESS_AGENT, is_logical_id},
+    ids::{HEADLESS_AGENT, is_logical_id, is_tool_name},
     limits::Limits,
     protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
     tool::{
@@ -226,8 +227,7 @@ impl Definition {
 
 pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<Exposed> {
     let name = tool.name();
-    let allowed = |byte: u8| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-');
-    if !(1..=64).contains(&name.len()) || !name.bytes().all(allowed) {
+    if !is_tool_name(name) {
         return Err(invalid_tool(name, "its name must be 1 to 64 of `A-Z a-z 0-9 _ -`"));
     }
     if is_reserved_tool(name) {

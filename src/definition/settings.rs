@@ -1,5 +1,10 @@
 use serde_json::{Map, Value, json};
 
+use crate::protocol::mark::Directive;
+
+/// The model setting that turns thinking off.
+pub(crate) const THINKING: &str = "thinking";
+
 /// What the model may do with the agent's memory. The host can always read and change it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -119,6 +124,21 @@ impl ModelSettings {
         }
     }
 
+    pub(crate) fn output_limit(&self) -> Option<u32> {
+        self.max_output_tokens
+    }
+
+    /// What the gateway has to know of them.
+    pub(crate) fn directive(&self) -> Directive {
+        Directive {
+            output_limit: self.max_output_tokens,
+            context_window: self.context_window,
+            temperature: self.temperature,
+            top_p: self.top_p,
+            ..Directive::default()
+        }
+    }
+
     pub(crate) fn to_json(&self, model: &str) -> Map<String, Value> {
         let effort = self.reasoning_effort.map(|effort| match effort {
             ReasoningEffort::None => "none",
@@ -136,7 +156,14 @@ impl ModelSettings {
             ("top_p", json!(self.top_p)),
             ("reasoning_effort", json!(effort.filter(|_| is_opaque))),
         ]);
+        // In Anthropic's format, Letta takes any effort at all for a wish to think.
+        let speaks_anthropic = model.contains("claude")
+            || ["anthropic/", "minimax", "kimi-coding/", "vercel-ai-gateway/"]
+                .iter()
+                .any(|p| model.starts_with(p));
+        let no_thinking = effort == Some("none") && speaks_anthropic && !is_opaque;
         set_fields([
+            (THINKING, json!(no_thinking.then(|| json!({"type": "disabled"})))),
             ("max_tokens", json!(self.max_output_tokens)),
             ("context_window_limit", json!(self.context_window)),
             ("reasoning_effort", json!(effort)),

@@ -150,6 +150,7 @@ impl Session {
             limits: options.limits.clone(),
             // Letta has stored it, and naming it again could change the model of a whole agent.
             model: options.model.take().unwrap_or_default(),
+            output_limit: None,
             transport: Arc::new(Stdio { session: self.clone(), options }),
             decided: None,
         }

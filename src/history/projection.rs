@@ -11,7 +11,7 @@ use super::{
 use crate::{
     input::image::Image,
     message::{CallStatus, ImageRef, Message, Part, Role, ToolCall},
-    protocol::note,
+    protocol::{mark, note},
     sanitize::sanitize,
 };
 
@@ -214,8 +214,11 @@ fn finished_call(call: &Call, result: &CallResult) -> ToolCall {
         };
         (status, &result.output)
     });
-    let call =
-        ToolCall::new(sanitize(&call.id), sanitize(&call.name), sanitize_json(&call.arguments));
+    let call = ToolCall::new(
+        sanitize(&mark::provider_id(&call.id)),
+        sanitize(&call.name),
+        sanitize_json(&call.arguments),
+    );
     ToolCall { status, output: Some(sanitize(output)), ..call }
 }
 

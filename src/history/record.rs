@@ -4,7 +4,7 @@ use std::{fmt, time::SystemTime};
 
 use serde_json::Value;
 
-use crate::protocol::note;
+use crate::protocol::{mark, note};
 
 /// One entry of Letta's history. To show some, pass them to [`project`](super::project).
 #[derive(Clone)]
@@ -139,7 +139,10 @@ impl Record {
             "reasoning_message" => {
                 Body::Reasoning(take_text(&mut row, "reasoning").unwrap_or_default())
             }
-            "summary_message" => Body::Summary(take_text(&mut row, "summary").unwrap_or_default()),
+            "summary_message" => {
+                let summary = take_text(&mut row, "summary").unwrap_or_default();
+                Body::Summary(mark::without_usage_marks(&summary).trim_end().to_owned())
+            }
             "approval_request_message" | "tool_call_message" => {
                 let calls = many_or(take(&mut row, "tool_calls"), take(&mut row, "tool_call"));
                 Body::Calls(calls.filter_map(call).collect())
@@ -214,7 +217,11 @@ fn call(mut call: Value) -> Option<Call> {
         parsed => parsed,
     };
     let id = take_text(&mut call, "tool_call_id")?;
-    Some(Call { id, name: take_text(&mut call, "name")?, arguments })
+    let name = take_text(&mut call, "name")?;
+    Some(match mark::BrokenCall::read(&name, &arguments) {
+        Some(broken) => Call { id, name: broken.tool, arguments: broken.sent.into() },
+        None => Call { id, name, arguments },
+    })
 }
 
 fn call_result(mut result: Value) -> Option<CallResult> {

@@ -25,7 +25,9 @@ use crate::{
     message::CallStatus,
     protocol::{
         command::{self, Scope},
+        detour::Detour,
         frame::{Envelope, Frame},
+        mark::Report,
         note,
     },
     secret::Secret,
@@ -40,6 +42,8 @@ pub(crate) struct Connection {
     pub request_timeout: Duration,
     pub peer: Peer,
     models: Mutex<Vec<String>>,
+    /// The providers that Letta reaches through a gateway.
+    detours: Mutex<Vec<Detour>>,
     /// What a refusal might quote.
     secrets: Vec<Secret>,
 }
@@ -69,6 +73,8 @@ pub(crate) struct Attachment {
     /// A digest of its tools. `None` if it has yet to be started.
     pub tools: Option<String>,
     pub directory: Option<std::path::PathBuf>,
+    /// What the gateway is told with its requests, if its model is guarded.
+    pub directive: Option<crate::protocol::mark::Directive>,
 }
 
 /// A conversation's frames, for as long as this value lives. They end when the socket closes.
@@ -117,6 +123,7 @@ impl Connection {
             request_timeout: timeouts.request,
             peer,
             models: Mutex::default(),
+            detours: Mutex::default(),
             secrets,
         })
     }
@@ -192,6 +199,25 @@ impl Connection {
         lock(&self.models).iter().any(|listed| listed == model)
     }
 
+    /// Asks Letta which providers are behind a gateway. Its own word holds whoever set them up.
+    pub(crate) async fn find_detours(&self) -> Result<()> {
+        let listed = match self
+            .request(json!({"type": "list_connect_providers", "target": "local"}))
+            .await
+        {
+            Err(error) if error.is_refusal() => Value::Null,
+            listed => listed?,
+        };
+        let providers = listed["providers"].as_array().into_iter().flatten();
+        let urls = providers.filter_map(|provider| provider["connected"]["base_url"].as_str());
+        *lock(&self.detours) = urls.filter_map(|url| Some(Detour::parse(url)?.0)).collect();
+        Ok(())
+    }
+
+    pub(crate) fn detour_of(&self, provider: &str) -> Option<Detour> {
+        lock(&self.detours).iter().find(|detour| detour.provider == provider).cloned()
+    }
+
     pub(crate) fn route(&self, scope: &Scope) -> Result<Route> {
         let (sender, frames) = mpsc::unbounded_channel();
         let conversation = scope.conversation_id.to_string();
@@ -262,7 +288,9 @@ impl Pending<'_> {
         let missing =
             why.ends_with(" not found") || why.starts_with("404") || why.starts_with("ENOENT");
         let kind = if missing { ErrorKind::NotFound } else { ErrorKind::Server };
-        let message = format!("Letta refused `{}`: {why}", self.kind);
+        let reported = Report::find(why).map(|report| report.failure.summary());
+        let message =
+            format!("Letta refused `{}`: {}", self.kind, reported.as_deref().unwrap_or(why));
         Err(Error::new(kind, message).redacted(&self.connection.secrets))
     }
 
@@ -283,7 +311,7 @@ impl Drop for Pending<'_> {
 impl Attachment {
     /// A conversation that has nothing to replay.
     pub(crate) fn unstarted(scope: Scope) -> Self {
-        Self { scope, tools: None, directory: None }
+        Self { scope, tools: None, directory: None, directive: None }
     }
 }
 

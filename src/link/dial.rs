@@ -98,9 +98,7 @@ impl Endpoint {
 
     fn transport_error(&self, error: reqwest::Error) -> Error {
         let error = error.without_url();
-        let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |e| e.source());
-        let cause = causes.last().map(ToString::to_string).unwrap_or_default();
-        self.unreachable(&cause).with_source(error)
+        self.unreachable(&root_cause(&error)).with_source(error)
     }
 
     fn unreachable(&self, cause: &str) -> Error {
@@ -178,10 +176,21 @@ impl Info {
     }
 }
 
+/// The innermost cause, which is the one that says what happened.
+pub(crate) fn root_cause(error: &reqwest::Error) -> String {
+    let causes = std::iter::successors(Some(error as &dyn std::error::Error), |e| e.source());
+    causes.last().map(ToString::to_string).unwrap_or_default()
+}
+
+pub(crate) fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost"
+        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback() || ip.is_unspecified())
+}
+
 /// A client for `url`. It follows no redirects, and uses no proxy for loopback.
 pub(crate) async fn http_client(url: &Url, connect_timeout: Duration) -> Result<Client> {
-    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let loopback = is_loopback(url);
     let mut builder = Client::builder()
         .http1_only()
         .redirect(reqwest::redirect::Policy::none())
@@ -212,6 +221,7 @@ pub(crate) async fn dial(
     let limit = timeouts.request.min(timeouts.silence);
     let url = endpoint.http_url()?;
     let client = http_client(&url, limit).await?;
+    let is_local = is_loopback(&url);
     let handshake = async {
         let info = endpoint.preflight(&client, &url).await?;
         Ok::<_, Error>((info, endpoint.upgrade(&client, url).await?))
@@ -225,6 +235,7 @@ pub(crate) async fn dial(
         .max_frame_size(Some(MAX_FRAME_BYTES))
         .max_message_size(Some(MAX_FRAME_BYTES));
     let socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await;
-    let peer = Peer { is_old: !info.is_at_least(FIRST_WITHOUT_QUIRKS), backend: info.backend };
+    let peer =
+        Peer { is_old: !info.is_at_least(FIRST_WITHOUT_QUIRKS), is_local, backend: info.backend };
     Ok(Connection::run(socket, peer, timeouts, secrets.to_vec()))
 }

@@ -1,5 +1,6 @@
 //! One WebSocket to an App Server.
 
+mod cancel;
 mod connection;
 mod dial;
 mod flood;
@@ -8,7 +9,7 @@ mod socket;
 use std::time::Duration;
 
 pub(crate) use connection::{Attachment, Connection, Route};
-pub(crate) use dial::{Endpoint, dial, http_client};
+pub(crate) use dial::{Endpoint, dial, http_client, is_loopback, root_cause};
 
 /// Held while dialling and while suppressing a replay, which must not overlap on a shared server.
 pub(crate) const DIAL_LEASE: &str = "dial";
@@ -29,4 +30,6 @@ pub(crate) struct Peer {
     pub backend: String,
     /// Whether it is from before 0.34.12, and so may have the quirks of 0.32.18.
     pub is_old: bool,
+    /// Whether it is on this machine, so that a loopback URL means the same to it as to the host.
+    pub is_local: bool,
 }

@@ -1,6 +1,7 @@
 //! An agent's memory, over Letta's memory commands.
 
 mod change;
+mod frontmatter;
 mod path;
 pub(crate) mod tools;
 
@@ -15,10 +16,11 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, refusal};
+use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, plain_text, refusal};
 use crate::{
     error::{Error, ErrorKind, Result},
     ids::{AgentAddress, LettaAgentId},
+    protocol::dollars,
     server::Link,
     state::{State, records::AgentRecord},
     sync::Tasks,
@@ -94,7 +96,7 @@ impl Memory {
         for entry in response["entries"].as_array().into_iter().flatten() {
             let Some(path) = entry["relative_path"].as_str() else { continue };
             if self.checked(path, layout).await.is_ok() {
-                let description = entry["description"].as_str().map(str::to_owned);
+                let description = entry["description"].as_str().map(dollars::unescape);
                 files.push(MemoryFile {
                     path: path.to_owned(),
                     description,
@@ -119,7 +121,7 @@ impl Memory {
     /// A file's content, with its frontmatter.
     pub async fn read(&self, path: &str) -> Result<String> {
         let path = self.locate(path).await?;
-        self.fetch(&path).await?.ok_or_else(|| missing(&path))
+        self.fetch(&path).await?.as_deref().map(dollars::unescape).ok_or_else(|| missing(&path))
     }
 
     /// Creates or replaces a file of up to 20,000 characters.
@@ -133,9 +135,9 @@ impl Memory {
 
     /// Replaces `old`, which must occur exactly once in the file, by `new`.
     pub async fn edit(&self, path: &str, old: &str, new: &str) -> Result<()> {
-        let (old, new) = (old.to_owned(), new.to_owned());
+        let (old, new) = (plain_text(old), new.to_owned());
         self.change(self.locate(path).await?, move |path, content| {
-            let content = content.ok_or_else(|| missing(path))?;
+            let content = plain_text(&dollars::unescape(content.ok_or_else(|| missing(path))?));
             match content.matches(&old).count() {
                 1 if !old.is_empty() => path.complete(&content.replacen(&old, &new, 1)).map(Some),
                 times => Err(refusal(format!(

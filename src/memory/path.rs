@@ -2,7 +2,11 @@
 
 use std::path::Path;
 
-use crate::error::{Error, ErrorKind, Result};
+use super::frontmatter;
+use crate::{
+    error::{Error, ErrorKind, Result},
+    protocol::dollars,
+};
 
 pub(super) const INDEX: &str = "MEMORY.md";
 pub(super) const SYSTEM_DIR: &str = "system/";
@@ -23,6 +27,11 @@ pub(super) enum Layout {
 
 pub(super) fn refusal(message: impl Into<String>) -> Error {
     Error::new(ErrorKind::MemoryRefused, message)
+}
+
+/// Text without a byte-order mark, and with the line ends that memory files have.
+pub(super) fn plain_text(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
 
 impl MemoryPath {
@@ -57,22 +66,15 @@ impl MemoryPath {
             .collect()
     }
 
-    /// `content` with the frontmatter that Letta demands of all files but an index.
+    /// `content` as it is stored: with the frontmatter that Letta demands of all files but an index,
+    /// and with dollar signs that survive the way into the prompt.
     pub(super) fn complete(&self, content: &str) -> Result<String> {
-        let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let mut content = plain_text(content);
         let name = self.0.rsplit('/').next().unwrap_or_default();
-        let content = if name == INDEX && self.1 == Layout::Indexed || content.starts_with("---\n")
-        {
-            content
-        } else {
-            let stem = name.trim_end_matches(".md");
-            let words: String =
-                stem.chars().map(|c| if c.is_alphanumeric() { c } else { ' ' }).collect();
-            let words = if words.trim().is_empty() { "notes" } else { words.trim() };
-            let name =
-                if self.1 == Layout::Indexed { format!("name: {words}\n") } else { String::new() };
-            format!("---\n{name}description: Notes on {words}\n---\n{content}")
-        };
+        if name != INDEX || self.1 != Layout::Indexed {
+            content = frontmatter::complete(&content, name.trim_end_matches(".md"), self.1);
+        }
+        let content = dollars::escape(&content);
         if content.encode_utf16().count() > MAX_FILE_CHARS {
             let message = format!(
                 "{} would be over {MAX_FILE_CHARS} characters; shorten or split it",

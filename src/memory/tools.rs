@@ -16,25 +16,21 @@ use crate::{
 
 #[derive(Deserialize, JsonSchema)]
 struct File {
-    /// A relative path that ends in .md, such as "people.md".
     path: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct Write {
-    /// A relative path that ends in .md, such as "people.md".
+    /// Such as people.md
     path: String,
-    /// The whole new content, in Markdown.
     content: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
 struct Edit {
-    /// The file to change.
     path: String,
-    /// Text that occurs exactly once in the file.
+    /// Must occur once
     old_text: String,
-    /// What to put in its place.
     new_text: String,
 }
 

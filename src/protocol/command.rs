@@ -3,6 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::mark::{Directive, GATEWAY_TOOL};
 use crate::ids::{LettaAgentId, LettaConversationId};
 
 /// One conversation of one agent, as commands name it.
@@ -93,6 +94,12 @@ pub(crate) fn register_tools(runtimes: &[Scope], tools: &[Value]) -> Value {
         "type": "runtime_external_tools_update",
         "updates": [{"runtimes": runtimes, "external_tools": tool_groups(tools)}],
     })
+}
+
+/// The registration of the reserved tool that takes a directive to the gateway.
+pub(crate) fn directive_tool(directive: &Directive) -> Value {
+    let parameters = json!({"type": "object", "properties": {}});
+    json!({"name": GATEWAY_TOOL, "description": json!(directive).to_string(), "parameters": parameters})
 }
 
 pub(crate) fn tool_groups(tools: &[Value]) -> Value {

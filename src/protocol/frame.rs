@@ -5,6 +5,7 @@ use std::{borrow::Cow, collections::BTreeMap};
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
+use super::mark::Report;
 use crate::event::Usage;
 
 /// A frame about one conversation.
@@ -98,6 +99,12 @@ pub(crate) enum Delta {
         output: String,
     },
     Usage(Usage),
+    /// Letta summarised older history. The gateway, if there is one, has put the tokens in the summary.
+    Summary(String),
+    /// The context was full, so Letta begins the step again.
+    Overflow,
+    /// The gateway's account of the error or the retry that comes next.
+    Report(Box<Report>),
     /// The model's step ended. That is not the end of the turn.
     StepEnded {
         wants_tools: bool,
@@ -289,6 +296,10 @@ fn decode_other(message_type: &str, body: &Value) -> Option<Delta> {
         }
         "retry" => retry(body),
         "event_message" if body["event_type"] == "retry" => retry(&body["event_data"]),
+        "event_message" if body["event_data"]["trigger"] == "context_window_overflow" => {
+            Delta::Overflow
+        }
+        "summary_message" => Delta::Summary(string(&body["summary"])?),
         "error_message" | "loop_error" => Delta::Error {
             message: plain_error(body["message"].as_str()?),
             retryable: body["retryable"] == true,

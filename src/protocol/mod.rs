@@ -1,8 +1,12 @@
 //! The App Server's wire format.
 
 pub(crate) mod builtin;
+pub(crate) mod catalog;
 pub(crate) mod command;
+pub(crate) mod detour;
+pub(crate) mod dollars;
 pub(crate) mod frame;
+pub(crate) mod mark;
 pub(crate) mod note;
 pub(crate) mod response;
 
@@ -12,6 +16,15 @@ pub const LETTA_VERSION: &str = "0.34.12";
 /// Replaces escapes of half a surrogate pair, which JavaScript writes and serde_json refuses.
 /// Letta cuts long text by UTF-16 unit, and that must not cost a whole frame or page.
 pub(crate) fn mend_surrogates(json: &str) -> String {
+    replace_lone_surrogates(json, |_, _, _| None)
+}
+
+/// `replace` gets each such escape, whether it is a first half, and the text after it. Where it
+/// returns `None`, the replacement character is used.
+pub(crate) fn replace_lone_surrogates(
+    json: &str,
+    mut replace: impl FnMut(&str, bool, &str) -> Option<String>,
+) -> String {
     let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
     let mut mended = String::with_capacity(json.len());
     let mut rest = json;
@@ -23,7 +36,12 @@ pub(crate) fn mend_surrogates(json: &str) -> String {
             _ => (2, false),
         };
         let (escape, after) = escape.split_at_checked(length).unwrap_or((escape, ""));
-        mended.push_str(if lone { "\u{fffd}" } else { escape });
+        if lone {
+            let replacement = replace(escape, unit(escape) < Some(0xdc00), after);
+            mended.push_str(replacement.as_deref().unwrap_or("\u{fffd}"));
+        } else {
+            mended.push_str(escape);
+        }
         rest = after;
     }
     mended + rest

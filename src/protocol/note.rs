@@ -1,5 +1,6 @@
 //! The crate's own words on the wire, which history has to recognise again.
 
+use super::mark::GATEWAY_TOOL;
 use crate::message::CallStatus;
 
 /// Begins the `client_message_id` (history's `otid`) of every message that the crate sends.
@@ -70,6 +71,7 @@ pub(crate) const NO_TURN: &str = "No turn is running, so the call was not starte
 /// Whether the name belongs to the crate or to Letta.
 pub(crate) fn is_reserved_tool(name: &str) -> bool {
     name == ASK_USER
+        || name == GATEWAY_TOOL
         || is_hidden_tool(name)
         || BUILTIN_TOOLS.contains(&name)
         || OTHER_LETTA_TOOLS.contains(&name)
@@ -100,9 +102,21 @@ pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
     STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
 }
 
+/// How the two notes begin that the gateway acts on.
+pub(crate) const SENT_AT: &str = "Sent at ";
+pub(crate) const PICTURES_REFUSED: &str = "The provider refused a picture";
+
+const REMINDER_OPEN: &str = "<system-reminder>";
+pub(crate) const REMINDER_CLOSE: &str = "</system-reminder>";
+
+/// What follows the tag, if the text begins as a reminder does.
+pub(crate) fn in_reminder(text: &str) -> Option<&str> {
+    text.trim_start().strip_prefix(REMINDER_OPEN).map(str::trim_start)
+}
+
 /// Wraps a note so that the model reads it and displays hide it.
 pub(crate) fn reminder(note: &str) -> String {
-    format!("<system-reminder>\n{}\n</system-reminder>", escape_tags(note))
+    format!("{REMINDER_OPEN}\n{}\n{REMINDER_CLOSE}", escape_tags(note))
 }
 
 /// Disarms reminder tags in text that is not the crate's, so that it can't pose as a note.

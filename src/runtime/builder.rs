@@ -7,6 +7,7 @@ use crate::{
     bound::Core,
     error::{Error, ErrorKind, Result},
     fs::PrivateDir,
+    gateway::private::Routes,
     ids::random_id,
     interactions::ToolInteractions,
     link::Timeouts,
@@ -185,8 +186,15 @@ impl RuntimeBuilder {
         let server = self.server_or(Server::local);
         let services = Arc::new(self.services(dir.clone(), &server).await?);
         let accepts_server_settings = server.accept_settings;
+        let mut backend = Backend::new(server.clone(), dir).await?;
+        if let Backend::Started(launcher) = &mut backend
+            && launcher.home.has_own_backend()
+        {
+            launcher.preparation =
+                Some(Arc::new(Routes::start(server, self.providers.clone()).await?));
+        }
         let link = Link::start(LinkOptions {
-            backend: Backend::new(server, dir).await?,
+            backend,
             providers: self.providers.clone(),
             timeouts: self.timeouts,
             state: services.state.clone(),

@@ -21,6 +21,7 @@ use crate::{
     error::{Error, Result},
     ids::{AgentAddress, LettaAgentId},
     interactions::ToolInteractions,
+    protocol::catalog::provider_of,
     state::keys::PARKED,
 };
 
@@ -146,6 +147,23 @@ impl Runtime {
         self.core.link.connection().await?.list_models(true).await
     }
 
+    /// Whether a model, named as `provider/model`, is reached through the
+    /// [gateway](crate::guide::gateway). If not, a tool can get arguments that the model never finished.
+    ///
+    /// ```
+    /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {
+    /// assert!(runtime.is_guarded("anthropic/claude-sonnet-4-6").await?, "refunds need the gateway");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) or [`ShutDown`](crate::ErrorKind::ShutDown),
+    /// if Letta can't be asked.
+    pub async fn is_guarded(&self, model: &str) -> Result<bool> {
+        Ok(self.core.link.connection().await?.detour_of(provider_of(model)).is_some())
+    }
+
     /// Sends an App Server command that the crate doesn't wrap, and returns its response frame.
     ///
     /// The `request_id` is filled in. A response with `success: false` is an error, and Letta
@@ -165,14 +183,17 @@ impl Runtime {
                 format!("`{kind}` could send a turn or run a tool twice; use `Conversation::send`");
             return Err(Error::invalid_input(message));
         }
+        let (connection, changes_provider) =
+            (self.core.link.connection().await?, kind.ends_with("_provider"));
+        let sent = async {
+            let response = connection.request(command).await;
+            if changes_provider {
+                connection.find_detours().await?;
+            }
+            response
+        };
         // It may have had its effect, whatever went wrong.
-        self.core
-            .link
-            .connection()
-            .await?
-            .request(command)
-            .await
-            .map_err(|error| error.retryable(false))
+        sent.await.map_err(|error| error.retryable(false))
     }
 
     /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and

@@ -91,6 +91,19 @@ impl Home {
         self.private
     }
 
+    /// Whether its agents and keys are the crate's alone. A host can point even a private server at
+    /// the user's.
+    pub(crate) fn has_own_backend(&self) -> bool {
+        let users = directories::BaseDirs::new().map(|user| user.home_dir().join(".letta"));
+        let is_users = users.is_some_and(|users| self.backend.starts_with(users));
+        self.private && (self.backend.starts_with(self.dir.path()) || !is_users)
+    }
+
+    /// Where Letta keeps its agents, conversations and keys. This blocks.
+    pub(crate) fn backend(&self) -> Result<PrivateDir> {
+        PrivateDir::open(&self.backend)
+    }
+
     pub(crate) fn workspace(&self) -> &Path {
         &self.workspace
     }
@@ -102,7 +115,7 @@ impl Home {
     /// Locks the home and readies it. The wait covers a dead host's server, which is on its way out.
     pub(crate) async fn claim(&self) -> Result<File> {
         let home = self.clone();
-        let backend = blocking(move || PrivateDir::open(&home.backend)).await?;
+        let backend = blocking(move || home.backend()).await?;
         let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
         blocking(move || super::git_locks::clear(&backend)).await?;
         if self.private {
@@ -142,6 +155,7 @@ impl Home {
         command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
         command.envs(QUIET).envs(server.env.iter().map(|(name, value)| (name, value.expose())));
         command.env(BACKEND_VARIABLE, &self.backend);
+        add_git_settings(&mut command, server);
         command
     }
 
@@ -166,7 +180,7 @@ impl Home {
 
     /// Says whether there were any.
     fn remove_files_of(&self, agent: &LettaAgentId) -> Result<bool> {
-        let backend = PrivateDir::open(&self.backend)?;
+        let backend = self.backend()?;
         let mut found = false;
         for (dir, parent) in [(&backend, "memfs"), (&self.dir, ".letta/transcripts")] {
             let name = format!("{parent}/{agent}");
@@ -175,6 +189,20 @@ impl Home {
         }
         Ok(found)
     }
+}
+
+/// Adds to the settings that git takes from its environment, after any that the host has there.
+fn add_git_settings(command: &mut Command, server: &Server) {
+    const COUNT: &str = "GIT_CONFIG_COUNT";
+    // Letta reads file names from git's output, where one that isn't ASCII would be quoted.
+    const SETTINGS: [(&str, &str); 1] = [("core.quotePath", "false")];
+    let mut count: usize = server.variable(COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
+    for (key, value) in SETTINGS {
+        command.env(format!("GIT_CONFIG_KEY_{count}"), key);
+        command.env(format!("GIT_CONFIG_VALUE_{count}"), value);
+        count = count.saturating_add(1);
+    }
+    command.env(COUNT, count.to_string());
 }
 
 /// Whether a variable would tie a private server to the user's Letta.

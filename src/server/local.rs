@@ -1,8 +1,10 @@
 //! Starting an App Server.
 
 use std::{
+    fmt,
     path::{Path, PathBuf},
     process::Stdio,
+    sync::Arc,
     time::Duration,
 };
 
@@ -20,6 +22,7 @@ use crate::{
     ids::sha256_hex,
     protocol::LETTA_VERSION,
     secret::{Address, Secret},
+    threads::blocking,
 };
 
 const START_LIMIT: Duration = Duration::from_secs(90);
@@ -30,6 +33,16 @@ pub(crate) struct Launcher {
     server: Server,
     executable: PathBuf,
     pub home: Home,
+    pub preparation: Option<Arc<dyn Preparation>>,
+}
+
+/// Work on Letta's files that has to be done before each start, while no server has them.
+pub(crate) trait Preparation: fmt::Debug + Send + Sync {
+    /// Returns the names of the variables to keep from the server. This blocks.
+    fn prepare(&self, backend: &PrivateDir) -> Result<Vec<&'static str>>;
+
+    /// The server is gone for good.
+    fn close(&self);
 }
 
 impl Launcher {
@@ -37,12 +50,19 @@ impl Launcher {
         let home = Home::open(state_dir, &server).await?;
         let executable = install::locate(&server).await?;
         install::require_git().await?;
-        Ok(Self { server, executable, home })
+        Ok(Self { server, executable, home, preparation: None })
     }
 
     /// Starts a server on loopback, and returns it with its URL. Port 0 means any.
     pub(crate) async fn launch(&self, port: u16, token: &Secret) -> Result<(Guarded, Address)> {
         let mut command = self.home.command(&self.executable, &self.server);
+        let lock = self.home.claim().await?;
+        if let Some(preparation) = self.preparation.clone() {
+            let home = self.home.clone();
+            for name in blocking(move || preparation.prepare(&home.backend()?)).await? {
+                command.env_remove(name);
+            }
+        }
         command
             .args(["server", "--backend", "local", "--listen", &format!("ws://127.0.0.1:{port}")])
             .args([
@@ -53,7 +73,7 @@ impl Launcher {
             ])
             // The server never reads its input. Being that, the lock lasts exactly as long as the
             // server does, even if the host is gone.
-            .stdin(self.home.claim().await?)
+            .stdin(lock)
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         let spawned = Guarded::spawn(command).await;

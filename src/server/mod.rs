@@ -35,6 +35,7 @@ pub struct Server {
     pub(crate) clear_env: bool,
     pub(crate) env: Vec<(OsString, Secret)>,
     pub(crate) accept_settings: bool,
+    pub(crate) no_gateway: bool,
 }
 
 impl Server {
@@ -81,7 +82,8 @@ impl Server {
         Self { user_home: true, ..self }
     }
 
-    /// Sets an environment variable for the started server alone, such as a provider's API key.
+    /// Sets an environment variable for the started server alone, such as a provider's API key. The
+    /// key of a provider that passes the gateway goes to the gateway instead.
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<String>) -> Self {
         self.env.push((name.into(), Secret::new(value)));
         self
@@ -93,12 +95,31 @@ impl Server {
         Self { clear_env: true, ..self }
     }
 
+    /// Lets a private server reach its providers directly, and not through the
+    /// [gateway](crate::guide::gateway). **A tool can then get arguments that the model never
+    /// finished.** No other kind of server has a gateway unless it is given one.
+    pub fn without_gateway(self) -> Self {
+        Self { no_gateway: true, ..self }
+    }
+
     /// Allows built-in tools and working directories on a server that isn't private.
     ///
     /// The crate can't control such a server's settings: its allow rules can run a built-in tool
     /// with no prompt, and its hooks run shell commands.
     pub fn accept_server_settings(self) -> Self {
         Self { accept_settings: true, ..self }
+    }
+
+    /// A variable that was set with [`env`](Self::env).
+    pub(crate) fn given_variable(&self, name: &str) -> Option<String> {
+        let given = self.env.iter().rfind(|(given, _)| given == name);
+        given.map(|(_, value)| value.expose().to_owned())
+    }
+
+    /// A variable as the started server would see it, unless it is blank.
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        let inherited = || std::env::var(name).ok().filter(|_| !self.clear_env);
+        self.given_variable(name).or_else(inherited).filter(|value| !value.trim().is_empty())
     }
 }
 

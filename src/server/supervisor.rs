@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -126,6 +126,9 @@ impl Link {
         self.stop.token().cancel();
         let mut current = self.current.clone();
         while current.changed().await.is_ok() {}
+        if let Backend::Started(launcher) = &self.options.backend {
+            launcher.preparation.iter().for_each(|preparation| preparation.close());
+        }
     }
 }
 
@@ -161,7 +164,23 @@ impl LinkOptions {
     }
 
     async fn warm(&self, connection: Arc<Connection>) -> Result<Arc<Connection>> {
+        connection.find_detours().await?;
+        let is_prepared =
+            matches!(&self.backend, Backend::Started(launcher) if launcher.preparation.is_some());
+        let mut is_changed = false;
         for provider in &self.providers {
+            match connection.detour_of(provider.id()).filter(|_| provider.gateway.is_none()) {
+                // The server's own gateway has this provider, and its key.
+                Some(_) if is_prepared => continue,
+                // Given no URL, Letta would keep that of a gateway which the host no longer names.
+                Some(_) if provider.base_url.is_none() && provider.api_key.is_some() => {
+                    let id = provider.id();
+                    let remove = json!({"type": "disconnect_provider", "target": "local", "provider_id": id});
+                    connection.request(remove).await?;
+                }
+                _ => {}
+            }
+            is_changed = true;
             connection.request(provider.connect_command()).await.map_err(|error| {
                 if error.kind() != ErrorKind::Server {
                     return error;
@@ -172,6 +191,9 @@ impl LinkOptions {
                 );
                 Error::new(ErrorKind::InvalidConfig, message)
             })?;
+        }
+        if is_changed {
+            connection.find_detours().await?;
         }
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until
         // there has been a second.

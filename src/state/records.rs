@@ -90,6 +90,9 @@ pub(crate) struct Head {
     /// Set until its records are purged, which the next open finishes if need be.
     #[serde(default)]
     pub forgetting: bool,
+    /// Whether the provider refused the last turn for a picture, which the next has to leave out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_pictures: bool,
 }
 
 impl Head {
@@ -128,6 +131,7 @@ impl Head {
             call_ids: Vec::new(),
             duplicates: Vec::new(),
             forgetting: false,
+            refused_pictures: false,
         }
     }
 }

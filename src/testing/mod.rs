@@ -33,6 +33,7 @@ mod model;
 mod reply;
 mod request;
 mod state_suite;
+mod stream;
 mod transcript_suite;
 
 pub use call::call_tool;

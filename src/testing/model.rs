@@ -8,29 +8,35 @@ use std::{
 
 use axum::{
     Json, Router,
-    body::Body,
+    body::{Body, Bytes},
     extract::{DefaultBodyLimit, State},
-    http::{StatusCode, header},
+    http::{HeaderMap, StatusCode, Uri, header},
     response::{IntoResponse, Response},
-    routing::{get, post},
     serve::ListenerExt,
 };
 use futures::{StreamExt, stream};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use super::{ModelRequest, Reply, reply::Step};
+use super::{
+    ModelRequest, Reply,
+    reply::{End, Step},
+    stream as wire,
+};
 use crate::{
     error::{Error, ErrorKind, Result},
-    ids::random_id,
+    gateway::format::Format,
     provider::Provider,
     sync::lock,
 };
 
 const MODEL_IDS: [&str; 2] = ["scripted", "scripted-2"];
+const KEY: &str = "sk-scripted";
 
-/// An OpenAI-compatible model server on loopback that answers from a script and logs its requests.
+/// A model server on loopback that answers from a script and logs its requests.
+///
+/// It speaks OpenAI's chat completions, Anthropic's messages and OpenAI's Responses, below any path.
 ///
 /// Clones share the server, which stops when the last one is dropped.
 #[derive(Clone)]
@@ -54,6 +60,11 @@ impl ScriptedModel {
     /// Its name through [`vision_provider`](Self::vision_provider).
     pub const VISION_MODEL: &str = "lmstudio/scripted";
 
+    /// Its name through [`anthropic_provider`](Self::anthropic_provider).
+    pub const ANTHROPIC_MODEL: &str = "anthropic/claude-haiku-4-5";
+    /// Its name through [`openai_provider`](Self::openai_provider).
+    pub const OPENAI_MODEL: &str = "openai/gpt-4.1";
+
     /// Starts a model that answers each request with what `script` returns.
     pub async fn start(
         script: impl Fn(&ModelRequest) -> Reply + Send + Sync + 'static,
@@ -71,13 +82,8 @@ impl ScriptedModel {
             otherwise: Box::new(script),
             requests: Mutex::default(),
         });
-        let models = || async {
-            Json(json!({"data": MODEL_IDS.map(|id| json!({"id": id, "type": "vlm"}))}))
-        };
         let app = Router::new()
-            .route("/v1/models", get(models))
-            .route("/api/v0/models", get(models))
-            .route("/v1/chat/completions", post(complete))
+            .fallback(serve)
             .layer(DefaultBodyLimit::disable())
             .with_state(Arc::clone(&script));
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));
@@ -117,6 +123,16 @@ impl ScriptedModel {
         Provider::lm_studio(self.base_url())
     }
 
+    /// The provider of [`ANTHROPIC_MODEL`](Self::ANTHROPIC_MODEL), which speaks Anthropic's messages.
+    pub fn anthropic_provider(&self) -> Provider {
+        Provider::new("anthropic").base_url(format!("http://{}", self.address)).api_key(KEY)
+    }
+
+    /// The provider of [`OPENAI_MODEL`](Self::OPENAI_MODEL), which speaks OpenAI's Responses.
+    pub fn openai_provider(&self) -> Provider {
+        Provider::new("openai").base_url(self.base_url()).api_key(KEY)
+    }
+
     /// The requests so far, oldest first.
     pub fn requests(&self) -> Vec<ModelRequest> {
         lock(&self.script.requests).clone()
@@ -128,57 +144,54 @@ impl ScriptedModel {
     }
 }
 
-async fn complete(State(script): State<Arc<Script>>, Json(body): Json<Value>) -> Response {
-    let request = ModelRequest(Arc::new(body));
+async fn serve(
+    State(script): State<Arc<Script>>,
+    uri: Uri,
+    headers: HeaderMap,
+    body: Bytes,
+) -> Response {
+    let path = uri.path();
+    if path.ends_with("/models") {
+        return Json(json!({"data": MODEL_IDS.map(|id| json!({"id": id, "type": "vlm"}))}))
+            .into_response();
+    }
+    let format = path.match_indices('/').find_map(|(at, _)| Format::of_path(path.get(at + 1..)?));
+    let (Some(format), Ok(body)) = (format, serde_json::from_slice(&body)) else {
+        return StatusCode::NOT_FOUND.into_response();
+    };
+    let request = ModelRequest::new(path, headers, body);
     lock(&script.requests).push(request.clone());
     let queued = lock(&script.queue).pop_front();
-    let Reply { steps, failure, tokens } = queued.unwrap_or_else(|| (script.otherwise)(&request));
+    respond(format, queued.unwrap_or_else(|| (script.otherwise)(&request)))
+}
+
+fn respond(format: Format, Reply { steps, failure, retry_after, end, tokens }: Reply) -> Response {
     if let Some((status, message)) = failure {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_REQUEST);
-        return (status, Json(json!({"error": {"message": message}}))).into_response();
+        let wait = retry_after.map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().to_string())]);
+        return (status, wait, Json(json!({"error": {"message": message}}))).into_response();
     }
     let has_calls = steps.iter().any(|step| matches!(step, Step::Call { .. }));
-    let input = tokens.input.saturating_add(tokens.cached);
-    let end = json!({
-        "choices": [{"index": 0, "delta": {}, "finish_reason": if has_calls { "tool_calls" } else { "stop" }}],
-        "usage": {
-            "prompt_tokens": input,
-            "prompt_tokens_details": {"cached_tokens": tokens.cached},
-            "completion_tokens": tokens.output,
-            "total_tokens": input.saturating_add(tokens.output),
-        },
-    });
-    let chunks = stream::iter(steps).enumerate().then(|(index, step)| play(index, step));
-    let body = chunks.chain(stream::iter([Ok(format!("data: {end}\n\ndata: [DONE]\n\n"))]));
+    let opening = (end != End::Unwritten).then(|| Ok(wire::opening(format, tokens)));
+    let closing = Ok(wire::closing(format, end, has_calls, tokens));
+    let chunks =
+        stream::iter(steps).enumerate().then(move |(index, step)| play(format, index, step));
+    let body = stream::iter(opening).chain(chunks).chain(stream::iter([closing]));
     ([(header::CONTENT_TYPE, "text/event-stream")], Body::from_stream(body)).into_response()
 }
 
-async fn play(index: usize, step: Step) -> io::Result<String> {
-    const COMMENT: &str = ":\n\n";
-    let delta = match step {
-        Step::Text(text) => json!({"content": text}),
-        Step::Reasoning(text) => json!({"reasoning_content": text}),
-        Step::Call { id, name, arguments } => json!({"tool_calls": [{
-            "index": index,
-            "id": id.unwrap_or_else(|| format!("call_{}", random_id())),
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }]}),
-        Step::Delay(delay) => {
-            tokio::time::sleep(delay).await;
-            return Ok(COMMENT.to_owned());
-        }
-        Step::Wait(gate) => {
-            gate.pass().await;
-            return Ok(COMMENT.to_owned());
-        }
+async fn play(format: Format, index: usize, step: Step) -> io::Result<String> {
+    match &step {
+        Step::Delay(delay) => tokio::time::sleep(*delay).await,
+        Step::Wait(gate) => gate.pass().await,
         Step::Cut => {
             // Lets what came before reach the socket.
             tokio::time::sleep(Duration::from_millis(50)).await;
             return Err(io::Error::other("cut by the script"));
         }
-    };
-    Ok(format!("data: {}\n\n", json!({"choices": [{"index": 0, "delta": delta}]})))
+        _ => {}
+    }
+    Ok(wire::events(format, index, &step))
 }
 
 impl fmt::Debug for ScriptedModel {

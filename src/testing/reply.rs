@@ -3,12 +3,22 @@ use std::time::Duration;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-/// What a [`ScriptedModel`](super::ScriptedModel) does with one request, step by step.
+/// What a [`ScriptedModel`](super::ScriptedModel) does with one request, step by step. It is
+/// written in whichever format the request came in.
+///
+/// ```
+/// use letta_agent::testing::Reply;
+///
+/// // The model meant 12500, and ran out of tokens.
+/// let cut = Reply::new().and_raw_call("call-1", "pay", r#"{"cents": 125"#).at_output_limit();
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Reply {
     pub(super) steps: Vec<Step>,
     pub(super) failure: Option<(u16, String)>,
+    pub(super) retry_after: Option<Duration>,
+    pub(super) end: End,
     pub(super) tokens: Tokens,
 }
 
@@ -20,6 +30,19 @@ pub(super) enum Step {
     Delay(Duration),
     Wait(Gate),
     Cut,
+    Refusal(String),
+    Raw(String),
+}
+
+/// Why the model stops.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum End {
+    Finished,
+    OutputLimit,
+    Filtered,
+    Refused,
+    /// The steps are the whole stream.
+    Unwritten,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -34,6 +57,8 @@ impl Default for Reply {
         Self {
             steps: Vec::new(),
             failure: None,
+            retry_after: None,
+            end: End::Finished,
             tokens: Tokens { input: 10, cached: 0, output: 5 },
         }
     }
@@ -55,9 +80,34 @@ impl Reply {
         Self::new().and_call(name, arguments)
     }
 
-    /// An HTTP error. Letta gives up at once on a 400, and retries a 429 or a 500 for a while.
+    /// An HTTP error. A 400 fails the turn at once, and a 429 or a 500 is tried again for a while.
     pub fn error(status: u16, message: impl Into<String>) -> Self {
         Self { failure: Some((status, message.into())), ..Self::new() }
+    }
+
+    /// The model declines to answer, with these words.
+    pub fn refusal(text: impl Into<String>) -> Self {
+        Self { end: End::Refused, ..Self::new() }.and(Step::Refusal(text.into()))
+    }
+
+    /// A stream of exactly these bytes, for what a provider sends against its own format.
+    pub fn raw(events: impl Into<String>) -> Self {
+        Self { end: End::Unwritten, ..Self::new() }.and(Step::Raw(events.into()))
+    }
+
+    /// Ends the reply as one that reached the output limit.
+    pub fn at_output_limit(self) -> Self {
+        Self { end: End::OutputLimit, ..self }
+    }
+
+    /// Ends the reply as one that the provider's content filter stopped.
+    pub fn filtered(self) -> Self {
+        Self { end: End::Filtered, ..self }
+    }
+
+    /// Gives an [error](Self::error) a `Retry-After` header.
+    pub fn retry_after(self, wait: Duration) -> Self {
+        Self { retry_after: Some(wait), ..self }
     }
 
     /// Streams one more piece of text.

@@ -1,15 +1,49 @@
 use std::sync::Arc;
 
-use serde_json::Value;
+use axum::http::HeaderMap;
+use serde_json::{Value, json};
 
 /// A request that Letta made of a [`ScriptedModel`](super::ScriptedModel).
 #[derive(Clone, Debug)]
-pub struct ModelRequest(pub(super) Arc<Value>);
+pub struct ModelRequest(Arc<Received>);
+
+#[derive(Debug)]
+struct Received {
+    path: String,
+    headers: Vec<(String, String)>,
+    body: Value,
+    /// For another format than chat: its messages as chat would have them.
+    as_chat: Option<Vec<Value>>,
+}
 
 impl ModelRequest {
-    /// The whole body, in OpenAI's chat format.
+    pub(super) fn new(path: &str, headers: HeaderMap, body: Value) -> Self {
+        let text = |value: &[u8]| String::from_utf8_lossy(value).into_owned();
+        let headers =
+            headers.iter().map(|(name, value)| (name.to_string(), text(value.as_bytes())));
+        let as_chat = (!path.ends_with("/chat/completions")).then(|| as_chat(&body));
+        Self(Arc::new(Received {
+            path: path.to_owned(),
+            headers: headers.collect(),
+            body,
+            as_chat,
+        }))
+    }
+
+    /// The whole body, in the format that it came in. The other methods read any format.
     pub fn json(&self) -> &Value {
-        &self.0
+        &self.0.body
+    }
+
+    /// The path that it was sent to.
+    pub fn path(&self) -> &str {
+        &self.0.path
+    }
+
+    /// One of its headers, such as `authorization`.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let found = self.0.headers.iter().find(|(known, _)| known.eq_ignore_ascii_case(name));
+        found.map(|(_, value)| value.as_str())
     }
 
     /// The system prompt, which holds the instructions and the memory.
@@ -43,8 +77,8 @@ impl ModelRequest {
 
     /// The names of the tools that the model is shown.
     pub fn tool_names(&self) -> Vec<&str> {
-        let tools = self.0["tools"].as_array().into_iter().flatten();
-        tools.filter_map(|tool| tool["function"]["name"].as_str()).collect()
+        let tools = self.json()["tools"].as_array().into_iter().flatten();
+        tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str()).collect()
     }
 
     /// Whether the text occurs in any message, the system prompt included.
@@ -53,12 +87,29 @@ impl ModelRequest {
     }
 
     fn messages(&self) -> impl DoubleEndedIterator<Item = &Value> {
-        self.0["messages"].as_array().into_iter().flatten()
+        self.0.as_chat.as_ref().or(self.json()["messages"].as_array()).into_iter().flatten()
     }
 
     fn with_roles(&self, roles: &[&str]) -> impl Iterator<Item = &Value> {
         self.messages().filter(move |message| roles.iter().any(|role| message["role"] == *role))
     }
+}
+
+fn as_chat(body: &Value) -> Vec<Value> {
+    let result = |content: &Value| json!({"role": "tool", "content": content});
+    let mut messages = vec![json!({"role": "system", "content": body["system"]})];
+    for message in body["messages"].as_array().or(body["input"].as_array()).into_iter().flatten() {
+        let parts = message["content"].as_array().into_iter().flatten();
+        let mut results = parts.filter(|part| part["type"] == "tool_result").peekable();
+        if message["type"] == "function_call_output" {
+            messages.push(result(&message["output"]));
+        } else if results.peek().is_some() {
+            messages.extend(results.map(|part| result(&part["content"])));
+        } else if message["content"] != json!([]) {
+            messages.push(message.clone());
+        }
+    }
+    messages
 }
 
 fn texts(message: &Value) -> impl Iterator<Item = &str> {

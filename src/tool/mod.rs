@@ -3,6 +3,7 @@
 pub(crate) mod audit;
 mod context;
 mod error;
+mod portable;
 pub(crate) mod question;
 pub(crate) mod run;
 pub(crate) mod schema;
@@ -58,7 +59,7 @@ pub struct Tool {
 }
 
 impl Tool {
-    /// A tool whose schema comes from its argument type: a struct, or `()` for none.
+    /// A tool whose schema comes from its argument type: a struct, an enum, or `()` for none.
     ///
     /// ```
     /// use letta_agent::{Tool, ToolContext};

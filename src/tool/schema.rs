@@ -6,14 +6,20 @@ use std::{
     sync::Arc,
 };
 
+use jsonschema::{ValidationError, error::ValidationErrorKind};
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+
+use super::portable::{self, Portable};
+use crate::input::{MAX_DEPTH, depth};
 
 /// A compiled schema for a JSON object.
 #[derive(Clone)]
 pub(crate) struct Schema {
     pub json: Arc<Value>,
+    /// What the model is shown.
+    pub shown: Arc<Portable>,
     validator: Arc<jsonschema::Validator>,
     /// A type can demand more than its schema says, such as a date's format.
     fits_type: fn(&Value) -> serde_json::Result<()>,
@@ -43,6 +49,7 @@ pub(crate) fn parse<A: DeserializeOwned>(arguments: &Value) -> serde_json::Resul
 impl Schema {
     /// Compiles a schema for arguments that deserialise as `A`. `$ref` never fetches anything.
     pub(crate) fn new<A: DeserializeOwned>(mut json: Value) -> Result<Self, String> {
+        portable::name_unit_variants(&mut json);
         let kind = json["type"].clone();
         match json.as_object_mut() {
             Some(schema) if kind == "object" || kind == "null" || kind.is_null() => {
@@ -54,7 +61,8 @@ impl Schema {
         let validator = jsonschema::validator_for(&json)
             .map_err(|error| format!("its JSON Schema is invalid ({error}); correct it"))?;
         let fits_type = |arguments: &Value| parse::<A>(arguments).map(drop);
-        Ok(Self { json: Arc::new(json), validator: Arc::new(validator), fits_type })
+        let shown = Arc::new(Portable::of(&json));
+        Ok(Self { json: Arc::new(json), shown, validator: Arc::new(validator), fits_type })
     }
 
     /// On failure, says what the model has to mend.
@@ -103,8 +111,63 @@ impl ResultSchema {
         Ok(Self { schema: Schema::new::<Wrapper<T>>(of_type::<Wrapper<T>>())?, wrapped: true })
     }
 
-    /// The result within valid arguments.
-    pub(crate) fn unwrap_value(&self, arguments: &Value) -> Value {
-        if self.wrapped { arguments["value"].clone() } else { arguments.clone() }
+    /// The result within the arguments, or what the model has to mend.
+    ///
+    /// Models often write a list or an object as JSON within a string. That is read, but only where
+    /// the schema refuses the string.
+    pub(crate) fn read(&self, arguments: &Value) -> Result<Value, String> {
+        let mut arguments = match self.schema.check(arguments) {
+            Ok(()) => arguments.clone(),
+            Err(problem) => self.unquoted(arguments.clone()).ok_or(problem)?,
+        };
+        Ok(if self.wrapped { arguments["value"].take() } else { arguments })
+    }
+
+    /// `None` unless that makes them valid.
+    fn unquoted(&self, mut arguments: Value) -> Option<Value> {
+        // A string can hold JSON that holds another such string.
+        const LEVELS: usize = 4;
+        for _ in 0..LEVELS {
+            let mut places = Vec::new();
+            self.schema
+                .validator
+                .iter_errors(&arguments)
+                .for_each(|error| refused_strings(&error, &mut places));
+            for place in places {
+                let Some(field) = arguments.pointer_mut(&place) else { continue };
+                if let Some(parsed) =
+                    field.as_str().and_then(|text| serde_json::from_str(text).ok())
+                {
+                    *field = parsed;
+                }
+            }
+            if depth(&arguments) > MAX_DEPTH {
+                return None;
+            }
+            if self.schema.check(&arguments).is_ok() {
+                return Some(arguments);
+            }
+        }
+        None
+    }
+}
+
+/// Adds the places of the strings that an error is about.
+fn refused_strings(error: &ValidationError<'_>, places: &mut Vec<String>) {
+    match error.kind() {
+        _ if error.instance().is_string() => places.push(error.instance_path().to_string()),
+        ValidationErrorKind::AnyOf { context } | ValidationErrorKind::OneOfNotValid { context } => {
+            // Only an alternative that fails on nothing but such strings can be the one that was meant.
+            let may_parse = |error: &ValidationError<'_>| match error.instance().as_str() {
+                Some(text) => serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok(),
+                None => matches!(
+                    error.kind(),
+                    ValidationErrorKind::AnyOf { .. } | ValidationErrorKind::OneOfNotValid { .. }
+                ),
+            };
+            let meant = context.iter().find(|errors| errors.iter().all(may_parse));
+            meant.into_iter().flatten().for_each(|inner| refused_strings(inner, places));
+        }
+        _ => {}
     }
 }

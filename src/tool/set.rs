@@ -1,8 +1,8 @@
 //! The tools that a turn may use, with what governs each.
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{
     Callback, Permission, Tool,
@@ -153,13 +153,24 @@ impl Toolset {
         &self.digest
     }
 
+    /// By tool, the keywords that its schema's `$ref`s point into, for those that have any.
+    pub(crate) fn definitions(&self) -> BTreeMap<String, Map<String, Value>> {
+        let of = |tool: &Arc<Exposed>| {
+            let definitions = tool.schema.as_ref()?.shown.definitions();
+            (!definitions.is_empty()).then(|| (tool.name.clone(), definitions))
+        };
+        self.iter().filter_map(of).collect()
+    }
+
     /// What Letta has to be told of the tools that aren't its own.
     pub(crate) fn registration(&self) -> Vec<Value> {
         let describe = |tool: &Arc<Exposed>| {
+            let shown = &tool.schema.as_ref()?.shown;
+            let forms = shown.forms.as_ref().map(|forms| format!("\n\n{forms}"));
             Some(json!({
                 "name": tool.name,
-                "description": tool.description,
-                "parameters": tool.schema.as_ref()?.json,
+                "description": format!("{}{}", tool.description, forms.unwrap_or_default()),
+                "parameters": shown.json,
                 // Letta would otherwise give up on a call after 10 s and let the model go on.
                 "auto_background": false,
                 "timeout_ms": LETTA_TOOL_TIMEOUT.as_secs() * 1000,

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{
     error::{Error, ErrorKind, Result},
+    event::Usage,
     message::{Message, Part, Status},
 };
 
@@ -48,6 +49,9 @@ pub struct TranscriptTurn {
     /// What went wrong.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// The tokens that it used. `None` while it is in flight, or if an earlier release recorded it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
     /// The user's message as typed, then the reply. Images are references, without their bytes.
     pub messages: Vec<Message>,
 }

@@ -12,7 +12,14 @@ const MODEL: &str = "openai/gpt-5";
 fn turn(id: &str, status: Option<Status>) -> TranscriptTurn {
     let text = format!("<system-reminder>İ {id}\r\n");
     let message = Message { role: Role::User, parts: vec![Part::text(text)], time: None };
-    TranscriptTurn { id: id.into(), key: None, status, error: None, messages: vec![message] }
+    TranscriptTurn {
+        id: id.into(),
+        key: None,
+        status,
+        error: None,
+        usage: None,
+        messages: vec![message],
+    }
 }
 
 fn done(id: &str) -> TranscriptTurn {

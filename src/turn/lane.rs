@@ -43,6 +43,8 @@ pub(crate) struct Job {
     pub tools: Toolset,
     pub limits: Limits,
     pub model: String,
+    /// The most tokens that the host lets the model write in one step.
+    pub output_limit: Option<u32>,
     pub transport: Arc<dyn Transport>,
     /// Set for the turn that follows a decision on a parked call. Its input is empty.
     pub decided: Option<Box<Decided>>,

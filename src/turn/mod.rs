@@ -121,6 +121,11 @@ pub(crate) trait Channel: Send + Sync {
     /// Lets the channel leave out status frames, or has it stop doing so.
     fn want_statuses(&mut self, _wanted: bool) {}
 
+    /// Whether a gateway stands between Letta and the conversation's model.
+    fn is_guarded(&self) -> bool {
+        false
+    }
+
     fn send(&self, outbound: Outbound);
 
     /// Why the frames ended.

@@ -1,7 +1,10 @@
 //! What the crate tells the model beside a user's message. Displays hide all of it.
 
+use std::time::SystemTime;
+
 use crate::{
     message::{CallStatus, ToolCall},
+    protocol::note::{PICTURES_REFUSED, SENT_AT},
     state::records::Decided,
     tool::run::cut,
 };
@@ -13,6 +16,18 @@ pub(super) const RESULT_WANTED: &str =
 
 pub(super) const RESULT_MISSING: &str =
     "You have not handed in a result, and plain text can't be used. Call `submit_result` now.";
+
+/// Stands in for Letta's clock, which goes stale. The gateway also tells turns apart by it, hence
+/// the milliseconds.
+pub(super) fn time(now: SystemTime) -> String {
+    let now = jiff::Timestamp::try_from(now).unwrap_or_default();
+    format!("{SENT_AT}{}.", now.strftime("%Y-%m-%dT%H:%M:%S%.3fZ, a %A"))
+}
+
+/// From this note on, the gateway leaves the picture out.
+pub(super) fn pictures_refused() -> String {
+    format!("{PICTURES_REFUSED} in this conversation, so you can't see it.")
+}
 
 /// What became of the calls of turns that didn't complete. Letta's own account may be wrong.
 pub(super) fn untold(calls: &[ToolCall]) -> String {

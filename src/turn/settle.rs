@@ -6,7 +6,8 @@ use tracing::Instrument;
 
 use super::{Lane, Ownership, lane::Desk, parking};
 use crate::{
-    error::Result,
+    error::{Error, Result},
+    failure::ModelFailureKind,
     message::{CallStatus, Status},
     state::{
         journal::{self, Entry, Queued, Recovery},
@@ -125,6 +126,7 @@ impl Lane {
             owner.update_head(|head| head.absorb(settled)).await?;
             let mut turn = in_flight(queued);
             turn.status = Some(outcome.status);
+            turn.usage = Some(outcome.usage);
             turn.error = outcome.error.as_ref().map(ToString::to_string);
             turn.messages
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
@@ -169,6 +171,7 @@ fn in_flight(queued: &Queued) -> TranscriptTurn {
         key: Some(queued.key.to_string()),
         status: None,
         error: None,
+        usage: None,
         messages: Some(queued.message.clone())
             .filter(|said| !said.parts.is_empty())
             .into_iter()
@@ -181,6 +184,11 @@ impl Head {
         let outcome = &settled.outcome;
         if settled.health != Health::Ready {
             self.health = settled.health;
+        }
+        if outcome.sent {
+            let failure = outcome.error.as_ref().and_then(Error::model_failure);
+            self.refused_pictures =
+                failure.is_some_and(|failure| failure.kind == ModelFailureKind::ImageRefused);
         }
         if outcome.status == Status::Completed {
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));

@@ -95,8 +95,11 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
     assert_eq!(paths(&agent).await, expected);
     assert_eq!(memory.changes(100).await.unwrap().len(), 6 + usize::from(is_indexed));
 
-    let (before, bad_frontmatter) =
-        (memory.read("a.md").await.unwrap(), "---\nfoo: bar\n---\ntext");
+    // Letta refuses a key that is there twice, and its older versions a file made read-only.
+    let (before, bad_frontmatter) = (
+        memory.read("a.md").await.unwrap(),
+        "---\nname: one\nname: two\ndescription: a\nread_only: true\n---\ntext",
+    );
     let mut refusals = vec![
         memory.write("a.md", bad_frontmatter).await,
         memory.write("e.md", bad_frontmatter).await,

@@ -199,7 +199,7 @@ async fn a_call_that_timed_out_is_not_simply_run_again() {
 
 #[tokio::test]
 async fn the_count_of_calls_starts_again_each_turn_and_a_runaway_model_is_stopped() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = start_unguarded().await;
     let ledger = Ledger::default();
     let chat = chat(
         &runtime,

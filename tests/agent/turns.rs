@@ -162,7 +162,7 @@ async fn a_cancel_at_any_point_leaves_the_conversation_usable_and_the_next_reply
 
 #[tokio::test]
 async fn a_hung_model_hits_the_idle_limit_and_the_conversation_goes_on_in_a_fork() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = start_unguarded().await;
     let limits = Limits::default().idle_timeout(LIMIT).cancel_timeout(Duration::from_millis(500));
     let chat = chat(&runtime, define("desk").limits(limits)).await;
     assert_eq!(run(&chat, "remember this").await.text, "ok");

@@ -15,7 +15,7 @@ use futures::StreamExt;
 use letta_agent::{
     Agent, AgentDefinition, AgentDefinitionBuilder, CallStatus, Conversation, Input, Outcome,
     Prompt, Prompts, Runtime, Tool, ToolContext,
-    testing::{Reply, ScriptedModel, TestRuntime},
+    testing::{Reply, ScriptedModel, TestRuntime, local_server},
 };
 use serde_json::json;
 
@@ -70,6 +70,13 @@ pub async fn model() -> ScriptedModel {
 pub async fn start() -> (ScriptedModel, TestRuntime) {
     let model = model().await;
     let runtime = TestRuntime::start(&model).await.unwrap();
+    (model, runtime)
+}
+
+/// For what the crate does about Letta's faults where no gateway prevents them.
+pub async fn start_unguarded() -> (ScriptedModel, TestRuntime) {
+    let (model, server) = (model().await, local_server().await.unwrap().without_gateway());
+    let runtime = TestRuntime::start_with(&model, |builder| builder.server(server)).await.unwrap();
     (model, runtime)
 }
 

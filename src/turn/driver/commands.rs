@@ -161,7 +161,8 @@ impl Driver {
             biased;
             ending = &mut self.stop => Err(ending),
             channel = prepare => {
-                self.channel = Some(channel.map_err(Ending::Failed)?);
+                let channel = self.channel.insert(channel.map_err(Ending::Failed)?);
+                self.machine.set_guarded(channel.is_guarded());
                 Ok(())
             }
         }
@@ -173,10 +174,14 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let Head { untold, letta_id, .. } = self.recorder.owner.head().await?;
+        let Head { untold, letta_id, refused_pictures, .. } = self.recorder.owner.head().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
+        if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
+            content.push(reminder(&notes::time(SystemTime::now())));
+            content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
+        }
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }

@@ -160,6 +160,7 @@ impl Driver {
             tools: job.tools.clone(),
             limits: job.limits.clone(),
             caps: job.input.caps.clone(),
+            output_limit: job.output_limit,
         };
         let origin = Arc::new(queued.origin());
         Self {
@@ -283,8 +284,14 @@ impl Driver {
     fn on_frames(&mut self, first: Option<Box<Frame>>) {
         let Some(channel) = &mut self.channel else { return };
         let Some(first) = first else { return self.machine.lost(channel.cause()) };
+        let is_guarded = channel.is_guarded();
         let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
         for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
+            if is_guarded && let Some((run, mut report)) = frame.take_report() {
+                self.reviewer.lane.services.redact(&mut report.failure.message);
+                let delta = Delta::Report(Box::new(report));
+                self.machine.on_frame(Frame::Delta { run, seq: None, delta });
+            }
             match &mut *frame {
                 Frame::AbortMissed => self.abort_again_at = Some(after(ABORT_RETRY)),
                 Frame::Finished { error: Some(text), .. }

@@ -9,7 +9,13 @@ use crate::{
     event::Event,
     input::{MAX_DEPTH, depth},
     message::{CallStatus, ToolCall},
-    protocol::{builtin, command::Outbound, frame::CallRequest, note},
+    protocol::{
+        builtin,
+        command::Outbound,
+        frame::CallRequest,
+        mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
+        note,
+    },
     state::journal::CUT_OFF,
     tool::{
         run::{CallEnd, cut},
@@ -37,6 +43,10 @@ struct Fragment {
 #[derive(Debug)]
 pub(super) struct Call {
     pub(super) call: ToolCall,
+    /// What Letta knows it by, which the gateway may have changed from the provider's id.
+    letta_id: String,
+    /// Why it must not run, if its arguments are not what the model meant to say.
+    pub(super) flaw: Option<Flaw>,
     pub(super) stage: Stage,
     waiter: Option<Waiter>,
     /// Letta drops the result of a call whose id it has seen before, so the model asks again.
@@ -62,6 +72,30 @@ pub(super) enum Stage {
 enum Waiter {
     Approval(String),
     Result(String),
+}
+
+impl Call {
+    fn new(call: ToolCall, letta_id: String) -> Self {
+        Self {
+            call,
+            letta_id,
+            flaw: None,
+            stage: Stage::Announced,
+            waiter: None,
+            result_is_dropped: false,
+        }
+    }
+
+    fn is_named(&self, name: &str) -> bool {
+        self.call.name == name || self.flaw.is_some() && name == GATEWAY_TOOL
+    }
+
+    /// Takes the arguments that Letta asks about. Those of a broken call are only the mark.
+    fn take_arguments(&mut self, arguments: Value) {
+        if self.flaw.is_none() {
+            self.call.arguments = storable(arguments);
+        }
+    }
 }
 
 impl Calls {
@@ -91,7 +125,7 @@ impl Calls {
 
     fn find(&self, id: &str) -> Option<CallIndex> {
         (self.step_start..self.all.len())
-            .find(|&index| self.all[index].call.id == id)
+            .find(|&index| self.all[index].letta_id == id)
             .map(CallIndex)
     }
 
@@ -144,22 +178,36 @@ impl Machine {
 
     /// Takes up a parked call, under the key that it had then.
     pub(super) fn resume(&mut self, call: ToolCall) {
-        let index = self.add_call(call, false);
+        let letta_id = call.id.clone();
+        let index = self.add_call(Call::new(call, letta_id));
         self.check(index, ReviewStage::Decided);
     }
 
     /// Turns the step's fragments into calls, now that their arguments are whole.
     pub(super) fn announce_calls(&mut self) {
-        for Fragment { id, name, arguments } in std::mem::take(&mut self.calls.fragments) {
+        let fragments = std::mem::take(&mut self.calls.fragments);
+        // With no gateway, Letta hides that a step was cut. Only its length can suggest it.
+        let reached = |limit: u32| self.step.output_tokens >= u64::from(limit);
+        let may_be_cut = !self.is_guarded && self.plan.output_limit.is_some_and(reached);
+        let last = fragments.len().saturating_sub(1);
+        for (position, Fragment { id, name, arguments }) in fragments.into_iter().enumerate() {
             if self.calls.find(&id).is_some() {
                 continue;
             }
             let reused =
-                self.used_ids.contains(&id) || self.calls.all.iter().any(|old| old.call.id == id);
+                self.used_ids.contains(&id) || self.calls.all.iter().any(|old| old.letta_id == id);
             let arguments = serde_json::from_str(&arguments).map_or_else(|_| json!({}), storable);
-            let mut call = ToolCall::new(id, name, arguments);
+            let (name, arguments, flaw) = match BrokenCall::read(&name, &arguments) {
+                Some(BrokenCall { tool, flaw, sent }) => (tool, sent.into(), Some(flaw)),
+                None => (name, arguments, (may_be_cut && position == last).then_some(Flaw::Cut)),
+            };
+            let mut call = ToolCall::new(mark::provider_id(&id), name, arguments);
             call.idempotency_key = Some(format!("{}-{}", self.plan.id, self.calls.all.len() + 1));
-            self.add_call(call, reused);
+            self.add_call(Call {
+                flaw,
+                result_is_dropped: reused && !self.is_guarded,
+                ..Call::new(call, id)
+            });
         }
     }
 
@@ -170,16 +218,11 @@ impl Machine {
         }
     }
 
-    fn add_call(&mut self, call: ToolCall, result_is_dropped: bool) -> CallIndex {
-        if !note::is_hidden_tool(&call.name) {
-            self.emit(Event::ToolCall { call: Box::new(call.clone()) });
+    fn add_call(&mut self, entry: Call) -> CallIndex {
+        if !note::is_hidden_tool(&entry.call.name) {
+            self.emit(Event::ToolCall { call: Box::new(entry.call.clone()) });
         }
-        self.calls.all.push(Call {
-            call,
-            stage: Stage::Announced,
-            waiter: None,
-            result_is_dropped,
-        });
+        self.calls.all.push(entry);
         CallIndex(self.calls.all.len() - 1)
     }
 
@@ -188,14 +231,14 @@ impl Machine {
         // Anything but a first request about a call of this step is a repeat, or someone else's.
         let Some(index) = self.calls.find(&request.call_id) else { return };
         let entry = self.calls.get(index);
-        if entry.stage != Stage::Announced || entry.call.name != request.name {
+        if entry.stage != Stage::Announced || !entry.is_named(&request.name) {
             return;
         }
         entry.waiter = Some(Waiter::Approval(request.request_id));
         if self.ending.is_some() {
             return self.reply(index, CallStatus::Refused, "The turn was stopped.");
         }
-        entry.call.arguments = storable(request.arguments);
+        entry.take_arguments(request.arguments);
         self.check(index, ReviewStage::Approval);
     }
 
@@ -208,10 +251,10 @@ impl Machine {
             self.announce_step_of(&request.call_id);
         }
         let index = self.calls.find(&request.call_id).filter(|&index| {
-            let Call { call, stage, waiter, .. } = &self.calls.all[index.0];
+            let entry @ Call { stage, waiter, .. } = &self.calls.all[index.0];
             let is_taken = matches!(stage, Stage::Running | Stage::Ended)
                 || matches!(waiter, Some(Waiter::Result(_)));
-            running && call.name == request.name && !is_taken
+            running && entry.is_named(&request.name) && !is_taken
         });
         let Some(index) = index else {
             let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
@@ -223,7 +266,7 @@ impl Machine {
         entry.waiter = Some(Waiter::Result(request.request_id));
         match entry.stage {
             Stage::Announced => {
-                entry.call.arguments = storable(request.arguments);
+                entry.take_arguments(request.arguments);
                 self.check(index, ReviewStage::Unapproved);
             }
             Stage::AwaitingReview(_) | Stage::InReview => {
@@ -302,10 +345,10 @@ impl Machine {
             if let Some(Action::SubmitResult(result)) =
                 self.tool(index).as_ref().map(|tool| &tool.action)
             {
-                let arguments = &self.calls.get(index).call.arguments;
-                if result.schema.check(arguments).is_ok() {
-                    self.value.get_or_insert(result.unwrap_value(arguments));
-                }
+                let entry = self.calls.get(index);
+                let value =
+                    result.read(&entry.call.arguments).ok().filter(|_| entry.flaw.is_none());
+                self.value = self.value.take().or(value);
             }
         }
     }
@@ -409,7 +452,7 @@ impl Machine {
                 Waiter::Approval(request_id) => Outbound::Deny { request_id, message: text },
                 Waiter::Result(request_id) => {
                     let (call_id, is_error) =
-                        (entry.call.id.clone(), status != CallStatus::Succeeded);
+                        (entry.letta_id.clone(), status != CallStatus::Succeeded);
                     Outbound::CallResult { request_id, call_id, text, is_error }
                 }
             })

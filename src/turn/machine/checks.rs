@@ -1,15 +1,19 @@
 //! What a call has to pass before any host code or person sees it.
 
-use super::{CallIndex, Machine, ReviewStage, calls::Stage};
+use super::{CallIndex, Machine, ReviewStage, calls::Stage, failure};
 use crate::{
     error::{Error, ErrorKind},
+    failure::{ModelFailure, ModelFailureKind},
     outcome::Ending,
-    protocol::{builtin, note},
+    protocol::{builtin, mark::Flaw, note},
     tool::{audit::UNKNOWN_TOOL, set::Action},
 };
 
 /// How many refusals a model gets past the limit on calls before its turn is stopped.
 const CALLS_PAST_LIMIT: usize = 10;
+
+/// How many steps of one turn may hold a broken call. Each can cost the whole output limit.
+const BROKEN_STEPS: u32 = 10;
 
 impl Machine {
     /// The checks that need no host code, in order; then the permission.
@@ -21,13 +25,19 @@ impl Machine {
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
         };
-        let call = &self.calls.get(index).call;
-        let arguments = &call.arguments;
-        let problem = tool.schema.as_ref().and_then(|schema| schema.check(arguments).err());
-        let problem = problem.or_else(|| tool.is_builtin().then(|| builtin::problem(call))?);
+        let entry = self.calls.get(index);
+        let (call, flaw, mut value) = (&entry.call, entry.flaw, None);
+        let problem = match (&tool.action, flaw) {
+            (_, Some(flaw)) => Some(explain(flaw).to_owned()),
+            (Action::SubmitResult(result), _) => {
+                result.read(&call.arguments).map(|read| value = Some(read)).err()
+            }
+            (Action::Builtin, _) => builtin::problem(call),
+            _ => tool.schema.as_ref().and_then(|schema| schema.check(&call.arguments).err()),
+        };
         match (&tool.action, problem) {
-            (Action::SubmitResult(result), None) => {
-                self.value.get_or_insert(result.unwrap_value(arguments));
+            (Action::SubmitResult(_), None) => {
+                self.value = self.value.take().or(value);
                 self.approve(
                     index,
                     Stage::Answered("The result is recorded. End your turn.".into()),
@@ -48,11 +58,9 @@ impl Machine {
                 self.refuse(index, "call_limit", output);
             }
             (_, Some(problem)) => {
-                self.refuse(
-                    index,
-                    "invalid_arguments",
-                    format!("The arguments are invalid: {problem}"),
-                );
+                let code =
+                    if flaw == Some(Flaw::Cut) { "cut_arguments" } else { "invalid_arguments" };
+                self.refuse(index, code, format!("The arguments are invalid: {problem}"));
             }
             // Others are reviewed even under `Allow`, since an identical call may be parked.
             (_, None)
@@ -91,9 +99,40 @@ impl Machine {
         Ok(())
     }
 
+    /// Stops a turn whose model keeps breaking its calls, once a step's calls are announced.
+    pub(super) fn stop_at_broken_steps(&mut self) {
+        let mut step = self.calls.all.iter().skip(self.calls.step_start);
+        let Some(flaw) = step.find_map(|call| call.flaw) else { return };
+        self.broken_steps += 1;
+        if self.broken_steps > BROKEN_STEPS {
+            let kind = if flaw == Flaw::Cut {
+                ModelFailureKind::OutputLimit
+            } else {
+                ModelFailureKind::Other
+            };
+            let failure = ModelFailure::new(kind, "its calls kept being cut off or malformed");
+            self.stop(Ending::Failed(failure::of_failure(failure, false)));
+        }
+    }
+
     pub(super) fn repeats_unknown(&self, index: CallIndex) -> bool {
         !self.unknown.is_empty()
             && self.tool(index).is_some_and(|tool| !tool.idempotent)
             && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
+    }
+}
+
+/// What the model is told of a broken call.
+fn explain(flaw: Flaw) -> &'static str {
+    match flaw {
+        Flaw::Cut => {
+            "the call was cut off before its end, so nothing ran. Send it again, whole and if need be shorter"
+        }
+        Flaw::Rounded => {
+            "an integer above 2^53 would be rounded, so nothing ran. Send it as a string"
+        }
+        Flaw::Malformed | Flaw::Reserved => {
+            "they are not valid JSON, so nothing ran. Send one JSON object"
+        }
     }
 }

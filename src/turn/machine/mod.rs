@@ -3,6 +3,7 @@
 mod calls;
 mod checks;
 mod command;
+mod failure;
 #[cfg(test)]
 mod tests;
 
@@ -18,7 +19,7 @@ pub(crate) use self::command::{Command, Delivery, Review, ReviewStage, Verdict};
 use crate::{
     budget::Caps,
     error::{Error, ErrorKind},
-    event::Event,
+    event::{Event, Usage},
     ids::TurnId,
     limits::Limits,
     message::ToolCall,
@@ -26,6 +27,7 @@ use crate::{
     protocol::{
         command::Outbound,
         frame::{Delta, Frame, Runs},
+        mark::{self, Report},
         note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
     },
     state::records::Health,
@@ -39,6 +41,7 @@ pub(crate) struct Plan {
     pub tools: Toolset,
     pub limits: Limits,
     pub caps: Caps,
+    pub output_limit: Option<u32>,
 }
 
 /// The position of a call within its turn.
@@ -78,12 +81,18 @@ pub(crate) struct Machine {
     steps: u64,
     tokens: u64,
     model_error_is_transient: bool,
+    /// Whether a gateway checks the model's replies.
+    is_guarded: bool,
+    /// The gateway's account of the last request, if that failed.
+    report: Option<Report>,
+    reports_seen: HashSet<String>,
     calls: Calls,
     /// Fingerprints of the conversation's calls whose effect is unknown.
     unknown: Vec<String>,
     /// Call ids that the provider used in earlier turns.
     used_ids: Vec<String>,
     failed_results: u32,
+    broken_steps: u32,
     value: Option<Value>,
 }
 
@@ -92,6 +101,7 @@ pub(crate) struct Machine {
 struct Step {
     ended: bool,
     text: String,
+    output_tokens: u64,
 }
 
 impl Machine {
@@ -112,10 +122,14 @@ impl Machine {
             steps: 0,
             tokens: 0,
             model_error_is_transient: false,
+            is_guarded: false,
+            report: None,
+            reports_seen: HashSet::new(),
             calls: Calls::default(),
             unknown: Vec::new(),
             used_ids: Vec::new(),
             failed_results: 0,
+            broken_steps: 0,
             value: None,
         }
     }
@@ -132,6 +146,10 @@ impl Machine {
             Some(call) => self.resume(call),
             None => self.deliver(Delivery::Input),
         }
+    }
+
+    pub(crate) fn set_guarded(&mut self, is_guarded: bool) {
+        self.is_guarded = is_guarded;
     }
 
     pub(crate) fn next_command(&mut self) -> Option<Command> {
@@ -286,11 +304,23 @@ impl Machine {
         let stopping = self.ending.is_some();
         match delta {
             Delta::Usage(usage) => {
-                self.tokens = self.tokens.saturating_add(usage.total_tokens());
-                self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
-                self.emit(Event::Usage { usage });
+                self.step.output_tokens = usage.output_tokens;
+                self.count(usage);
+            }
+            Delta::Summary(summary) if self.is_guarded => {
+                let billed = mark::summary_usage(&summary).filter(|usage| usage.steps > 0);
+                billed.into_iter().for_each(|usage| self.count(usage));
+            }
+            Delta::Report(report) => {
+                if self.reports_seen.insert(report.id.clone()) {
+                    report.usage.into_iter().for_each(|usage| self.count(usage));
+                    self.report = Some(*report);
+                }
             }
             _ if stopping => {}
+            Delta::Overflow if !self.step.ended && !self.step.text.is_empty() => {
+                self.on_retry(1, "the model's context was full".to_owned());
+            }
             Delta::Text(text) => self.on_text(text),
             Delta::Reasoning(text) => {
                 self.enter_step();
@@ -312,6 +342,7 @@ impl Machine {
                 if wants_tools {
                     self.announce_calls();
                     self.stop_at_caps();
+                    self.stop_at_broken_steps();
                 }
             }
             Delta::Retry { id, attempt, reason } => {
@@ -320,8 +351,14 @@ impl Machine {
                 }
             }
             Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
-            Delta::Echo { .. } => {}
+            Delta::Echo { .. } | Delta::Summary(_) | Delta::Overflow => {}
         }
+    }
+
+    fn count(&mut self, usage: Usage) {
+        self.tokens = self.tokens.saturating_add(usage.total_tokens());
+        self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
+        self.emit(Event::Usage { usage });
     }
 
     fn enter_step(&mut self) {
@@ -351,7 +388,7 @@ impl Machine {
             self.enter_step();
         }
         self.calls.begin_step();
-        self.model_error_is_transient = false;
+        (self.model_error_is_transient, self.report) = (false, None);
         let discarded = std::mem::take(&mut self.step.text);
         self.emit(Event::Retry { attempt, reason, discarded });
     }
@@ -388,8 +425,11 @@ impl Machine {
             "cancelled" => self.finish(Ending::Cancelled),
             _ => {
                 let transient = self.model_error_is_transient || stop_reason == "llm_api_error";
-                let error =
-                    model_error(&error.unwrap_or_else(|| stop_reason.to_owned()), transient);
+                let error = match self.report.take() {
+                    _ if stop_reason == "max_tokens_exceeded" => failure::output_limit(),
+                    Some(report) => failure::reported(report),
+                    None => failure::unreported(error.as_deref().unwrap_or(stop_reason), transient),
+                };
                 self.finish(Ending::Failed(error));
             }
         }
@@ -415,25 +455,5 @@ impl Machine {
 
     fn emit(&mut self, event: Event) {
         self.commands.push_back(Command::Emit(event));
-    }
-}
-
-fn model_error(cause: &str, transient: bool) -> Error {
-    let mentions = |words: &[&str]| words.iter().any(|word| cause.contains(word));
-    if mentions(&["Connection error", "ECONNREFUSED", "ENOTFOUND", "fetch failed"]) {
-        let message =
-            format!("the model's server is unreachable ({cause}); check that it is running");
-        Error::new(ErrorKind::ModelUnreachable, message)
-    } else if mentions(&["Unknown model"]) {
-        let message = format!("Letta doesn't offer the model ({cause}); check its provider");
-        Error::new(ErrorKind::UnknownModel, message)
-    } else {
-        let next = if transient {
-            "try again under a new key"
-        } else {
-            "check the model and its settings"
-        };
-        Error::new(ErrorKind::Model, format!("the model failed ({cause}); {next}"))
-            .retryable(transient)
     }
 }

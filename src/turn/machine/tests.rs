@@ -145,6 +145,7 @@ impl Bench {
             tools: TOOLS.clone(),
             limits: Limits::default(),
             caps: Caps::default(),
+            output_limit: None,
         };
         let mut machine = Machine::new(plan);
         machine.begin(Vec::new(), Vec::new(), None);

@@ -1,0 +1,23 @@
+//! The APIs that the gateway understands.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Format {
+    /// OpenAI's chat completions, which most other servers speak too.
+    Chat,
+    /// Anthropic's messages.
+    Messages,
+    /// OpenAI's Responses.
+    Responses,
+}
+
+impl Format {
+    /// The format of requests to this path below a provider's base URL.
+    pub(crate) fn of_path(path: &str) -> Option<Self> {
+        match path.strip_prefix("v1/").unwrap_or(path) {
+            "chat/completions" => Some(Self::Chat),
+            "messages" => Some(Self::Messages),
+            "responses" => Some(Self::Responses),
+            _ => None,
+        }
+    }
+}

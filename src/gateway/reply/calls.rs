@@ -1,0 +1,135 @@
+//! Decides whether each of a step's calls is what the model meant to say.
+
+use std::{borrow::Cow, collections::HashSet};
+
+use serde_json::Value;
+
+use crate::{
+    gateway::fault::floor_char_boundary,
+    protocol::{
+        mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
+        note::SUBMIT_RESULT,
+    },
+};
+
+/// How much of a broken call's arguments the host is shown.
+const SHOWN_BYTES: usize = 2_000;
+
+/// A call, as far as it has come.
+#[derive(Debug, Default)]
+pub(super) struct Call {
+    /// The provider's number for it within the reply.
+    pub index: Option<u64>,
+    pub id: String,
+    pub name: String,
+    pub arguments: String,
+    /// Whether the provider has said that its arguments are at an end.
+    pub is_closed: bool,
+    /// What its first event held: the item in Responses, and the input in Anthropic's messages.
+    pub item: Value,
+}
+
+impl Call {
+    pub(super) fn is_blank(&self) -> bool {
+        matches!(self.arguments.trim(), "" | "null")
+    }
+
+    pub(super) fn is_whole(&self) -> bool {
+        self.arguments.trim_end().ends_with('}')
+            && serde_json::from_str::<serde::de::IgnoredAny>(&escape_controls(&self.arguments))
+                .is_ok()
+    }
+
+    /// The arguments that Letta is to get.
+    fn checked_arguments(&self, step_finished: bool) -> Result<Cow<'_, str>, Flaw> {
+        if self.name == GATEWAY_TOOL {
+            return Err(Flaw::Reserved);
+        }
+        if self.is_blank() {
+            return if step_finished { Ok("{}".into()) } else { Err(Flaw::Cut) };
+        }
+        // Models often write a line break in a string as it is, and it can only mean itself.
+        let mut text = escape_controls(&self.arguments);
+        let mut parsed = serde_json::from_str::<Value>(&text);
+        if let (SUBMIT_RESULT, Ok(Value::String(inner))) = (self.name.as_str(), &parsed) {
+            text = inner.clone().into();
+            parsed = serde_json::from_str(&text);
+        }
+        match parsed {
+            Ok(value) if !value.is_object() => Err(Flaw::Malformed),
+            Ok(value) if would_be_rounded(&value) => Err(Flaw::Rounded),
+            Ok(_) => Ok(text),
+            Err(error) if error.is_eof() => Err(Flaw::Cut),
+            Err(_) => Err(Flaw::Malformed),
+        }
+    }
+}
+
+/// Puts a mark in place of each broken call and each unusable id, and says whether any call changed.
+pub(super) fn repair(calls: &mut [Call], step_finished: bool, used: &mut HashSet<String>) -> bool {
+    let mut changed = false;
+    for call in calls {
+        let looks_marked = mark::unique_part(&call.id).is_some();
+        if call.id.trim().is_empty() || looks_marked || !used.insert(comparable_id(&call.id)) {
+            call.id = mark::new_call_id(&call.id);
+            changed = true;
+        }
+        match call.checked_arguments(step_finished) {
+            // Letta too reads no arguments as `{}`.
+            Ok(arguments) if arguments == call.arguments || call.arguments.is_empty() => continue,
+            Ok(arguments) => call.arguments = arguments.into_owned(),
+            Err(flaw) => {
+                let tool = std::mem::replace(&mut call.name, GATEWAY_TOOL.to_owned());
+                let mut sent = std::mem::take(&mut call.arguments);
+                sent.truncate(floor_char_boundary(&sent, SHOWN_BYTES));
+                call.arguments = serde_json::json!(BrokenCall { tool, flaw, sent }).to_string();
+            }
+        }
+        changed = true;
+    }
+    changed
+}
+
+/// An id as Letta rewrites it when a conversation changes its model, so that ids compare across that.
+pub(crate) fn comparable_id(id: &str) -> String {
+    id.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
+}
+
+/// Whether an integer would come out of JavaScript as another.
+fn would_be_rounded(value: &Value) -> bool {
+    match value {
+        Value::Number(number) if !number.is_f64() => {
+            number.as_f64().is_none_or(|float| float.to_string() != number.to_string())
+        }
+        Value::Array(items) => items.iter().any(would_be_rounded),
+        Value::Object(fields) => fields.values().any(would_be_rounded),
+        _ => false,
+    }
+}
+
+/// Escapes the control characters that stand as they are within JSON strings.
+pub(super) fn escape_controls(json: &str) -> Cow<'_, str> {
+    if !json.bytes().any(|byte| byte < b' ') {
+        return json.into();
+    }
+    let (mut escaped, mut in_string, mut after_backslash) = (String::new(), false, false);
+    for c in json.chars() {
+        if in_string && !after_backslash && c < ' ' {
+            escaped.push_str(&format!("\\u{:04x}", u32::from(c)));
+        } else {
+            escaped.push(c);
+        }
+        in_string ^= c == '"' && !after_backslash;
+        after_backslash = in_string && c == '\\' && !after_backslash;
+    }
+    escaped.into()
+}
+
+/// Arguments that came as text or, against the format, as JSON.
+pub(super) fn as_text(arguments: &Value) -> Cow<'_, str> {
+    match arguments {
+        Value::String(text) => text.into(),
+        Value::Null => "".into(),
+        other => other.to_string().into(),
+    }
+}

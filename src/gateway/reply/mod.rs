@@ -1,0 +1,243 @@
+//! The repairs of a model's streamed reply, as a pure function of its bytes.
+//!
+//! Text passes at once. Calls are held back until the reply has ended, since only then is it known
+//! whether they are whole. If they all are, their bytes pass as they came. Otherwise they are written
+//! anew, with a mark in place of each broken one. A reply that fails gives Letta no call at all.
+
+mod calls;
+mod chat;
+mod messages;
+mod responses;
+mod sse;
+#[cfg(test)]
+mod tests;
+mod think;
+
+use std::collections::HashSet;
+
+use axum::body::Bytes;
+use serde_json::json;
+
+pub(super) use self::calls::comparable_id;
+use self::{calls::Call, sse::Event};
+use super::{fault::Fault, format::Format};
+use crate::{
+    event::Usage,
+    failure::ModelFailureKind,
+    protocol::mark::{self, Nature},
+};
+
+const MAX_REPLY_BYTES: usize = 256 << 20;
+const MAX_CALLS: usize = 1_000;
+
+/// What a reply's request says about it.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Expected {
+    /// The [comparable](comparable_id) ids of the conversation's calls so far.
+    pub used_ids: HashSet<String>,
+    /// Whether it answers a user's message, and so may not be empty.
+    pub must_answer: bool,
+    /// Whether it is a compaction's summary.
+    pub is_summary: bool,
+}
+
+pub(crate) struct Reply {
+    events: sse::Decoder,
+    dialect: Box<dyn Dialect>,
+    step: Step,
+    expected: Expected,
+    received: usize,
+}
+
+/// What differs between the formats.
+trait Dialect: Send + Sync {
+    /// Notes what the event says, and passes it on or holds it back.
+    fn read(&mut self, event: Event, step: &mut Step) -> Result<(), Fault>;
+
+    /// Passes on any text that it has kept, now that nothing more will come.
+    fn flush(&mut self, _step: &mut Step) {}
+
+    /// The events of a whole call. `position` is its place among the step's calls.
+    fn write_call(&self, call: &Call, position: usize) -> Vec<u8>;
+
+    /// The events that add text to the end of a reply.
+    fn write_text(&self, text: &str) -> Vec<u8>;
+}
+
+/// What the model has said so far.
+#[derive(Default)]
+struct Step {
+    /// Ready for Letta.
+    output: Vec<u8>,
+    held: Vec<Held>,
+    calls: Vec<Call>,
+    /// Whether Letta might put the held events together into other calls than `calls`.
+    is_irregular: bool,
+    has_text: bool,
+    refusal: String,
+    usage: Option<Usage>,
+    stop: Option<Stop>,
+    /// The event that closes the stream, once it has come.
+    last: Option<Vec<u8>>,
+}
+
+struct Held {
+    bytes: Vec<u8>,
+    /// For an event of a call: what is left of it if the calls are written anew.
+    remainder: Option<Vec<u8>>,
+    /// How many calls had begun by then.
+    calls_begun: usize,
+}
+
+/// Why the model stopped.
+enum Stop {
+    Finished,
+    OutputLimit,
+    Failed(Fault),
+}
+
+impl Step {
+    /// Passes an event that holds text, ahead of any call.
+    fn pass_now(&mut self, bytes: &[u8]) {
+        self.output.extend_from_slice(bytes);
+    }
+
+    /// Passes an event in its turn: at once, unless a call before it is being held.
+    fn pass(&mut self, bytes: Vec<u8>) {
+        match self.held.is_empty() {
+            true => self.pass_now(&bytes),
+            false => self.held.push(Held { bytes, remainder: None, calls_begun: self.calls.len() }),
+        }
+    }
+
+    fn hold_call_event(&mut self, bytes: Vec<u8>, remainder: Vec<u8>) {
+        self.held.push(Held { bytes, remainder: Some(remainder), calls_begun: self.calls.len() });
+    }
+
+    fn begin_call(&mut self, call: Call) -> Result<(), Fault> {
+        if self.calls.len() == MAX_CALLS {
+            let message = format!("the reply is over the gateway's limit of {MAX_CALLS} calls");
+            return Err(Fault::lasting(message));
+        }
+        self.calls.push(call);
+        Ok(())
+    }
+
+    fn note_text(&mut self, text: Option<&str>) {
+        self.has_text |= text.is_some_and(|text| !text.trim().is_empty());
+    }
+}
+
+impl Stop {
+    fn filtered() -> Self {
+        let message = "the provider's content filter stopped the reply";
+        Self::Failed(Fault::new(ModelFailureKind::ContentFilter, Nature::Lasting, message))
+    }
+}
+
+fn refusal(text: &str) -> Fault {
+    let text = if text.trim().is_empty() { "the model declined to answer" } else { text };
+    Fault::new(ModelFailureKind::Refusal, Nature::Lasting, text)
+}
+
+impl Reply {
+    pub(crate) fn new(format: Format, expected: Expected) -> Self {
+        let dialect: Box<dyn Dialect> = match format {
+            Format::Chat => Box::<chat::Chat>::default(),
+            Format::Messages => Box::<messages::Messages>::default(),
+            Format::Responses => Box::<responses::Responses>::default(),
+        };
+        Self { events: sse::Decoder::new(), dialect, step: Step::default(), expected, received: 0 }
+    }
+
+    /// Takes more of the provider's bytes. Once the reply is over, it says how it ended.
+    pub(crate) fn push(&mut self, chunk: Bytes) -> Option<Result<(), Fault>> {
+        self.received = self.received.saturating_add(chunk.len());
+        if self.received > MAX_REPLY_BYTES {
+            return Some(Err(Fault::too_large("the reply", MAX_REPLY_BYTES)));
+        }
+        match self.read(chunk) {
+            Ok(()) => self.step.last.is_some().then(|| self.conclude()),
+            Err(fault) => Some(Err(fault)),
+        }
+    }
+
+    /// The provider's bytes have ended.
+    pub(crate) fn finish(&mut self) -> Result<(), Fault> {
+        // The last event may lack its blank line. If it lacks more than that, it is no event.
+        match self.read(Bytes::from_static(b"\n\n")) {
+            Err(fault) if fault == sse::unreadable() => Err(broke_off()),
+            read => read.and_then(|()| self.conclude()),
+        }
+    }
+
+    /// The bytes that are ready for Letta.
+    pub(crate) fn take_output(&mut self) -> Vec<u8> {
+        std::mem::take(&mut self.step.output)
+    }
+
+    /// What the provider has billed so far, if it has said.
+    pub(crate) fn usage(&self) -> Option<Usage> {
+        self.step.usage.map(|usage| Usage { steps: 1, ..usage })
+    }
+
+    fn read(&mut self, mut chunk: Bytes) -> Result<(), Fault> {
+        while self.step.last.is_none()
+            && let Some(event) = self.events.next(&mut chunk)?
+        {
+            self.dialect.read(event, &mut self.step)?;
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self) -> Result<(), Fault> {
+        self.dialect.flush(&mut self.step);
+        let step = &mut self.step;
+        let finished = match step.stop.take().ok_or_else(broke_off)? {
+            _ if !step.refusal.trim().is_empty() => return Err(refusal(&step.refusal)),
+            Stop::Failed(fault) => return Err(fault),
+            Stop::Finished => true,
+            Stop::OutputLimit => false,
+        };
+        if finished && self.expected.must_answer && !step.has_text && step.calls.is_empty() {
+            let message = "the reply has no text and no call";
+            return Err(Fault::new(ModelFailureKind::EmptyReply, Nature::Passing, message));
+        }
+
+        let repaired = calls::repair(&mut step.calls, finished, &mut self.expected.used_ids);
+        let mut written = 0;
+        for Held { bytes, remainder, calls_begun } in std::mem::take(&mut step.held) {
+            let Some(remainder) = remainder.filter(|_| repaired || step.is_irregular) else {
+                step.output.extend(bytes);
+                continue;
+            };
+            step.output.extend(remainder);
+            for (position, call) in step.calls.iter().enumerate().take(calls_begun).skip(written) {
+                step.output.extend(self.dialect.write_call(call, position));
+            }
+            written = calls_begun;
+        }
+        if self.expected.is_summary {
+            // Even with no tokens to tell of, so that the model's own words never come last.
+            let mark = mark::usage_mark(&self.usage().unwrap_or_default());
+            self.step.output.extend(self.dialect.write_text(&mark));
+        }
+        self.step.output.extend(self.step.last.take().unwrap_or_default());
+        Ok(())
+    }
+}
+
+fn broke_off() -> Fault {
+    Fault::passing("the provider's reply broke off")
+}
+
+/// The event that makes Letta fail a reply with this text.
+pub(super) fn error_event(format: Format, text: &str) -> Vec<u8> {
+    let name = if format == Format::Chat { "" } else { "error" };
+    sse::write(name, &json!({"type": "error", "message": text, "error": {"message": text}}))
+}
+
+/// A count in a provider's usage, which is zero if it is missing.
+fn count(value: &serde_json::Value) -> u64 {
+    value.as_u64().unwrap_or(0)
+}

@@ -1,0 +1,66 @@
+//! Makes a host's model settings take effect where Letta drops or spoils them.
+
+use serde_json::{Value, json};
+
+use super::json::Json;
+use crate::{gateway::format::Format, protocol::mark::Directive};
+
+const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
+/// Letta keeps this much of any context window free, which is all of a small one.
+const LETTA_RESERVE: u64 = 4096;
+/// The least that a reply may have when the window is not known.
+const SHORT_REPLY: u64 = 1024;
+
+/// Raises an output limit that Letta's reserve has eaten, though never above the host's.
+pub(super) fn mend_output_limit(
+    request: &mut Json<'_>,
+    directive: Option<&Directive>,
+    request_bytes: usize,
+    is_ollama: bool,
+) {
+    let sent =
+        LIMIT_FIELDS.into_iter().find_map(|field| Some((field, request.read::<u64>(field)?)));
+    let Some((field, sent)) = sent else { return };
+    let hosts = directive.and_then(|directive| directive.output_limit).map(u64::from);
+    let room = match directive.and_then(|directive| directive.context_window).map(u64::from) {
+        // Letta compacts once four fifths of a small window are full.
+        Some(window) => window.saturating_sub(request_bytes as u64 / 4).max(window / 5),
+        None => SHORT_REPLY,
+    };
+    let usable = room.min(hosts.unwrap_or(2 * SHORT_REPLY)).min(LETTA_RESERVE);
+    let mut limit = sent;
+    if sent < usable {
+        // Anthropic counts thinking towards the limit, and refuses one that leaves nothing else.
+        let thinking = request.get("thinking").and_then(|thinking| thinking.read("budget_tokens"));
+        limit = usable.saturating_add(thinking.unwrap_or(0));
+        request.set(field, limit);
+    }
+    // Ollama ignores the newer name.
+    if is_ollama && hosts.is_some() {
+        request.set("max_tokens", limit);
+    }
+}
+
+/// The fields that Letta should have sent. The last is the first to be given up.
+pub(super) fn additions(
+    request: &Json<'_>,
+    format: Format,
+    directive: Option<&Directive>,
+) -> Vec<(&'static str, Value)> {
+    let thinks =
+        request.get("thinking").is_some_and(|thinking| !thinking.is("type", &["disabled"]));
+    let mut wanted = match (format, directive) {
+        // Without this, llama.cpp reports no tokens.
+        (Format::Chat, _) => vec![("stream_options", json!({"include_usage": true}))],
+        // Anthropic takes no sampling parameters from a model that thinks.
+        (Format::Messages, Some(directive)) if !thinks => {
+            vec![
+                ("temperature", json!(directive.temperature.map(|value| value.min(1.0)))),
+                ("top_p", json!(directive.top_p)),
+            ]
+        }
+        _ => Vec::new(),
+    };
+    wanted.retain(|(field, value)| !value.is_null() && request.get(field).is_none());
+    wanted
+}

@@ -1,0 +1,71 @@
+//! The little that the gateway remembers between requests.
+//!
+//! Letta keeps reading a model's reply after an abort, so a host cancels at the gateway, by the
+//! ticket in its directive. A cancelled ticket stays so, since a request may still be on its way.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::sync::lock;
+
+/// Longer than Letta waits between two tries.
+const KEPT_FOR: Duration = Duration::from_secs(120);
+
+#[derive(Debug)]
+pub(super) struct Tickets {
+    stop: CancellationToken,
+    known: Mutex<HashMap<String, (Arc<Ticket>, Instant)>>,
+}
+
+#[derive(Debug)]
+pub(super) struct Ticket {
+    pub cancelled: CancellationToken,
+    /// How many requests in a row have failed and been left to Letta to try again.
+    failures: AtomicU32,
+}
+
+impl Tickets {
+    /// `stop` cancels every ticket.
+    pub(super) fn new(stop: CancellationToken) -> Self {
+        Self { stop, known: Mutex::default() }
+    }
+
+    /// A request with no directive gets a ticket that nobody else has.
+    pub(super) fn get(&self, name: Option<&str>) -> Arc<Ticket> {
+        let new = || Arc::new(Ticket { cancelled: self.stop.child_token(), failures: 0.into() });
+        let Some(name) = name else { return new() };
+        let (mut known, now) = (lock(&self.known), Instant::now());
+        // Sweeping only when the map would grow keeps an insertion constant on average.
+        if known.len() == known.capacity() {
+            known.retain(|_, (ticket, used)| {
+                Arc::strong_count(ticket) > 1 || now - *used < KEPT_FOR
+            });
+            let kept = known.len();
+            known.reserve(kept);
+        }
+        let (ticket, used) = known.entry(name.to_owned()).or_insert_with(|| (new(), now));
+        *used = now;
+        Arc::clone(ticket)
+    }
+}
+
+impl Ticket {
+    pub(super) fn failures(&self) -> u32 {
+        self.failures.load(Ordering::Relaxed)
+    }
+
+    /// Notes how a request ended.
+    pub(super) fn settle(&self, letta_tries_again: bool) {
+        let failures = if letta_tries_again { self.failures().saturating_add(1) } else { 0 };
+        self.failures.store(failures, Ordering::Relaxed);
+    }
+}
