@@ -1,0 +1,122 @@
+//! What a signature doesn't show: that each public `async fn` returns a future that is `Send`.
+//! Nothing here runs. `scripts/check-api` makes sure that none is left out.
+
+use letta_agent::*;
+
+fn any<T>() -> T {
+    unreachable!()
+}
+
+fn is_send(_: impl Send) {}
+
+/// `_` is any value of the argument's type. A generic argument needs an example.
+macro_rules! send {
+    (@argument _) => { any() };
+    (@argument ($example:expr)) => { $example };
+    (@argument $example:expr) => { $example };
+    ($($($path:ident)::+($($argument:tt),*);)*) => {
+        const _: fn() = || { $(is_send($($path)::+($(send!(@argument $argument)),*));)* };
+    };
+}
+
+send! {
+    Agent::adopt_conversation(_, "", _);
+    Agent::conversation(_, "");
+    Agent::conversation_in(_, "", "");
+    Agent::conversations(_);
+    Agent::find_conversation(_, "");
+    Agent::identity_lease(_);
+    Agent::pending_approvals(_);
+    Agent::resolve(_, _, _);
+    Agent::search(_, "");
+    Conversation::active_turns(_);
+    Conversation::archive(_);
+    Conversation::compact(_);
+    Conversation::forget(_);
+    Conversation::fork(_, "");
+    Conversation::info(_);
+    Conversation::rename(_, _);
+    Conversation::respond(_, _);
+    Conversation::run_until(_, "", _, (|_| async { any() }));
+    Conversation::send(_, "");
+    Conversation::transcript(_);
+    Conversation::turn(_, "");
+    Conversation::unarchive(_);
+    FileStateStore::open("");
+    FileTranscriptStore::open("");
+    IdentityLease::release(_);
+    Image::from_file("");
+    ImageLoader::file(_, "");
+    Memory::changes(_, _);
+    Memory::delete(_, _);
+    Memory::edit(_, _, _, _);
+    Memory::list(_);
+    Memory::read(_, _);
+    Memory::write(_, _, _);
+    Runtime::adopt(_, _, _, _);
+    Runtime::approval(_, _);
+    Runtime::delete_agent(_, _, _);
+    Runtime::dismiss(_, _);
+    Runtime::models(_);
+    Runtime::open(_, _);
+    Runtime::open_for(_, _, "");
+    Runtime::pending_approvals(_);
+    Runtime::request(_, _);
+    Runtime::shutdown(_);
+    Runtime::unfinished_turns(_);
+    RuntimeBuilder::start(_);
+    Transcripts::ids(_);
+    Transcripts::read(_, _);
+    history::History::load(_);
+    history::History::load_at_most(_, _);
+    history::History::page(_, _, _);
+    history::History::tail(_, _);
+}
+
+// An `impl Iterator` is `Send` without saying so, too.
+send! {
+    Message::tool_calls(_);
+    Transcript::messages(_);
+}
+
+#[cfg(feature = "headless")]
+send! {
+    headless::Headless::create(_, "", _);
+    headless::Headless::dismiss(_, _);
+    headless::Headless::resume(_, _, _);
+    headless::Headless::resume_in(_, _, "", _);
+    headless::Headless::sessions(_);
+    headless::Headless::shutdown(_);
+    headless::Headless::start(_);
+    headless::Headless::unfinished_turns(_);
+    headless::Session::run_until(_, "", _, (|_| async { any() }));
+    headless::Session::send(_, "");
+    headless::Session::transcript(_);
+    headless::Session::turn(_, "");
+}
+
+#[cfg(feature = "postgres")]
+send! {
+    postgres::PostgresStore::connect("");
+    postgres::PostgresStore::import(_, "");
+    postgres::PostgresStoreBuilder::connect(_);
+}
+
+#[cfg(feature = "testing")]
+send! {
+    testing::Gate::pass(_);
+    testing::Gate::reached(_);
+    testing::ScriptedModel::start((|_: &_| any()));
+    testing::ScriptedModel::with_replies([]);
+    testing::TestRuntime::restart(_);
+    testing::TestRuntime::start(_);
+    testing::TestRuntime::start_with(_, (|builder| builder));
+    testing::TestServer::kill(_);
+    testing::TestServer::restart(_);
+    testing::TestServer::start();
+    testing::call_tool(_, _, _);
+    testing::check_state_store(_);
+    testing::check_transcript_store(_);
+    testing::letta_executable();
+    testing::local_server();
+}
