@@ -23,90 +23,66 @@
 
 mod agent;
 mod approval;
-mod bound;
-mod budget;
 mod conversation;
-mod definition;
-mod error;
-mod event;
-mod failure;
-mod fs;
 mod gateway;
 #[cfg(any(doc, doctest))]
 pub mod guide;
 #[cfg(feature = "headless")]
 pub mod headless;
 pub mod history;
-mod ids;
-mod input;
-mod interactions;
-mod limits;
-mod link;
+mod letta;
 mod memory;
-mod message;
-mod outcome;
 #[cfg(feature = "postgres")]
 pub mod postgres;
-mod protocol;
-mod provider;
-mod request;
-mod run;
 mod runtime;
-mod sanitize;
-mod secret;
-#[cfg(test)]
-mod seeded;
-mod server;
-mod state;
-mod sync;
+mod store;
 #[cfg(feature = "testing")]
 pub mod testing;
-mod threads;
-mod time;
 mod tool;
-mod transcript;
 mod turn;
-mod workspace;
+mod types;
+mod util;
 
 pub use agent::Agent;
-pub use approval::{Approval, Decision, Resolution};
+pub use approval::broker::{Prompt, Prompts, ToolInteractions};
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
-pub use budget::Budget;
 pub use conversation::{Conversation, manage::ConversationInfo};
-pub use definition::{
-    AgentDefinition, AgentDefinitionBuilder, Dreaming, MemoryAccess, ModelSettings, ReasoningEffort,
-};
-pub use error::{Error, ErrorKind, Result};
-pub use event::{Event, Usage};
-pub use failure::{ModelFailure, ModelFailureKind};
 pub use gateway::Gateway;
-pub use input::{
-    Input,
-    image::{Image, ImageLoader},
-};
-pub use interactions::{Prompt, Prompts, ToolInteractions};
-pub use limits::Limits;
+pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::{Memory, MemoryChange, MemoryFile};
-pub use message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall};
-pub use outcome::{Outcome, RunEnd, RunOutcome};
-pub use protocol::LETTA_VERSION;
-pub use provider::Provider;
-pub use request::{
-    Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
-};
-pub use run::RunOptions;
 pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
-pub use sanitize::sanitize;
-pub use server::Server;
-pub use state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore};
+pub use store::{
+    state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore},
+    transcript::{
+        FileTranscriptStore, InMemoryTranscriptStore, Retention, Transcript, TranscriptStore,
+        TranscriptTurn, Transcripts,
+    },
+};
 pub use tool::{
     Permission, Tool, ToolContext, ToolError,
     audit::{Audit, AuditRecord},
 };
-pub use transcript::{
-    FileTranscriptStore, InMemoryTranscriptStore, Retention, Transcript, TranscriptStore,
-    TranscriptTurn, Transcripts,
+pub use turn::{
+    Turn,
+    definition::{AgentDefinition, AgentDefinitionBuilder},
+    input::Input,
+    run::RunOptions,
 };
-pub use turn::Turn;
+pub use types::{
+    approval::{Approval, Decision, Resolution},
+    budget::Budget,
+    error::{Error, ErrorKind, Result},
+    event::{Event, Usage},
+    failure::{ModelFailure, ModelFailureKind},
+    interaction::{
+        Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
+    },
+    limits::Limits,
+    message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall},
+    outcome::{Outcome, RunEnd, RunOutcome},
+    sanitize::sanitize,
+    settings::{Dreaming, MemoryAccess, ModelSettings, ReasoningEffort},
+};
+pub use util::image::{Image, ImageLoader};

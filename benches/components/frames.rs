@@ -1,7 +1,7 @@
 //! Decoding a reply's frames. The decoder is private, so its source file is compiled in here.
 
 #[allow(dead_code)]
-#[path = "../../src/protocol/frame.rs"]
+#[path = "../../src/letta/protocol/frame.rs"]
 mod frame;
 
 use criterion::{BenchmarkId, Criterion, Throughput};

@@ -8,7 +8,10 @@ mod frames;
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-use frames::event;
+/// Where the decoder, which is compiled in here, looks for its `Usage`.
+mod types {
+    pub use crate::frames::event;
+}
 use letta_agent::{
     Acquired, FileStateStore, FileTranscriptStore, StateStore, TranscriptStore, Transcripts,
     history::{Search, project},

@@ -6,23 +6,29 @@ use serde_json::{Map, Value, json};
 
 use super::{deletion, model::check_model};
 use crate::{
-    bound::{Bound, Core},
-    conversation::approvals,
-    definition::{AgentDefinition, Definition, MemoryAccess, THINKING},
-    error::{Error, ErrorKind, Result},
-    ids::{AgentAddress, LettaAgentId, json_hash, random_id},
-    memory,
-    protocol::{
+    conversation::{
+        decisions,
+        inner::{Bound, Core},
+    },
+    letta::protocol::{
         LETTA_VERSION,
         command::Scope,
         note::FORMER_LETTA_TOOLS,
         response::{id_of, oldest_tagged},
+        settings::THINKING,
     },
-    state::{
+    memory,
+    store::state::{
         IdentityLease, keys,
         records::{AgentRecord, Intent},
     },
     tool::set::invalid_tool,
+    turn::definition::{AgentDefinition, Definition},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{AgentAddress, LettaAgentId, json_hash, random_id},
+        settings::MemoryAccess,
+    },
 };
 
 const MEMFS_TAG: &str = "git-memory-enabled";
@@ -65,7 +71,7 @@ pub(crate) async fn open(
     if record.changing_file.is_some() {
         bound.memory.recover().await?;
     }
-    approvals::resume(&bound).await?;
+    decisions::resume(&bound).await?;
     Ok(bound)
 }
 

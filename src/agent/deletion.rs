@@ -4,14 +4,15 @@ use serde_json::json;
 
 use super::binding::find_by_tag;
 use crate::{
-    bound::Core,
-    conversation::manage::purge,
-    error::{ErrorKind, Result},
-    ids::{AgentAddress, LettaAgentId},
-    state::{
+    conversation::{inner::Core, manage::purge},
+    store::state::{
         IdentityLease,
         keys::{self, HEADS, PENDING},
         records::{AgentRecord, Intent},
+    },
+    types::{
+        error::{ErrorKind, Result},
+        ids::{AgentAddress, LettaAgentId},
     },
 };
 

@@ -9,19 +9,21 @@ use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 use serde_json::Value;
 
 use crate::{
-    approval::{Approval, Decision},
-    bound::Bound,
-    conversation::{Conversation, Source, approvals, creation, manage::ConversationInfo},
-    definition::AgentDefinition,
-    error::{ErrorKind, Result},
+    conversation::{
+        Conversation, Source, creation, decisions, inner::Bound, manage::ConversationInfo,
+    },
     history::{self, Search, SearchResults, Target},
-    ids::{ConversationAddress, ConversationKey, TenantKey},
     memory::Memory,
-    state::{
+    store::state::{
         IdentityLease,
         keys::{self, HEADS, PARKED},
     },
-    turn::Turn,
+    turn::{Turn, definition::AgentDefinition},
+    types::{
+        approval::{Approval, Decision},
+        error::{ErrorKind, Result},
+        ids::{ConversationAddress, ConversationKey, TenantKey},
+    },
 };
 
 /// A definition bound to its Letta agent. It is cheap to clone.
@@ -130,7 +132,7 @@ impl Agent {
 
     /// Its parked calls that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
-        approvals::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
+        decisions::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
     }
 
     /// Decides a parked call, and returns the follow-up turn that tells the model.
@@ -143,7 +145,7 @@ impl Agent {
     /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
     /// follow-up begins as soon as it can, after a crash when the agent is next opened.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
-        approvals::resolve(&self.bound, approval_id, Some(decision)).await
+        decisions::resolve(&self.bound, approval_id, Some(decision)).await
     }
 
     /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,

@@ -3,10 +3,9 @@
 use std::time::Duration;
 
 use crate::{
-    bound::Core,
-    error::{Error, ErrorKind, Result},
-    link::http_client,
-    provider::Provider,
+    conversation::inner::Core,
+    letta::{connection::http_client, provider::Provider},
+    types::error::{Error, ErrorKind, Result},
 };
 
 /// Letta accepts an unknown model, and only fails its first turn.

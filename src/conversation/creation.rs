@@ -2,17 +2,21 @@
 
 use serde_json::{Value, json};
 
+use super::inner::Bound;
 use crate::{
-    bound::Bound,
-    error::{Error, ErrorKind, Result},
-    ids::{ConversationAddress, LettaConversationId, random_id},
-    link::{Attachment, Connection},
-    protocol::response::{id_of, oldest_tagged},
-    state::{
+    letta::{
+        connection::{Attachment, Connection},
+        protocol::response::{id_of, oldest_tagged},
+    },
+    store::state::{
         keys,
         records::{Head, Health, Intent},
     },
     turn::Ownership,
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{ConversationAddress, LettaConversationId, random_id},
+    },
 };
 
 /// All of the agent's conversations. Letta's paging is unreliable, and its limit is not capped.
@@ -82,7 +86,7 @@ pub(super) async fn adopt(
             );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        (id.clone(), found["summary"].as_str().map(crate::sanitize::sanitize))
+        (id.clone(), found["summary"].as_str().map(crate::types::sanitize::sanitize))
     };
     let head = Head::new(address.clone(), bound.letta_id.clone(), id);
     record_head(owner, Head { title, adopted_from, applied: record.applied, ..head }).await

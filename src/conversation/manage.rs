@@ -5,16 +5,19 @@ use std::{path::PathBuf, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Conversation, approvals, creation, replay};
+use super::{Conversation, creation, decisions, replay};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    ids::{ConversationAddress, ConversationKey},
-    sanitize::sanitize,
-    state::{
+    approval::parking,
+    store::state::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{Head, Health},
     },
-    turn::{Lane, Ownership, parking},
+    turn::{Lane, Ownership},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{ConversationAddress, ConversationKey},
+        sanitize::sanitize,
+    },
 };
 
 const MAX_TITLE_CHARS: usize = 120;
@@ -30,10 +33,10 @@ pub struct ConversationInfo {
     /// Whether it refuses turns.
     pub archived: bool,
     /// When it was created.
-    #[serde(with = "crate::time")]
+    #[serde(with = "crate::types::time")]
     pub created: SystemTime,
     /// When it last had a message, or else when it was created.
-    #[serde(with = "crate::time")]
+    #[serde(with = "crate::types::time")]
     pub last_active: SystemTime,
     /// Its working directory, if it has one.
     pub directory: Option<PathBuf>,
@@ -52,7 +55,7 @@ impl ConversationInfo {
             created: head.created,
             last_active: in_letta["last_message_at"]
                 .as_str()
-                .and_then(crate::time::parse)
+                .and_then(crate::types::time::parse)
                 .unwrap_or(head.created),
             directory: head.directory,
             letta_id: head.letta_id.to_string(),
@@ -92,7 +95,7 @@ impl Conversation {
     pub async fn unarchive(&self) -> Result<()> {
         self.update(json!({"archived": false}), |head| head.archived = false).await?;
         // Approvals that came due meanwhile could get no follow-up.
-        approvals::resume(&self.bound).await
+        decisions::resume(&self.bound).await
     }
 
     /// Copies its history and transcript into a new conversation with this key. Turn keys and

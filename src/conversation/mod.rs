@@ -1,7 +1,8 @@
 //! The handle of one conversation.
 
-pub(crate) mod approvals;
 pub(crate) mod creation;
+pub(crate) mod decisions;
+pub(crate) mod inner;
 pub(crate) mod manage;
 mod replay;
 mod transport;
@@ -11,23 +12,29 @@ use std::{fmt, path::Path, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use serde_json::json;
 
+use self::inner::Bound;
 use self::transport::AppServer;
 use crate::{
-    bound::Bound,
-    error::{Error, ErrorKind, Result},
+    approval::broker::not_open,
     history::{History, Pager},
-    ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
-    input::Input,
-    interactions::not_open,
-    outcome::{Outcome, RunOutcome},
-    request::InteractionResponse,
-    run::{self, RunOptions},
-    state::{
-        keys,
-        records::{Head, Health},
+    store::{
+        state::{
+            keys,
+            records::{Head, Health},
+        },
+        transcript::Transcript,
     },
-    transcript::Transcript,
-    turn::{Job, Lane, Ownership, Turn, forgotten},
+    turn::{
+        Job, Lane, Ownership, Turn, forgotten,
+        input::Input,
+        run::{self, RunOptions},
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},
+        interaction::InteractionResponse,
+        outcome::{Outcome, RunOutcome},
+    },
 };
 
 /// A thread of turns with one agent, named by the host. It is cheap to clone.
@@ -89,7 +96,7 @@ impl Conversation {
             ConversationAddress { agent: bound.address.clone(), key: ConversationKey::new(key)? };
         Self::new(bound, &address)
             .detached(|this| async move {
-                let give_up = crate::time::after(this.bound.state().patience());
+                let give_up = crate::types::time::after(this.bound.state().patience());
                 loop {
                     match this.try_open(&source).await {
                         // Another replica is at work in it, or is creating it just now.

@@ -8,18 +8,22 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
+use super::inner::Bound;
 use crate::{
-    bound::Bound,
-    error::{Error, ErrorKind, Result},
-    limits::Limits,
-    link::{Attachment, Connection, DIAL_LEASE, Route},
-    protocol::{
-        command::{Outbound, Scope},
-        frame::Frame,
-        note::CLIENT_ID_PREFIX,
+    letta::{
+        connection::{Attachment, Connection, Route},
+        protocol::{
+            command::{Outbound, Scope},
+            frame::Frame,
+            note::CLIENT_ID_PREFIX,
+        },
     },
-    state::records::Health,
+    store::state::records::Health,
     turn::Ownership,
+    types::{
+        error::{Error, ErrorKind, Result},
+        limits::Limits,
+    },
 };
 
 /// Leaves nothing of the crate's queued or running, and returns the conversation's health: `Stuck`
@@ -42,7 +46,7 @@ pub(super) async fn suppress(
     }
     let dial = match head.health {
         Health::Ready => None,
-        _ => Some(bound.state().lease(DIAL_LEASE, "the server").await?),
+        _ => Some(bound.state().dial_lease().await?),
     };
     let found = clear_queue(connection, &scope, route).await;
     if let Some(dial) = dial {

@@ -6,24 +6,28 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{approvals, creation, replay};
+use super::{creation, decisions, inner::Bound, replay};
 use crate::{
-    bound::Bound,
-    definition::Dreaming,
-    error::{Error, ErrorKind, Result},
-    ids::random_id,
-    limits::Limits,
-    link::{Attachment, Connection, Route},
-    protocol::{
-        catalog::provider_of,
-        command::{self, Outbound, Scope},
-        detour::Detour,
-        frame::Frame,
-        mark::{Directive, GATEWAY_TOOL},
+    letta::{
+        connection::{Attachment, Connection, Route},
+        protocol::{
+            Channel,
+            catalog::provider_of,
+            command::{self, Outbound, Scope},
+            detour::Detour,
+            frame::Frame,
+            mark::{Directive, GATEWAY_TOOL},
+        },
     },
-    state::records::{AgentRecord, Head, Health, Parked},
+    store::state::records::{AgentRecord, Head, Health, Parked},
     tool::set::Toolset,
-    turn::{Channel, Ownership, Transport},
+    turn::{Ownership, Transport},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::random_id,
+        limits::Limits,
+        settings::Dreaming,
+    },
 };
 
 pub(super) struct AppServer(pub Arc<Bound>);
@@ -65,7 +69,7 @@ impl Transport for AppServer {
     }
 
     fn on_parked(&self, parked: &Parked) {
-        approvals::watch(&self.0, parked, false);
+        decisions::watch(&self.0, parked, false);
     }
 }
 

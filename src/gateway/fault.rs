@@ -7,13 +7,15 @@ use serde_json::Value;
 
 use super::request::Pictures;
 use crate::{
-    event::Usage,
-    failure::{ModelFailure, ModelFailureKind as Kind},
-    ids::random_id,
-    protocol::mark::{Nature, Report},
-    sanitize::sanitize,
-    secret::{Secret, redact_all},
-    time::until,
+    letta::protocol::mark::{Nature, Report},
+    types::{
+        event::Usage,
+        failure::{ModelFailure, ModelFailureKind as Kind},
+        ids::random_id,
+        sanitize::sanitize,
+        time::until,
+    },
+    util::secret::{Secret, redact_all},
 };
 
 /// Letta cuts an error's text at 4,000 characters, and the report takes two for each byte.
@@ -59,7 +61,7 @@ impl Fault {
     }
 
     pub(super) fn of_transport(error: reqwest::Error, nature: Nature) -> Self {
-        let cause = crate::link::root_cause(&error.without_url());
+        let cause = crate::letta::connection::root_cause(&error.without_url());
         Self::new(Kind::Other, nature, format!("Connection error: {cause}"))
     }
 

@@ -30,13 +30,13 @@ use self::{
     upstream::{Clients, Upstream, found_key, found_url},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    protocol::{catalog::KnownProvider, detour},
-    provider::Provider,
-    secret::Secret,
-    server::Server,
-    sync::lock,
-    threads::blocking,
+    letta::{
+        Server,
+        protocol::{catalog::KnownProvider, detour},
+        provider::Provider,
+    },
+    types::error::{Error, ErrorKind, Result},
+    util::{secret::Secret, sync::lock, threads::blocking},
 };
 
 const MIN_TOKEN_CHARS: usize = 16;

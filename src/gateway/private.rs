@@ -12,17 +12,17 @@ use super::{
     upstream::{Clients, Upstream, found_key, found_url},
 };
 use crate::{
-    error::Result,
-    fs::PrivateDir,
-    ids::random_id,
-    protocol::{
-        catalog::{KNOWN_PROVIDERS, KnownProvider},
-        detour::{self, Detour, STAND_IN_KEY},
+    letta::{
+        Server,
+        process::local::Preparation,
+        protocol::{
+            catalog::{KNOWN_PROVIDERS, KnownProvider},
+            detour::{self, Detour, STAND_IN_KEY},
+        },
+        provider::Provider,
     },
-    provider::Provider,
-    secret::Secret,
-    server::{Server, local::Preparation},
-    sync::lock,
+    types::{error::Result, ids::random_id},
+    util::{fs::PrivateDir, secret::Secret, sync::lock},
 };
 
 const FILE: &str = "providers/auth.json";

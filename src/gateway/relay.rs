@@ -26,15 +26,12 @@ use super::{
     upstream::{Upstream, keys_in},
 };
 use crate::{
-    failure::ModelFailureKind,
-    ids::sha256_hex,
-    protocol::{
+    letta::protocol::{
         detour::{CANCEL_PATH, Detour},
         mark::Nature,
     },
-    secret::Secret,
-    sync::lock,
-    threads::blocking,
+    types::{failure::ModelFailureKind, ids::sha256_hex},
+    util::{secret::Secret, sync::lock, threads::blocking},
 };
 
 const MAX_REQUEST_BYTES: usize = 128 << 20;

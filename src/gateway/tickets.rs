@@ -15,7 +15,7 @@ use std::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::sync::lock;
+use crate::util::sync::lock;
 
 /// Longer than Letta waits between two tries.
 const KEPT_FOR: Duration = Duration::from_secs(120);

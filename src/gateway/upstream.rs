@@ -9,13 +9,15 @@ use reqwest::{
 };
 
 use crate::{
-    link::is_loopback,
-    protocol::{
-        catalog::{KnownProvider, Listing},
-        detour::STAND_IN_KEY,
+    letta::{
+        Server,
+        connection::is_loopback,
+        protocol::{
+            catalog::{KnownProvider, Listing},
+            detour::STAND_IN_KEY,
+        },
     },
-    secret::Secret,
-    server::Server,
+    util::secret::Secret,
 };
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);

@@ -10,8 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::id::SessionId;
-use crate::sanitize::sanitize;
+use crate::{letta::process::session_id::SessionId, types::sanitize::sanitize};
 
 const CREDENTIALS: [&str; 2] = ["LETTA_API_KEY", "LETTA_BASE_URL"];
 const TITLE_CHARS: usize = 120;
@@ -27,7 +26,7 @@ pub struct SessionInfo {
     /// The start of its first message, sanitised and on one line.
     pub title: Option<String>,
     /// When it last completed a turn, or else when this host first opened it.
-    #[serde(with = "crate::time::option")]
+    #[serde(with = "crate::types::time::option")]
     pub last_active: Option<SystemTime>,
 }
 
@@ -67,7 +66,7 @@ fn summarise(id: &SessionId, path: &Path) -> Option<SessionInfo> {
     let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
     for entry in lines.filter_map(|line| parse(&line)) {
         info.last_active =
-            info.last_active.max(entry["captured_at"].as_str().and_then(crate::time::parse));
+            info.last_active.max(entry["captured_at"].as_str().and_then(crate::types::time::parse));
         if info.title.is_none() && entry["kind"] == "user" {
             info.title = entry["text"].as_str().and_then(title);
         }
@@ -84,8 +83,10 @@ fn title(text: &str) -> Option<String> {
 
 fn parse(bytes: &[u8]) -> Option<Value> {
     let text = String::from_utf8_lossy(bytes);
-    serde_json::from_str(&crate::protocol::mend_surrogates(text.trim_start_matches('\u{feff}')))
-        .ok()
+    serde_json::from_str(&crate::letta::protocol::mend_surrogates(
+        text.trim_start_matches('\u{feff}'),
+    ))
+    .ok()
 }
 
 #[cfg(test)]
@@ -127,7 +128,7 @@ mod tests {
             id: "letta:agent-1:conv-1".into(),
             directory: None,
             title: Some("Fix this \u{fffd}".into()),
-            last_active: crate::time::parse("2026-01-02T03:04:05.678Z"),
+            last_active: crate::types::time::parse("2026-01-02T03:04:05.678Z"),
         };
         assert_eq!(transcripts(root.path()), [expected]);
         assert_eq!(transcripts(&root.path().join("missing")), []);

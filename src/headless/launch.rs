@@ -4,19 +4,21 @@ use std::{env, ffi::OsString, path::PathBuf, sync::Arc};
 
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::{
-    PermissionMode, SessionOptions, files,
-    id::SessionId,
-    process::{Process, Startup},
-};
+use super::{PermissionMode, SessionOptions, files};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    fs::PrivateDir,
-    secret::Secret,
-    server::{Server, home::Home, install},
-    threads::blocking,
+    letta::{
+        Server,
+        process::{
+            home::Home,
+            install,
+            session_id::SessionId,
+            stdio::{Process, Startup},
+        },
+    },
     tool::set::Toolset,
     turn::Services,
+    types::error::{Error, ErrorKind, Result},
+    util::{fs::PrivateDir, secret::Secret, threads::blocking},
 };
 
 #[derive(Debug)]
@@ -95,7 +97,7 @@ impl LettaCode {
             start_timeout: options.start_timeout,
             control_timeout: options.control_timeout,
             forbids_dreaming: self.home.is_private(),
-            services: Arc::clone(services),
+            secrets: services.secrets.clone(),
         };
         Process::spawn(startup, &self.processes, self.stop.child_token())
     }

@@ -19,12 +19,9 @@
 //! ```
 
 mod files;
-mod id;
 mod launch;
 mod options;
-mod process;
 mod session;
-mod wire;
 
 use std::{
     collections::HashMap,
@@ -39,20 +36,20 @@ pub use self::{
     session::Session,
 };
 use self::{
-    id::SessionId,
     launch::{Launch, LettaCode},
     session::Slot,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    interactions::ToolInteractions,
+    approval::broker::ToolInteractions,
+    letta::{
+        Server,
+        process::session_id::{self, SessionId},
+    },
     runtime::{RuntimeBuilder, Shutdown, UnfinishedTurn, unfinished},
-    server::Server,
-    state::keys::{self, HEADS},
-    sync::Registry,
-    threads::blocking,
+    store::state::keys::{self, HEADS},
     turn::Services,
-    workspace::Allowlist,
+    types::error::{Error, ErrorKind, Result},
+    util::{sync::Registry, threads::blocking, workspace::Allowlist},
 };
 
 /// Letta Code plus the stores: what a [`Runtime`](crate::Runtime) is to an App Server. It is cheap
@@ -163,7 +160,7 @@ impl Headless {
         let listed = blocking(move || Ok(files::transcripts(&root))).await?;
         let mut by_id: HashMap<_, _> =
             listed.into_iter().map(|info| (info.id.clone(), info)).collect();
-        for head in self.0.services.state.get_all(&HEADS.of_agent(&id::agent())).await? {
+        for head in self.0.services.state.get_all(&HEADS.of_agent(&session_id::agent())).await? {
             let id = head.address.key.to_string();
             let info = by_id.entry(id.clone()).or_insert_with(|| SessionInfo::new(id));
             (info.directory, info.last_active) =

@@ -2,16 +2,17 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::id::check_segment;
 use crate::{
-    definition::{expose, host_tool},
-    error::{Error, Result},
-    limits::Limits,
-    protocol::note::BUILTIN_TOOLS,
-    time::FOREVER,
+    letta::{process::session_id::check_segment, protocol::note::BUILTIN_TOOLS},
     tool::{
         Permission, Tool,
         set::{Exposed, Rule, Toolset, invalid_tool},
+    },
+    turn::definition::{expose, host_tool},
+    types::{
+        error::{Error, Result},
+        limits::Limits,
+        time::FOREVER,
     },
 };
 

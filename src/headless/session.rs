@@ -6,21 +6,29 @@ use std::{
 
 use async_trait::async_trait;
 
-use super::{
-    PermissionMode, SessionOptions, Shared, id::SessionId, launch::Launch, process::Process,
-};
+use super::{PermissionMode, SessionOptions, Shared, launch::Launch};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    ids::TurnKey,
-    input::Input,
-    limits::Limits,
-    outcome::{Outcome, RunOutcome},
-    run::{self, RunOptions},
-    state::records::{Head, Parked},
-    sync::lock,
+    letta::{
+        process::{session_id::SessionId, stdio::Process},
+        protocol::Channel,
+    },
+    store::{
+        state::records::{Head, Parked},
+        transcript::Transcript,
+    },
     tool::set::Toolset,
-    transcript::Transcript,
-    turn::{Channel, Job, Lane, Ownership, Transport, Turn},
+    turn::{
+        Job, Lane, Ownership, Transport, Turn,
+        input::Input,
+        run::{self, RunOptions},
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::TurnKey,
+        limits::Limits,
+        outcome::{Outcome, RunOutcome},
+    },
+    util::sync::lock,
 };
 
 /// A session's one process, which all its handles share.

@@ -3,7 +3,7 @@ use std::{fmt, str::FromStr};
 use base64::{Engine, engine::general_purpose::URL_SAFE_NO_PAD};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::error::{Error, Result};
+use crate::types::error::{Error, Result};
 
 /// A place in one conversation's history. As text or JSON it is one opaque, URL-safe string, to
 /// pass through a browser.

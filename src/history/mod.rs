@@ -7,7 +7,6 @@ mod cursor;
 mod page;
 mod projection;
 mod reader;
-mod record;
 mod search;
 mod snippet;
 #[cfg(test)]
@@ -22,14 +21,16 @@ use futures::{Stream, StreamExt, TryStreamExt, stream};
 pub use page::Page;
 pub use projection::{project, project_within};
 use reader::{Growth, Reader};
-pub use record::{Record, RecordKind};
 pub use search::{Match, Search, SearchProgress, SearchResults};
 pub(crate) use search::{Target, search};
 
+pub use crate::letta::protocol::record::{Record, RecordKind};
 use crate::{
-    error::{Error, Result},
-    message::Message,
-    threads::blocking,
+    types::{
+        error::{Error, Result},
+        message::Message,
+    },
+    util::threads::blocking,
 };
 
 const MAX_PAGE: usize = 10_000;

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Cursor, Record, RecordKind};
-use crate::error::{Error, ErrorKind, Result};
+use crate::types::error::{Error, ErrorKind, Result};
 
 /// A run of records, and the way to the older ones.
 #[derive(Clone, Debug)]
@@ -38,7 +38,7 @@ impl Page {
         limit: usize,
     ) -> Result<Self> {
         let frame = serde_json::from_str::<Frame>(frame)
-            .or_else(|_| serde_json::from_str(&crate::protocol::mend_surrogates(frame)))
+            .or_else(|_| serde_json::from_str(&crate::letta::protocol::mend_surrogates(frame)))
             .map_err(|error| fault("can't be read").with_source(error))?;
         if frame.messages.len() > Self::request_size(limit) {
             return Err(fault("has more records than were asked for"));

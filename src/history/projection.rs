@@ -4,15 +4,17 @@ use std::time::SystemTime;
 
 use serde_json::Value;
 
-use super::{
-    record::{Body, Call, CallResult, Content, Record, StoredImage, UserBody},
-    user_text,
-};
+use super::user_text;
 use crate::{
-    input::image::Image,
-    message::{CallStatus, ImageRef, Message, Part, Role, ToolCall},
-    protocol::{mark, note},
-    sanitize::sanitize,
+    letta::protocol::{
+        mark, note,
+        record::{Body, Call, CallResult, Content, Record, StoredImage, UserBody},
+    },
+    types::{
+        message::{CallStatus, ImageRef, Message, Part, Role, ToolCall},
+        sanitize::sanitize,
+    },
+    util::image::Image,
 };
 
 pub(super) const IMAGE_BUDGET: usize = 48 * 1024 * 1024;

@@ -6,7 +6,7 @@
 use std::collections::HashSet;
 
 use super::{Cursor, History, MAX_PAGE, Record, page::check_new};
-use crate::error::{ErrorKind, Result};
+use crate::types::error::{ErrorKind, Result};
 
 const FIRST_PAGE: usize = 100;
 const TARGET_PAGE_BYTES: usize = 16 * 1024 * 1024;

@@ -11,10 +11,12 @@ use serde::{Deserialize, Serialize};
 
 use super::{Cut, History, projection::project_text, snippet::Needle};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    message::Role,
-    sanitize::sanitize,
-    threads::blocking,
+    types::{
+        error::{Error, ErrorKind, Result},
+        message::Role,
+        sanitize::sanitize,
+    },
+    util::threads::blocking,
 };
 
 const MAX_QUERY_CHARS: usize = 200;
@@ -175,7 +177,7 @@ pub struct Match {
     /// Who wrote it.
     pub role: Role,
     /// When it began, if that is known.
-    #[serde(default, with = "crate::time::option")]
+    #[serde(default, with = "crate::types::time::option")]
     pub time: Option<SystemTime>,
     /// The text around the first occurrence, sanitised and on one line.
     pub snippet: String,
@@ -195,7 +197,7 @@ pub(crate) async fn search(options: Search, targets: Vec<Target>) -> Result<Sear
     tokio::select! {
         biased;
         () = options.cancelled.clone() => (results.cancelled, results.truncated) = (true, true),
-        () = tokio::time::sleep_until(crate::time::after(options.timeout)) => {
+        () = tokio::time::sleep_until(crate::types::time::after(options.timeout)) => {
             results.truncated = true;
         }
         scanned = scan(&options, targets, &mut results) => scanned?,

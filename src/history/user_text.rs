@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{protocol::note, sanitize::sanitize};
+use crate::{letta::protocol::note, types::sanitize::sanitize};
 
 const OPEN: &str = "<system-reminder>";
 const CLOSE: &str = "</system-reminder>";

@@ -9,8 +9,8 @@ use super::{
     path::{Layout, MemoryPath, refusal},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    state::{IdentityLease, keys, records::AgentRecord},
+    store::state::{IdentityLease, keys, records::AgentRecord},
+    types::error::{Error, ErrorKind, Result},
 };
 
 const LOCK_RETRIES: u32 = 10;

@@ -18,13 +18,13 @@ use serde_json::{Value, json};
 
 use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, plain_text, refusal};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    ids::{AgentAddress, LettaAgentId},
-    protocol::dollars,
-    server::Link,
-    state::{State, records::AgentRecord},
-    sync::Tasks,
-    threads::blocking,
+    letta::{Link, protocol::dollars},
+    store::state::{State, records::AgentRecord},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{AgentAddress, LettaAgentId},
+    },
+    util::{sync::Tasks, threads::blocking},
 };
 
 /// How long a change waits for those ahead of it. A memory tool's deadline has to cover this.
@@ -72,7 +72,7 @@ pub struct MemoryChange {
     /// What was changed.
     pub message: String,
     /// When.
-    #[serde(default, with = "crate::time::option")]
+    #[serde(default, with = "crate::types::time::option")]
     pub time: Option<SystemTime>,
 }
 
@@ -168,7 +168,7 @@ impl Memory {
         let change = |commit: &Value| MemoryChange {
             commit: commit["sha"].as_str().unwrap_or_default().to_owned(),
             message: commit["message"].as_str().unwrap_or_default().to_owned(),
-            time: commit["timestamp"].as_str().and_then(crate::time::parse),
+            time: commit["timestamp"].as_str().and_then(crate::types::time::parse),
         };
         Ok(response["commits"].as_array().into_iter().flatten().take(limit).map(change).collect())
     }

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use super::frontmatter;
 use crate::{
-    error::{Error, ErrorKind, Result},
-    protocol::dollars,
+    letta::protocol::dollars,
+    types::error::{Error, ErrorKind, Result},
 };
 
 pub(super) const INDEX: &str = "MEMORY.md";

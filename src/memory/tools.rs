@@ -5,12 +5,14 @@ use serde::Deserialize;
 
 use super::{CHANGE_WAIT, Memory};
 use crate::{
-    definition::MemoryAccess,
-    error::{Error, ErrorKind, Result},
-    protocol::note::MEMORY_TOOLS,
+    letta::protocol::note::MEMORY_TOOLS,
     tool::{
         Permission, Tool, ToolError,
         set::{Exposed, Rule},
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        settings::MemoryAccess,
     },
 };
 

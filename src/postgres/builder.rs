@@ -7,9 +7,8 @@ use super::{
     url::Target,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    secret::Secret,
-    threads::blocking,
+    types::error::{Error, ErrorKind, Result},
+    util::{secret::Secret, threads::blocking},
 };
 
 /// PostgreSQL counts its own timeouts in 32 bits of milliseconds.

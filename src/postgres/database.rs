@@ -12,7 +12,7 @@ use tokio_postgres::{
 };
 use tokio_postgres_rustls::MakeRustlsConnect;
 
-use crate::{
+use crate::types::{
     error::{Error, ErrorKind, Result},
     time::after,
 };

@@ -7,9 +7,11 @@ use super::{
     records::{Change, Records},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    state::{FileStateStore, StateStore},
-    transcript::{FileTranscriptStore, TranscriptStore},
+    store::{
+        state::{FileStateStore, StateStore},
+        transcript::{FileTranscriptStore, TranscriptStore},
+    },
+    types::error::{Error, ErrorKind, Result},
 };
 
 /// What [`PostgresStore::import`] did.

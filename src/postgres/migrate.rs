@@ -3,7 +3,7 @@
 use tokio_postgres::types::Type;
 
 use super::database::Database;
-use crate::error::{Error, ErrorKind, Result};
+use crate::types::error::{Error, ErrorKind, Result};
 
 /// A schema of version N has had the first N. One that was released never changes.
 const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];

@@ -30,7 +30,7 @@ pub use builder::PostgresStoreBuilder;
 pub use import::Imported;
 
 use self::database::Database;
-use crate::error::Result;
+use crate::types::error::Result;
 
 /// A [`StateStore`](crate::StateStore) and a [`TranscriptStore`](crate::TranscriptStore) in one
 /// schema of a PostgreSQL database. Clones share a pool of connections.

@@ -4,8 +4,8 @@ use tokio_postgres::types::Type;
 
 use super::{PostgresStore, database::Database};
 use crate::{
-    error::{Error, Result},
-    state::Lease,
+    store::state::Lease,
+    types::error::{Error, Result},
 };
 
 /// The records of one of the two stores.

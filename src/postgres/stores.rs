@@ -7,10 +7,11 @@ use tokio_postgres::types::Type;
 
 use super::{PostgresStore, records::Change};
 use crate::{
-    error::Result,
-    state::{Acquired, Lease, StateStore, lease_lost},
-    time::FOREVER,
-    transcript::TranscriptStore,
+    store::{
+        state::{Acquired, Lease, StateStore, lease_lost},
+        transcript::TranscriptStore,
+    },
+    types::{error::Result, time::FOREVER},
 };
 
 fn seconds(ttl: Duration) -> f64 {

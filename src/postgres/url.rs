@@ -6,8 +6,8 @@ use tokio_postgres::{Config, config::SslMode};
 
 use super::tls::{Check, Security};
 use crate::{
-    error::{Error, ErrorKind, Result},
-    secret::Secret,
+    types::error::{Error, ErrorKind, Result},
+    util::secret::Secret,
 };
 
 pub(super) struct Target {

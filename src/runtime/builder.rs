@@ -4,23 +4,22 @@ use tokio::sync::Semaphore;
 
 use super::{Runtime, Shutdown, sweep};
 use crate::{
-    bound::Core,
-    error::{Error, ErrorKind, Result},
-    fs::PrivateDir,
+    approval::broker::ToolInteractions,
+    conversation::inner::Core,
     gateway::private::Routes,
-    ids::random_id,
-    interactions::ToolInteractions,
-    link::Timeouts,
-    provider::Provider,
-    secret::Secret,
-    server::{Backend, Link, LinkOptions, Server},
-    state::{FileStateStore, State, StateStore},
-    threads::blocking,
-    time::FOREVER,
+    letta::{Backend, Link, LinkOptions, Server, connection::Timeouts, provider::Provider},
+    store::{
+        state::{FileStateStore, State, StateStore},
+        transcript::{FileTranscriptStore, MAX_FAILED, Retention, TranscriptStore, Transcripts},
+    },
     tool::audit::{Audit, AuditTrail},
-    transcript::{FileTranscriptStore, MAX_FAILED, Retention, TranscriptStore, Transcripts},
     turn::Services,
-    workspace::Allowlist,
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::random_id,
+        time::FOREVER,
+    },
+    util::{fs::PrivateDir, secret::Secret, threads::blocking, workspace::Allowlist},
 };
 
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
@@ -197,7 +196,7 @@ impl RuntimeBuilder {
             backend,
             providers: self.providers.clone(),
             timeouts: self.timeouts,
-            state: services.state.clone(),
+            dial_lock: Box::new(services.state.clone()),
             secrets: services.secrets.clone(),
         })
         .await?;

@@ -14,15 +14,16 @@ pub use unfinished::UnfinishedTurn;
 
 use crate::{
     agent::{Agent, binding, deletion},
-    approval::Approval,
-    bound::Core,
-    conversation::approvals,
-    definition::AgentDefinition,
-    error::{Error, Result},
-    ids::{AgentAddress, LettaAgentId},
-    interactions::ToolInteractions,
-    protocol::catalog::provider_of,
-    state::keys::PARKED,
+    approval::broker::ToolInteractions,
+    conversation::{decisions, inner::Core},
+    letta::protocol::catalog::provider_of,
+    store::state::keys::PARKED,
+    turn::definition::AgentDefinition,
+    types::{
+        approval::Approval,
+        error::{Error, Result},
+        ids::{AgentAddress, LettaAgentId},
+    },
 };
 
 /// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
@@ -127,13 +128,13 @@ impl Runtime {
 
     /// The parked calls of all agents that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
-        approvals::pending(self.core.state(), &PARKED.all()).await
+        decisions::pending(self.core.state(), &PARKED.all()).await
     }
 
     /// The approval with this id, pending or decided. It names the agent and the tenant to open in
     /// order to [resolve](Agent::resolve) it.
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
-        approvals::look_up(self.core.state(), id).await
+        decisions::look_up(self.core.state(), id).await
     }
 
     /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns

@@ -11,8 +11,8 @@ use futures::{
 };
 
 use crate::{
-    error::{Error, Result},
     turn::Services,
+    types::error::{Error, Result},
 };
 
 /// How long aborted turns get for Letta's confirmation and for recording their outcomes.

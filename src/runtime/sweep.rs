@@ -9,14 +9,17 @@ use std::{
 use serde::de::DeserializeOwned;
 
 use crate::{
-    error::{ErrorKind, Result},
-    ids::short_hash,
-    state::{
+    approval::parking,
+    store::state::{
         Held, State,
         keys::{self, DECIDED, Key, PENDING, RUNS, SETTLED, Table, UNFINISHED},
         records::{RunEntry, Swept},
     },
-    turn::{Services, parking},
+    turn::Services,
+    types::{
+        error::{ErrorKind, Result},
+        ids::short_hash,
+    },
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);

@@ -6,15 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Runtime;
 use crate::{
-    error::{ErrorKind, Result},
-    ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
-    request::Origin,
-    state::{
+    store::state::{
         journal,
         keys::{INTENT_NAME, PENDING, UNFINISHED},
         records::Unfinished,
     },
     turn::Services,
+    types::{
+        error::{ErrorKind, Result},
+        ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
+        interaction::Origin,
+    },
 };
 
 /// A turn that was interrupted or never sent.
@@ -30,7 +32,7 @@ pub struct UnfinishedTurn {
     /// Otherwise it never left the host, and its key is free to be sent.
     pub sent: bool,
     /// When the host sent it.
-    #[serde(with = "crate::time")]
+    #[serde(with = "crate::types::time")]
     pub time: SystemTime,
 }
 

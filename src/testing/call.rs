@@ -5,9 +5,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::{
-    ids::random_id,
-    request::Origin,
     tool::{Tool, ToolContext, ToolError},
+    types::{ids::random_id, interaction::Origin},
 };
 
 /// Runs a tool by itself, and returns what the model would get. `context` is the turn's

@@ -11,17 +11,19 @@ use tokio::net::TcpSocket;
 use super::ScriptedModel;
 use crate::{
     Runtime, RuntimeBuilder, Server,
-    error::{Error, ErrorKind, Result},
-    fs::PrivateDir,
-    ids::random_id,
-    secret::Secret,
-    server::{
-        Progress,
-        child::Guarded,
-        install::{self, CLI_VARIABLE},
-        local::Launcher,
+    letta::{
+        process::{
+            child::Guarded,
+            install::{self, CLI_VARIABLE},
+            local::Launcher,
+        },
+        server::Progress,
     },
-    threads::blocking,
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::random_id,
+    },
+    util::{fs::PrivateDir, secret::Secret, threads::blocking},
 };
 
 /// The Letta that tests run: `LETTA_AGENT_CLI`, or else the pinned version, installed if need be.

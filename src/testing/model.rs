@@ -25,10 +25,10 @@ use super::{
     stream as wire,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
     gateway::format::Format,
-    provider::Provider,
-    sync::lock,
+    letta::provider::Provider,
+    types::error::{Error, ErrorKind, Result},
+    util::sync::lock,
 };
 
 const MODEL_IDS: [&str; 2] = ["scripted", "scripted-2"];

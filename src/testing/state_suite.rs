@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use crate::{Acquired, ErrorKind, Lease, Result, StateStore, ids::random_id};
+use crate::{Acquired, ErrorKind, Lease, Result, StateStore, types::ids::random_id};
 
 const LONG: Duration = Duration::from_secs(60);
 

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::reply::{End, Step, Tokens};
-use crate::{gateway::format::Format, ids::random_id};
+use crate::{gateway::format::Format, types::ids::random_id};
 
 pub(super) fn opening(format: Format, tokens: Tokens) -> String {
     match format {

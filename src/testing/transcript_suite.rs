@@ -3,7 +3,10 @@
 use futures::future::join_all;
 use serde_json::json;
 
-use crate::{error::Result, ids::random_id, transcript::TranscriptStore};
+use crate::{
+    store::transcript::TranscriptStore,
+    types::{error::Result, ids::random_id},
+};
 
 /// Checks a [`TranscriptStore`] against its contract.
 ///

@@ -9,11 +9,15 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    error::{Error, ErrorKind},
-    fs::{Flush, PrivateDir},
-    ids::sha256_hex,
-    message::{CallStatus, ToolCall},
-    threads::blocking,
+    types::{
+        error::{Error, ErrorKind},
+        ids::sha256_hex,
+        message::{CallStatus, ToolCall},
+    },
+    util::{
+        fs::{Flush, PrivateDir},
+        threads::blocking,
+    },
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -65,7 +69,7 @@ impl fmt::Debug for Audit {
 pub struct AuditRecord {
     v: u32,
     /// When it ended.
-    #[serde(with = "crate::time")]
+    #[serde(with = "crate::types::time")]
     pub time: SystemTime,
     /// The agent definition's id.
     pub agent: String,
@@ -120,7 +124,7 @@ impl AuditTrail {
                 let line = serde_json::to_string(&record)
                     .map_err(|error| Error::new(ErrorKind::Store, error.to_string()))?;
                 let day = jiff::Timestamp::now().strftime("%Y-%m-%d");
-                let _writing = crate::sync::lock(&writing);
+                let _writing = crate::util::sync::lock(&writing);
                 dir.append(&format!("audit/{day}.ndjson"), (line + "\n").as_bytes(), Flush::Now)
             }
         };

@@ -4,9 +4,9 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::{
+use crate::types::{
     error::{Error, Result},
-    request::Origin,
+    interaction::Origin,
 };
 
 /// Which call this is, and for whom. Nothing in it comes from the model.

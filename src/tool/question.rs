@@ -5,9 +5,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::schema;
-use crate::{
+use crate::types::{
+    interaction::{Choice, InteractionKind, all_distinct},
     limits::Limits,
-    request::{Choice, InteractionKind, all_distinct},
     sanitize::sanitize,
 };
 

@@ -7,7 +7,7 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use super::{Callback, ToolContext, ToolError};
-use crate::message::CallStatus;
+use crate::types::message::CallStatus;
 
 const WIND_UP: Duration = Duration::from_secs(1);
 

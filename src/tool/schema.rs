@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::portable::{self, Portable};
-use crate::input::{MAX_DEPTH, depth};
+use crate::types::nesting::{MAX_DEPTH, depth};
 
 /// A compiled schema for a JSON object.
 #[derive(Clone)]

@@ -10,9 +10,11 @@ use super::{
     schema::{ResultSchema, Schema},
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
-    protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
+    letta::protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
+    types::{
+        error::{Error, ErrorKind, Result},
+        limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
+    },
 };
 
 /// One tool that the model is shown.
@@ -119,7 +121,7 @@ pub(crate) struct Toolset {
 impl FromIterator<Arc<Exposed>> for Toolset {
     fn from_iter<I: IntoIterator<Item = Arc<Exposed>>>(tools: I) -> Self {
         let mut set = Self { tools: tools.into_iter().collect(), digest: Arc::default() };
-        set.digest = crate::ids::json_hash(set.registration().into()).into();
+        set.digest = crate::types::ids::json_hash(set.registration().into()).into();
         set
     }
 }

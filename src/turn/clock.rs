@@ -11,9 +11,11 @@ use tokio::{
 };
 
 use crate::{
-    error::{Error, ErrorKind},
-    limits::Limits,
-    sync::lock,
+    types::{
+        error::{Error, ErrorKind},
+        limits::Limits,
+    },
+    util::sync::lock,
 };
 
 #[derive(Debug)]

@@ -10,12 +10,14 @@ use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    error::{Error, ErrorKind, Result},
-    event::Event,
-    message::{Message, Part, Role},
-    outcome::Outcome,
-    protocol::note::STEP_SEPARATOR,
-    sync::lock,
+    letta::protocol::note::STEP_SEPARATOR,
+    types::{
+        error::{Error, ErrorKind, Result},
+        event::Event,
+        message::{Message, Part, Role},
+        outcome::Outcome,
+    },
+    util::sync::lock,
 };
 
 /// One turn of a conversation: a stream of [`Event`]s, and one [`Outcome`].

@@ -4,14 +4,16 @@
 //! the frames of a [`Transport`] to the machine, and carries out its commands.
 
 mod clock;
+pub(crate) mod definition;
 mod driver;
 mod handle;
-mod lane;
+pub(crate) mod input;
+mod lease;
 mod machine;
 mod notes;
-mod ownership;
-pub(crate) mod parking;
+mod queue;
 mod review;
+pub(crate) mod run;
 mod settle;
 
 use std::{
@@ -21,21 +23,27 @@ use std::{
 
 use async_trait::async_trait;
 pub use handle::Turn;
-pub(crate) use lane::{Job, Lane, archived};
-pub(crate) use ownership::{Ownership, forgotten};
-use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
+pub(crate) use lease::{Ownership, forgotten};
+pub(crate) use queue::{Job, Lane, archived};
+use tokio::sync::Semaphore;
 
 use crate::{
-    error::{Error, Result},
-    ids::{ConversationAddress, LettaAgentId, TurnKey},
-    interactions::ToolInteractions,
-    limits::Limits,
-    protocol::{command::Outbound, frame::Frame},
-    secret::{Secret, redact_all},
-    state::{State, records::Parked},
-    sync::{Registry, Tasks, lock},
+    approval::broker::ToolInteractions,
+    letta::protocol::Channel,
+    store::{
+        state::{State, records::Parked},
+        transcript::{Transcript, Transcripts},
+    },
     tool::{audit::AuditTrail, set::Toolset},
-    transcript::{Transcript, Transcripts},
+    types::{
+        error::{Error, Result},
+        ids::{ConversationAddress, LettaAgentId, TurnKey},
+        limits::Limits,
+    },
+    util::{
+        secret::{Secret, redact_all},
+        sync::{Registry, Tasks, lock},
+    },
 };
 
 /// What all of a runtime's turns share.
@@ -111,23 +119,4 @@ pub(crate) trait Transport: Send + Sync {
 
     /// Hears of a call that was just parked, to see to its expiry.
     fn on_parked(&self, parked: &Parked);
-}
-
-/// A conversation that is ready for an input.
-pub(crate) trait Channel: Send + Sync {
-    /// The conversation's frames. They end when Letta is lost.
-    fn frames(&mut self) -> &mut UnboundedReceiver<Box<Frame>>;
-
-    /// Lets the channel leave out status frames, or has it stop doing so.
-    fn want_statuses(&mut self, _wanted: bool) {}
-
-    /// Whether a gateway stands between Letta and the conversation's model.
-    fn is_guarded(&self) -> bool {
-        false
-    }
-
-    fn send(&self, outbound: Outbound);
-
-    /// Why the frames ended.
-    fn cause(&self) -> Error;
 }

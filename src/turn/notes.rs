@@ -3,10 +3,10 @@
 use std::time::SystemTime;
 
 use crate::{
-    message::{CallStatus, ToolCall},
-    protocol::note::{PICTURES_REFUSED, SENT_AT},
-    state::records::Decided,
+    letta::protocol::note::{PICTURES_REFUSED, SENT_AT},
+    store::state::records::Decided,
     tool::run::cut,
+    types::message::{CallStatus, ToolCall},
 };
 
 const BRIEF: usize = 2_000;

@@ -9,25 +9,26 @@ use super::{
     clock::Clock,
     handle::Feed,
     machine::{Review, ReviewStage, Verdict},
-    parking,
 };
 use crate::{
-    error::Result,
-    event::Event,
-    ids::random_id,
-    interactions::Asked,
-    limits::Limits,
-    message::{CallStatus, ToolCall},
-    request::{InteractionKind, InteractionRequest, Origin, Reply},
-    sanitize::sanitize,
-    state::records::Parked,
-    time::FOREVER,
+    approval::{broker::Asked, parking},
+    store::state::records::Parked,
     tool::{
         Permission, ToolContext,
         question::Question,
         run::{self, CallEnd},
         schema,
         set::{Action, Exposed, Rule},
+    },
+    types::{
+        error::Result,
+        event::Event,
+        ids::random_id,
+        interaction::{InteractionKind, InteractionRequest, Origin, Reply},
+        limits::Limits,
+        message::{CallStatus, ToolCall},
+        sanitize::sanitize,
+        time::FOREVER,
     },
 };
 

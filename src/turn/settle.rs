@@ -4,17 +4,22 @@ use std::time::{Duration, SystemTime};
 
 use tracing::Instrument;
 
-use super::{Lane, Ownership, lane::Desk, parking};
+use super::{Lane, Ownership, queue::Desk};
 use crate::{
-    error::{Error, Result},
-    failure::ModelFailureKind,
-    message::{CallStatus, Status},
-    state::{
-        journal::{self, Entry, Queued, Recovery},
-        keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
-        records::{Head, Health, Settled},
+    approval::parking,
+    store::{
+        state::{
+            journal::{self, Entry, Queued, Recovery},
+            keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
+            records::{Head, Health, Settled},
+        },
+        transcript::TranscriptTurn,
     },
-    transcript::TranscriptTurn,
+    types::{
+        error::{Error, Result},
+        failure::ModelFailureKind,
+        message::{CallStatus, Status},
+    },
 };
 
 const MAX_UNTOLD: usize = 100;

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::{
     gateway::fault::floor_char_boundary,
-    protocol::{
+    letta::protocol::{
         mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
         note::SUBMIT_RESULT,
     },

@@ -9,7 +9,7 @@ use super::{
     sse::{self, DONE, Event},
     think::{Said, Think},
 };
-use crate::{event::Usage, gateway::fault::Fault};
+use crate::{gateway::fault::Fault, types::event::Usage};
 
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "reasoning_text"];
 const DELTA: &str = "/choices/0/delta";

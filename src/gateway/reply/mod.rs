@@ -22,9 +22,8 @@ pub(super) use self::calls::comparable_id;
 use self::{calls::Call, sse::Event};
 use super::{fault::Fault, format::Format};
 use crate::{
-    event::Usage,
-    failure::ModelFailureKind,
-    protocol::mark::{self, Nature},
+    letta::protocol::mark::{self, Nature},
+    types::{event::Usage, failure::ModelFailureKind},
 };
 
 const MAX_REPLY_BYTES: usize = 256 << 20;

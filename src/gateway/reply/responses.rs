@@ -8,7 +8,7 @@ use super::{
     count,
     sse::{DONE, Event, write_typed},
 };
-use crate::{event::Usage, gateway::fault::Fault};
+use crate::{gateway::fault::Fault, types::event::Usage};
 
 #[derive(Default)]
 pub(super) struct Responses {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use sse_core::{SseDecoder, SseEvent};
 
 use super::calls::escape_controls;
-use crate::{gateway::fault::Fault, protocol::replace_lone_surrogates};
+use crate::{gateway::fault::Fault, letta::protocol::replace_lone_surrogates};
 
 const MAX_EVENT_BYTES: usize = 16 << 20;
 /// The data of the event that closes a chat stream.

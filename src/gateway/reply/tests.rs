@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::Value;
 
 use super::*;
-use crate::protocol::mark::{BrokenCall, Flaw, GATEWAY_TOOL};
+use crate::letta::protocol::mark::{BrokenCall, Flaw, GATEWAY_TOOL};
 
 const FORMATS: [Format; 3] = [Format::Chat, Format::Messages, Format::Responses];
 
@@ -127,7 +127,7 @@ fn sizes() -> impl Strategy<Value = Vec<usize>> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::config())]
+    #![proptest_config(crate::types::seeded::config())]
 
     #[test]
     fn a_good_reply_passes_byte_for_byte_in_any_pieces(
@@ -154,7 +154,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 6, ..crate::seeded::config() })]
+    #![proptest_config(ProptestConfig { cases: 6, ..crate::types::seeded::config() })]
 
     #[test]
     fn a_stream_cut_at_any_byte_gives_letta_every_call_whole_or_none(calls in arguments(), sizes in sizes()) {

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::json::Json;
 use crate::{
     gateway::reply::comparable_id,
-    protocol::mark::{self, BrokenCall, GATEWAY_TOOL},
+    letta::protocol::mark::{self, BrokenCall, GATEWAY_TOOL},
 };
 
 /// Returns the ids that Letta has for the calls.
@@ -67,5 +67,5 @@ fn restore_name(call: &mut Json<'_>) {
 }
 
 fn is_sendable(name: &str) -> bool {
-    name != GATEWAY_TOOL && crate::ids::is_tool_name(name)
+    name != GATEWAY_TOOL && crate::types::ids::is_tool_name(name)
 }

@@ -7,7 +7,7 @@
 use serde_json::json;
 
 use super::{Pictures, json::Json};
-use crate::protocol::{
+use crate::letta::protocol::{
     dollars,
     mark::{self, Directive, GATEWAY_TOOL},
     note::{self, PICTURES_REFUSED, SENT_AT},

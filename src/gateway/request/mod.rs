@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use self::json::Json;
 use super::{format::Format, reply::Expected};
-use crate::protocol::mark::{Directive, GATEWAY_TOOL};
+use crate::letta::protocol::mark::{Directive, GATEWAY_TOOL};
 
 /// Down to the function of a chat message's call, which is the deepest thing that is repaired.
 const LEVELS: u32 = 6;

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::json::Json;
-use crate::{gateway::format::Format, protocol::mark::Directive};
+use crate::{gateway::format::Format, letta::protocol::mark::Directive};
 
 const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_output_tokens"];
 /// Letta keeps this much of any context window free, which is all of a small one.

@@ -31,7 +31,7 @@ fn lookalike_text_in_a_transcript_hides_nothing_but_itself() {
 
 #[test]
 fn a_directive_counts_only_as_a_tool() {
-    let tool = crate::protocol::command::directive_tool(&Directive {
+    let tool = crate::letta::protocol::command::directive_tool(&Directive {
         ticket: "t".into(),
         ..Directive::default()
     });

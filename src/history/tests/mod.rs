@@ -21,12 +21,12 @@ fn user_with(otid: &str, content: Value) -> Value {
 
 /// A message that the crate sent.
 fn user(text: &str) -> Value {
-    user_with(&format!("la-{}", crate::ids::random_id()), json!([text_part(text)]))
+    user_with(&format!("la-{}", crate::types::ids::random_id()), json!([text_part(text)]))
 }
 
 /// A message from Letta itself, or from another client.
 fn foreign(text: &str) -> Value {
-    user_with(&crate::ids::random_id(), json!([text_part(text)]))
+    user_with(&crate::types::ids::random_id(), json!([text_part(text)]))
 }
 
 fn text_part(text: &str) -> Value {

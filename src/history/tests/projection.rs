@@ -4,8 +4,8 @@ use super::*;
 use crate::{
     CallStatus, Message, Part, Role,
     history::{Record, project, project_within},
-    protocol::note,
-    sanitize,
+    letta::protocol::note,
+    types::sanitize,
 };
 
 fn call(id: &str, name: &str) -> Value {
@@ -64,7 +64,7 @@ fn a_turn_is_two_messages_without_the_plumbing() {
     ];
     assert_eq!(shown(rows.clone()), ["User:  a |[9 true]|b", "Assistant: one\n\ntwo|add=3|three"]);
     let reply = &projected(rows)[1];
-    assert_eq!(reply.time, crate::time::parse("2026-01-02T03:04:05.678Z"));
+    assert_eq!(reply.time, crate::types::time::parse("2026-01-02T03:04:05.678Z"));
     assert_eq!(reply.tool_calls().next().unwrap().arguments, json!({ "a": 1 }));
 }
 
@@ -164,7 +164,7 @@ fn any_row() -> impl Strategy<Value = Value> {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::config())]
+    #![proptest_config(crate::types::seeded::config())]
 
     #[test]
     fn any_records_give_clean_messages(rows in prop::collection::vec(any_row(), 0..14)) {

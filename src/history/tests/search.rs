@@ -119,7 +119,7 @@ fn case_is_ignored_beyond_ascii() {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::config())]
+    #![proptest_config(crate::types::seeded::config())]
 
     #[test]
     fn a_snippet_holds_its_match(

@@ -12,24 +12,27 @@ use tracing::{Instrument, field::Empty};
 
 use super::Driver;
 use crate::{
-    error::{ErrorKind, Result},
-    event::Event,
-    message::{CallStatus, ToolCall},
-    outcome::Ending,
-    protocol::{
+    approval::parking,
+    letta::protocol::{
         command::{Outbound, text_part},
         note,
     },
-    state::records::{Head, Health, Parked},
-    time::FOREVER,
+    store::state::records::{Head, Health, Parked},
     tool::{
         run::{self, CallEnd},
         set::{Action, Exposed},
     },
     turn::{
         machine::{CallIndex, Command, Delivery, Review, Verdict},
-        notes, parking,
+        notes,
         review::Ruling,
+    },
+    types::{
+        error::{ErrorKind, Result},
+        event::Event,
+        message::{CallStatus, ToolCall},
+        outcome::Ending,
+        time::FOREVER,
     },
 };
 

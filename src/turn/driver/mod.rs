@@ -18,7 +18,7 @@ use tokio::{
 
 use self::recorder::Recorder;
 use super::{
-    Channel, Job, Lane, Ownership,
+    Job, Lane, Ownership,
     clock::Clock,
     handle::Feed,
     machine::{CallIndex, Machine, Plan},
@@ -26,17 +26,22 @@ use super::{
     settle::Pass,
 };
 use crate::{
-    error::{Error, ErrorKind, Result},
-    event::Event,
-    message::{Status, ToolCall},
-    outcome::{Ending, Outcome, Tally},
-    protocol::frame::{Delta, Frame},
-    state::{
+    letta::protocol::{
+        Channel,
+        frame::{Delta, Frame},
+    },
+    store::state::{
         journal::Queued,
         records::{Health, Settled},
     },
-    time::after,
     tool::run::CallEnd,
+    types::{
+        error::{Error, ErrorKind, Result},
+        event::Event,
+        message::{Status, ToolCall},
+        outcome::{Ending, Outcome, Tally},
+        time::after,
+    },
 };
 
 const ABORT_RETRY: Duration = Duration::from_millis(50);

@@ -6,15 +6,12 @@ use futures::FutureExt;
 use tokio::time::Instant;
 
 use crate::{
-    error::Result,
-    event::Event,
-    outcome::Tally,
-    state::{
+    store::state::{
         journal::{Entry, Queued},
         keys::PENDING,
     },
-    time::after,
     turn::{Lane, Ownership, handle::Feed},
+    types::{error::Result, event::Event, outcome::Tally, time::after},
 };
 
 /// How much of a streaming reply a crash can lose.

@@ -6,20 +6,22 @@ use serde_json::{Value, json};
 
 use super::{CallIndex, Command, Delivery, Machine, Phase, Review, ReviewStage, Verdict};
 use crate::{
-    event::Event,
-    input::{MAX_DEPTH, depth},
-    message::{CallStatus, ToolCall},
-    protocol::{
+    letta::protocol::{
         builtin,
         command::Outbound,
         frame::CallRequest,
         mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
         note,
     },
-    state::journal::CUT_OFF,
+    store::state::journal::CUT_OFF,
     tool::{
         run::{CallEnd, cut},
         set::{Action, Exposed},
+    },
+    types::{
+        event::Event,
+        message::{CallStatus, ToolCall},
+        nesting::{MAX_DEPTH, depth},
     },
 };
 

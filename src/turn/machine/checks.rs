@@ -2,11 +2,13 @@
 
 use super::{CallIndex, Machine, ReviewStage, calls::Stage, failure};
 use crate::{
-    error::{Error, ErrorKind},
-    failure::{ModelFailure, ModelFailureKind},
-    outcome::Ending,
-    protocol::{builtin, mark::Flaw, note},
+    letta::protocol::{builtin, mark::Flaw, note},
     tool::{audit::UNKNOWN_TOOL, set::Action},
+    types::{
+        error::{Error, ErrorKind},
+        failure::{ModelFailure, ModelFailureKind},
+        outcome::Ending,
+    },
 };
 
 /// How many refusals a model gets past the limit on calls before its turn is stopped.

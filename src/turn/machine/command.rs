@@ -1,7 +1,11 @@
 //! What the machine asks of its driver, and what the driver answers.
 
 use super::CallIndex;
-use crate::{event::Event, message::ToolCall, protocol::command::Outbound, tool::run::CallEnd};
+use crate::{
+    letta::protocol::command::Outbound,
+    tool::run::CallEnd,
+    types::{event::Event, message::ToolCall},
+};
 
 /// What the driver has to do, in order. Each is complete before the next begins.
 #[derive(Debug, PartialEq)]

@@ -1,9 +1,11 @@
 //! The error of a turn whose model failed.
 
 use crate::{
-    error::{Error, ErrorKind},
-    failure::{ModelFailure, ModelFailureKind as Kind},
-    protocol::mark::{Nature, Report},
+    letta::protocol::mark::{Nature, Report},
+    types::{
+        error::{Error, ErrorKind},
+        failure::{ModelFailure, ModelFailureKind as Kind},
+    },
 };
 
 /// From the gateway's account of it.

@@ -17,21 +17,23 @@ use serde_json::Value;
 use self::calls::Calls;
 pub(crate) use self::command::{Command, Delivery, Review, ReviewStage, Verdict};
 use crate::{
-    budget::Caps,
-    error::{Error, ErrorKind},
-    event::{Event, Usage},
-    ids::TurnId,
-    limits::Limits,
-    message::ToolCall,
-    outcome::Ending,
-    protocol::{
+    letta::protocol::{
         command::Outbound,
         frame::{Delta, Frame, Runs},
         mark::{self, Report},
         note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
     },
-    state::records::Health,
+    store::state::records::Health,
     tool::set::Toolset,
+    types::{
+        budget::Caps,
+        error::{Error, ErrorKind},
+        event::{Event, Usage},
+        ids::TurnId,
+        limits::Limits,
+        message::ToolCall,
+        outcome::Ending,
+    },
 };
 
 /// What a turn knows before it starts.

@@ -7,14 +7,13 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    message::CallStatus,
-    outcome::Tally,
-    protocol::frame::Envelope,
+    letta::protocol::frame::Envelope,
     tool::{
         Permission, Tool,
         run::CallEnd,
         set::{Exposed, Rule},
     },
+    types::{message::CallStatus, outcome::Tally},
 };
 
 static TOOLS: LazyLock<Toolset> = LazyLock::new(|| {
@@ -224,7 +223,7 @@ fn reply(steps: &[ModelStep]) -> String {
 }
 
 proptest! {
-    #![proptest_config(crate::seeded::config())]
+    #![proptest_config(crate::types::seeded::config())]
 
     #[test]
     fn repeated_late_and_unknown_frames_change_nothing(

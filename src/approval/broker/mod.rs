@@ -1,0 +1,198 @@
+//! The broker between turns that need a person and the host's UI.
+
+mod prompt;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+};
+
+pub use prompt::{Prompt, Prompts};
+use tokio::sync::oneshot;
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use crate::{
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::ConversationAddress,
+        interaction::{InteractionRequest, InteractionResponse, Reply},
+    },
+    util::sync::lock,
+};
+
+/// Hands a runtime's approvals and questions to the host.
+///
+/// Everything fails closed: with no renderer connected, or when a prompt is dropped or expires,
+/// the tool doesn't run. A conversation has one open prompt at a time, and never waits for
+/// another's.
+///
+/// A terminal reads [`Prompts`] as a stream. A web service connects, keeps the stream without
+/// reading it, and uses [`open_requests`](Self::open_requests) and [`respond`](Self::respond).
+#[derive(Clone)]
+pub struct ToolInteractions(Arc<Mutex<Desk>>);
+
+#[derive(Default)]
+struct Desk {
+    connected: bool,
+    closed: bool,
+    renderer: Option<Waker>,
+    /// Oldest first.
+    open: Vec<OpenPrompt>,
+}
+
+struct OpenPrompt {
+    request: Arc<InteractionRequest>,
+    max_chars: usize,
+    delivered: bool,
+    reply: oneshot::Sender<Reply>,
+    /// Tells the host's [`Prompt`] when this entry goes.
+    gone: DropGuard,
+}
+
+/// A turn's side of an open prompt. Dropping it withdraws the prompt.
+pub(crate) struct Asked {
+    broker: ToolInteractions,
+    id: String,
+    reply: oneshot::Receiver<Reply>,
+}
+
+impl ToolInteractions {
+    pub(crate) fn new() -> Self {
+        Self(Arc::default())
+    }
+
+    /// Connects the renderer. There is one at a time; drop the stream to make room for another.
+    pub fn connect(&self) -> Result<Prompts> {
+        let mut desk = lock(&self.0);
+        if desk.closed {
+            return Err(Error::shut_down());
+        }
+        if std::mem::replace(&mut desk.connected, true) {
+            let message = "a renderer is already connected; drop its `Prompts` first";
+            return Err(Error::new(ErrorKind::AlreadyExists, message));
+        }
+        Ok(Prompts::new(self.clone()))
+    }
+
+    /// The prompts that are open in this runtime, oldest first.
+    pub fn open_requests(&self) -> Vec<InteractionRequest> {
+        lock(&self.0).open.iter().map(|open| (*open.request).clone()).collect()
+    }
+
+    /// Responds to the open prompt with the response's id.
+    ///
+    /// A response that doesn't fit is an error, and leaves the prompt open. A prompt that has
+    /// closed is [`ErrorKind::NotFound`].
+    pub fn respond(&self, response: InteractionResponse) -> Result<()> {
+        let mut desk = lock(&self.0);
+        let found = desk.open.iter().enumerate().find(|(_, open)| open.request.id == response.id);
+        let Some((index, open)) = found else { return Err(not_open()) };
+        open.request.check(&response, open.max_chars)?;
+        desk.open.remove(index).reply.send(response.reply).map_err(|_| not_open())
+    }
+
+    pub(crate) fn is_open_in(&self, id: &str, conversation: &ConversationAddress) -> bool {
+        lock(&self.0).open.iter().any(|OpenPrompt { request, .. }| {
+            let origin = &request.origin;
+            request.id == id
+                && origin.agent == conversation.agent.id
+                && origin.tenant == conversation.agent.tenant_key()
+                && origin.conversation == conversation.key.as_str()
+        })
+    }
+
+    /// Opens a prompt whose response may have `max_chars` of text. `None` if there is nobody to ask.
+    pub(crate) fn ask(&self, request: InteractionRequest, max_chars: usize) -> Option<Asked> {
+        let (sender, reply) = oneshot::channel();
+        let id = request.id.clone();
+        let mut desk = lock(&self.0);
+        if !desk.connected || desk.closed {
+            return None;
+        }
+        desk.open.push(OpenPrompt {
+            request: Arc::new(request),
+            max_chars,
+            delivered: false,
+            reply: sender,
+            gone: CancellationToken::new().drop_guard(),
+        });
+        let renderer = desk.renderer.take();
+        drop(desk);
+        renderer.into_iter().for_each(Waker::wake);
+        Some(Asked { broker: self.clone(), id, reply })
+    }
+
+    pub(crate) fn close(&self) {
+        let mut desk = lock(&self.0);
+        desk.closed = true;
+        desk.open.clear();
+        let renderer = desk.renderer.take();
+        drop(desk);
+        renderer.into_iter().for_each(Waker::wake);
+    }
+
+    fn disconnect(&self) {
+        let mut desk = lock(&self.0);
+        desk.connected = false;
+        desk.open.clear();
+    }
+
+    fn withdraw(&self, id: &str) {
+        lock(&self.0).open.retain(|open| open.request.id != id);
+    }
+
+    fn poll_prompt(&self, cx: &Context<'_>) -> Poll<Option<Prompt>> {
+        let mut desk = lock(&self.0);
+        if desk.closed {
+            return Poll::Ready(None);
+        }
+        let Some(open) = desk.open.iter_mut().find(|open| !open.delivered) else {
+            desk.renderer = Some(cx.waker().clone());
+            return Poll::Pending;
+        };
+        open.delivered = true;
+        let (request, gone) = (Arc::clone(&open.request), open.gone.token().clone());
+        Poll::Ready(Some(Prompt::new(self.clone(), request, open.max_chars, gone)))
+    }
+}
+
+pub(crate) fn not_open() -> Error {
+    let message = "the prompt is no longer open; it was answered, expired or withdrawn";
+    Error::new(ErrorKind::NotFound, message)
+}
+
+impl Asked {
+    pub(crate) fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// The person's reply. No reply is a `Cancel`.
+    pub(crate) async fn reply(&mut self) -> Reply {
+        (&mut self.reply).await.unwrap_or(Reply::Cancel)
+    }
+
+    /// Closes the prompt. A reply whose sender was told that it counted is returned.
+    pub(crate) fn expire(&mut self) -> Option<Reply> {
+        self.broker.withdraw(&self.id);
+        self.reply.try_recv().ok()
+    }
+}
+
+impl Drop for Asked {
+    fn drop(&mut self) {
+        self.broker.withdraw(&self.id);
+    }
+}
+
+impl fmt::Debug for ToolInteractions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let desk = lock(&self.0);
+        f.debug_struct("ToolInteractions")
+            .field("connected", &desk.connected)
+            .field("open", &desk.open.len())
+            .finish()
+    }
+}

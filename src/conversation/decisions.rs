@@ -1,0 +1,274 @@
+//! Approvals that wait: listing them, deciding them, and seeing their follow-up turns through.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use super::{
+    Conversation,
+    inner::{Bound, Core},
+};
+use crate::{
+    approval::parking,
+    store::state::{
+        State,
+        keys::{self, DECIDED, Key, PARKED},
+        records::{Decided, Parked},
+    },
+    turn::{Job, Ownership, Turn, archived, definition::AgentDefinition, input::Input},
+    types::{
+        approval::{Approval, Decision, Resolution},
+        budget::Budget,
+        error::{Error, ErrorKind, Result},
+        ids::AgentAddress,
+        message::{CallStatus, ToolCall},
+        time::until,
+    },
+    util::sync::lock,
+};
+
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+
+impl Parked {
+    fn has_expired(&self) -> bool {
+        self.expires.is_some_and(|expires| until(expires).is_zero())
+    }
+
+    fn decision_key(&self) -> Key<Decided> {
+        DECIDED.named(&self.address.agent, &self.id)
+    }
+}
+
+fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
+    let Parked { id, origin, call, warning, time, expires, .. } = parked;
+    let ToolCall { name: tool, arguments, .. } = call;
+    Approval { id, origin, tool, arguments, warning, time, expires, resolution }
+}
+
+/// The undecided approvals below `prefix`, oldest first.
+pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<Approval>> {
+    let mut pending = Vec::new();
+    for parked in state.get_all(prefix).await? {
+        if !parked.has_expired()
+            && state.get(&parked.decision_key()).await?.is_none()
+            && state.get(&keys::head(&parked.address)).await?.is_some_and(|head| !head.forgetting)
+        {
+            pending.push(describe(parked, None));
+        }
+    }
+    pending.sort_by_key(|approval| approval.time);
+    Ok(pending)
+}
+
+/// The approval with this id, of whichever agent, decided or not.
+pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>> {
+    let mut decision = None;
+    for key in state.list(&PARKED.all()).await?.iter().filter(|key| id.starts_with(key.name())) {
+        if let Some(parked) = state.get(key).await?.filter(|parked| parked.id == id) {
+            decision = state.get(&parked.decision_key()).await?;
+            if decision.is_none() {
+                return Ok(Some(describe(parked, None)));
+            }
+        }
+    }
+    if decision.is_none()
+        && let Some(key) = state.list(&DECIDED.all()).await?.iter().find(|key| key.name() == id)
+    {
+        decision = state.get(key).await?;
+    }
+    Ok(decision.map(|Decided { parked, approved, by, reason, time }| {
+        describe(parked, Some(Resolution { approved, by, reason, time }))
+    }))
+}
+
+/// Records the decision unless there is one, and returns the follow-up turn. `None` is for an
+/// approval that has expired or is decided already.
+pub(crate) async fn resolve(
+    bound: &Arc<Bound>,
+    id: &str,
+    decision: Option<Decision>,
+) -> Result<Turn> {
+    let max_chars = bound.definition.0.limits.response_chars;
+    decision.iter().try_for_each(|decision| decision.validate(max_chars))?;
+    let (bound, parked) = (Arc::clone(bound), find(bound, id).await?);
+    let tasks = bound.core.services.tasks.clone();
+    let decide = async move {
+        let conversation = Conversation::new(&bound, &parked.address);
+        let lane = &conversation.lane;
+        let mut desk = lane.desk().await;
+        let owner = lane.claim(&mut desk).await?;
+        // An approved call runs before anything else of its turn would notice a deleted agent.
+        bound.record().await?;
+        let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
+        let decided = match bound.state().get(&parked.decision_key()).await? {
+            Some(first) => first,
+            None => match record_decision(&bound, &owner, &parked.id, decision).await {
+                Ok(decided) => decided,
+                Err(error) => {
+                    if may_pass(&error) {
+                        // It may be stored all the same.
+                        watch(&bound, &parked, true);
+                    }
+                    return Err(error);
+                }
+            },
+        };
+        let mut job = follow_up(&conversation, decided);
+        job.input.caps.budget = budget;
+        let turn = lane.submit_at(desk, job).await;
+        owner.release().await;
+        // The decision stands, so its follow-up must happen even if this try comes to nothing.
+        watch(&bound, &parked, true);
+        turn.map_err(|error| {
+            if error.kind() == ErrorKind::NotFound {
+                return error;
+            }
+            let message = format!(
+                "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
+            );
+            Error::new(error.kind(), message)
+        })
+    };
+    tasks.finish(decide).await
+}
+
+async fn record_decision(
+    bound: &Bound,
+    owner: &Ownership,
+    id: &str,
+    decision: Option<Decision>,
+) -> Result<Decided> {
+    // Found again under the lease, since its conversation may have been forgotten meanwhile.
+    let parked = find(bound, id).await?;
+    if owner.head().await?.archived {
+        return Err(archived(&parked.address));
+    }
+    let decision = decision.filter(|_| !parked.has_expired());
+    decision.iter().flat_map(|decision| &decision.budget).try_for_each(Budget::check)?;
+    let decided = Decided {
+        approved: decision.as_ref().is_some_and(|decision| decision.approved),
+        by: decision.as_ref().map(|decision| decision.by.clone()),
+        reason: decision.and_then(|decision| decision.reason),
+        time: SystemTime::now(),
+        parked,
+    };
+    owner.lease().put(&decided.parked.decision_key(), &decided).await?;
+    if !decided.approved {
+        let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
+        let code = if decided.by.is_some() { "denied" } else { "expired" };
+        bound.core.services.audit.record(&bound.address.id, &call, code, Duration::ZERO).await;
+    }
+    Ok(decided)
+}
+
+/// It may do no more than the turn that parked the call.
+fn follow_up(conversation: &Conversation, decided: Decided) -> Job {
+    let parked = &decided.parked;
+    let mut input =
+        Input::default().key(parking::follow_up_key(&parked.id)).context(&parked.origin.context);
+    (input.caps.steps, input.caps.tokens) = (parked.max_steps, parked.max_tokens);
+    let mut job = conversation.job(input);
+    // Not through the input, which would refuse a tool that has since been removed.
+    if let Some(only) = &parked.only_tools {
+        job.tools = job.tools.only(only);
+    }
+    Job { decided: Some(Box::new(decided)), ..job }
+}
+
+async fn find(bound: &Bound, id: &str) -> Result<Parked> {
+    if parking::is_id(id) {
+        // In this order, since the decision is stored before the parked record goes.
+        if let Some(parked) = parking::find(bound.state(), &bound.address, id).await? {
+            return Ok(parked);
+        }
+        if let Some(decided) = bound.state().get(&DECIDED.named(&bound.address, id)).await? {
+            return Ok(decided.parked);
+        }
+    }
+    Err(parking::not_found(id))
+}
+
+/// Takes up the agent's approvals that are decided but not followed up, or that will expire.
+pub(crate) async fn resume(bound: &Arc<Bound>) -> Result<()> {
+    for parked in bound.state().get_all(&PARKED.of_agent(&bound.address)).await? {
+        watch(bound, &parked, bound.state().get(&parked.decision_key()).await?.is_some());
+    }
+    Ok(())
+}
+
+/// Resolves the approval in the background once it is due, until its follow-up is under way.
+pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
+    let Some(due) = (if is_decided { Some(SystemTime::now()) } else { parked.expires }) else {
+        return;
+    };
+    let (id, timer) = (parked.id.clone(), format!("{} {is_decided}", parked.id));
+    if !lock(&bound.core.watched).insert(timer.clone()) {
+        return;
+    }
+    // Weak, so that a timer keeps no runtime alive.
+    let (core, definition, agent) =
+        (Arc::downgrade(&bound.core), bound.definition.clone(), bound.address.clone());
+    let closing = bound.core.services.tasks.closing.clone();
+    tokio::spawn(closing.run_until_cancelled_owned(async move {
+        while !until(due).is_zero() {
+            tokio::time::sleep(until(due)).await;
+        }
+        while let Some(core) = core.upgrade() {
+            let attempt = take_up(&core, &definition, &agent, &id).await;
+            if let Err(error) = &attempt {
+                tracing::warn!(approval = id, %error, "a follow-up turn didn't begin");
+            }
+            if !attempt.is_err_and(|error| may_pass(&error)) {
+                lock(&core.watched).remove(&timer);
+                return;
+            }
+            drop(core);
+            tokio::time::sleep(RETRY_INTERVAL).await;
+        }
+    }));
+}
+
+/// A full disk isn't worth a caller's retry, but in the background nobody else would try again.
+fn may_pass(error: &Error) -> bool {
+    error.is_retryable() || error.kind() == ErrorKind::Store
+}
+
+/// Looks under a lease with no write in doubt, so that a no is final.
+async fn has_decision(core: &Core, parked: &Parked) -> Result<bool> {
+    let (lane, key) = (core.services.lane(&parked.address), parked.decision_key());
+    let look = async move {
+        let owner = lane.claim(&mut *lane.desk().await).await?;
+        owner.lease().check_no_doubt()?;
+        let decision = lane.services.state.get(&key).await?;
+        owner.release().await;
+        Ok(decision.is_some())
+    };
+    core.services.tasks.finish(look).await
+}
+
+/// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
+async fn take_up(
+    core: &Arc<Core>,
+    definition: &AgentDefinition,
+    agent: &AgentAddress,
+    id: &str,
+) -> Result<()> {
+    let state = core.state();
+    let Some(parked) = parking::find(state, agent, id).await? else { return Ok(()) };
+    let Some(record) = state.get(&keys::agent(agent)).await? else { return Ok(()) };
+    if !parked.has_expired() && !has_decision(core, &parked).await? {
+        return Ok(());
+    }
+    let bound = Bound::new(Arc::clone(core), definition.clone(), &record)?;
+    let outcome = resolve_boxed(bound, id.to_owned()).await?.outcome().await;
+    outcome.error.filter(|_| !outcome.sent).map_or(Ok(()), Err)
+}
+
+// `resolve` and `watch` call each other, so one of their futures needs a type with a name.
+fn resolve_boxed(
+    bound: Arc<Bound>,
+    id: String,
+) -> futures::future::BoxFuture<'static, Result<Turn>> {
+    Box::pin(async move { resolve(&bound, &id, None).await })
+}

@@ -1,0 +1,166 @@
+//! What the handles share: a runtime's parts, and an agent bound to them.
+
+use std::{
+    collections::HashSet,
+    path::{Path, PathBuf},
+    sync::{Arc, Mutex},
+};
+
+use serde_json::{Value, json};
+
+use crate::{
+    letta::{Link, process::home::Home, protocol::command::Scope},
+    memory::{self, Memory},
+    store::state::{State, keys, records::AgentRecord},
+    tool::set::Toolset,
+    turn::{Services, definition::AgentDefinition},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{AgentAddress, LettaAgentId, LettaConversationId},
+        settings::Dreaming,
+    },
+    util::workspace::Allowlist,
+};
+
+#[derive(Debug)]
+pub(crate) struct Core {
+    pub services: Arc<Services>,
+    pub link: Arc<Link>,
+    /// The host's word that it trusts the settings of a server that isn't private.
+    pub accepts_server_settings: bool,
+    pub directories: Allowlist,
+    /// The parked calls that have a timer in this runtime.
+    pub watched: Mutex<HashSet<String>>,
+}
+
+impl Core {
+    pub(crate) fn state(&self) -> &State {
+        &self.services.state
+    }
+
+    pub(crate) fn has_private_server(&self) -> bool {
+        self.link.home().is_some_and(Home::is_private)
+    }
+
+    /// The real path of a directory that conversations may work in, created if it is missing.
+    pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
+        self.require_trusted_settings("working directories")?;
+        self.directories.admit(dir).await
+    }
+
+    /// Built-in tools and working directories are only as safe as the server's settings.
+    pub(crate) fn require_trusted_settings(&self, feature: &str) -> Result<()> {
+        if self.has_private_server() || self.accepts_server_settings {
+            return Ok(());
+        }
+        let message = format!(
+            "{feature} depend on the server's own allow rules and hooks; use a private server, or \
+             call `Server::accept_server_settings`"
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
+    async fn dreaming(&self, runtime: &Scope) -> Result<Value> {
+        let read = json!({"type": "get_reflection_settings", "runtime": runtime});
+        Ok(self.link.request(read).await?["reflection_settings"].take())
+    }
+
+    /// Sets an agent's dreaming, and checks that it holds. This also changes the default of the
+    /// agents that have no setting of their own.
+    pub(crate) async fn set_dreaming(&self, runtime: &Scope, wanted: Dreaming) -> Result<()> {
+        // On a home that isn't the crate's, the global settings are somebody's own defaults.
+        let scope = if self.has_private_server() { "global" } else { "local_project" };
+        let settings = wanted.to_json();
+        let set = json!({"type": "set_reflection_settings", "runtime": runtime, "scope": scope, "settings": settings});
+        self.link.request(set).await?;
+        let reported = self.dreaming(runtime).await?;
+        if wanted.matches(&reported) {
+            return Ok(());
+        }
+        let message = format!(
+            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
+             .letta/settings.local.json in the working directory",
+            reported["trigger"], settings["trigger"]
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.services.tasks.closing.cancel();
+        self.services.broker.close();
+    }
+}
+
+/// A definition together with its Letta agent.
+#[derive(Debug)]
+pub(crate) struct Bound {
+    pub core: Arc<Core>,
+    pub definition: AgentDefinition,
+    pub address: AgentAddress,
+    pub letta_id: LettaAgentId,
+    pub duplicates: Vec<String>,
+    /// Whether a later revision of the definition has been applied to the agent.
+    pub is_outdated: bool,
+    pub memory: Memory,
+    /// The definition's tools and the memory tools.
+    pub tools: Toolset,
+}
+
+impl Bound {
+    pub(crate) fn new(
+        core: Arc<Core>,
+        definition: AgentDefinition,
+        record: &AgentRecord,
+    ) -> Result<Arc<Self>> {
+        let services = &core.services;
+        let memory = Memory::new(
+            Arc::clone(&core.link),
+            services.state.clone(),
+            services.tasks.clone(),
+            record,
+        );
+        Ok(Arc::new(Self {
+            tools: definition.0.tools.with(memory::tools::tools(&memory, definition.0.memory)?),
+            is_outdated: definition.0.revision < record.revision,
+            address: record.address.clone(),
+            letta_id: record.letta_id.clone(),
+            duplicates: record.duplicates.clone(),
+            core,
+            definition,
+            memory,
+        }))
+    }
+
+    pub(crate) fn state(&self) -> &State {
+        self.core.state()
+    }
+
+    pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {
+        Scope { agent_id: self.letta_id.clone(), conversation_id: conversation.clone() }
+    }
+
+    /// The agent's record as it is now.
+    pub(crate) async fn record(&self) -> Result<AgentRecord> {
+        let record = self.state().get(&keys::agent(&self.address)).await?;
+        record.filter(|record| record.letta_id == self.letta_id && !record.deleting).ok_or_else(
+            || {
+                let message = format!(
+                    "the agent {:?} was deleted; open it again for a new one",
+                    self.address.id
+                );
+                Error::new(ErrorKind::AgentMissing, message)
+            },
+        )
+    }
+
+    /// Makes Letta dream as the definition says in this conversation, unless it does already.
+    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+        let (wanted, scope) = (self.definition.0.dreaming, self.scope(conversation));
+        if self.is_outdated || wanted.matches(&self.core.dreaming(&scope).await?) {
+            return Ok(());
+        }
+        self.core.set_dreaming(&scope, wanted).await
+    }
+}

@@ -1,0 +1,37 @@
+//! Tells a gateway to close a turn's requests, which Letta goes on reading after an abort.
+
+use std::time::Duration;
+
+use reqwest::Url;
+
+use super::{Connection, Peer, http_client, is_loopback};
+use crate::letta::protocol::{
+    command::Scope,
+    detour::{CANCEL_PATH, Detour},
+};
+
+const LIMIT: Duration = Duration::from_secs(5);
+
+impl Connection {
+    /// Cancels the conversation's ticket, if it has one, so that its next turn registers a new one.
+    pub(crate) fn cancel_requests(&self, scope: &Scope, detour: Option<&Detour>) {
+        let Some(mut attachment) = self.attachment(scope) else { return };
+        if let Some((directive, detour)) = attachment.directive.take().zip(detour) {
+            self.set_attachment(attachment);
+            cancel_at_gateway(detour, &directive.ticket, &self.peer);
+        }
+    }
+}
+
+/// Returns at once. If it fails, the turn still ends as it would with no gateway.
+fn cancel_at_gateway(detour: &Detour, ticket: &str, server: &Peer) {
+    let url = Url::parse(&format!("{}/{CANCEL_PATH}{ticket}", detour.url()));
+    // The loopback of another machine is out of reach, and this one's port is somebody else's.
+    let Some(url) = url.ok().filter(|url| server.is_local || !is_loopback(url)) else { return };
+    tokio::spawn(async move {
+        let Ok(client) = http_client(&url, LIMIT).await else { return };
+        if let Err(error) = client.post(url).timeout(LIMIT).send().await {
+            tracing::warn!(error = %error.without_url(), "can't cancel a request at the gateway");
+        }
+    });
+}

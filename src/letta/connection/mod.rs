@@ -1,0 +1,32 @@
+//! One WebSocket to an App Server.
+
+mod cancel;
+mod dial;
+mod flood;
+mod socket;
+mod switchboard;
+
+use std::time::Duration;
+
+pub(crate) use dial::{Endpoint, dial, http_client, is_loopback, root_cause};
+pub(crate) use switchboard::{Attachment, Connection, Route};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Timeouts {
+    pub request: Duration,
+    /// A server that sends nothing for this long, not even a pong, is taken for dead.
+    pub silence: Duration,
+    /// A conversation that is idle for this long gives back its tool registration.
+    pub idle: Duration,
+}
+
+/// What the preflight tells of a server.
+#[derive(Debug)]
+pub(crate) struct Peer {
+    /// The kind of backend that it runs on.
+    pub backend: String,
+    /// Whether it is from before 0.34.12, and so may have the quirks of 0.32.18.
+    pub is_old: bool,
+    /// Whether it is on this machine, so that a loopback URL means the same to it as to the host.
+    pub is_local: bool,
+}

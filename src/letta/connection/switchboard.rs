@@ -1,0 +1,428 @@
+//! Matches responses to requests, and routes each conversation's frames to its turn.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
+    time::{Instant, timeout_at},
+};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{Message, Utf8Bytes},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{Peer, Timeouts, socket};
+use crate::{
+    letta::protocol::{
+        command::{self, Scope},
+        detour::Detour,
+        frame::{Envelope, Frame},
+        mark::Report,
+        note,
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        message::CallStatus,
+        time::after,
+    },
+    util::{secret::Secret, sync::lock},
+};
+
+/// An open socket. Once it closes it stays closed, and the supervisor makes another.
+#[derive(Debug)]
+pub(crate) struct Connection {
+    board: Arc<Switchboard>,
+    pub request_timeout: Duration,
+    pub peer: Peer,
+    models: Mutex<Vec<String>>,
+    /// The providers that Letta reaches through a gateway.
+    detours: Mutex<Vec<Detour>>,
+    /// What a refusal might quote.
+    secrets: Vec<Secret>,
+}
+
+#[derive(Debug)]
+pub(super) struct Switchboard {
+    outbox: UnboundedSender<Message>,
+    /// Why it closed, once it has.
+    lines: Mutex<Result<Lines>>,
+    pub closed: CancellationToken,
+    /// A clone is held by each route that wants status frames. With none, they are dropped unread.
+    status_readers: Arc<()>,
+}
+
+#[derive(Debug, Default)]
+struct Lines {
+    next_id: u64,
+    requests: HashMap<String, UnboundedSender<Utf8Bytes>>,
+    routes: HashMap<String, (u64, UnboundedSender<Box<Frame>>)>,
+    attached: HashMap<String, (Attachment, Instant)>,
+}
+
+/// What a conversation was started with on this connection.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Attachment {
+    pub scope: Scope,
+    /// A digest of its tools. `None` if it has yet to be started.
+    pub tools: Option<String>,
+    pub directory: Option<std::path::PathBuf>,
+    /// What the gateway is told with its requests, if its model is guarded.
+    pub directive: Option<crate::letta::protocol::mark::Directive>,
+}
+
+/// A conversation's frames, for as long as this value lives. They end when the socket closes.
+#[derive(Debug)]
+pub(crate) struct Route {
+    /// Boxed, since a channel has room for 32 from the start.
+    pub frames: UnboundedReceiver<Box<Frame>>,
+    board: Arc<Switchboard>,
+    conversation: String,
+    id: u64,
+    status_reader: Option<Arc<()>>,
+}
+
+struct Pending<'a> {
+    connection: &'a Connection,
+    id: String,
+    kind: String,
+    deadline: Instant,
+    replies: UnboundedReceiver<Utf8Bytes>,
+}
+
+#[derive(Deserialize)]
+struct Verdict {
+    success: Option<bool>,
+    error: Option<Value>,
+}
+
+impl Connection {
+    pub(super) fn run(
+        socket: WebSocketStream<impl AsyncRead + AsyncWrite + Send + Unpin + 'static>,
+        peer: Peer,
+        timeouts: Timeouts,
+        secrets: Vec<Secret>,
+    ) -> Arc<Self> {
+        let (outbox, to_send) = mpsc::unbounded_channel();
+        let lines = Mutex::new(Ok(Lines::default()));
+        let board = Arc::new(Switchboard {
+            outbox,
+            lines,
+            closed: CancellationToken::new(),
+            status_readers: Arc::default(),
+        });
+        tokio::spawn(socket::run(socket, to_send, Arc::clone(&board), timeouts));
+        Arc::new(Self {
+            board,
+            request_timeout: timeouts.request,
+            peer,
+            models: Mutex::default(),
+            detours: Mutex::default(),
+            secrets,
+        })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !self.board.closed.is_cancelled()
+    }
+
+    pub(crate) fn close(&self, cause: Error) {
+        self.board.close(cause);
+    }
+
+    pub(crate) async fn closed(&self) -> Error {
+        self.board.closed.cancelled().await;
+        self.cause()
+    }
+
+    /// Why the connection closed.
+    pub(crate) fn cause(&self) -> Error {
+        self.board.with_lines(|_| ()).err().unwrap_or_else(Error::shut_down)
+    }
+
+    /// Sends a command that has no response of its own.
+    pub(crate) fn send(&self, command: &Value) {
+        self.board.send(command);
+    }
+
+    /// The response to a command. One that comes in several frames has their `entries` joined.
+    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
+        let mut pending = self.begin(command)?;
+        let mut entries = Vec::new();
+        loop {
+            let text = self.next_reply(&mut pending).await?;
+            let mut response: Value =
+                serde_json::from_str(&text).map_err(|e| pending.garbled(&e))?;
+            pending.check(Verdict::deserialize(&response))?;
+            let done = response["done"] != false;
+            if let Some(Value::Array(more)) = response.get_mut("entries") {
+                entries.append(more);
+                if done {
+                    std::mem::swap(more, &mut entries);
+                }
+            }
+            if done {
+                return Ok(response);
+            }
+        }
+    }
+
+    /// The unparsed response to a command, for one that may be large.
+    pub(crate) async fn request_text(&self, command: Value) -> Result<String> {
+        let mut pending = self.begin(command)?;
+        let text = self.next_reply(&mut pending).await?;
+        pending.check(serde_json::from_str(&text))?;
+        Ok(text.as_str().to_owned())
+    }
+
+    /// The handles of the models on offer.
+    pub(crate) async fn list_models(&self, force: bool) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Models {
+            available_handles: Option<Vec<String>>,
+        }
+        let text = self.request_text(json!({"type": "list_models", "force": force})).await?;
+        let models = serde_json::from_str::<Models>(&text).ok();
+        let models = models.and_then(|models| models.available_handles).unwrap_or_default();
+        lock(&self.models).clone_from(&models);
+        Ok(models)
+    }
+
+    /// Whether the model was in the last list.
+    pub(crate) fn has_listed(&self, model: &str) -> bool {
+        lock(&self.models).iter().any(|listed| listed == model)
+    }
+
+    /// Asks Letta which providers are behind a gateway. Its own word holds whoever set them up.
+    pub(crate) async fn find_detours(&self) -> Result<()> {
+        let listed = match self
+            .request(json!({"type": "list_connect_providers", "target": "local"}))
+            .await
+        {
+            Err(error) if error.is_refusal() => Value::Null,
+            listed => listed?,
+        };
+        let providers = listed["providers"].as_array().into_iter().flatten();
+        let urls = providers.filter_map(|provider| provider["connected"]["base_url"].as_str());
+        *lock(&self.detours) = urls.filter_map(|url| Some(Detour::parse(url)?.0)).collect();
+        Ok(())
+    }
+
+    pub(crate) fn detour_of(&self, provider: &str) -> Option<Detour> {
+        lock(&self.detours).iter().find(|detour| detour.provider == provider).cloned()
+    }
+
+    pub(crate) fn route(&self, scope: &Scope) -> Result<Route> {
+        let (sender, frames) = mpsc::unbounded_channel();
+        let conversation = scope.conversation_id.to_string();
+        let id = self.board.with_lines(|lines| {
+            lines.next_id += 1;
+            lines.routes.insert(conversation.clone(), (lines.next_id, sender));
+            lines.next_id
+        })?;
+        let status_reader = Some(Arc::clone(&self.board.status_readers));
+        Ok(Route { frames, board: Arc::clone(&self.board), conversation, id, status_reader })
+    }
+
+    /// How the conversation was last started. It stays so for as long as it has a route.
+    pub(crate) fn attachment(&self, scope: &Scope) -> Option<Attachment> {
+        let attached = |lines: &mut Lines| {
+            lines.attached.get(scope.conversation_id.as_str()).map(|(attached, _)| attached.clone())
+        };
+        self.board.with_lines(attached).ok().flatten()
+    }
+
+    pub(crate) fn set_attachment(&self, attachment: Attachment) {
+        let conversation = attachment.scope.conversation_id.to_string();
+        let _ = (self.board)
+            .with_lines(|lines| lines.attached.insert(conversation, (attachment, Instant::now())));
+    }
+
+    fn begin(&self, mut command: Value) -> Result<Pending<'_>> {
+        let (sender, replies) = mpsc::unbounded_channel();
+        let id = self.board.with_lines(|lines| {
+            lines.next_id += 1;
+            let id = format!("request-{}", lines.next_id);
+            lines.requests.insert(id.clone(), sender);
+            id
+        })?;
+        if let Some(fields) = command.as_object_mut() {
+            fields.insert("request_id".to_owned(), id.as_str().into());
+        }
+        self.send(&command);
+        let kind = command["type"].as_str().unwrap_or_default().to_owned();
+        Ok(Pending { connection: self, id, kind, deadline: after(self.request_timeout), replies })
+    }
+
+    async fn next_reply(&self, pending: &mut Pending<'_>) -> Result<Utf8Bytes> {
+        let Ok(reply) = timeout_at(pending.deadline, pending.replies.recv()).await else {
+            let message = format!(
+                "Letta didn't answer `{}` within {:?}; it is overloaded, or doesn't know the command",
+                pending.kind, self.request_timeout
+            );
+            return Err(Error::new(ErrorKind::Timeout, message));
+        };
+        reply.ok_or_else(|| self.cause())
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.close(Error::shut_down());
+    }
+}
+
+impl Pending<'_> {
+    fn check(&self, verdict: serde_json::Result<Verdict>) -> Result<()> {
+        let verdict = verdict.map_err(|error| self.garbled(&error))?;
+        if verdict.success != Some(false) {
+            return Ok(());
+        }
+        let why = verdict.error.as_ref().and_then(Value::as_str).unwrap_or("no reason given");
+        let missing =
+            why.ends_with(" not found") || why.starts_with("404") || why.starts_with("ENOENT");
+        let kind = if missing { ErrorKind::NotFound } else { ErrorKind::Server };
+        let reported = Report::find(why).map(|report| report.failure.summary());
+        let message =
+            format!("Letta refused `{}`: {}", self.kind, reported.as_deref().unwrap_or(why));
+        Err(Error::new(kind, message).redacted(&self.connection.secrets))
+    }
+
+    fn garbled(&self, error: &serde_json::Error) -> Error {
+        Error::new(
+            ErrorKind::Server,
+            format!("Letta's answer to `{}` is garbled: {error}", self.kind),
+        )
+    }
+}
+
+impl Drop for Pending<'_> {
+    fn drop(&mut self) {
+        let _ = self.connection.board.with_lines(|lines| lines.requests.remove(&self.id));
+    }
+}
+
+impl Attachment {
+    /// A conversation that has nothing to replay.
+    pub(crate) fn unstarted(scope: Scope) -> Self {
+        Self { scope, tools: None, directory: None, directive: None }
+    }
+}
+
+impl Route {
+    pub(crate) fn want_statuses(&mut self, wanted: bool) {
+        self.status_reader = wanted.then(|| Arc::clone(&self.board.status_readers));
+    }
+
+    pub(crate) fn discard_waiting(&mut self) {
+        while self.waiting_between_turns().is_some() {}
+    }
+
+    /// Like [`next_between_turns`](Self::next_between_turns), if a frame has already come.
+    pub(crate) fn waiting_between_turns(&mut self) -> Option<Frame> {
+        self.frames.try_recv().ok().map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
+    }
+
+    /// The next frame while no turn is running, when every call has to be refused.
+    pub(crate) async fn next_between_turns(&mut self) -> Option<Frame> {
+        self.frames.recv().await.map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        let _ = self.board.with_lines(|lines| {
+            if lines.routes.get(&self.conversation).is_some_and(|(id, _)| *id == self.id) {
+                lines.routes.remove(&self.conversation);
+            }
+            if let Some((_, last_used)) = lines.attached.get_mut(&self.conversation) {
+                *last_used = Instant::now();
+            }
+        });
+        self.discard_waiting();
+    }
+}
+
+impl Switchboard {
+    fn with_lines<T>(&self, work: impl FnOnce(&mut Lines) -> T) -> Result<T> {
+        lock(&self.lines).as_mut().map(work).map_err(|cause| cause.clone())
+    }
+
+    fn send(&self, command: &Value) {
+        let _ = self.outbox.send(Message::text(command.to_string()));
+    }
+
+    pub(super) fn close(&self, cause: Error) {
+        let mut lines = lock(&self.lines);
+        if lines.is_ok() {
+            self.closed.cancel();
+            *lines = Err(cause);
+        }
+    }
+
+    pub(super) fn dispatch(&self, text: Utf8Bytes) {
+        if Envelope::is_noise(&text, Arc::strong_count(&self.status_readers) > 1) {
+            return;
+        }
+        // JavaScript escapes a surrogate only when it stands alone.
+        let text = if text.contains("\\ud") {
+            crate::letta::protocol::mend_surrogates(&text).into()
+        } else {
+            text
+        };
+        let Some(envelope) = Envelope::parse(&text) else { return };
+        let Ok(route) = self.with_lines(|lines| {
+            let request = envelope.request_id.as_ref().and_then(|id| lines.requests.get(id));
+            if let Some(request) = request {
+                let _ = request.send(text.clone());
+                return None;
+            }
+            lines.routes.get(envelope.conversation()?).map(|(_, route)| route.clone())
+        }) else {
+            return;
+        };
+        // With no route, an approval is another connection's to answer. A call is ours alone.
+        if route.is_none() && !envelope.is_tool_call() {
+            return;
+        }
+        let Some(frame) = envelope.into_frame(&text).map(Box::new) else { return };
+        let undelivered = match route {
+            Some(route) => route.send(frame).err().map(|returned| returned.0),
+            None => Some(frame),
+        };
+        if let Some(frame) = undelivered {
+            self.refuse(&frame);
+        }
+    }
+
+    fn refuse(&self, frame: &Frame) {
+        if let Frame::Call(call) = frame {
+            let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
+            self.send(&command::call_result(&call.request_id, &text, true));
+        }
+    }
+
+    /// Pings the server, and unregisters the tools of idle conversations.
+    pub(super) fn tick(&self, idle: Duration) {
+        let _ = self.outbox.send(Message::Ping(Default::default()));
+        // Sent under the lock, so that it can't overtake a new registration.
+        let _ = self.with_lines(|Lines { routes, attached, .. }| {
+            let scopes: Vec<_> = attached
+                .extract_if(|id, (_, used)| used.elapsed() >= idle && !routes.contains_key(id))
+                .filter_map(|(_, (attachment, _))| attachment.tools.map(|_| attachment.scope))
+                .collect();
+            if !scopes.is_empty() {
+                let mut command = command::register_tools(&scopes, &[]);
+                command["request_id"] = "unregister".into();
+                self.send(&command);
+            }
+        });
+    }
+}

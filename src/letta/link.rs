@@ -1,0 +1,265 @@
+//! Keeps a connection up: restarts a started server, and redials a remote one.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures::{FutureExt, future::BoxFuture};
+use serde_json::{Value, json};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::{
+    Server,
+    connection::{self, Connection, Endpoint, Timeouts},
+    process::{child::Guarded, home::Home, local::Launcher},
+    provider::Provider,
+};
+use crate::{
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::random_id,
+    },
+    util::{fs::PrivateDir, secret::Secret},
+};
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+
+/// How to get a server.
+#[derive(Debug)]
+pub(crate) enum Backend {
+    Started(Launcher),
+    Remote(Endpoint),
+}
+
+impl Backend {
+    pub(crate) async fn new(server: Server, state_dir: PrivateDir) -> Result<Self> {
+        let misplaced = |message| Err(Error::new(ErrorKind::InvalidConfig, message));
+        let has_local_options = server.executable.is_some()
+            || server.install
+            || server.user_home
+            || server.clear_env
+            || !server.env.is_empty();
+        match server.url.clone() {
+            Some(_) if has_local_options => {
+                misplaced("a remote server isn't started or installed; remove those options")
+            }
+            Some(url) => Endpoint::new(url, server.token).map(Self::Remote),
+            None if server.token.is_some() => {
+                misplaced("a started server gets a random token; use `token` with `Server::remote`")
+            }
+            None => Launcher::new(server, state_dir).await.map(Self::Started),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct LinkOptions {
+    pub backend: Backend,
+    pub providers: Vec<Provider>,
+    pub timeouts: Timeouts,
+    pub dial_lock: Box<dyn DialLock>,
+    /// What Letta might quote in a refusal, or print when it fails to start.
+    pub secrets: Vec<Secret>,
+}
+
+/// Keeps the replicas of a shared server from dialling it while one of them suppresses a replay.
+#[async_trait]
+pub(crate) trait DialLock: fmt::Debug + Send + Sync {
+    async fn hold_during(
+        &self,
+        dial: BoxFuture<'_, Result<Arc<Connection>>>,
+    ) -> Result<Arc<Connection>>;
+}
+
+/// The runtime's way to Letta. It stays valid through restarts. Dropping it stops the server.
+#[derive(Debug)]
+pub(crate) struct Link {
+    options: Arc<LinkOptions>,
+    /// The sender is dropped once the server is gone for good.
+    current: watch::Receiver<Result<Arc<Connection>>>,
+    stop: DropGuard,
+}
+
+struct Session {
+    connection: Arc<Connection>,
+    process: Option<Guarded>,
+}
+
+impl Link {
+    /// Connects for the first time. A failure here is the caller's; later ones are retried.
+    pub(crate) async fn start(options: LinkOptions) -> Result<Self> {
+        let options = Arc::new(options);
+        let session = options.establish().await?;
+        let (publish, current) = watch::channel(Ok(Arc::clone(&session.connection)));
+        let stop = CancellationToken::new();
+        tokio::spawn(supervise(Arc::clone(&options), session, publish, stop.clone()));
+        Ok(Self { options, current, stop: stop.drop_guard() })
+    }
+
+    /// The home of a started server.
+    pub(crate) fn home(&self) -> Option<&Home> {
+        match &self.options.backend {
+            Backend::Started(launcher) => Some(&launcher.home),
+            Backend::Remote(_) => None,
+        }
+    }
+
+    pub(crate) fn providers(&self) -> &[Provider] {
+        &self.options.providers
+    }
+
+    /// The open connection. While there is none, it waits as long as a request may take.
+    pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
+        let mut current = self.current.clone();
+        let is_up = |now: &Result<Arc<Connection>>| now.as_ref().is_ok_and(|up| up.is_open());
+        match timeout(self.options.timeouts.request, current.wait_for(is_up)).await {
+            Ok(Ok(up)) => up.clone(),
+            Ok(Err(_)) => Err(Error::shut_down()),
+            Err(_) => {
+                let cause = self.current.borrow().as_ref().err().map(Error::to_string);
+                let message = format!("Letta is still unreachable: {}", cause.unwrap_or_default());
+                Err(Error::new(ErrorKind::Disconnected, message))
+            }
+        }
+    }
+
+    pub(crate) fn is_up(&self) -> bool {
+        self.current.borrow().as_ref().is_ok_and(|connection| connection.is_open())
+    }
+
+    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
+        self.connection().await?.request(command).await
+    }
+
+    /// Closes the connection, and returns when a started server is gone.
+    pub(crate) async fn close(&self) {
+        self.stop.token().cancel();
+        let mut current = self.current.clone();
+        while current.changed().await.is_ok() {}
+        if let Backend::Started(launcher) = &self.options.backend {
+            launcher.preparation.iter().for_each(|preparation| preparation.close());
+        }
+    }
+}
+
+impl LinkOptions {
+    async fn establish(&self) -> Result<Session> {
+        match &self.backend {
+            Backend::Remote(endpoint) => {
+                // A new connection sets off any replay that another replica is busy suppressing.
+                let dial = connection::dial(endpoint, self.timeouts, &self.secrets);
+                let connection = self.dial_lock.hold_during(dial.boxed()).await;
+                Ok(Session { connection: self.warm(connection?).await?, process: None })
+            }
+            Backend::Started(launcher) => {
+                let token = Secret::new(random_id() + &random_id());
+                let (process, url) = launcher
+                    .launch(0, &token)
+                    .await
+                    .map_err(|error| error.redacted(&self.secrets))?;
+                let connect = async {
+                    let endpoint = Endpoint::new(url, Some(token))?;
+                    self.warm(connection::dial(&endpoint, self.timeouts, &self.secrets).await?)
+                        .await
+                };
+                match connect.await {
+                    Ok(connection) => Ok(Session { connection, process: Some(process) }),
+                    Err(error) => {
+                        process.stop().await;
+                        Err(error)
+                    }
+                }
+            }
+        }
+    }
+
+    async fn warm(&self, connection: Arc<Connection>) -> Result<Arc<Connection>> {
+        connection.find_detours().await?;
+        let is_prepared =
+            matches!(&self.backend, Backend::Started(launcher) if launcher.preparation.is_some());
+        let mut is_changed = false;
+        for provider in &self.providers {
+            match connection.detour_of(provider.id()).filter(|_| provider.gateway.is_none()) {
+                // The server's own gateway has this provider, and its key.
+                Some(_) if is_prepared => continue,
+                // Given no URL, Letta would keep that of a gateway which the host no longer names.
+                Some(_) if provider.base_url.is_none() && provider.api_key.is_some() => {
+                    let id = provider.id();
+                    let remove = json!({"type": "disconnect_provider", "target": "local", "provider_id": id});
+                    connection.request(remove).await?;
+                }
+                _ => {}
+            }
+            is_changed = true;
+            connection.request(provider.connect_command()).await.map_err(|error| {
+                if error.kind() != ErrorKind::Server {
+                    return error;
+                }
+                let message = format!(
+                    "can't connect the provider {:?}; check its id, URL and key: {error}",
+                    provider.id()
+                );
+                Error::new(ErrorKind::InvalidConfig, message)
+            })?;
+        }
+        if is_changed {
+            connection.find_detours().await?;
+        }
+        // Letta's first list after a start is empty, and turns fail with "Unknown model" until
+        // there has been a second.
+        connection.list_models(false).await?;
+        connection.list_models(false).await?;
+        Ok(connection)
+    }
+}
+
+async fn supervise(
+    options: Arc<LinkOptions>,
+    mut session: Session,
+    publish: watch::Sender<Result<Arc<Connection>>>,
+    stop: CancellationToken,
+) {
+    let mut backoff = FIRST_BACKOFF;
+    loop {
+        let since = Instant::now();
+        let cause = stop.run_until_cancelled(session.connection.closed()).await;
+        session.connection.close(Error::shut_down());
+        publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
+        // A started server is replaced even if only its link broke, which cures stuck conversations.
+        if let Some(process) = session.process {
+            process.stop().await;
+        }
+        let Some(cause) = cause else { return };
+        tracing::warn!(%cause, "lost Letta; reconnecting");
+        if since.elapsed() > MAX_BACKOFF {
+            backoff = FIRST_BACKOFF;
+        }
+        session = loop {
+            let attempt = async {
+                sleep(backoff).await;
+                options.establish().await
+            };
+            let Some(attempt) = stop.run_until_cancelled(attempt).await else {
+                // An attempt that is dropped leaves its server to the watchdog; the home's lock
+                // tells when it is gone.
+                if let Backend::Started(launcher) = &options.backend {
+                    let _ = launcher.home.claim().await;
+                }
+                return;
+            };
+            backoff = MAX_BACKOFF.min(backoff * 2);
+            match attempt {
+                Ok(session) => break session,
+                Err(error) => {
+                    tracing::warn!(%error, "can't reconnect to Letta yet");
+                    publish.send_modify(|now| *now = Err(error));
+                }
+            }
+        };
+        publish.send_modify(|now| *now = Ok(Arc::clone(&session.connection)));
+    }
+}

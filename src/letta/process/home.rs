@@ -1,0 +1,244 @@
+//! The home that a started Letta runs in.
+
+use std::{
+    env,
+    fs::File,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use serde_json::{Value, json};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep},
+};
+
+use crate::{
+    letta::{Server, protocol::note::BUILTIN_TOOLS},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::LettaAgentId,
+    },
+    util::{fs::PrivateDir, threads::blocking},
+};
+
+pub(crate) const QUIET: [(&str, &str); 3] =
+    [("LETTA_CODE_TELEM", "0"), ("DO_NOT_TRACK", "1"), ("DISABLE_AUTOUPDATER", "1")];
+
+const BACKEND_VARIABLE: &str = "LETTA_LOCAL_BACKEND_DIR";
+const SETTINGS: &str = ".letta/settings.json";
+
+/// The variables by which a Letta session's children find their way back to it.
+const SESSION_VARIABLES: [&str; 4] = ["AGENT_ID", "CONVERSATION_ID", "MEMORY_DIR", "USER_CWD"];
+
+#[derive(Clone, Debug)]
+pub(crate) struct Home {
+    /// What Letta takes for `$HOME`.
+    dir: PrivateDir,
+    backend: PathBuf,
+    /// The working directory of conversations that have none of their own.
+    workspace: PathBuf,
+    private: bool,
+}
+
+impl Home {
+    pub(crate) async fn open(state_dir: PrivateDir, server: &Server) -> Result<Self> {
+        // The lock and the checks on memory have to be where Letta really is.
+        let given = server.env.iter().rfind(|(name, _)| name == BACKEND_VARIABLE);
+        let (given, users_own) =
+            (given.map(|(_, dir)| PathBuf::from(dir.expose())), server.user_home);
+        blocking(move || {
+            let absolute = |dir: PathBuf| {
+                std::path::absolute(&dir).map_err(|error| Error::file("use", &dir, error))
+            };
+            let workspace = state_dir.subdir("workspace")?.path().to_owned();
+            if !users_own {
+                let dir = state_dir.subdir("letta")?;
+                let backend = absolute(given.unwrap_or(dir.subdir("backend")?.path().to_owned()))?;
+                return Ok(Self { dir, backend, workspace, private: true });
+            }
+            let user = directories::BaseDirs::new().ok_or_else(|| {
+                Error::new(ErrorKind::InvalidConfig, "the user has no home directory; set HOME")
+            })?;
+            let dir = PrivateDir::open(user.home_dir())?;
+            let backend = given.or_else(|| env::var_os(BACKEND_VARIABLE).map(PathBuf::from));
+            let backend =
+                absolute(backend.unwrap_or_else(|| dir.path().join(".letta/lc-local-backend")))?;
+            Ok(Self { dir, backend, workspace, private: false })
+        })
+        .await
+    }
+
+    /// A home for `letta -p`. A private one has no say in prompts: the permission mode decides.
+    #[cfg(feature = "headless")]
+    pub(crate) async fn open_headless(state_dir: PrivateDir, server: &Server) -> Result<Self> {
+        let home =
+            Self::open(blocking(move || state_dir.subdir("headless")).await?, server).await?;
+        if home.private {
+            let dir = home.dir.clone();
+            blocking(move || enforce_settings(&dir, &[])).await?;
+        }
+        Ok(home)
+    }
+
+    /// Where Letta keeps its settings and transcripts.
+    #[cfg(feature = "headless")]
+    pub(crate) fn letta_dir(&self) -> PathBuf {
+        self.dir.path().join(".letta")
+    }
+
+    pub(crate) fn is_private(&self) -> bool {
+        self.private
+    }
+
+    /// Whether its agents and keys are the crate's alone. A host can point even a private server at
+    /// the user's.
+    pub(crate) fn has_own_backend(&self) -> bool {
+        let users = directories::BaseDirs::new().map(|user| user.home_dir().join(".letta"));
+        let is_users = users.is_some_and(|users| self.backend.starts_with(users));
+        self.private && (self.backend.starts_with(self.dir.path()) || !is_users)
+    }
+
+    /// Where Letta keeps its agents, conversations and keys. This blocks.
+    pub(crate) fn backend(&self) -> Result<PrivateDir> {
+        PrivateDir::open(&self.backend)
+    }
+
+    pub(crate) fn workspace(&self) -> &Path {
+        &self.workspace
+    }
+
+    pub(crate) fn memory_dir(&self, agent: &LettaAgentId) -> PathBuf {
+        self.backend.join("memfs").join(agent.as_str()).join("memory")
+    }
+
+    /// Locks the home and readies it. The wait covers a dead host's server, which is on its way out.
+    pub(crate) async fn claim(&self) -> Result<File> {
+        let home = self.clone();
+        let backend = blocking(move || home.backend()).await?;
+        let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
+        blocking(move || super::git_locks::clear(&backend)).await?;
+        if self.private {
+            let dir = self.dir.clone();
+            let every_tool = [&BUILTIN_TOOLS[..], &["*"]].concat();
+            blocking(move || enforce_settings(&dir, &every_tool)).await?;
+        }
+        Ok(lock)
+    }
+
+    /// A command that runs Letta in this home.
+    pub(crate) fn command(&self, executable: &Path, server: &Server) -> Command {
+        let mut command = Command::new(executable);
+        command.current_dir(&self.workspace);
+        if server.clear_env {
+            command.env_clear().envs(env::var_os("PATH").map(|path| ("PATH", path)));
+        }
+        // A host that runs in a git hook would have Letta commit its memory to that repository.
+        for name in ["GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"] {
+            command.env_remove(name);
+        }
+        if self.private {
+            let inherited = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+            for name in inherited.filter(|name| is_foreign(name)) {
+                command.env_remove(name);
+            }
+            // A `pip install --user` finds its packages through the real home.
+            let user_base = env::var_os("HOME").map(|home| Path::new(&home).join(".local"));
+            let user_base = env::var_os("PYTHONUSERBASE").map(PathBuf::from).or(user_base);
+            command.envs(user_base.map(|base| ("PYTHONUSERBASE", base)));
+            command.env("HOME", self.dir.path()).env("USERPROFILE", self.dir.path());
+            command.env("LETTA_CODE_OFFLINE", "1").env("LETTA_SKIP_KEYCHAIN_CHECK", "1");
+            // With a built-in, a model could leave code or a schedule in the home, to run unasked.
+            command.env("LETTA_DISABLE_MODS", "1").env("LETTA_DISABLE_CRON_SCHEDULER", "1");
+        }
+        // Letta describes the repository around its directory to the model.
+        command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
+        command.envs(QUIET).envs(server.env.iter().map(|(name, value)| (name, value.expose())));
+        command.env(BACKEND_VARIABLE, &self.backend);
+        add_git_settings(&mut command, server);
+        command
+    }
+
+    /// Removes what `agent_delete` leaves behind.
+    ///
+    /// Letta goes on writing there for a moment after a turn has ended, so this removes it again
+    /// until it stays away.
+    pub(crate) async fn purge(&self, agent: &LettaAgentId) -> Result<()> {
+        const SETTLE: Duration = Duration::from_millis(300);
+        const ATTEMPTS: u32 = 30;
+        let mut last = Ok(true);
+        for attempt in 0..ATTEMPTS {
+            let (home, agent) = (self.clone(), agent.clone());
+            last = blocking(move || home.remove_files_of(&agent)).await;
+            if attempt > 0 && last == Ok(false) {
+                break;
+            }
+            sleep(SETTLE).await;
+        }
+        last.map(drop)
+    }
+
+    /// Says whether there were any.
+    fn remove_files_of(&self, agent: &LettaAgentId) -> Result<bool> {
+        let backend = self.backend()?;
+        let mut found = false;
+        for (dir, parent) in [(&backend, "memfs"), (&self.dir, ".letta/transcripts")] {
+            let name = format!("{parent}/{agent}");
+            found |= dir.path().join(&name).exists();
+            dir.remove_tree(&name)?;
+        }
+        Ok(found)
+    }
+}
+
+/// Adds to the settings that git takes from its environment, after any that the host has there.
+fn add_git_settings(command: &mut Command, server: &Server) {
+    const COUNT: &str = "GIT_CONFIG_COUNT";
+    // Letta reads file names from git's output, where one that isn't ASCII would be quoted.
+    const SETTINGS: [(&str, &str); 1] = [("core.quotePath", "false")];
+    let mut count: usize = server.variable(COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
+    for (key, value) in SETTINGS {
+        command.env(format!("GIT_CONFIG_KEY_{count}"), key);
+        command.env(format!("GIT_CONFIG_VALUE_{count}"), value);
+        count = count.saturating_add(1);
+    }
+    command.env(COUNT, count.to_string());
+}
+
+/// Whether a variable would tie a private server to the user's Letta.
+fn is_foreign(name: &str) -> bool {
+    name.starts_with("LETTA_") || SESSION_VARIABLES.contains(&name)
+}
+
+/// Keeps a project's own settings from skipping a prompt or running a hook.
+fn enforce_settings(home: &PrivateDir, always_ask: &[&str]) -> Result<()> {
+    let stored = home.read(SETTINGS)?.and_then(|bytes| serde_json::from_slice(&bytes).ok());
+    // Letta doesn't write this file atomically, and all that matters in it is set again on opening.
+    let stored: serde_json::Map<String, Value> = stored.unwrap_or_default();
+    let mut settings = stored.clone();
+    settings.insert("permissions".into(), json!({"alwaysAsk": always_ask}));
+    settings.insert("hooks".into(), json!({"disabled": true}));
+    settings.entry("reflectionTrigger").or_insert("off".into());
+    if settings == stored {
+        return Ok(());
+    }
+    home.write(SETTINGS, Value::Object(settings).to_string().as_bytes())
+}
+
+pub(super) async fn wait_for_lock(
+    dir: &PrivateDir,
+    name: &'static str,
+    limit: Duration,
+) -> Result<File> {
+    let give_up = Instant::now() + limit;
+    loop {
+        let dir = dir.clone();
+        match blocking(move || dir.try_lock(name, &format!("process {}", std::process::id()))).await
+        {
+            Err(error) if error.kind() == ErrorKind::Busy && Instant::now() < give_up => {
+                sleep(Duration::from_millis(50)).await;
+            }
+            result => return result,
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! What a turn sends.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::mark::{Directive, GATEWAY_TOOL};
+use crate::types::ids::{LettaAgentId, LettaConversationId};
+
+/// One conversation of one agent, as commands name it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Scope {
+    pub agent_id: LettaAgentId,
+    pub conversation_id: LettaConversationId,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Outbound {
+    /// `tools` are all that the model may see; `builtins` are those among them that are Letta's.
+    Input {
+        client_id: String,
+        content: Vec<Value>,
+        tools: Vec<String>,
+        builtins: Vec<String>,
+    },
+    Approve {
+        request_id: String,
+    },
+    /// Approves a call, which Letta then runs with these arguments.
+    ApproveWith {
+        request_id: String,
+        arguments: Value,
+    },
+    Deny {
+        request_id: String,
+        message: String,
+    },
+    CallResult {
+        request_id: String,
+        call_id: String,
+        text: String,
+        is_error: bool,
+    },
+    Abort,
+}
+
+impl Outbound {
+    pub(crate) fn into_json(self, runtime: &Scope) -> Value {
+        let decide = |request_id: String, decision: Value| {
+            let payload = json!({"kind": "approval_response", "request_id": request_id, "decision": decision});
+            json!({"type": "input", "runtime": runtime, "payload": payload})
+        };
+        match self {
+            // Without the toolset and the allowlist on every input, the model gets a shell.
+            Self::Input { client_id, content, tools, builtins } => json!({
+                "type": "input",
+                "request_id": client_id,
+                "runtime": runtime,
+                "payload": {
+                    "kind": "create_message",
+                    "messages": [{"role": "user", "content": content, "client_message_id": client_id}],
+                    "exclude_interactive_tools": true,
+                    "client_toolset": {"base": "none", "include": builtins},
+                    "client_tool_allowlist": tools,
+                },
+            }),
+            Self::Approve { request_id } => decide(request_id, json!({"behavior": "allow"})),
+            Self::ApproveWith { request_id, arguments } => {
+                decide(request_id, json!({"behavior": "allow", "updated_input": arguments}))
+            }
+            Self::Deny { request_id, message } => {
+                decide(request_id, json!({"behavior": "deny", "message": message}))
+            }
+            Self::CallResult { request_id, text, is_error, .. } => {
+                call_result(&request_id, &text, is_error)
+            }
+            Self::Abort => {
+                json!({"type": "abort_message", "request_id": "abort", "runtime": runtime})
+            }
+        }
+    }
+}
+
+pub(crate) fn call_result(request_id: &str, text: &str, is_error: bool) -> Value {
+    json!({
+        "type": "external_tool_call_response",
+        "request_id": request_id,
+        "result": {"content": [text_part(text)], "is_error": is_error},
+    })
+}
+
+/// Replaces the host tools that this connection offers in `runtimes`. None unregisters them.
+pub(crate) fn register_tools(runtimes: &[Scope], tools: &[Value]) -> Value {
+    json!({
+        "type": "runtime_external_tools_update",
+        "updates": [{"runtimes": runtimes, "external_tools": tool_groups(tools)}],
+    })
+}
+
+/// The registration of the reserved tool that takes a directive to the gateway.
+pub(crate) fn directive_tool(directive: &Directive) -> Value {
+    let parameters = json!({"type": "object", "properties": {}});
+    json!({"name": GATEWAY_TOOL, "description": json!(directive).to_string(), "parameters": parameters})
+}
+
+pub(crate) fn tool_groups(tools: &[Value]) -> Value {
+    if tools.is_empty() { json!([]) } else { json!([{"tools": tools}]) }
+}
+
+pub(crate) fn text_part(text: &str) -> Value {
+    json!({"type": "text", "text": text})
+}
+
+pub(crate) fn image_part(media_type: &str, base64: &str) -> Value {
+    json!({"type": "image", "source": {"type": "base64", "media_type": media_type, "data": base64}})
+}

@@ -1,0 +1,60 @@
+//! The base URL that sends a provider's traffic through a gateway.
+//!
+//! It is `<gateway>/letta-agent-gateway/<pass>/<provider>/<given|default>/<upstream>`. The upstream
+//! is in it because Letta picks a request's dialect by substrings of the base URL, and so that the
+//! URL alone is enough to undo the detour. The gateway never forwards to what it says.
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+
+use crate::{types::ids::sha256_hex, util::secret::Secret};
+
+const PREFIX: &str = "/letta-agent-gateway/";
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+
+/// What Letta holds in place of a key that the gateway has.
+pub(crate) const STAND_IN_KEY: &str = "held-by-the-gateway";
+/// The path below a detour that closes the requests of a ticket.
+pub(crate) const CANCEL_PATH: &str = "cancel/";
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Detour {
+    /// The gateway's own URL.
+    pub gateway: String,
+    pub pass: Secret,
+    pub provider: String,
+    pub upstream: String,
+    /// Whether somebody gave Letta the upstream, which it would otherwise find by itself.
+    pub is_given: bool,
+}
+
+/// What stands for a gateway's token in a URL, whatever characters the token has.
+pub(crate) fn pass_of(token: &str) -> Secret {
+    Secret::new(sha256_hex(token.trim()))
+}
+
+impl Detour {
+    pub(crate) fn url(&self) -> String {
+        format!(
+            "{}{PREFIX}{}/{}/{}/{}",
+            self.gateway.trim_end_matches('/'),
+            self.pass.expose(),
+            self.provider,
+            if self.is_given { "given" } else { "default" },
+            utf8_percent_encode(&self.upstream, ESCAPED),
+        )
+    }
+
+    /// Reads a URL or a path, and also returns what follows the detour in it.
+    pub(crate) fn parse(url: &str) -> Option<(Self, &str)> {
+        let (gateway, rest) = url.split_once(PREFIX)?;
+        let mut segments = rest.splitn(5, '/');
+        let detour = Self {
+            gateway: gateway.to_owned(),
+            pass: Secret::new(segments.next()?),
+            provider: segments.next()?.to_owned(),
+            is_given: segments.next()? == "given",
+            upstream: percent_decode_str(segments.next()?).decode_utf8().ok()?.into_owned(),
+        };
+        Some((detour, segments.next().unwrap_or_default()))
+    }
+}

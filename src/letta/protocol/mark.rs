@@ -1,0 +1,193 @@
+//! What a host and a gateway tell each other through Letta, which stands between them.
+//!
+//! Each mark sits where no user, tool, memory file or model can put one:
+//!
+//! | Mark | Goes to | Place |
+//! |---|---|---|
+//! | [`Directive`] | the gateway | the description of a tool with a reserved name |
+//! | [`BrokenCall`] | the host | a call of that tool; a model's own call of it is wrapped in another |
+//! | a call's new id | the host | the id; a provider's id of the same form is wrapped in another |
+//! | [`Report`] | the host | the start of an error's text |
+//! | a summary's usage | the host | the end of the summary |
+
+use std::collections::BTreeMap;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::frame::{Delta, Frame};
+use crate::types::{
+    event::Usage,
+    failure::ModelFailure,
+    ids::{hex, random_id},
+};
+
+/// The reserved tool. No model is shown it, and nothing runs under its name.
+pub(crate) const GATEWAY_TOOL: &str = "letta_agent_gateway";
+
+/// What a host tells the gateway with each of a conversation's requests. Unlike a part of the
+/// input, a tool is never stored in history and is never lost to compaction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Directive {
+    /// Names the requests that a cancel closes. The host takes a new one after each cancel.
+    pub ticket: String,
+    /// Whether the model is to see Letta's reminders about the machine.
+    pub shows_machine: bool,
+    pub output_limit: Option<u32>,
+    pub context_window: Option<u32>,
+    pub temperature: Option<f64>,
+    pub top_p: Option<f64>,
+    /// By tool, the keywords that its schema's `$ref`s point into.
+    pub definitions: BTreeMap<String, Map<String, Value>>,
+}
+
+/// Stands in for a call that must not run. Under the reserved name, it is harmless even to a client
+/// that knows nothing of marks.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct BrokenCall {
+    pub tool: String,
+    pub flaw: Flaw,
+    /// The start of the arguments, as the model wrote them.
+    pub sent: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Flaw {
+    Cut,
+    /// It holds an integer that JavaScript would round.
+    Rounded,
+    /// It calls the reserved tool.
+    Reserved,
+    #[serde(other)]
+    Malformed,
+}
+
+impl BrokenCall {
+    /// `None` unless the call is of the reserved tool.
+    pub(crate) fn read(name: &str, arguments: &Value) -> Option<Self> {
+        let unread =
+            || Self { tool: name.to_owned(), flaw: Flaw::Reserved, sent: arguments.to_string() };
+        (name == GATEWAY_TOOL).then(|| Self::deserialize(arguments).unwrap_or_else(|_| unread()))
+    }
+}
+
+const ID_PREFIX: &str = "lag_";
+/// The strictest providers take ids of exactly nine letters and digits.
+const ID_LENGTH: usize = 9;
+
+/// A new id for a call, from which [`provider_id`] gets the old one back.
+pub(crate) fn new_call_id(old: &str) -> String {
+    let mut unique = random_id();
+    unique.truncate(ID_LENGTH);
+    format!("{ID_PREFIX}{unique}{}", BASE64_URL_SAFE_NO_PAD.encode(old))
+}
+
+/// For an id from [`new_call_id`]: the part that is unique, which is all that a provider is sent.
+pub(crate) fn unique_part(id: &str) -> Option<&str> {
+    id.strip_prefix(ID_PREFIX)?.get(..ID_LENGTH)
+}
+
+/// The id that the provider gave the call which Letta knows by `id`.
+pub(crate) fn provider_id(id: &str) -> String {
+    // For OpenAI's Responses, Letta joins the call's id and its item's with a bar.
+    let (call, item) = id.split_at(id.find('|').unwrap_or(id.len()));
+    let old = || {
+        let encoded = call.strip_prefix(ID_PREFIX)?.get(ID_LENGTH..)?;
+        String::from_utf8(BASE64_URL_SAFE_NO_PAD.decode(encoded).ok()?).ok()
+    };
+    old().map_or_else(|| id.to_owned(), |old| old + item)
+}
+
+/// How one request to a provider failed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Report {
+    /// Letta repeats an error in several frames, and its tokens must count once.
+    pub id: String,
+    pub failure: ModelFailure,
+    pub nature: Nature,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Nature {
+    /// Another try may succeed.
+    Passing,
+    /// The provider didn't answer at all.
+    Unreachable,
+    #[serde(other)]
+    Lasting,
+}
+
+const REPORT_PREFIX: &str = "[gateway report ";
+
+impl Report {
+    /// It is in hex, since Letta decides what to do about an error by the words in it.
+    pub(crate) fn mark(&self) -> String {
+        format!("{REPORT_PREFIX}{}]", encode(self))
+    }
+
+    /// The first report in an error's text. What a provider said comes after it.
+    pub(crate) fn find(text: &str) -> Option<Self> {
+        decode(text.split_once(REPORT_PREFIX)?.1.split_once(']')?.0)
+    }
+}
+
+impl Frame {
+    /// Takes a gateway's report out of an error's text, with the run that it is about, and leaves
+    /// words for people in its place.
+    pub(crate) fn take_report(&mut self) -> Option<(Option<String>, Report)> {
+        let (Self::Finished { run, error: Some(text), .. }
+        | Self::Delta {
+            run,
+            delta: Delta::Retry { reason: text, .. } | Delta::Error { message: text, .. },
+            ..
+        }) = self
+        else {
+            return None;
+        };
+        let report = Report::find(text)?;
+        *text = report.failure.summary();
+        Some((run.clone(), report))
+    }
+}
+
+/// Opens the mark on a summary. Users' text can't hold this tag, since the crate escapes it.
+const USAGE_OPEN: &str = "<system-reminder>usage ";
+const USAGE_CLOSE: &str = "</system-reminder>";
+
+/// What the gateway adds to each summary, since Letta reports a compaction's tokens nowhere.
+pub(crate) fn usage_mark(usage: &Usage) -> String {
+    format!("{USAGE_OPEN}{}{USAGE_CLOSE}", encode(usage))
+}
+
+/// The usage at the very end of a summary, where only the gateway writes.
+pub(crate) fn summary_usage(summary: &str) -> Option<Usage> {
+    decode(summary.strip_suffix(USAGE_CLOSE)?.rsplit_once(USAGE_OPEN)?.1)
+}
+
+/// A text that quotes summaries, without their marks.
+pub(crate) fn without_usage_marks(text: &str) -> String {
+    let mut pieces = text.split(USAGE_OPEN);
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        match piece.trim_start_matches(|c: char| c.is_ascii_hexdigit()).strip_prefix(USAGE_CLOSE) {
+            Some(rest) => plain.push_str(rest),
+            None => plain.extend([USAGE_OPEN, piece]),
+        }
+    }
+    plain
+}
+
+fn encode(value: &impl Serialize) -> String {
+    hex(&serde_json::to_vec(value).unwrap_or_default())
+}
+
+fn decode<T: serde::de::DeserializeOwned>(hex: &str) -> Option<T> {
+    let byte = |at| u8::from_str_radix(hex.get(at..at + 2)?, 16).ok();
+    let bytes: Option<Vec<u8>> = (0..hex.len()).step_by(2).map(byte).collect();
+    serde_json::from_slice(&bytes?).ok()
+}

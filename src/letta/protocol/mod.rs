@@ -1,0 +1,76 @@
+//! The App Server's wire format.
+
+pub(crate) mod builtin;
+pub(crate) mod catalog;
+pub(crate) mod command;
+pub(crate) mod detour;
+pub(crate) mod dollars;
+pub(crate) mod frame;
+pub(crate) mod mark;
+pub(crate) mod note;
+pub(crate) mod record;
+pub(crate) mod response;
+pub(crate) mod settings;
+#[cfg(feature = "headless")]
+pub(crate) mod stdio;
+
+use tokio::sync::mpsc::UnboundedReceiver;
+
+use self::{command::Outbound, frame::Frame};
+use crate::types::error::Error;
+
+/// The version of Letta Code that this release is tested with, and that it installs.
+pub const LETTA_VERSION: &str = "0.34.12";
+
+/// A conversation that is ready for an input.
+pub(crate) trait Channel: Send + Sync {
+    /// The conversation's frames. They end when Letta is lost.
+    fn frames(&mut self) -> &mut UnboundedReceiver<Box<Frame>>;
+
+    /// Lets the channel leave out status frames, or has it stop doing so.
+    fn want_statuses(&mut self, _wanted: bool) {}
+
+    /// Whether a gateway stands between Letta and the conversation's model.
+    fn is_guarded(&self) -> bool {
+        false
+    }
+
+    fn send(&self, outbound: Outbound);
+
+    /// Why the frames ended.
+    fn cause(&self) -> Error;
+}
+
+/// Replaces escapes of half a surrogate pair, which JavaScript writes and serde_json refuses.
+/// Letta cuts long text by UTF-16 unit, and that must not cost a whole frame or page.
+pub(crate) fn mend_surrogates(json: &str) -> String {
+    replace_lone_surrogates(json, |_, _, _| None)
+}
+
+/// `replace` gets each such escape, whether it is a first half, and the text after it. Where it
+/// returns `None`, the replacement character is used.
+pub(crate) fn replace_lone_surrogates(
+    json: &str,
+    mut replace: impl FnMut(&str, bool, &str) -> Option<String>,
+) -> String {
+    let unit = |text: &str| u16::from_str_radix(text.strip_prefix("\\u")?.get(..4)?, 16).ok();
+    let mut mended = String::with_capacity(json.len());
+    let mut rest = json;
+    while let Some((plain, escape)) = rest.find('\\').and_then(|at| rest.split_at_checked(at)) {
+        mended.push_str(plain);
+        let (length, lone) = match (unit(escape), escape.get(6..).and_then(unit)) {
+            (Some(0xd800..=0xdbff), Some(0xdc00..=0xdfff)) => (12, false),
+            (Some(0xd800..=0xdfff), _) => (6, true),
+            _ => (2, false),
+        };
+        let (escape, after) = escape.split_at_checked(length).unwrap_or((escape, ""));
+        if lone {
+            let replacement = replace(escape, unit(escape) < Some(0xdc00), after);
+            mended.push_str(replacement.as_deref().unwrap_or("\u{fffd}"));
+        } else {
+            mended.push_str(escape);
+        }
+        rest = after;
+    }
+    mended + rest
+}

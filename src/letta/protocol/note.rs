@@ -1,0 +1,137 @@
+//! The crate's own words on the wire, which history has to recognise again.
+
+use super::mark::GATEWAY_TOOL;
+use crate::types::message::CallStatus;
+
+/// Begins the `client_message_id` (history's `otid`) of every message that the crate sends.
+pub(crate) const CLIENT_ID_PREFIX: &str = "la-";
+
+/// Stands between the texts of two model steps.
+pub(crate) const STEP_SEPARATOR: &str = "\n\n";
+
+pub(crate) const ASK_USER: &str = "ask_user";
+pub(crate) const SUBMIT_RESULT: &str = "submit_result";
+pub(crate) const MEMORY_TOOLS: [&str; 5] =
+    ["memory_list", "memory_read", "memory_write", "memory_edit", "memory_delete"];
+
+/// Letta's tools that a definition can opt in to: those that do their work within one call.
+pub(crate) const BUILTIN_TOOLS: [&str; 9] =
+    ["ApplyPatch", "Bash", "Edit", "Glob", "Grep", "LS", "Read", "ViewImage", "Write"];
+
+/// The rest start agents, turns or sessions, or change directory, beyond the journal's reach.
+const OTHER_LETTA_TOOLS: [&str; 25] = [
+    "Agent",
+    "AskUserQuestion",
+    "AskUserQuestionAsync",
+    "EnterWorktree",
+    "ExitWorktree",
+    "Memory",
+    "Monitor",
+    "ReadLSP",
+    "SendAgentMessage",
+    "SetWorkingDirectory",
+    "Skill",
+    "Task",
+    "TaskCreate",
+    "TaskGet",
+    "TaskList",
+    "TaskStop",
+    "TaskUpdate",
+    "UpdatePlan",
+    "Wake",
+    "WatchPR",
+    "Workflow",
+    "exec_command",
+    "read_artifact_file",
+    "write_artifact_file",
+    "write_stdin",
+];
+
+/// Names that only Letta 0.32.18 has tools of. It takes a host's tool of such a name for its own.
+pub(crate) const FORMER_LETTA_TOOLS: [&str; 15] = [
+    "GrepFiles",
+    "KillBash",
+    "ListDir",
+    "MultiEdit",
+    "ReadFile",
+    "Shell",
+    "ShellCommand",
+    "TodoWrite",
+    "grep_files",
+    "list_dir",
+    "memory",
+    "memory_apply_patch",
+    "read_file",
+    "shell",
+    "shell_command",
+];
+
+pub(crate) const NO_TURN: &str = "No turn is running, so the call was not started.";
+
+/// Whether the name belongs to the crate or to Letta.
+pub(crate) fn is_reserved_tool(name: &str) -> bool {
+    name == ASK_USER
+        || name == GATEWAY_TOOL
+        || is_hidden_tool(name)
+        || BUILTIN_TOOLS.contains(&name)
+        || OTHER_LETTA_TOOLS.contains(&name)
+}
+
+/// Whether calls of this tool are the crate's plumbing, which no display shows.
+pub(crate) fn is_hidden_tool(name: &str) -> bool {
+    name == SUBMIT_RESULT || MEMORY_TOOLS.contains(&name)
+}
+
+// Letta's history reports every result as a success, so the status travels in the text.
+const STATUS_MARKS: [(CallStatus, &str); 5] = [
+    (CallStatus::Failed, "[tool failed] "),
+    (CallStatus::Denied, "[call denied] "),
+    (CallStatus::Refused, "[call refused] "),
+    (CallStatus::Pending, "[call pending] "),
+    (CallStatus::Unknown, "[effect unknown] "),
+];
+
+/// A call's result as the model gets it.
+pub(crate) fn mark_output(status: CallStatus, output: &str) -> String {
+    let mark = STATUS_MARKS.iter().find(|(marked, _)| *marked == status);
+    format!("{}{output}", mark.map_or("", |(_, mark)| mark))
+}
+
+/// Undoes [`mark_output`]. `None` if the text has no mark.
+pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
+    STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
+}
+
+/// How the two notes begin that the gateway acts on.
+pub(crate) const SENT_AT: &str = "Sent at ";
+pub(crate) const PICTURES_REFUSED: &str = "The provider refused a picture";
+
+const REMINDER_OPEN: &str = "<system-reminder>";
+pub(crate) const REMINDER_CLOSE: &str = "</system-reminder>";
+
+/// What follows the tag, if the text begins as a reminder does.
+pub(crate) fn in_reminder(text: &str) -> Option<&str> {
+    text.trim_start().strip_prefix(REMINDER_OPEN).map(str::trim_start)
+}
+
+/// Wraps a note so that the model reads it and displays hide it.
+pub(crate) fn reminder(note: &str) -> String {
+    format!("{REMINDER_OPEN}\n{}\n{REMINDER_CLOSE}", escape_tags(note))
+}
+
+/// Disarms reminder tags in text that is not the crate's, so that it can't pose as a note.
+pub(crate) fn escape_tags(text: &str) -> String {
+    let mut pieces = text.split('<');
+    let mut escaped = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        escaped.push_str(if names_reminder(piece) { "&lt;" } else { "<" });
+        escaped.push_str(piece);
+    }
+    escaped
+}
+
+fn names_reminder(after_bracket: &str) -> bool {
+    const TAG: &str = "system-reminder";
+    let name = after_bracket.trim_start_matches(|c: char| c == '/' || c.is_whitespace());
+    name.get(..TAG.len()).is_some_and(|name| name.eq_ignore_ascii_case(TAG))
+}

@@ -1,0 +1,129 @@
+use serde_json::{Map, Value, json};
+
+use super::protocol::{
+    catalog::{KnownProvider, provider_of},
+    detour::{self, Detour, STAND_IN_KEY},
+};
+use crate::{
+    types::error::{Error, ErrorKind, Result},
+    util::secret::{Address, Secret},
+};
+
+/// A source of models, which the runtime connects in Letta when it starts.
+///
+/// Hosted providers need none of this: a started server sees API keys in the environment, such as
+/// `ANTHROPIC_API_KEY`. A key stays in the host if the provider passes the
+/// [gateway](crate::guide::gateway), and otherwise Letta stores it in its own home.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Provider {
+    id: String,
+    pub(crate) base_url: Option<Address>,
+    pub(crate) api_key: Option<Secret>,
+    /// The URL and the pass of a gateway that runs by itself.
+    pub(crate) gateway: Option<(Address, Secret)>,
+}
+
+impl Provider {
+    /// Any of Letta's providers by its id, such as `anthropic` or `openrouter`.
+    pub fn new(id: impl Into<String>) -> Self {
+        Self { id: id.into(), base_url: None, api_key: None, gateway: None }
+    }
+
+    /// A server with OpenAI's API, such as `http://127.0.0.1:8000/v1`. Its models are named
+    /// `openai-compatible/<id>`. Letta passes no images to them.
+    pub fn openai_compatible(base_url: impl Into<String>) -> Self {
+        Self::new("openai-compatible").base_url(base_url)
+    }
+
+    /// LM Studio. Its models are named `lmstudio/<id>`.
+    pub fn lm_studio(base_url: impl Into<String>) -> Self {
+        Self::new("lmstudio").base_url(base_url)
+    }
+
+    /// A llama.cpp server. Its models are named `llama.cpp/<id>`.
+    pub fn llama_cpp(base_url: impl Into<String>) -> Self {
+        Self::new("llama-cpp").base_url(base_url)
+    }
+
+    /// Ollama. Its models are named `ollama/<id>`.
+    pub fn ollama(base_url: impl Into<String>) -> Self {
+        Self::new("ollama").base_url(base_url)
+    }
+
+    /// Where the provider listens.
+    pub fn base_url(self, url: impl Into<String>) -> Self {
+        Self { base_url: Some(Address(url.into())), ..self }
+    }
+
+    /// The provider's API key.
+    pub fn api_key(self, key: impl Into<String>) -> Self {
+        Self { api_key: Some(Secret::new(key)), ..self }
+    }
+
+    /// Has a remote server reach the provider through a [`Gateway`](crate::Gateway) that runs beside
+    /// it. `url` is the gateway's, as that server sees it. The key is for the gateway to have, so
+    /// give none here.
+    pub fn through_gateway(self, url: impl Into<String>, token: impl AsRef<str>) -> Self {
+        Self { gateway: Some((Address(url.into()), detour::pass_of(token.as_ref()))), ..self }
+    }
+
+    pub(crate) fn id(&self) -> &str {
+        &self.id
+    }
+
+    pub(crate) fn serves(&self, model: &str) -> bool {
+        provider_of(model) == self.id
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let is_http = |url: &Address| {
+            reqwest::Url::parse(&url.0).is_ok_and(|url| matches!(url.scheme(), "http" | "https"))
+        };
+        let mut urls = self.base_url.iter().chain(self.gateway.iter().map(|(url, _)| url));
+        let id = &self.id;
+        let message = match urls.find(|url| !is_http(url)) {
+            _ if id.trim().is_empty() => "a provider's id is blank; name one of Letta's".into(),
+            Some(url) => {
+                format!(
+                    "the provider URL \"{url}\" is invalid; use one like http://127.0.0.1:8000/v1"
+                )
+            }
+            None if self.gateway.is_none() => return Ok(()),
+            None if self.detour().is_none_or(|detour| detour.upstream.is_empty()) => {
+                format!(
+                    "no gateway can serve the provider {id:?} as it is; check its id and its URL"
+                )
+            }
+            None if self.api_key.is_some() => {
+                format!("the provider {id:?} has a key and a gateway; give the key to the gateway")
+            }
+            None => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
+    fn detour(&self) -> Option<Detour> {
+        let ((gateway, pass), known) = (self.gateway.as_ref()?, KnownProvider::find(&self.id)?);
+        Some(Detour {
+            gateway: gateway.0.trim().to_owned(),
+            pass: pass.clone(),
+            provider: self.id.clone(),
+            upstream: self.base_url.as_ref().map_or(known.url, |url| url.0.trim()).to_owned(),
+            is_given: self.base_url.is_some(),
+        })
+    }
+
+    pub(crate) fn connect_command(&self) -> Value {
+        let (url, key) = match self.detour() {
+            Some(detour) => (Some(detour.url()), Some(STAND_IN_KEY)),
+            None => {
+                (self.base_url.clone().map(|url| url.0), self.api_key.as_ref().map(Secret::expose))
+            }
+        };
+        let mut fields = Map::new();
+        fields.extend(url.map(|url| ("baseUrl".to_owned(), json!(url))));
+        fields.extend(key.map(|key| ("apiKey".to_owned(), json!(key))));
+        json!({"type": "connect_provider", "target": "local", "provider_id": self.id, "fields": fields})
+    }
+}

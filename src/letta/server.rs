@@ -1,0 +1,135 @@
+//! The options of the server that a runtime starts or dials.
+
+use std::{ffi::OsString, fmt, path::PathBuf, sync::Arc};
+
+use crate::util::secret::{Address, Secret};
+
+/// Which Letta App Server a [`Runtime`](crate::Runtime) uses: one that it starts, or a remote one.
+///
+/// An option that doesn't apply to the kind of server is an error when the runtime starts.
+///
+/// ```
+/// use letta_agent::Server;
+///
+/// let private = Server::local().install_if_missing();
+/// let shared = Server::remote("wss://letta.example.com").token("secret");
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Server {
+    pub(crate) url: Option<Address>,
+    pub(crate) token: Option<Secret>,
+    pub(crate) executable: Option<PathBuf>,
+    pub(crate) install: bool,
+    pub(crate) progress: Progress,
+    pub(crate) user_home: bool,
+    pub(crate) clear_env: bool,
+    pub(crate) env: Vec<(OsString, Secret)>,
+    pub(crate) accept_settings: bool,
+    pub(crate) no_gateway: bool,
+}
+
+impl Server {
+    /// A server that the runtime starts, restarts and stops. This is the default.
+    ///
+    /// It is private: it has its own home in the state directory and a random token, listens on
+    /// loopback only, and has telemetry, updates, skills and hooks off. The executable is the
+    /// [one given](Self::executable), else `LETTA_AGENT_CLI`, else `letta` on `PATH`, else an
+    /// earlier install.
+    pub fn local() -> Self {
+        Self::default()
+    }
+
+    /// A server that is already running, at a `ws://` or `wss://` URL.
+    pub fn remote(url: impl Into<String>) -> Self {
+        Self { url: Some(Address(url.into())), ..Self::default() }
+    }
+
+    /// The bearer token of a remote server.
+    pub fn token(self, token: impl Into<String>) -> Self {
+        Self { token: Some(Secret::new(token)), ..self }
+    }
+
+    /// The `letta` executable to start.
+    pub fn executable(self, path: impl Into<PathBuf>) -> Self {
+        Self { executable: Some(path.into()), ..self }
+    }
+
+    /// Installs [`LETTA_VERSION`](crate::LETTA_VERSION) into the user's cache directory if no Letta
+    /// is found, with `uv` or else `python3`. Without this, nothing is ever downloaded.
+    pub fn install_if_missing(self) -> Self {
+        Self { install: true, ..self }
+    }
+
+    /// Calls `report` with a line to show at each step of an install.
+    pub fn on_install_progress(self, report: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        Self { progress: Progress(Some(Arc::new(report))), ..self }
+    }
+
+    /// Starts the server on the user's own Letta home, with their agents, keys and settings.
+    ///
+    /// No other Letta may run on that home meanwhile: two servers on one directory lose data.
+    pub fn use_user_home(self) -> Self {
+        Self { user_home: true, ..self }
+    }
+
+    /// Sets an environment variable for the started server alone, such as a provider's API key. The
+    /// key of a provider that passes the gateway goes to the gateway instead.
+    pub fn env(mut self, name: impl Into<OsString>, value: impl Into<String>) -> Self {
+        self.env.push((name.into(), Secret::new(value)));
+        self
+    }
+
+    /// Keeps the host's environment, and so its API keys, from the started server. It still gets
+    /// `PATH`.
+    pub fn env_clear(self) -> Self {
+        Self { clear_env: true, ..self }
+    }
+
+    /// Lets a private server reach its providers directly, and not through the
+    /// [gateway](crate::guide::gateway). **A tool can then get arguments that the model never
+    /// finished.** No other kind of server has a gateway unless it is given one.
+    pub fn without_gateway(self) -> Self {
+        Self { no_gateway: true, ..self }
+    }
+
+    /// Allows built-in tools and working directories on a server that isn't private.
+    ///
+    /// The crate can't control such a server's settings: its allow rules can run a built-in tool
+    /// with no prompt, and its hooks run shell commands.
+    pub fn accept_server_settings(self) -> Self {
+        Self { accept_settings: true, ..self }
+    }
+
+    /// A variable that was set with [`env`](Self::env).
+    pub(crate) fn given_variable(&self, name: &str) -> Option<String> {
+        let given = self.env.iter().rfind(|(given, _)| given == name);
+        given.map(|(_, value)| value.expose().to_owned())
+    }
+
+    /// A variable as the started server would see it, unless it is blank.
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        let inherited = || std::env::var(name).ok().filter(|_| !self.clear_env);
+        self.given_variable(name).or_else(inherited).filter(|value| !value.trim().is_empty())
+    }
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Progress(Option<Report>);
+
+type Report = Arc<dyn Fn(&str) + Send + Sync>;
+
+impl Progress {
+    pub(crate) fn report(&self, step: &str) {
+        tracing::info!("{step}");
+        if let Some(report) = &self.0 {
+            report(step);
+        }
+    }
+}
+
+impl fmt::Debug for Progress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.0.is_some() { "Some(..)" } else { "None" })
+    }
+}

@@ -1,0 +1,137 @@
+//! A turn's journal, and recovery as a pure function of it.
+
+#[cfg(test)]
+mod tests;
+
+use std::{sync::Arc, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{
+    State,
+    keys::Key,
+    records::{Health, Settled, Unfinished},
+};
+use crate::types::{
+    error::{Error, ErrorKind, Result},
+    event::Event,
+    ids::{ConversationAddress, TurnId, TurnKey},
+    interaction::Origin,
+    message::{CallStatus, Message, ToolCall},
+    outcome::{Ending, Tally},
+};
+
+/// What the model and the host are told of a call that was running when its turn ended.
+pub(crate) const CUT_OFF: &str =
+    "The call was cut off while it ran. It may or may not have had its effect.";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Entry {
+    /// Always the first entry: the intent to send.
+    Queued(Arc<Queued>),
+    /// Durable before the first byte of an input.
+    Sending,
+    /// What has happened since the last entry, and perhaps the key of a call about to start.
+    Progress {
+        events: Vec<Event>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        starting: Option<String>,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Queued {
+    pub id: TurnId,
+    pub address: ConversationAddress,
+    pub key: TurnKey,
+    /// Of the input without its context.
+    pub digest: String,
+    /// What the user said, with images as references.
+    pub message: Message,
+    pub context: Value,
+    pub model: String,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+    /// The parked approval that this turn follows up.
+    pub approval: Option<String>,
+}
+
+impl Queued {
+    pub(crate) fn origin(&self) -> Origin {
+        Origin {
+            agent: self.address.agent.id.clone(),
+            tenant: self.address.agent.tenant_key(),
+            conversation: self.address.key.to_string(),
+            turn: self.key.to_string(),
+            context: self.context.clone(),
+        }
+    }
+
+    pub(crate) fn unfinished(&self, sent: bool) -> Unfinished {
+        Unfinished { origin: self.origin(), text: self.message.text(), sent, time: self.time }
+    }
+}
+
+/// What to do about a journal whose turn has no outcome.
+#[derive(Debug, PartialEq)]
+pub(crate) enum Recovery {
+    /// Nothing left the host, so the key is free.
+    NeverSent,
+    /// It is never sent again. `cut_off` are the calls that were running.
+    Interrupted { settled: Box<Settled>, cut_off: Vec<ToolCall> },
+}
+
+/// A journal's first entry and the rest, if there is such a journal.
+pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
+    let mut entries = state.entries(key).await?.into_iter();
+    match entries.next() {
+        Some(Entry::Queued(queued)) => Ok(Some((Arc::unwrap_or_clone(queued), entries.collect()))),
+        Some(_) => Err(state.corrupt(key, "its first entry is missing")),
+        None => Ok(None),
+    }
+}
+
+pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
+    let mut tally = Tally::new(queued.time);
+    let (mut sending, mut started) = (false, Vec::new());
+    for entry in entries {
+        match entry {
+            Entry::Queued(_) => {}
+            Entry::Sending => sending = true,
+            Entry::Progress { events, starting } => {
+                events.iter().for_each(|event| tally.add(event));
+                started.extend(starting.as_deref());
+            }
+        }
+    }
+    if !sending && started.is_empty() {
+        return Recovery::NeverSent;
+    }
+    let cut_off: Vec<_> = (tally.message.tool_calls())
+        .filter(|call| call.status == CallStatus::NotStarted && started.contains(&call.key()))
+        .map(|call| ToolCall {
+            status: CallStatus::Unknown,
+            output: Some(CUT_OFF.to_owned()),
+            ..call.clone()
+        })
+        .collect();
+    for call in &cut_off {
+        tally.add(&Event::ToolResult { call: Box::new(call.clone()) });
+    }
+    let message = "the host stopped in the middle of the turn; look at its tool calls, and use a \
+                   new key to go on";
+    let ending = Ending::Interrupted(Error::new(ErrorKind::Interrupted, message));
+    let outcome = tally.into_outcome(&queued.key, ending, true);
+    let settled = Settled {
+        id: queued.id.clone(),
+        digest: queued.digest.clone(),
+        time: now,
+        health: if sending { Health::Unconfirmed } else { Health::Ready },
+        told: Vec::new(),
+        call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
+        outcome,
+    };
+    Recovery::Interrupted { settled: Box::new(settled), cut_off }
+}

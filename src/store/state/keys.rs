@@ -1,0 +1,98 @@
+//! Where each kind of record lives. A key's type says what its entries hold.
+
+use std::{fmt, marker::PhantomData};
+
+use super::{
+    journal::Entry,
+    records::{AgentRecord, Decided, Head, Intent, Parked, RunEntry, Settled, Swept, Unfinished},
+};
+use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey};
+
+/// The key of a record of `T`s or, if it ends with `/`, the prefix of many.
+pub(crate) struct Key<T>(String, PhantomData<fn() -> T>);
+
+impl<T> Key<T> {
+    pub(super) fn new(key: String) -> Self {
+        Self(key, PhantomData)
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+
+    /// The last segment.
+    pub(crate) fn name(&self) -> &str {
+        self.0.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+impl<T> fmt::Debug for Key<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// One kind of record, kept per agent and, below that, per conversation.
+pub(crate) struct Table<T>(&'static str, PhantomData<fn() -> T>);
+
+pub(crate) const AGENTS: Table<AgentRecord> = Table("agents", PhantomData);
+pub(crate) const HEADS: Table<Head> = Table("conversations", PhantomData);
+/// The journals of unsettled turns. Beside each conversation's lies its creation or fork intent.
+pub(crate) const PENDING: Table<Entry> = Table("pending", PhantomData);
+pub(crate) const SETTLED: Table<Settled> = Table("turns", PhantomData);
+pub(crate) const UNFINISHED: Table<Unfinished> = Table("unfinished", PhantomData);
+pub(crate) const PARKED: Table<Parked> = Table("approvals", PhantomData);
+pub(crate) const DECIDED: Table<Decided> = Table("decisions", PhantomData);
+pub(crate) const RUNS: Table<RunEntry> = Table("runs", PhantomData);
+
+pub(crate) const INTENT_NAME: &str = "intent";
+
+impl<T> Table<T> {
+    pub(crate) fn all(&self) -> Key<T> {
+        Key::new(format!("{}/", self.0))
+    }
+
+    pub(crate) fn of_agent(&self, agent: &AgentAddress) -> Key<T> {
+        self.named(agent, "")
+    }
+
+    pub(crate) fn named(&self, agent: &AgentAddress, name: &str) -> Key<T> {
+        Key::new(format!("{}/{}/{name}", self.0, agent.path()))
+    }
+
+    pub(crate) fn of_conversation(&self, conversation: &ConversationAddress) -> Key<T> {
+        Key::new(format!("{}/{}/", self.0, conversation.path()))
+    }
+
+    pub(crate) fn of_turn(&self, conversation: &ConversationAddress, turn: &TurnKey) -> Key<T> {
+        Key::new(format!("{}/{}/{}", self.0, conversation.path(), turn.file_name()))
+    }
+}
+
+impl Key<Entry> {
+    /// The [path](ConversationAddress::path) of its conversation. An agent's own intent has none.
+    pub(crate) fn conversation_path(&self) -> Option<&str> {
+        let (path, _name) = self.0.split_once('/')?.1.rsplit_once('/')?;
+        path.contains('/').then_some(path)
+    }
+}
+
+pub(crate) fn agent(agent: &AgentAddress) -> Key<AgentRecord> {
+    Key::new(AGENTS.all().0 + &agent.path())
+}
+
+pub(crate) fn agent_intent(agent: &AgentAddress) -> Key<Intent> {
+    Key::new(PENDING.named(agent, INTENT_NAME).0)
+}
+
+pub(crate) fn head(conversation: &ConversationAddress) -> Key<Head> {
+    HEADS.named(&conversation.agent, &conversation.key.file_name())
+}
+
+pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Intent> {
+    Key::new(PENDING.of_conversation(conversation).0 + INTENT_NAME)
+}
+
+pub(crate) fn swept() -> Key<Swept> {
+    Key::new("swept".to_owned())
+}

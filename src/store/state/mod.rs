@@ -1,0 +1,136 @@
+//! Durable state: the store trait, and the crate's typed, versioned records on top of it.
+
+mod cache;
+mod file;
+pub(crate) mod journal;
+pub(crate) mod keys;
+mod lease;
+pub(crate) mod records;
+mod store;
+
+use std::{sync::Arc, time::Duration};
+
+pub use file::FileStateStore;
+pub(crate) use lease::Held;
+pub use lease::IdentityLease;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::value::RawValue;
+pub use store::{Acquired, Lease, StateStore};
+
+use self::keys::Key;
+use crate::{
+    types::error::{Error, ErrorKind, Result},
+    util::{sync::Registry, threads::Threads},
+};
+
+/// Written into every entry. Raise it, with a migration, when old code would misread new entries.
+const FORMAT_VERSION: u64 = 1;
+
+/// A store as one runtime sees it.
+#[derive(Clone, Debug)]
+pub(crate) struct State(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    store: Arc<dyn StateStore>,
+    holder: String,
+    lease_ttl: Duration,
+    timeout: Duration,
+    /// Lines up this runtime's own waiters for a lease, so that they don't poll the store.
+    turnstiles: Registry<String, tokio::sync::Mutex<()>>,
+    threads: Threads,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    v: u64,
+    data: T,
+}
+
+impl State {
+    pub(crate) fn new(
+        store: Arc<dyn StateStore>,
+        holder: String,
+        lease_ttl: Duration,
+        timeout: Duration,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            store,
+            holder,
+            lease_ttl,
+            timeout,
+            turnstiles: Registry::default(),
+            threads: Threads::default(),
+        }))
+    }
+
+    pub(crate) fn holder(&self) -> &str {
+        &self.0.holder
+    }
+
+    /// A record that has one entry.
+    pub(crate) async fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
+        Ok(self.entries(key).await?.pop())
+    }
+
+    /// A record's entries; none if it is missing.
+    pub(crate) async fn entries<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Vec<T>> {
+        let lines = self.bounded(self.0.store.get(key.as_str())).await?.unwrap_or_default();
+        lines.iter().map(|line| self.decode(key, line)).collect()
+    }
+
+    /// The keys below a key that ends with `/`.
+    pub(crate) async fn list<T>(&self, prefix: &Key<T>) -> Result<Vec<Key<T>>> {
+        let keys = self.bounded(self.0.store.list(prefix.as_str())).await?;
+        Ok(keys.into_iter().map(Key::new).collect())
+    }
+
+    /// The one-entry records below a key that ends with `/`.
+    pub(crate) async fn get_all<T: DeserializeOwned>(&self, prefix: &Key<T>) -> Result<Vec<T>> {
+        let mut records = Vec::new();
+        for key in self.list(prefix).await? {
+            records.extend(self.get(&key).await?);
+        }
+        Ok(records)
+    }
+
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.bounded(self.0.store.close()).await
+    }
+
+    pub(crate) fn corrupt<T>(&self, key: &Key<T>, why: impl std::fmt::Display) -> Error {
+        Error::corrupt(self.0.store.locate(key.as_str()), why)
+    }
+
+    fn decode<T: DeserializeOwned>(&self, key: &Key<T>, line: &str) -> Result<T> {
+        let entry: Versioned<Option<&RawValue>> =
+            serde_json::from_str(line).map_err(|error| self.corrupt(key, error))?;
+        if entry.v != FORMAT_VERSION {
+            return Err(Error::newer_format(self.0.store.locate(key.as_str()), entry.v));
+        }
+        serde_json::from_str(entry.data.map_or("null", RawValue::get))
+            .map_err(|error| self.corrupt(key, error))
+    }
+
+    /// Gives a call to either store its time limit.
+    pub(crate) async fn bounded<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::time::timeout(self.0.timeout, call).await.unwrap_or_else(|_| {
+            let message = format!(
+                "a store didn't answer within {:?}; check its disk or database",
+                self.0.timeout
+            );
+            Err(Error::new(ErrorKind::StoreUnavailable, message))
+        })
+    }
+}
+
+fn encode<T: Serialize>(data: &T) -> Result<String> {
+    let line = serde_json::to_string(&Versioned { v: FORMAT_VERSION, data });
+    line.map_err(|error| Error::new(ErrorKind::Store, format!("can't encode a record: {error}")))
+}
+
+pub(crate) fn lease_lost(lease: &Lease) -> Error {
+    let message =
+        format!("the lease {} expired or was taken over; send the request again", lease.name());
+    Error::new(ErrorKind::LeaseLost, message)
+}

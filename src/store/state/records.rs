@@ -1,0 +1,259 @@
+//! The stored schemas. A field may be added with a default; any other change needs a new version.
+
+use std::{path::PathBuf, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::types::{
+    ids::{
+        AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey,
+        short_hash,
+    },
+    interaction::Origin,
+    message::ToolCall,
+    outcome::{Outcome, RunEnd},
+};
+
+/// Binds a definition, and perhaps a tenant, to its Letta agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct AgentRecord {
+    pub address: AgentAddress,
+    pub letta_id: LettaAgentId,
+    /// The kind of backend. The id is unique, so finding it there proves the rest.
+    pub backend: String,
+    /// A digest of what was last applied to the agent.
+    pub applied: String,
+    /// The model settings among that, so that one that is dropped can be reset.
+    pub settings: Map<String, Value>,
+    pub revision: u64,
+    /// Goes up before and after each change to the prompt, so it is odd while one is under way.
+    pub prompt_version: u64,
+    /// Other agents with the same creation tag.
+    pub duplicates: Vec<String>,
+    pub deleting: bool,
+    /// The memory file whose change is under way, and so may be on disk but not committed.
+    #[serde(default)]
+    pub changing_file: Option<String>,
+}
+
+impl AgentRecord {
+    pub(crate) fn prompt_is_changing(&self) -> bool {
+        self.prompt_version % 2 == 1
+    }
+
+    pub(crate) fn begin_prompt_change(&mut self) {
+        self.prompt_version |= 1;
+    }
+
+    pub(crate) fn end_prompt_change(&mut self) {
+        self.prompt_version = (self.prompt_version | 1).wrapping_add(1);
+    }
+}
+
+/// Written before Letta is asked to make something, and deleted once the result is stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Intent {
+    Create { tag: String },
+    Fork { from: LettaConversationId },
+}
+
+/// Binds a conversation key to its Letta conversation, with what one turn hands on to the next.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Head {
+    pub address: ConversationAddress,
+    pub letta_agent: LettaAgentId,
+    pub letta_id: LettaConversationId,
+    /// The id that the host adopted it by, which a fork doesn't change.
+    pub adopted_from: Option<LettaConversationId>,
+    #[serde(with = "crate::types::time")]
+    pub created: SystemTime,
+    pub title: Option<String>,
+    pub archived: bool,
+    pub directory: Option<PathBuf>,
+    /// The agent's `prompt_version` when this conversation's prompt was last compiled.
+    pub compiled: Option<u64>,
+    /// The agent's `applied` at that time.
+    pub applied: String,
+    /// The newest commit of its memory at that time, if it dreams.
+    pub memory_commit: Option<String>,
+    pub health: Health,
+    /// Calls of turns that didn't complete, which the model has yet to be told of.
+    pub untold: Vec<ToolCall>,
+    /// Fingerprints of calls whose effect is unknown.
+    pub unknown: Vec<String>,
+    /// The provider's latest call ids, to notice when it reuses one.
+    pub call_ids: Vec<String>,
+    /// Other conversations with the same creation tag.
+    pub duplicates: Vec<String>,
+    /// Set until its records are purged, which the next open finishes if need be.
+    #[serde(default)]
+    pub forgetting: bool,
+    /// Whether the provider refused the last turn for a picture, which the next has to leave out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_pictures: bool,
+}
+
+impl Head {
+    /// False for what is left of a forgotten conversation, and for another agent's.
+    pub(crate) fn lives_in(&self, agent: &LettaAgentId) -> bool {
+        self.letta_agent == *agent && !self.forgetting
+    }
+
+    /// `agent` is the record as it was read before Letta compiled the prompt.
+    pub(crate) fn note_compiled(&mut self, agent: &AgentRecord, memory_commit: Option<String>) {
+        self.memory_commit = memory_commit;
+        self.compiled = (!agent.prompt_is_changing()).then_some(agent.prompt_version);
+        self.applied.clone_from(&agent.applied);
+    }
+
+    pub(crate) fn new(
+        address: ConversationAddress,
+        letta_agent: LettaAgentId,
+        letta_id: LettaConversationId,
+    ) -> Self {
+        Self {
+            address,
+            letta_agent,
+            letta_id,
+            adopted_from: None,
+            created: SystemTime::now(),
+            title: None,
+            archived: false,
+            directory: None,
+            compiled: None,
+            applied: String::new(),
+            memory_commit: None,
+            health: Health::Ready,
+            untold: Vec::new(),
+            unknown: Vec::new(),
+            call_ids: Vec::new(),
+            duplicates: Vec::new(),
+            forgetting: false,
+            refused_pictures: false,
+        }
+    }
+}
+
+/// What the last turn may have left behind in Letta.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Health {
+    /// Nothing: Letta reported its end.
+    Ready,
+    /// The link or the host went away, so it may still be running, or queued for replay.
+    Unconfirmed,
+    /// Letta never confirmed an abort or a compaction, so only a fork is safe.
+    Stuck,
+}
+
+/// The recorded end of a turn. While it exists, its key is used up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Settled {
+    pub id: TurnId,
+    pub digest: String,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+    pub health: Health,
+    /// The provider's ids of all its calls, hidden ones too.
+    pub call_ids: Vec<String>,
+    /// The keys of the earlier calls that it told the model of.
+    #[serde(default)]
+    pub told: Vec<String>,
+    pub outcome: Outcome,
+}
+
+/// A turn that was interrupted or never sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Unfinished {
+    pub origin: Origin,
+    pub text: String,
+    pub sent: bool,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+}
+
+/// A call that awaits a decision. It is stored under its slot, which identical calls share.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Parked {
+    /// `<slot>-<random>`.
+    pub id: String,
+    pub address: ConversationAddress,
+    pub origin: Origin,
+    pub call: ToolCall,
+    pub warning: Option<String>,
+    /// The bounds of the turn that parked it, which its follow-up keeps.
+    pub only_tools: Option<Vec<String>>,
+    pub max_steps: Option<u64>,
+    pub max_tokens: Option<u64>,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+    #[serde(with = "crate::types::time::option")]
+    pub expires: Option<SystemTime>,
+}
+
+/// The first decision on a parked call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Decided {
+    pub parked: Parked,
+    pub approved: bool,
+    /// `None` if it expired.
+    pub by: Option<String>,
+    pub reason: Option<String>,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+}
+
+/// The journal of a `run_until`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum RunEntry {
+    Begun {
+        key: TurnKey,
+        /// Goes into its rounds' keys, so that no key of the host's can be one of them.
+        salt: String,
+        digest: String,
+        max_rounds: Option<u32>,
+        #[serde(with = "crate::types::time")]
+        time: SystemTime,
+        #[serde(with = "crate::types::time::option")]
+        deadline: Option<SystemTime>,
+    },
+    /// The message of the next round after the first.
+    Round {
+        message: String,
+        unmet: Vec<String>,
+        #[serde(default, with = "crate::types::time::option")]
+        time: Option<SystemTime>,
+    },
+    Ended {
+        end: RunEnd,
+        rounds: usize,
+        unmet: Vec<String>,
+        #[serde(default, with = "crate::types::time::option")]
+        time: Option<SystemTime>,
+    },
+}
+
+impl RunEntry {
+    pub(crate) fn time(&self) -> Option<SystemTime> {
+        match self {
+            Self::Begun { time, .. } => Some(*time),
+            Self::Round { time, .. } | Self::Ended { time, .. } => *time,
+        }
+    }
+
+    /// For the first entry: the keys of its rounds are this, a hyphen and a number.
+    pub(crate) fn round_stem(&self) -> Option<String> {
+        let Self::Begun { key, salt, .. } = self else { return None };
+        Some(format!("run-{}", short_hash(&format!("{salt}{key}"))))
+    }
+}
+
+/// When expired records were last removed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Swept {
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+}

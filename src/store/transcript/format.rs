@@ -1,0 +1,144 @@
+//! A transcript, and the lines that a store keeps of it.
+
+use std::collections::HashMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::types::{
+    error::{Error, ErrorKind, Result},
+    event::Usage,
+    message::{Message, Part, Status},
+};
+
+const VERSION: u64 = 1;
+/// serde_json writes any depth but reads only 128, so deeper arguments are kept as text.
+const MAX_ARGUMENT_DEPTH: usize = 100;
+
+/// The host's complete record of a conversation, which outlives Letta's compaction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Transcript {
+    /// Whose it is. A runtime writes the Letta agent's id.
+    pub owner: Option<String>,
+    /// The model of the latest turn.
+    pub model: Option<String>,
+    /// The turns, oldest first. Any that are in flight come last.
+    pub turns: Vec<TranscriptTurn>,
+}
+
+impl Transcript {
+    /// The messages of all turns, oldest first.
+    pub fn messages(&self) -> impl DoubleEndedIterator<Item = &Message> {
+        self.turns.iter().flat_map(|turn| &turn.messages)
+    }
+}
+
+/// One turn of a [`Transcript`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TranscriptTurn {
+    /// Unique to this turn.
+    pub id: String,
+    /// The key that the host sent it under.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// How it ended; `None` while it is in flight.
+    #[serde(default)]
+    pub status: Option<Status>,
+    /// What went wrong.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    /// The tokens that it used. `None` while it is in flight, or if an earlier release recorded it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
+    /// The user's message as typed, then the reply. Images are references, without their bytes.
+    pub messages: Vec<Message>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Header {
+    version: u64,
+    pub owner: Option<String>,
+    model: Option<String>,
+}
+
+/// Each line names its model, so that a change of model rewrites nothing.
+#[derive(Serialize, Deserialize)]
+struct Line {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    model: Option<String>,
+    turn: TranscriptTurn,
+}
+
+pub(super) fn encode_header(owner: &str, model: Option<&str>) -> Result<String> {
+    let model = model.map(str::to_owned);
+    encode(&Header { version: VERSION, owner: Some(owner.to_owned()), model })
+}
+
+pub(super) fn encode_turn(mut turn: TranscriptTurn, model: Option<&str>) -> Result<String> {
+    for part in turn.messages.iter_mut().flat_map(|message| &mut message.parts) {
+        match part {
+            Part::Image { image } => image.data = None,
+            Part::ToolCall { call } if nests_beyond(&call.arguments, MAX_ARGUMENT_DEPTH) => {
+                call.arguments = call.arguments.to_string().into();
+            }
+            _ => {}
+        }
+    }
+    encode(&Line { model: model.map(str::to_owned), turn })
+}
+
+fn nests_beyond(value: &Value, depth: usize) -> bool {
+    let beyond = |inner| depth == 0 || nests_beyond(inner, depth - 1);
+    match value {
+        Value::Array(items) => items.iter().any(beyond),
+        Value::Object(fields) => fields.values().any(beyond),
+        _ => false,
+    }
+}
+
+fn encode(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| {
+        let message = format!("can't encode the turn for its transcript: {error}; check the clock");
+        Error::new(ErrorKind::Store, message)
+    })
+}
+
+pub(super) fn decode_header(place: &str, line: &str) -> Result<Header> {
+    // Read by itself, since another version may give the other fields other shapes.
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u64,
+    }
+    let corrupt = |error| Error::corrupt(place, format_args!("its header: {error}"));
+    match serde_json::from_str::<Versioned>(line).map_err(corrupt)?.version {
+        VERSION => serde_json::from_str(line).map_err(corrupt),
+        other => Err(Error::newer_format(place, other)),
+    }
+}
+
+pub(super) fn decode(place: &str, lines: &[String]) -> Result<Transcript> {
+    let (header, lines) =
+        lines.split_first().ok_or_else(|| Error::corrupt(place, "it is empty"))?;
+    let Header { owner, mut model, .. } = decode_header(place, header)?;
+    let mut turns = Vec::<TranscriptTurn>::new();
+    let mut positions = HashMap::new();
+    for (line, number) in lines.iter().zip(2..) {
+        let line = serde_json::from_str::<Line>(line)
+            .map_err(|error| Error::corrupt(place, format_args!("record {number}: {error}")))?;
+        model = line.model.or(model);
+        let position = *positions.entry(line.turn.id.clone()).or_insert(turns.len());
+        match turns.get_mut(position) {
+            None => turns.push(line.turn),
+            Some(earlier) if earlier.status.is_none() => *earlier = line.turn,
+            Some(_) => {}
+        }
+    }
+    // Turns run in order, so a mark that a finished turn has overtaken was never sent.
+    let in_flight = turns.iter().rev().take_while(|turn| turn.status.is_none()).count();
+    let in_flight = turns.split_off(turns.len() - in_flight);
+    turns.retain(|turn| turn.status.is_some());
+    turns.extend(in_flight);
+    Ok(Transcript { owner, model, turns })
+}

@@ -1,0 +1,269 @@
+//! What an agent is, apart from any server.
+
+use std::{collections::HashSet, sync::Arc};
+
+use serde::de::DeserializeOwned;
+
+use crate::{
+    letta::protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
+    tool::{
+        Permission, Tool, ToolContext, ToolError, callback,
+        set::{Exposed, Rule, Toolset, invalid_tool},
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{HEADLESS_AGENT, is_logical_id, is_tool_name},
+        limits::Limits,
+        settings::{Dreaming, MemoryAccess, ModelSettings},
+    },
+};
+
+/// An agent's id, model, instructions, tools and limits. It is validated, immutable and cheap to
+/// clone.
+///
+/// Opening a definition with a changed name, model or instructions updates the same Letta agent,
+/// in its existing conversations too. Its memory stays.
+#[derive(Clone, Debug)]
+pub struct AgentDefinition(pub(crate) Arc<Definition>);
+
+#[derive(Debug)]
+pub(crate) struct Definition {
+    pub id: String,
+    pub name: String,
+    pub model: String,
+    pub instructions: String,
+    pub tools: Toolset,
+    pub memory: MemoryAccess,
+    pub dreaming: Dreaming,
+    pub settings: ModelSettings,
+    pub limits: Limits,
+    pub revision: u64,
+}
+
+impl AgentDefinition {
+    /// Starts a definition. The id is 1–64 of `a-z 0-9 -` with no `-` at either end, and is what
+    /// finds the same agent on the next start.
+    pub fn builder(id: impl Into<String>) -> AgentDefinitionBuilder {
+        let id = id.into();
+        let draft = Definition {
+            name: id.clone(),
+            id,
+            model: String::new(),
+            instructions: String::new(),
+            tools: Toolset::default(),
+            memory: MemoryAccess::default(),
+            dreaming: Dreaming::default(),
+            settings: ModelSettings::default(),
+            limits: Limits::default(),
+            revision: 0,
+        };
+        AgentDefinitionBuilder { draft, tools: Vec::new(), ask_user: false }
+    }
+
+    /// The logical id.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The agent's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The model, as `provider/model`.
+    pub fn model(&self) -> &str {
+        &self.0.model
+    }
+
+    /// The instructions, as they were given.
+    pub fn instructions(&self) -> &str {
+        &self.0.instructions
+    }
+}
+
+/// Builds an [`AgentDefinition`]. It needs a model and instructions.
+#[derive(Debug)]
+#[must_use]
+pub struct AgentDefinitionBuilder {
+    draft: Definition,
+    tools: Vec<Result<Exposed>>,
+    ask_user: bool,
+}
+
+impl AgentDefinitionBuilder {
+    /// The agent's name, of 1–120 characters. It is the id by default.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.draft.name = name.into();
+        self
+    }
+
+    /// The model, as `provider/model`.
+    pub fn model(mut self, model: impl Into<String>) -> Self {
+        self.draft.model = model.into();
+        self
+    }
+
+    /// The model's output limit, sampling, reasoning effort and context window.
+    pub fn model_settings(mut self, settings: ModelSettings) -> Self {
+        self.draft.settings = settings;
+        self
+    }
+
+    /// The system prompt. A short note on the memory tools is added to it.
+    pub fn instructions(mut self, instructions: impl Into<String>) -> Self {
+        self.draft.instructions = instructions.into();
+        self
+    }
+
+    /// Adds a tool. Its name is 1–64 of `A-Z a-z 0-9 _ -`, and not one of the crate's or Letta's.
+    pub fn tool(mut self, tool: Tool, permission: Permission) -> Self {
+        self.tools.push(host_tool(tool, Rule::Always(permission)));
+        self
+    }
+
+    /// Adds a tool whose permission depends on each call's arguments and context.
+    ///
+    /// If `check` fails, panics or passes the tool timeout, a person is asked. It runs again when
+    /// a parked call is approved, where only a `Deny` stops the call, so it should have no effects.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Permission, Tool};
+    /// #[derive(serde::Deserialize, schemars::JsonSchema)]
+    /// struct Refund { cents: u32 }
+    /// # let refund = Tool::new("refund", "", |_: Refund, _| async { Ok(()) });
+    ///
+    /// let desk = AgentDefinition::builder("desk").tool_when(refund, |args: Refund, _cx| async move {
+    ///     Ok(if args.cents > 10_000 { Permission::Ask } else { Permission::Allow })
+    /// });
+    /// ```
+    pub fn tool_when<A, F, Fut>(mut self, tool: Tool, check: F) -> Self
+    where
+        A: DeserializeOwned,
+        F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Permission, ToolError>> + Send + 'static,
+    {
+        self.tools.push(host_tool(tool, Rule::Check(callback(check))));
+        self
+    }
+
+    /// Opts in to one of Letta's own tools: `Read`, `Edit`, `Write`, `ApplyPatch`, `Bash`, `Glob`,
+    /// `Grep`, `LS` or `ViewImage`.
+    ///
+    /// **It runs in Letta's process with all of its rights; a working directory is no sandbox.**
+    /// Its calls are approved, journalled and audited like a host tool's, but can't be parked.
+    pub fn builtin(mut self, name: impl Into<String>, permission: Permission) -> Self {
+        self.tools.push(builtin_tool(name.into(), permission));
+        self
+    }
+
+    /// Lets the model put questions to a person, through the same prompts as approvals.
+    pub fn ask_user(self) -> Self {
+        Self { ask_user: true, ..self }
+    }
+
+    /// What the model may do with memory. It can read and write by default.
+    pub fn memory(mut self, access: MemoryAccess) -> Self {
+        self.draft.memory = access;
+        self
+    }
+
+    /// When Letta reflects in the background. Read [`Dreaming`] before turning it on.
+    pub fn dreaming(mut self, dreaming: Dreaming) -> Self {
+        self.draft.dreaming = dreaming;
+        self
+    }
+
+    /// Bounds on the agent's turns.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.draft.limits = limits;
+        self
+    }
+
+    /// Orders deployments; 0 by default. A definition with a lower revision than the agent has
+    /// seen still opens it, but leaves its name, model, instructions and dreaming as they are.
+    pub fn revision(mut self, revision: u64) -> Self {
+        self.draft.revision = revision;
+        self
+    }
+
+    /// Validates the definition.
+    pub fn build(mut self) -> Result<AgentDefinition> {
+        if let Some(problem) = self.draft.problem() {
+            let message = format!("the definition {:?} is invalid: {problem}", self.draft.id);
+            return Err(Error::new(ErrorKind::InvalidDefinition, message));
+        }
+        self.draft.limits.validate()?;
+        self.tools.extend(self.ask_user.then(|| Exposed::ask_user(&self.draft.limits)));
+        self.draft.tools = expose(self.tools)?;
+        Ok(AgentDefinition(Arc::new(self.draft)))
+    }
+}
+
+impl Definition {
+    fn problem(&self) -> Option<&'static str> {
+        let is_word = |part: &str| !part.is_empty() && part.trim() == part;
+        if !is_logical_id(&self.id) {
+            Some("its id must be 1 to 64 of `a-z 0-9 -`, with no `-` at either end")
+        } else if self.id == HEADLESS_AGENT {
+            Some("its id is reserved for headless sessions; choose another")
+        } else if self.name.trim().is_empty()
+            || self.name.chars().count() > 120
+            || self.name.contains(char::is_control)
+        {
+            Some("its name must be one line of 1 to 120 characters")
+        } else if !self.model.split_once('/').is_some_and(|(a, b)| is_word(a) && is_word(b)) {
+            Some("its model must be given as `provider/model`")
+        } else if self.instructions.trim().is_empty() {
+            Some("its instructions are blank; say what the agent is for")
+        } else if matches!(self.dreaming, Dreaming::EverySteps(steps) if !(1..=10_000).contains(&steps))
+        {
+            Some("dreaming must be every 1 to 10,000 steps")
+        } else {
+            self.settings.problem()
+        }
+    }
+}
+
+pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<Exposed> {
+    let name = tool.name();
+    if !is_tool_name(name) {
+        return Err(invalid_tool(name, "its name must be 1 to 64 of `A-Z a-z 0-9 _ -`"));
+    }
+    if is_reserved_tool(name) {
+        return Err(invalid_tool(
+            name,
+            "its name is reserved by this crate or Letta; choose another",
+        ));
+    }
+    Exposed::host(tool, rule)
+}
+
+fn builtin_tool(name: String, permission: Permission) -> Result<Exposed> {
+    if !BUILTIN_TOOLS.contains(&name.as_str()) {
+        let why =
+            format!("it is not a supported built-in; use one of {}", BUILTIN_TOOLS.join(", "));
+        return Err(invalid_tool(&name, &why));
+    }
+    if permission == Permission::Defer {
+        return Err(invalid_tool(
+            &name,
+            "only Letta can run a built-in, so it can't be parked; use `Ask`",
+        ));
+    }
+    Ok(Exposed::builtin(name, Rule::Always(permission)))
+}
+
+/// The tools that the model is shown, if all are valid and no two share a name.
+pub(crate) fn expose(tools: Vec<Result<Exposed>>) -> Result<Toolset> {
+    let tools = tools.into_iter().collect::<Result<Vec<_>>>()?;
+    let mut names = HashSet::new();
+    if let Some(twice) = tools.iter().find(|tool| !names.insert(&tool.name)) {
+        return Err(invalid_tool(
+            &twice.name,
+            "it is added twice; give each tool a name of its own",
+        ));
+    }
+    let shown =
+        tools.into_iter().filter(|tool| !matches!(tool.rule, Rule::Always(Permission::Deny)));
+    Ok(shown.map(Arc::new).collect())
+}

@@ -1,0 +1,140 @@
+//! A conversation's lease, with the head that it guards.
+
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicU64, Ordering},
+};
+
+use tokio::sync::Mutex;
+
+use crate::{
+    store::state::{Held, State, keys, records::Head},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::ConversationAddress,
+    },
+};
+
+/// The right to run and change one conversation. The lease lasts as long as any clone does.
+#[derive(Clone, Debug)]
+pub(crate) struct Ownership(Arc<Owned>);
+
+#[derive(Debug)]
+pub(super) struct Owned {
+    address: ConversationAddress,
+    lease: Held,
+    head: Arc<Mutex<Option<Head>>>,
+    /// How often a journal may have been left that no running turn will settle.
+    orphaned: AtomicU64,
+    /// How many of those times a recovery has since seen to.
+    recovered: AtomicU64,
+}
+
+impl Ownership {
+    pub(super) async fn new(
+        state: &State,
+        address: &ConversationAddress,
+        lease: Held,
+    ) -> Result<Self> {
+        let head = Arc::new(Mutex::new(state.get(&keys::head(address)).await?));
+        Ok(Self(Arc::new(Owned {
+            address: address.clone(),
+            lease,
+            head,
+            // An earlier owner may have left some.
+            orphaned: 1.into(),
+            recovered: 0.into(),
+        })))
+    }
+
+    pub(super) fn share(&self) -> Weak<Owned> {
+        Arc::downgrade(&self.0)
+    }
+
+    pub(super) fn from_shared(shared: &Weak<Owned>) -> Option<Self> {
+        shared.upgrade().map(Self)
+    }
+
+    pub(crate) fn lease(&self) -> &Held {
+        &self.0.lease
+    }
+
+    pub(super) fn has_orphans(&self) -> bool {
+        self.0.recovered.load(Ordering::SeqCst) < self.0.orphaned.load(Ordering::SeqCst)
+    }
+
+    pub(super) fn note_orphan(&self) {
+        self.0.orphaned.fetch_add(1, Ordering::SeqCst);
+    }
+
+    /// Call what it returns once recovery has succeeded. Orphans that came meanwhile stay due.
+    pub(super) fn begin_recovery(&self) -> impl FnOnce() {
+        let orphaned = self.0.orphaned.load(Ordering::SeqCst);
+        move || self.0.recovered.store(orphaned, Ordering::SeqCst)
+    }
+
+    /// `None` if the conversation has yet to be created.
+    pub(crate) async fn find_head(&self) -> Option<Head> {
+        self.0.head.lock().await.clone()
+    }
+
+    pub(crate) async fn head(&self) -> Result<Head> {
+        self.find_head()
+            .await
+            .filter(|head| !head.forgetting)
+            .ok_or_else(|| forgotten(&self.0.address))
+    }
+
+    /// Changes the head, and stores it if that made a difference.
+    pub(crate) async fn update_head(&self, change: impl FnOnce(&mut Head)) -> Result<()> {
+        self.write_head(|head| {
+            change(head.as_mut().ok_or_else(|| forgotten(&self.0.address))?);
+            Ok(())
+        })
+        .await
+    }
+
+    pub(crate) async fn set_head(&self, new: Option<Head>) -> Result<()> {
+        self.write_head(|head| {
+            *head = new;
+            Ok(())
+        })
+        .await
+    }
+
+    async fn write_head(&self, change: impl FnOnce(&mut Option<Head>) -> Result<()>) -> Result<()> {
+        let mut current = Arc::clone(&self.0.head).lock_owned().await;
+        let mut changed = current.clone();
+        change(&mut changed)?;
+        if changed == *current {
+            return Ok(());
+        }
+        // A task of its own, so that a caller who is cancelled can't leave a write to land late.
+        let owned = Arc::clone(&self.0);
+        let write = tokio::spawn(async move {
+            let key = keys::head(&owned.address);
+            match &changed {
+                Some(head) => owned.lease.put(&key, head).await?,
+                None => owned.lease.delete(&key).await?,
+            }
+            *current = changed;
+            Ok(())
+        });
+        write.await.unwrap_or_else(|_| Err(Error::shut_down()))
+    }
+
+    /// Like dropping it, but the last clone returns only once another replica can take over.
+    pub(crate) async fn release(self) {
+        if let Some(owned) = Arc::into_inner(self.0) {
+            owned.lease.release().await;
+        }
+    }
+}
+
+pub(crate) fn forgotten(address: &ConversationAddress) -> Error {
+    let message = format!(
+        "the conversation {:?} was forgotten or its agent deleted; open it again",
+        address.key.as_str()
+    );
+    Error::new(ErrorKind::NotFound, message)
+}

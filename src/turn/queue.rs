@@ -1,0 +1,384 @@
+//! Admits a conversation's turns, and runs them one at a time in that order.
+
+use std::{
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use futures::FutureExt;
+use tokio::sync::{OwnedMutexGuard, oneshot};
+use tracing::{Instrument, field::Empty};
+
+use super::{
+    Ownership, Services, Transport, Turn,
+    driver::{self, Ticket},
+    handle::Feed,
+    input::Input,
+    lease::Owned,
+};
+use crate::{
+    approval::parking,
+    store::state::{
+        journal::{Entry, Queued},
+        keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
+        records::{Decided, Settled},
+    },
+    tool::set::{Exposed, Toolset},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{ConversationAddress, TurnId, TurnKey, random_id},
+        limits::Limits,
+    },
+    util::sync::lock,
+};
+
+/// Long enough for another replica to finish a look at the conversation, and no more.
+const BRIEF_WAIT: Duration = Duration::from_millis(300);
+
+/// A turn to run, with all that comes from its agent's definition.
+#[derive(Clone)]
+pub(crate) struct Job {
+    pub input: Input,
+    pub tools: Toolset,
+    pub limits: Limits,
+    pub model: String,
+    /// The most tokens that the host lets the model write in one step.
+    pub output_limit: Option<u32>,
+    pub transport: Arc<dyn Transport>,
+    /// Set for the turn that follows a decision on a parked call. Its input is empty.
+    pub decided: Option<Box<Decided>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Lane {
+    pub services: Arc<Services>,
+    pub address: ConversationAddress,
+    desk: Arc<tokio::sync::Mutex<Desk>>,
+    /// Queued and running turns, oldest first.
+    live: Mutex<Vec<(TurnKey, Arc<Feed>)>>,
+    transcript_opened: AtomicBool,
+}
+
+/// Whoever holds it is the only one in this runtime who admits, recovers or creates.
+#[derive(Debug, Default)]
+pub(crate) struct Desk {
+    ownership: Weak<Owned>,
+    /// Closes when the turn that was admitted last is out of the way.
+    last: Option<oneshot::Receiver<()>>,
+}
+
+impl Desk {
+    /// Whether no turn is queued, running or still waiting for Letta to confirm its stop.
+    pub(crate) fn is_idle(&mut self) -> bool {
+        self.last.take_if(|last| last.try_recv() != Err(oneshot::error::TryRecvError::Empty));
+        self.last.is_none()
+    }
+
+    async fn wait_for_last(&mut self) {
+        if let Some(last) = self.last.take() {
+            let _ = last.await;
+        }
+    }
+}
+
+pub(crate) type DeskGuard = OwnedMutexGuard<Desk>;
+
+enum Admission {
+    New(Box<Ticket>),
+    Known(Turn),
+}
+
+impl Lane {
+    pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
+        Self {
+            services,
+            address,
+            desk: Arc::default(),
+            live: Mutex::default(),
+            transcript_opened: AtomicBool::new(false),
+        }
+    }
+
+    pub(crate) async fn desk(&self) -> DeskGuard {
+        Arc::clone(&self.desk).lock_owned().await
+    }
+
+    /// Takes the conversation unless another replica is at work in it, and settles what an earlier
+    /// owner left unfinished.
+    pub(crate) async fn claim(&self, desk: &mut Desk) -> Result<Ownership> {
+        self.claim_within(desk, BRIEF_WAIT).await
+    }
+
+    pub(crate) async fn claim_within(
+        &self,
+        desk: &mut Desk,
+        patience: Duration,
+    ) -> Result<Ownership> {
+        let owner = self.take_lease(desk, patience).await?;
+        self.open_transcript(&owner).await?;
+        self.recover(&owner, desk).await?;
+        Ok(owner)
+    }
+
+    /// Claims the conversation with no turn in it. None is admitted while the desk is held.
+    pub(crate) async fn claim_idle(&self, desk: &mut Desk) -> Result<Ownership> {
+        if !lock(&self.live).is_empty() {
+            return Err(Error::busy(&self.describe(), self.services.state.holder()));
+        }
+        desk.wait_for_last().await;
+        self.claim(desk).await
+    }
+
+    /// Cancels the turns and takes the lease, with no need for the records to be readable.
+    pub(crate) async fn claim_for_removal(&self, desk: &mut Desk) -> Result<Ownership> {
+        self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
+        desk.wait_for_last().await;
+        self.take_lease(desk, BRIEF_WAIT).await
+    }
+
+    async fn take_lease(&self, desk: &mut Desk, patience: Duration) -> Result<Ownership> {
+        let owner = match Ownership::from_shared(&desk.ownership) {
+            Some(owner) => owner,
+            None => {
+                let name = format!("conversation/{}", self.address.path());
+                let lease =
+                    self.services.state.lease_within(&name, &self.describe(), patience).await?;
+                Ownership::new(&self.services.state, &self.address, lease).await?
+            }
+        };
+        desk.ownership = owner.share();
+        owner.lease().check().map(|()| owner)
+    }
+
+    fn describe(&self) -> String {
+        format!("the conversation {:?}", self.address.key.as_str())
+    }
+
+    /// Applies the transcript's rules on owners and retention, once.
+    pub(crate) async fn open_transcript(&self, owner: &Ownership) -> Result<()> {
+        if self.transcript_opened.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        let Some(head) = owner.find_head().await else { return Ok(()) };
+        // Opening empties a scratch transcript, and this lane may not be the runtime's first.
+        let id = self.address.path();
+        if !lock(&self.services.scratch).contains(&id) {
+            let open = self.services.transcripts.open(&id, head.letta_agent.as_str());
+            self.services.state.bounded(open).await?;
+        }
+        self.keep_transcript();
+        Ok(())
+    }
+
+    /// Takes the transcript as it is for this runtime's own.
+    pub(crate) fn keep_transcript(&self) {
+        if self.services.transcripts.is_scratch() {
+            lock(&self.services.scratch).insert(self.address.path());
+        }
+        self.transcript_opened.store(true, Ordering::Relaxed);
+    }
+
+    /// Returns once the turn is recorded and queued, or is known already.
+    pub(crate) async fn submit(self: &Arc<Self>, job: Job) -> Result<Turn> {
+        self.submit_at(self.desk().await, job).await
+    }
+
+    pub(crate) async fn submit_at(self: &Arc<Self>, desk: DeskGuard, mut job: Job) -> Result<Turn> {
+        let key = TurnKey::new(&job.input.key.clone().unwrap_or_else(random_id))?;
+        if job.decided.is_none() && parking::follows_up(key.as_str()).is_some() {
+            return Err(Error::invalid_input(format!(
+                "the turn key {key} is an approval's own; use another"
+            )));
+        }
+        job.tools = job.tools_for_turn()?;
+        let span = tracing::info_span!(
+            "invoke_agent",
+            otel.name = %format_args!("invoke_agent {}", self.address.agent.id),
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.agent.name = self.address.agent.id,
+            gen_ai.agent.id = Empty,
+            gen_ai.conversation.id = Empty,
+            gen_ai.request.model = job.model,
+            gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.output_tokens = Empty,
+            letta_agent.status = Empty,
+            "error.type" = Empty,
+        );
+        // A task from here on, so that a caller who goes away can't leave a turn half admitted.
+        let (admitted, admission) = oneshot::channel();
+        // Boxed, since the task outlasts it and would keep its size.
+        let admit = Box::pin(Arc::clone(self).admit(desk, key, job));
+        self.services.tasks.spawn(async move {
+            match admit.await {
+                Ok(Admission::New(ticket)) => {
+                    let _ = admitted.send(Ok(ticket.feed.watch()));
+                    driver::run(ticket).instrument(span).await;
+                }
+                Ok(Admission::Known(turn)) => drop(admitted.send(Ok(turn))),
+                Err(error) => drop(admitted.send(Err(error))),
+            }
+        })?;
+        admission.await.unwrap_or_else(|_| Err(Error::shut_down()))
+    }
+
+    async fn admit(
+        self: Arc<Self>,
+        mut desk: DeskGuard,
+        key: TurnKey,
+        job: Job,
+    ) -> Result<Admission> {
+        let message = job.input.message();
+        let digest = job.input.digest(&message);
+        let same_input = |recorded: &str| Turn::check_digest(key.as_str(), recorded, &digest);
+        let replay = |settled: Settled| {
+            same_input(&settled.digest).map(|()| Admission::Known(Turn::recorded(settled.outcome)))
+        };
+        if let Some(feed) = self.live_feed(&key) {
+            return same_input(&feed.digest).map(|()| Admission::Known(feed.watch()));
+        }
+        let owner = match self.claim(&mut desk).await {
+            Err(busy) if busy.kind() == ErrorKind::Busy => {
+                return replay(self.settled(&key).await?.ok_or(busy)?);
+            }
+            claimed => claimed?,
+        };
+        let queued = Arc::new(Queued {
+            id: TurnId::random(),
+            address: self.address.clone(),
+            key: key.clone(),
+            digest: digest.clone(),
+            message: message.clone(),
+            context: job.input.context.clone(),
+            model: job.model.clone(),
+            time: SystemTime::now(),
+            approval: job.decided.as_ref().map(|decided| decided.parked.id.clone()),
+        });
+        let (is_keyed, affordable) = (job.input.key.is_some(), job.input.caps.check(0, 0));
+        let record =
+            Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, affordable);
+        let known = owner.lease().in_a_row(record.boxed()).await;
+        if let Some(settled) = known.inspect_err(|_| owner.note_orphan())? {
+            owner.release().await;
+            return replay(settled);
+        }
+
+        let feed = Feed::new(key.to_string(), digest, Some(message));
+        lock(&self.live).push((key, Arc::clone(&feed)));
+        let (done, last) = oneshot::channel();
+        let previous = desk.last.replace(last);
+        Ok(Admission::New(Box::new(Ticket {
+            lane: self,
+            owner,
+            job,
+            queued,
+            feed,
+            previous,
+            done,
+        })))
+    }
+
+    /// Begins the turn's journal, unless its key has an outcome. That stands whatever would refuse a
+    /// new turn.
+    async fn record_if_new(
+        self: Arc<Self>,
+        owner: Ownership,
+        queued: Arc<Queued>,
+        is_keyed: bool,
+        affordable: Result<()>,
+    ) -> Result<Option<Settled>> {
+        let (address, key) = (&self.address, &queued.key);
+        if is_keyed && let Some(settled) = self.settled(key).await? {
+            return Ok(Some(settled));
+        }
+        // The sweep takes a decision before its follow-up's key. With both gone, the call has run.
+        if let Some(id) = &queued.approval
+            && self.services.state.get(&DECIDED.named(&address.agent, id)).await?.is_none()
+        {
+            return Err(parking::not_found(id));
+        }
+        if owner.head().await?.archived {
+            return Err(archived(address));
+        }
+        affordable?;
+        owner.lease().put(&PENDING.of_turn(address, key), &Entry::Queued(queued.clone())).await?;
+        if is_keyed {
+            // The listing is nearly always empty, and cheaper than a write.
+            let listed = self.services.state.list(&UNFINISHED.of_conversation(address)).await?;
+            if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name()) {
+                owner.lease().delete(unsent).await?;
+            }
+        }
+        Ok(None)
+    }
+
+    /// The turn with this key, whether it is queued, running or ended.
+    pub(crate) async fn find(&self, key: &TurnKey) -> Result<Option<Turn>> {
+        let mut desk = self.desk().await;
+        if let Some(feed) = self.live_feed(key) {
+            return Ok(Some(feed.watch()));
+        }
+        if !self.services.state.entries(&PENDING.of_turn(&self.address, key)).await?.is_empty() {
+            self.claim(&mut desk).await?.release().await;
+        }
+        Ok(self.settled(key).await?.map(|settled| Turn::recorded(settled.outcome)))
+    }
+
+    pub(crate) fn live_turns(&self) -> Vec<Turn> {
+        lock(&self.live).iter().map(|(_, feed)| feed.watch()).collect()
+    }
+
+    pub(super) fn live_feed(&self, key: &TurnKey) -> Option<Arc<Feed>> {
+        lock(&self.live).iter().find(|(live, _)| live == key).map(|(_, feed)| Arc::clone(feed))
+    }
+
+    pub(super) fn is_live(&self, file_name: &str) -> bool {
+        lock(&self.live).iter().any(|(key, _)| key.file_name() == file_name)
+    }
+
+    /// `orphaned` is given if the turn leaves its journal behind. Both change in one step, so that
+    /// nobody finds the turn neither live nor due for recovery, and admits its key again.
+    pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&Ownership>) {
+        let mut live = lock(&self.live);
+        orphaned.inspect(|owner| owner.note_orphan());
+        live.retain(|(_, live)| !Arc::ptr_eq(live, feed));
+    }
+
+    pub(super) async fn settled(&self, key: &TurnKey) -> Result<Option<Settled>> {
+        self.services.state.get(&SETTLED.of_turn(&self.address, key)).await
+    }
+}
+
+pub(crate) fn archived(address: &ConversationAddress) -> Error {
+    let message = format!(
+        "the conversation {:?} is archived; unarchive it, or use another",
+        address.key.as_str()
+    );
+    Error::new(ErrorKind::Archived, message)
+}
+
+impl Job {
+    /// The subset of tools that the turn is limited to, which a follow-up inherits.
+    pub(super) fn only_tools(&self) -> Option<Vec<String>> {
+        let inherited = || self.decided.as_ref()?.parked.only_tools.clone();
+        self.input.only_tools.clone().or_else(inherited)
+    }
+
+    pub(crate) fn tools_for_turn(&self) -> Result<Toolset> {
+        let mut tools = self.tools.clone();
+        if let Some(only) = &self.input.only_tools {
+            if let Some(name) = only.iter().find(|name| tools.get(name).is_none()) {
+                let message =
+                    format!("the agent has no tool {name:?} to allow; name only its own tools");
+                return Err(Error::invalid_input(message));
+            }
+            tools = tools.only(only);
+        }
+        Ok(match &self.input.result {
+            Some(result) => tools.with([Exposed::submit_result(result.clone())]),
+            None => tools,
+        })
+    }
+}

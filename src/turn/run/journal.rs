@@ -1,0 +1,139 @@
+//! What a run has decided so far. Each entry is durable before it is acted on.
+
+use std::{sync::Arc, time::SystemTime};
+
+use super::RunOptions;
+use crate::{
+    store::state::{keys::RUNS, records::RunEntry},
+    turn::{Lane, Turn, archived, forgotten, input::Input},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{TurnKey, random_id},
+        outcome::RunEnd,
+        time::FOREVER,
+    },
+};
+
+pub(super) struct Journal {
+    lane: Arc<Lane>,
+    key: TurnKey,
+    entries: Vec<RunEntry>,
+    /// What the keys of its rounds start with.
+    stem: String,
+    pub max_rounds: Option<u32>,
+    pub deadline: Option<SystemTime>,
+}
+
+impl Journal {
+    /// The journal of the run with this key, which begins now unless it has begun before.
+    pub(super) async fn open(
+        lane: &Arc<Lane>,
+        key: TurnKey,
+        input: &Input,
+        options: &RunOptions,
+    ) -> Result<Self> {
+        let (digest, time) = (input.digest(&input.message()), SystemTime::now());
+        let (state, record) = (&lane.services.state, RUNS.of_turn(&lane.address, &key));
+        let mut entries = state.entries(&record).await?;
+        if entries.is_empty() {
+            let begun = RunEntry::Begun {
+                key: key.clone(),
+                salt: random_id(),
+                digest: digest.clone(),
+                time,
+                max_rounds: options.max_rounds,
+                deadline: options.deadline.map(|span| time + span.min(FOREVER)),
+            };
+            entries = append_at(lane, &key, 0, begun).await?;
+        }
+        let Some((RunEntry::Begun { digest: recorded, max_rounds, deadline, .. }, stem)) =
+            entries.first().and_then(|first| Some((first.clone(), first.round_stem()?)))
+        else {
+            return Err(state.corrupt(&record, "its first entry is missing"));
+        };
+        if recorded != digest {
+            let message = format!(
+                "the run key {:?} was already used with other input; use a new key",
+                key.as_str()
+            );
+            return Err(Error::new(ErrorKind::KeyConflict, message));
+        }
+        Ok(Self { lane: Arc::clone(lane), key, entries, stem, max_rounds, deadline })
+    }
+
+    /// If another caller of the same run has added an entry meanwhile, that one stands.
+    pub(super) async fn append(&mut self, entry: RunEntry) -> Result<()> {
+        self.entries = append_at(&self.lane, &self.key, self.entries.len(), entry).await?;
+        Ok(())
+    }
+
+    pub(super) fn round_key(&self, index: usize) -> Result<TurnKey> {
+        TurnKey::new(&format!("{}-{}", self.stem, index + 1))
+    }
+
+    pub(super) async fn find_round(&self, index: usize) -> Result<Option<Turn>> {
+        self.lane.look_up(self.round_key(index)?).await
+    }
+
+    /// The rounds that need nothing more: neither sending nor checking.
+    pub(super) fn finished_rounds(&self) -> usize {
+        match self.entries.last() {
+            Some(RunEntry::Ended { rounds, .. }) => *rounds,
+            _ => self.entries.len().saturating_sub(1),
+        }
+    }
+
+    /// The message of the current round, unless that is the first.
+    pub(super) fn message(&self) -> Option<&str> {
+        match self.entries.last()? {
+            RunEntry::Round { message, .. } => Some(message),
+            _ => None,
+        }
+    }
+
+    pub(super) fn unmet(&self) -> &[String] {
+        match self.entries.last() {
+            Some(RunEntry::Round { unmet, .. } | RunEntry::Ended { unmet, .. }) => unmet,
+            _ => &[],
+        }
+    }
+
+    pub(super) fn end(&self) -> Option<RunEnd> {
+        match self.entries.last()? {
+            RunEntry::Ended { end, .. } => Some(*end),
+            _ => None,
+        }
+    }
+}
+
+/// Writes the entry if the record has just `position` others, and returns the record.
+async fn append_at(
+    lane: &Arc<Lane>,
+    key: &TurnKey,
+    position: usize,
+    entry: RunEntry,
+) -> Result<Vec<RunEntry>> {
+    let (tasks, record) = (&lane.services.tasks, RUNS.of_turn(&lane.address, key));
+    let lane = Arc::clone(lane);
+    let append = async move {
+        let mut desk = lane.desk().await;
+        let owner = lane.claim(&mut desk).await?;
+        if owner.head().await?.archived && position == 0 {
+            return Err(archived(&lane.address));
+        }
+        let mut entries = lane.services.state.entries(&record).await?;
+        if entries.len() < position {
+            return Err(forgotten(&lane.address));
+        }
+        if entries.len() == position {
+            match position {
+                0 => owner.lease().put(&record, &entry).await?,
+                _ => owner.lease().append(&record, &entry).await?,
+            }
+            entries.push(entry);
+        }
+        owner.release().await;
+        Ok(entries)
+    };
+    tasks.finish(append).await
+}

@@ -1,0 +1,172 @@
+//! Identifiers, and the digests that turn host keys into store names.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::error::{Error, Result};
+
+const MAX_KEY_BYTES: usize = 256;
+
+/// Stands for a definition's id in the records, prompts and audit trail of headless sessions.
+pub(crate) const HEADLESS_AGENT: &str = "headless-letta-code";
+
+/// The SHA-256 of `bytes` in lower-case hex.
+pub(crate) fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    let nibbles = bytes.iter().flat_map(|byte| [byte >> 4, byte & 0xf]);
+    let mut hex = String::with_capacity(2 * bytes.len());
+    hex.extend(nibbles.filter_map(|nibble| char::from_digit(nibble.into(), 16)));
+    hex
+}
+
+/// 128 bits of SHA-256: a file name that is safe and distinct for any text.
+pub(crate) fn short_hash(text: &str) -> String {
+    let mut hex = sha256_hex(text);
+    hex.truncate(32);
+    hex
+}
+
+/// A digest that ignores the order of object keys, even under serde_json's `preserve_order`.
+pub(crate) fn json_hash(mut value: Value) -> String {
+    value.sort_all_objects();
+    short_hash(&value.to_string())
+}
+
+pub(crate) fn random_id() -> String {
+    uuid::Uuid::new_v4().simple().to_string()
+}
+
+/// Whether `id` is 1–64 of `a-z 0-9 -` with no `-` at either end.
+pub(crate) fn is_logical_id(id: &str) -> bool {
+    (1..=64).contains(&id.len())
+        && id.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && !id.starts_with('-')
+        && !id.ends_with('-')
+}
+
+/// Whether every provider takes `name` for a tool: 1–64 of `A-Z a-z 0-9 _ -`.
+pub(crate) fn is_tool_name(name: &str) -> bool {
+    (1..=64).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'))
+}
+
+macro_rules! text_id {
+    ($(#[$doc:meta])* $name:ident) => {
+        $(#[$doc])*
+        #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub(crate) struct $name(String);
+
+        impl $name {
+            pub(crate) fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(&self.0)
+            }
+        }
+    };
+}
+
+macro_rules! host_key {
+    ($(#[$doc:meta])* $name:ident, $what:literal) => {
+        text_id!($(#[$doc])* $name);
+
+        impl $name {
+            pub(crate) fn new(key: &str) -> Result<Self> {
+                check_key($what, key).map(|()| Self(key.to_owned()))
+            }
+
+            pub(crate) fn file_name(&self) -> String {
+                short_hash(&self.0)
+            }
+        }
+    };
+}
+
+fn check_key(what: &str, key: &str) -> Result<()> {
+    if (1..=MAX_KEY_BYTES).contains(&key.len()) {
+        return Ok(());
+    }
+    Err(Error::invalid_input(format!(
+        "the {what} key has {} bytes; use 1 to {MAX_KEY_BYTES}",
+        key.len()
+    )))
+}
+
+host_key!(/** The host's name for one of its users. */ TenantKey, "tenant");
+host_key!(/** The host's name for a conversation. */ ConversationKey, "conversation");
+host_key!(/** The host's name for one piece of work in a conversation. */ TurnKey, "turn");
+
+text_id!(/** Letta's id of an agent. */ LettaAgentId);
+text_id!(/** Letta's id of a conversation, which changes when it is forked. */ LettaConversationId);
+text_id!(/** One attempt at a turn key. A key that was freed gets a new one. */ TurnId);
+
+impl From<&str> for LettaAgentId {
+    fn from(id: &str) -> Self {
+        Self(id.to_owned())
+    }
+}
+
+impl From<&str> for LettaConversationId {
+    fn from(id: &str) -> Self {
+        Self(id.to_owned())
+    }
+}
+
+impl TurnId {
+    pub(crate) fn random() -> Self {
+        Self(random_id())
+    }
+}
+
+/// Which agent: a definition's id, and the tenant if each has an agent of their own.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct AgentAddress {
+    pub id: String,
+    pub tenant: Option<TenantKey>,
+}
+
+impl AgentAddress {
+    pub(crate) fn new(id: &str, tenant: Option<&str>) -> Result<Self> {
+        if !is_logical_id(id) {
+            return Err(Error::invalid_input(format!("{id:?} is not an agent definition's id")));
+        }
+        Ok(Self { id: id.to_owned(), tenant: tenant.map(TenantKey::new).transpose()? })
+    }
+
+    /// One segment of a store key.
+    pub(crate) fn path(&self) -> String {
+        match &self.tenant {
+            Some(tenant) => format!("{}_{}", self.id, tenant.file_name()),
+            None => self.id.clone(),
+        }
+    }
+
+    pub(crate) fn tenant_key(&self) -> Option<String> {
+        self.tenant.as_ref().map(TenantKey::to_string)
+    }
+}
+
+/// Which conversation of which agent.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ConversationAddress {
+    pub agent: AgentAddress,
+    pub key: ConversationKey,
+}
+
+impl ConversationAddress {
+    /// Two segments of a store key, which also name the conversation's transcript.
+    pub(crate) fn path(&self) -> String {
+        format!("{}/{}", self.agent.path(), self.key.file_name())
+    }
+}

@@ -1,0 +1,18 @@
+//! What hosts see, and the vocabulary that all other modules share. Nothing here does I/O.
+
+pub(crate) mod approval;
+pub(crate) mod budget;
+pub(crate) mod error;
+pub(crate) mod event;
+pub(crate) mod failure;
+pub(crate) mod ids;
+pub(crate) mod interaction;
+pub(crate) mod limits;
+pub(crate) mod message;
+pub(crate) mod nesting;
+pub(crate) mod outcome;
+pub(crate) mod sanitize;
+#[cfg(test)]
+pub(crate) mod seeded;
+pub(crate) mod settings;
+pub(crate) mod time;

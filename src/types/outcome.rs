@@ -1,0 +1,160 @@
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::Value;
+
+use super::{
+    error::{Error, ErrorKind, Result},
+    event::{Event, Usage},
+    ids::TurnKey,
+    message::{Message, Role, Status, ToolCall},
+};
+
+/// How a turn ended and what it did. A turn that failed or was cancelled keeps what finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The turn's key: the host's, or one that the crate made up.
+    pub key: String,
+    /// How it ended.
+    pub status: Status,
+    /// The reply, as far as it got. A blank line parts the texts of two model steps.
+    pub text: String,
+    /// The application's tool calls, in order, with their results.
+    pub tool_calls: Vec<ToolCall>,
+    /// The text and the calls together, in the order to display them.
+    pub message: Message,
+    /// Tokens, summed over the steps.
+    pub usage: Usage,
+    /// Why it failed or was interrupted.
+    pub error: Option<Error>,
+    /// Whether it may have reached Letta or started a tool. If not, and unless it was cancelled,
+    /// its key is free to be sent again.
+    pub sent: bool,
+    /// Whether a retry under a new key is safe and worth it: the cause is transient, and no tool
+    /// started.
+    pub retryable: bool,
+    /// The typed result, if the input [asked for one](crate::Input::returning).
+    #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "even_null")]
+    pub value: Option<Value>,
+}
+
+// `null` is a valid result for an `Option<T>`, and differs from having none.
+fn even_null<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>, D::Error> {
+    Value::deserialize(from).map(Some)
+}
+
+impl Outcome {
+    /// The outcome itself if the turn completed, and otherwise the reason that it didn't.
+    pub fn into_result(self) -> Result<Self> {
+        match self.status {
+            Status::Completed => Ok(self),
+            _ => Err(self
+                .error
+                .unwrap_or_else(|| Error::new(ErrorKind::Cancelled, "the turn was cancelled"))),
+        }
+    }
+
+    /// The typed result as a `T`.
+    pub fn value_as<T: DeserializeOwned>(&self) -> Result<T> {
+        let invalid = |message| Error::new(ErrorKind::InvalidResult, message);
+        let value = self.value.as_ref().ok_or_else(|| {
+            invalid("the turn has no typed result; ask for one with `Input::returning`".to_owned())
+        })?;
+        T::deserialize(value).map_err(|error| {
+            invalid(format!(
+                "the result is of another type ({error}); use the one that was asked for"
+            ))
+        })
+    }
+}
+
+/// How a [`run_until`](crate::Conversation::run_until) ended, and what its rounds did.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunOutcome {
+    /// The run's key: the host's, or one that the crate made up.
+    pub key: String,
+    /// Why it ended.
+    pub end: RunEnd,
+    /// Every round's outcome, in order, those from before a restart too.
+    pub rounds: Vec<Outcome>,
+    /// What the last check found unmet. It is also empty if no check got to finish.
+    pub unmet: Vec<String>,
+}
+
+/// Why a [`run_until`](crate::Conversation::run_until) ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum RunEnd {
+    /// The check passed.
+    Complete,
+    /// Its rounds were used up.
+    Rounds,
+    /// Its deadline came.
+    Deadline,
+    /// [Too many](crate::RunOptions::max_failures) rounds in a row failed or were interrupted.
+    Failures,
+    /// It was cancelled, or its running round was.
+    Cancelled,
+}
+
+/// Why a turn ended.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Ending {
+    Completed,
+    Cancelled,
+    Failed(Error),
+    Interrupted(Error),
+}
+
+/// The sum of a turn's events. A live turn and recovery both make their outcome from one.
+#[derive(Clone, Debug)]
+pub(crate) struct Tally {
+    pub text: String,
+    pub message: Message,
+    pub usage: Usage,
+}
+
+impl Tally {
+    pub(crate) fn new(time: std::time::SystemTime) -> Self {
+        let message = Message { role: Role::Assistant, parts: Vec::new(), time: Some(time) };
+        Self { text: String::new(), message, usage: Usage::default() }
+    }
+
+    pub(crate) fn add(&mut self, event: &Event) {
+        self.message.apply(event);
+        match event {
+            Event::Text { text } => self.text.push_str(text),
+            Event::Retry { discarded, .. } => {
+                if let Some(kept) = self.text.strip_suffix(discarded.as_str()) {
+                    self.text.truncate(kept.len());
+                }
+            }
+            Event::Usage { usage } => self.usage += *usage,
+            _ => {}
+        }
+    }
+
+    pub(crate) fn into_outcome(self, key: &TurnKey, ending: Ending, sent: bool) -> Outcome {
+        let (status, error) = match ending {
+            Ending::Completed => (Status::Completed, None),
+            Ending::Cancelled => (Status::Cancelled, None),
+            Ending::Failed(error) => (Status::Failed, Some(error)),
+            Ending::Interrupted(error) => (Status::Interrupted, Some(error)),
+        };
+        let tool_calls: Vec<_> = self.message.tool_calls().cloned().collect();
+        let transient = error.as_ref().is_some_and(Error::is_retryable);
+        Outcome {
+            key: key.to_string(),
+            status,
+            text: self.text,
+            retryable: transient && !tool_calls.iter().any(|call| call.status.started()),
+            tool_calls,
+            message: self.message,
+            usage: self.usage,
+            error: error.map(|error| error.retryable(transient && !sent)),
+            sent,
+            value: None,
+        }
+    }
+}
