@@ -8,7 +8,7 @@ use super::{deletion, model::check_model};
 use crate::{
     conversation::{
         decisions,
-        inner::{Bound, Core},
+        inner::{AgentInner, RuntimeInner},
     },
     letta::protocol::{
         LETTA_VERSION,
@@ -34,7 +34,7 @@ use crate::{
 const MEMFS_TAG: &str = "git-memory-enabled";
 
 struct Binding<'a> {
-    core: &'a Arc<Core>,
+    runtime: &'a Arc<RuntimeInner>,
     definition: &'a Definition,
     address: &'a AgentAddress,
     /// The fields of the Letta agent that the definition decides.
@@ -44,41 +44,41 @@ struct Binding<'a> {
 
 /// Opens the agent at `address`. If there is none, it is `adopted`, or else created.
 pub(crate) async fn open(
-    core: Arc<Core>,
+    runtime: Arc<RuntimeInner>,
     definition: AgentDefinition,
     address: AgentAddress,
     adopted: Option<LettaAgentId>,
-) -> Result<Arc<Bound>> {
+) -> Result<Arc<AgentInner>> {
     if definition.0.tools.iter().any(|tool| tool.is_builtin()) {
-        core.require_trusted_settings("built-in tools")?;
+        runtime.require_trusted_settings("built-in tools")?;
     }
-    check_tool_names(&core, &definition.0).await?;
-    check_model(&core, &definition.0.model).await?;
-    let binding = Binding::new(&core, &definition.0, &address);
+    check_tool_names(&runtime, &definition.0).await?;
+    check_model(&runtime, &definition.0.model).await?;
+    let binding = Binding::new(&runtime, &definition.0, &address);
     let record = match binding.stored().await? {
         Some(record) if binding.is_current(&record).await? => {
             binding.verify(record, adopted.as_ref()).await?
         }
         _ => {
-            let lease = core.state().identity_lease(&address).await?;
+            let lease = runtime.state().identity_lease(&address).await?;
             let record = binding.reconcile(&lease, adopted.as_ref()).await;
             lease.release().await;
             record?
         }
     };
-    let bound = Bound::new(core, definition, &record)?;
-    bound.enforce_dreaming(&"default".into()).await?;
+    let inner = AgentInner::new(runtime, definition, &record)?;
+    inner.enforce_dreaming(&"default".into()).await?;
     if record.changing_file.is_some() {
-        bound.memory.recover().await?;
+        inner.memory.recover().await?;
     }
-    decisions::resume(&bound).await?;
-    Ok(bound)
+    decisions::resume(&inner).await?;
+    Ok(inner)
 }
 
-async fn check_tool_names(core: &Core, definition: &Definition) -> Result<()> {
+async fn check_tool_names(runtime: &RuntimeInner, definition: &Definition) -> Result<()> {
     let taken = FORMER_LETTA_TOOLS.into_iter().find(|name| definition.tools.get(name).is_some());
     match taken {
-        Some(name) if core.link.connection().await?.peer.is_old => {
+        Some(name) if runtime.link.connection().await?.peer.is_old => {
             let why = format!(
                 "this older Letta may have a tool of that name; rename it, or use Letta {LETTA_VERSION}"
             );
@@ -89,7 +89,11 @@ async fn check_tool_names(core: &Core, definition: &Definition) -> Result<()> {
 }
 
 impl<'a> Binding<'a> {
-    fn new(core: &'a Arc<Core>, definition: &'a Definition, address: &'a AgentAddress) -> Self {
+    fn new(
+        runtime: &'a Arc<RuntimeInner>,
+        definition: &'a Definition,
+        address: &'a AgentAddress,
+    ) -> Self {
         let settings = definition.settings.to_json(&definition.model);
         let body = json!({
             "name": definition.name,
@@ -97,7 +101,7 @@ impl<'a> Binding<'a> {
             "system": format!("{}{}", definition.instructions, memory::tools::note(definition.memory)),
             "model_settings": settings,
         });
-        Self { core, definition, address, body, settings }
+        Self { runtime, definition, address, body, settings }
     }
 
     /// It is stored, so it must never change for the same definition: that would put the
@@ -114,7 +118,7 @@ impl<'a> Binding<'a> {
     }
 
     async fn stored(&self) -> Result<Option<AgentRecord>> {
-        self.core.state().get(&keys::agent(self.address)).await
+        self.runtime.state().get(&keys::agent(self.address)).await
     }
 
     fn needs_update(&self, record: &AgentRecord) -> bool {
@@ -127,7 +131,7 @@ impl<'a> Binding<'a> {
         Ok(!record.deleting
             && !record.prompt_is_changing()
             && !self.needs_update(record)
-            && self.core.state().get(&keys::agent_intent(self.address)).await?.is_none())
+            && self.runtime.state().get(&keys::agent_intent(self.address)).await?.is_none())
     }
 
     async fn reconcile(
@@ -137,7 +141,7 @@ impl<'a> Binding<'a> {
     ) -> Result<AgentRecord> {
         let mut stored = self.stored().await?;
         if let Some(half_deleted) = stored.take_if(|record| record.deleting) {
-            deletion::finish(self.core, lease, &half_deleted).await?;
+            deletion::finish(self.runtime, lease, &half_deleted).await?;
         }
         let mut record = match (stored, adopted) {
             (Some(record), _) => self.verify(record, adopted).await?,
@@ -175,7 +179,7 @@ impl<'a> Binding<'a> {
             );
             Error::new(ErrorKind::AgentMissing, message)
         };
-        if self.core.link.connection().await?.peer.backend != record.backend {
+        if self.runtime.link.connection().await?.peer.backend != record.backend {
             return Err(missing());
         }
         self.retrieve(id)
@@ -186,7 +190,7 @@ impl<'a> Binding<'a> {
 
     async fn retrieve(&self, id: &LettaAgentId) -> Result<()> {
         let response =
-            self.core.link.request(json!({"type": "agent_retrieve", "agent_id": id})).await?;
+            self.runtime.link.request(json!({"type": "agent_retrieve", "agent_id": id})).await?;
         self.check_memfs(&response["agent"])
     }
 
@@ -202,7 +206,7 @@ impl<'a> Binding<'a> {
 
     async fn adopt(&self, lease: &IdentityLease, id: &LettaAgentId) -> Result<AgentRecord> {
         self.retrieve(id).await?;
-        let records = self.core.state().get_all(&keys::AGENTS.all()).await?;
+        let records = self.runtime.state().get_all(&keys::AGENTS.all()).await?;
         if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
             let message =
                 format!("the agent {id} is already bound to {:?}; open that", other.address.id);
@@ -213,10 +217,10 @@ impl<'a> Binding<'a> {
     }
 
     async fn create(&self, lease: &IdentityLease) -> Result<AgentRecord> {
-        let (link, key) = (&self.core.link, keys::agent_intent(self.address));
-        let tag = match self.core.state().get(&key).await? {
+        let (link, key) = (&self.runtime.link, keys::agent_intent(self.address));
+        let tag = match self.runtime.state().get(&key).await? {
             Some(Intent::Create { tag }) => {
-                if let Some((id, duplicates)) = find_by_tag(self.core, &tag).await? {
+                if let Some((id, duplicates)) = find_by_tag(self.runtime, &tag).await? {
                     // Its creation may have been cut short, and for an earlier definition.
                     link.request(json!({"type": "enable_memfs", "agent_id": id})).await?;
                     return self.record(lease, id, String::new(), duplicates).await;
@@ -247,11 +251,11 @@ impl<'a> Binding<'a> {
     ) -> Result<AgentRecord> {
         // Before the record, so that no agent is without a setting and inherits another's.
         let scope = Scope { agent_id: letta_id.clone(), conversation_id: "default".into() };
-        self.core.set_dreaming(&scope, self.definition.dreaming).await?;
+        self.runtime.set_dreaming(&scope, self.definition.dreaming).await?;
         let record = AgentRecord {
             address: self.address.clone(),
             letta_id,
-            backend: self.core.link.connection().await?.peer.backend.clone(),
+            backend: self.runtime.link.connection().await?.peer.backend.clone(),
             applied,
             settings: self.settings.clone(),
             revision: self.definition.revision,
@@ -281,7 +285,7 @@ impl<'a> Binding<'a> {
             record.settings.extend(self.settings.clone());
             record.begin_prompt_change();
             lease.0.put(&key, record).await?;
-            self.core
+            self.runtime
                 .link
                 .request(json!({"type": "agent_update", "agent_id": record.letta_id, "body": body}))
                 .await?;
@@ -294,11 +298,11 @@ impl<'a> Binding<'a> {
 
 /// Of the agents with this creation tag: the oldest, and the rest.
 pub(super) async fn find_by_tag(
-    core: &Core,
+    runtime: &RuntimeInner,
     tag: &str,
 ) -> Result<Option<(LettaAgentId, Vec<String>)>> {
     let list = json!({"type": "agent_list", "query": {"tags": [tag], "limit": 1000}});
-    let listed = core.link.request(list).await?;
+    let listed = runtime.link.request(list).await?;
     let found = oldest_tagged(&listed["agents"], tag);
     found.map(|(oldest, duplicates)| Ok((id_of(oldest)?, duplicates))).transpose()
 }

@@ -10,13 +10,13 @@ use serde_json::Value;
 
 use crate::{
     conversation::{
-        Conversation, Source, creation, decisions, inner::Bound, manage::ConversationInfo,
+        Conversation, Source, creation, decisions, inner::AgentInner, manage::ConversationInfo,
     },
     history::{self, Search, SearchResults, Target},
     memory::Memory,
     store::state::{
         IdentityLease,
-        keys::{self, HEADS, PARKED},
+        keys::{self, CONVERSATIONS, PARKED},
     },
     turn::{Turn, definition::AgentDefinition},
     types::{
@@ -32,7 +32,7 @@ use crate::{
 /// an agent of their own with [`Runtime::open_for`](crate::Runtime::open_for).
 #[derive(Clone)]
 pub struct Agent {
-    pub(crate) bound: Arc<Bound>,
+    pub(crate) inner: Arc<AgentInner>,
 }
 
 impl Agent {
@@ -41,7 +41,7 @@ impl Agent {
     ///
     /// If it has a [working directory](Self::conversation_in), that must still be allowed.
     pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
-        Conversation::open(&self.bound, key.as_ref(), Source::New).await
+        Conversation::open(&self.inner, key.as_ref(), Source::New).await
     }
 
     /// Like [`conversation`](Self::conversation), with a working directory for built-in tools,
@@ -56,19 +56,24 @@ impl Agent {
         key: impl AsRef<str>,
         dir: impl AsRef<Path>,
     ) -> Result<Conversation> {
-        Conversation::open_in(&self.bound, key.as_ref(), dir.as_ref()).await
+        Conversation::open_in(&self.inner, key.as_ref(), dir.as_ref()).await
     }
 
     /// Like [`conversation`](Self::conversation), but `None` if the key is new. Use it for a key
     /// that comes from outside, such as one in a URL.
     pub async fn find_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
         let address = self.address_of(key.as_ref())?;
-        let is_stored =
-            async || self.bound.state().get(&keys::head(&address)).await.map(|head| head.is_some());
+        let is_stored = async || {
+            self.inner
+                .state()
+                .get(&keys::conversation(&address))
+                .await
+                .map(|record| record.is_some())
+        };
         if !is_stored().await? {
             return Ok(None);
         }
-        match Conversation::open(&self.bound, key.as_ref(), Source::Existing).await {
+        match Conversation::open(&self.inner, key.as_ref(), Source::Existing).await {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_stored().await? => Ok(None),
             opened => opened.map(Some),
         }
@@ -76,7 +81,7 @@ impl Agent {
 
     fn address_of(&self, key: &str) -> Result<ConversationAddress> {
         Ok(ConversationAddress {
-            agent: self.bound.address.clone(),
+            agent: self.inner.address.clone(),
             key: ConversationKey::new(key)?,
         })
     }
@@ -88,21 +93,22 @@ impl Agent {
         key: impl AsRef<str>,
         letta_id: &str,
     ) -> Result<Conversation> {
-        Conversation::open(&self.bound, key.as_ref(), Source::Adopted(letta_id.into())).await
+        Conversation::open(&self.inner, key.as_ref(), Source::Adopted(letta_id.into())).await
     }
 
     /// All its conversations, archived ones too, the most recently active first.
     pub async fn conversations(&self) -> Result<Vec<ConversationInfo>> {
-        let heads = self.bound.state().get_all(&HEADS.of_agent(&self.bound.address)).await?;
-        let listed = creation::list(&self.bound).await?;
+        let records =
+            self.inner.state().get_all(&CONVERSATIONS.of_agent(&self.inner.address)).await?;
+        let listed = creation::list(&self.inner).await?;
         let listed = listed.as_array().into_iter().flatten();
         let in_letta: HashMap<_, _> =
             listed.filter_map(|found| Some((found["id"].as_str()?, found))).collect();
-        let mut all: Vec<_> = (heads.into_iter())
-            .filter(|head| head.lives_in(&self.bound.letta_id))
-            .map(|head| {
-                let found = in_letta.get(head.letta_id.as_str()).copied();
-                ConversationInfo::new(head, found.unwrap_or(&Value::Null))
+        let mut all: Vec<_> = (records.into_iter())
+            .filter(|record| record.lives_in(&self.inner.letta_id))
+            .map(|record| {
+                let found = in_letta.get(record.letta_id.as_str()).copied();
+                ConversationInfo::new(record, found.unwrap_or(&Value::Null))
             })
             .collect();
         all.sort_by_key(|info| std::cmp::Reverse(info.last_active));
@@ -119,7 +125,7 @@ impl Agent {
             targets.push(Target {
                 key,
                 title,
-                history: Conversation::new(&self.bound, &address).history(),
+                history: Conversation::new(&self.inner, &address).history(),
             });
         }
         history::search(search, targets).await
@@ -127,12 +133,12 @@ impl Agent {
 
     /// Its memory, for the host to read and change.
     pub fn memory(&self) -> &Memory {
-        &self.bound.memory
+        &self.inner.memory
     }
 
     /// Its parked calls that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
-        decisions::pending(self.bound.state(), &PARKED.of_agent(&self.bound.address)).await
+        decisions::pending(self.inner.state(), &PARKED.of_agent(&self.inner.address)).await
     }
 
     /// Decides a parked call, and returns the follow-up turn that tells the model.
@@ -145,40 +151,40 @@ impl Agent {
     /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
     /// follow-up begins as soon as it can, after a crash when the agent is next opened.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
-        decisions::resolve(&self.bound, approval_id, Some(decision)).await
+        decisions::resolve(&self.inner, approval_id, Some(decision)).await
     }
 
     /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,
     /// and fail with [`Busy`](ErrorKind::Busy) if that takes minutes.
     pub async fn identity_lease(&self) -> Result<IdentityLease> {
-        self.bound.state().identity_lease(&self.bound.address).await
+        self.inner.state().identity_lease(&self.inner.address).await
     }
 
     /// The definition that it was opened with.
     pub fn definition(&self) -> &AgentDefinition {
-        &self.bound.definition
+        &self.inner.definition
     }
 
     /// The tenant that it was opened for.
     pub fn tenant_key(&self) -> Option<&str> {
-        self.bound.address.tenant.as_ref().map(TenantKey::as_str)
+        self.inner.address.tenant.as_ref().map(TenantKey::as_str)
     }
 
     /// Letta's id for it.
     pub fn letta_id(&self) -> &str {
-        self.bound.letta_id.as_str()
+        self.inner.letta_id.as_str()
     }
 
     /// Letta's ids of unused copies, if a crash made its creation happen more than once.
     pub fn duplicates(&self) -> &[String] {
-        &self.bound.duplicates
+        &self.inner.duplicates
     }
 }
 
 impl fmt::Debug for Agent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Agent")
-            .field("id", &self.bound.address.id)
+            .field("id", &self.inner.address.id)
             .field("tenant", &self.tenant_key())
             .field("letta_id", &self.letta_id())
             .finish()

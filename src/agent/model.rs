@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use crate::{
-    conversation::inner::Core,
+    conversation::inner::RuntimeInner,
     letta::{connection::http_client, provider::Provider},
     types::error::{Error, ErrorKind, Result},
 };
 
 /// Letta accepts an unknown model, and only fails its first turn.
-pub(super) async fn check_model(core: &Core, model: &str) -> Result<()> {
+pub(super) async fn check_model(runtime: &RuntimeInner, model: &str) -> Result<()> {
     const SHOWN: usize = 40;
-    let connection = core.link.connection().await?;
+    let connection = runtime.link.connection().await?;
     if connection.has_listed(model) {
         return Ok(());
     }
@@ -20,8 +20,8 @@ pub(super) async fn check_model(core: &Core, model: &str) -> Result<()> {
         return Ok(());
     }
     // Only a started server shares this machine's view of the network.
-    let provider = core.link.providers().iter().find(|provider| provider.serves(model));
-    if let Some(provider) = provider.filter(|_| core.link.home().is_some()) {
+    let provider = runtime.link.providers().iter().find(|provider| provider.serves(model));
+    if let Some(provider) = provider.filter(|_| runtime.link.home().is_some()) {
         probe(provider).await?;
     }
     let prefix = model.split('/').next().unwrap_or_default();

@@ -2,7 +2,7 @@
 
 use crate::{
     store::state::{
-        Held, State,
+        LeaseGuard, State,
         keys::{Key, PARKED},
         records::Parked,
     },
@@ -74,7 +74,7 @@ pub(crate) async fn find_identical(
 /// Frees the slot of a call whose follow-up turn can no longer be lost.
 pub(crate) async fn retire(
     state: &State,
-    lease: &Held,
+    lease: &LeaseGuard,
     agent: &AgentAddress,
     id: &str,
 ) -> Result<()> {

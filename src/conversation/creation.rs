@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::inner::Bound;
+use super::inner::AgentInner;
 use crate::{
     letta::{
         connection::{Attachment, Connection},
@@ -10,9 +10,9 @@ use crate::{
     },
     store::state::{
         keys,
-        records::{Head, Health, Intent},
+        records::{ConversationRecord, Health, Intent},
     },
-    turn::Ownership,
+    turn::ConversationLease,
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, LettaConversationId, random_id},
@@ -20,24 +20,29 @@ use crate::{
 };
 
 /// All of the agent's conversations. Letta's paging is unreliable, and its limit is not capped.
-pub(crate) async fn list(bound: &Bound) -> Result<Value> {
-    let query = json!({"agent_id": bound.letta_id, "limit": 1_000_000});
+pub(crate) async fn list(inner: &AgentInner) -> Result<Value> {
+    let query = json!({"agent_id": inner.letta_id, "limit": 1_000_000});
     let mut response =
-        bound.core.link.request(json!({"type": "conversation_list", "query": query})).await?;
+        inner.runtime.link.request(json!({"type": "conversation_list", "query": query})).await?;
     Ok(response["conversations"].take())
 }
 
 pub(super) async fn create(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     address: &ConversationAddress,
 ) -> Result<()> {
-    let (record, key) = (bound.record().await?, keys::conversation_intent(address));
-    let new_head = |letta_id| Head::new(address.clone(), bound.letta_id.clone(), letta_id);
-    let tag = match bound.state().get(&key).await? {
+    let (agent, key) = (inner.record().await?, keys::conversation_intent(address));
+    let new_record =
+        |letta_id| ConversationRecord::new(address.clone(), inner.letta_id.clone(), letta_id);
+    let tag = match inner.state().get(&key).await? {
         Some(Intent::Create { tag }) => {
-            if let Some((oldest, duplicates)) = oldest_tagged(&list(bound).await?, &tag) {
-                return record_head(owner, Head { duplicates, ..new_head(id_of(oldest)?) }).await;
+            if let Some((oldest, duplicates)) = oldest_tagged(&list(inner).await?, &tag) {
+                return save_record(
+                    owner,
+                    ConversationRecord { duplicates, ..new_record(id_of(oldest)?) },
+                )
+                .await;
             }
             tag
         }
@@ -47,39 +52,39 @@ pub(super) async fn create(
             tag
         }
     };
-    let connection = bound.core.link.connection().await?;
-    let body = json!({"agent_id": bound.letta_id, "tags": [tag]});
+    let connection = inner.runtime.link.connection().await?;
+    let body = json!({"agent_id": inner.letta_id, "tags": [tag]});
     let created = connection.request(json!({"type": "conversation_create", "body": body})).await?;
-    let mut head = new_head(id_of(&created["conversation"])?);
-    head.note_compiled(&record, None);
-    connection.set_attachment(Attachment::unstarted(bound.scope(&head.letta_id)));
-    record_head(owner, head).await
+    let mut record = new_record(id_of(&created["conversation"])?);
+    record.note_compiled(&agent, None);
+    connection.set_attachment(Attachment::unstarted(inner.scope(&record.letta_id)));
+    save_record(owner, record).await
 }
 
 /// Takes over a conversation that the crate didn't create.
 pub(super) async fn adopt(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     address: &ConversationAddress,
     id: &LettaConversationId,
 ) -> Result<()> {
-    let (record, connection) = (bound.record().await?, bound.core.link.connection().await?);
+    let (agent, connection) = (inner.record().await?, inner.runtime.link.connection().await?);
     let adopted_from = Some(id.clone());
     // `default` shares one run lock with every other agent's.
     let (id, title) = if id.as_str() == "default" {
-        (fork(bound, owner, address, &connection, id).await?, None)
+        (fork(inner, owner, address, &connection, id).await?, None)
     } else {
         let found = connection
             .request(json!({"type": "conversation_retrieve", "conversation_id": id}))
             .await?;
         let found = &found["conversation"];
-        if found["agent_id"] != bound.letta_id.as_str() {
+        if found["agent_id"] != inner.letta_id.as_str() {
             let message =
                 format!("the conversation {id} is another agent's; adopt that agent first");
             return Err(Error::invalid_input(message));
         }
-        let heads = bound.state().get_all(&keys::HEADS.of_agent(&bound.address)).await?;
-        if let Some(other) = heads.iter().find(|head| head.letta_id == *id) {
+        let records = inner.state().get_all(&keys::CONVERSATIONS.of_agent(&inner.address)).await?;
+        if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
             let message = format!(
                 "the conversation {id} already has the key {:?}; use that",
                 other.address.key.as_str()
@@ -88,14 +93,15 @@ pub(super) async fn adopt(
         }
         (id.clone(), found["summary"].as_str().map(crate::types::sanitize::sanitize))
     };
-    let head = Head::new(address.clone(), bound.letta_id.clone(), id);
-    record_head(owner, Head { title, adopted_from, applied: record.applied, ..head }).await
+    let record = ConversationRecord::new(address.clone(), inner.letta_id.clone(), id);
+    save_record(owner, ConversationRecord { title, adopted_from, applied: agent.applied, ..record })
+        .await
 }
 
 /// Copies `from`, for the conversation at `address`. A copy that is never recorded is abandoned.
 pub(super) async fn fork(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     address: &ConversationAddress,
     connection: &Connection,
     from: &LettaConversationId,
@@ -104,22 +110,22 @@ pub(super) async fn fork(
         .lease()
         .put(&keys::conversation_intent(address), &Intent::Fork { from: from.clone() })
         .await?;
-    let body = json!({"agent_id": bound.letta_id});
+    let body = json!({"agent_id": inner.letta_id});
     let forked = connection
         .request(json!({"type": "conversation_fork", "conversation_id": from, "body": body}))
         .await?;
     let id = id_of(&forked["conversation"])?;
-    connection.set_attachment(Attachment::unstarted(bound.scope(&id)));
+    connection.set_attachment(Attachment::unstarted(inner.scope(&id)));
     Ok(id)
 }
 
 /// Drops the transcript that an unrecorded fork may have copied to a key with no conversation.
-pub(super) async fn abandon_fork(bound: &Bound, address: &ConversationAddress) -> Result<()> {
-    match bound.state().get(&keys::conversation_intent(address)).await? {
+pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddress) -> Result<()> {
+    match inner.state().get(&keys::conversation_intent(address)).await? {
         // Adopting `default` forks too, but copies no transcript.
         Some(Intent::Fork { from }) if from.as_str() != "default" => {
-            let (transcripts, id) = (&bound.core.services.transcripts, address.path());
-            bound.state().bounded(transcripts.empty(&id, bound.letta_id.as_str())).await
+            let (transcripts, id) = (&inner.runtime.services.transcripts, address.path());
+            inner.state().bounded(transcripts.empty(&id, inner.letta_id.as_str())).await
         }
         _ => Ok(()),
     }
@@ -127,35 +133,38 @@ pub(super) async fn abandon_fork(bound: &Bound, address: &ConversationAddress) -
 
 /// Cures a stuck conversation: the same key goes on in a copy.
 pub(super) async fn continue_in_fork(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     connection: &Connection,
-) -> Result<Head> {
-    let stuck = owner.head().await?;
-    let letta_id = fork(bound, owner, &stuck.address, connection, &stuck.letta_id).await?;
+) -> Result<ConversationRecord> {
+    let stuck = owner.record().await?;
+    let letta_id = fork(inner, owner, &stuck.address, connection, &stuck.letta_id).await?;
     tracing::info!(from = %stuck.letta_id, to = %letta_id, "a stuck conversation goes on in a fork");
     owner
-        .update_head(|head| {
-            (head.letta_id, head.health, head.compiled) = (letta_id, Health::Ready, None)
+        .update_record(|record| {
+            (record.letta_id, record.health, record.compiled) = (letta_id, Health::Ready, None)
         })
         .await?;
     owner.lease().delete(&keys::conversation_intent(&stuck.address)).await?;
     let _ = connection.request(update(&stuck, json!({"archived": true}))).await;
-    owner.head().await
+    owner.record().await
 }
 
-pub(super) async fn record_head(owner: &Ownership, head: Head) -> Result<()> {
-    let intent = keys::conversation_intent(&head.address);
-    owner.set_head(Some(head)).await?;
+pub(super) async fn save_record(
+    owner: &ConversationLease,
+    record: ConversationRecord,
+) -> Result<()> {
+    let intent = keys::conversation_intent(&record.address);
+    owner.set_record(Some(record)).await?;
     owner.lease().delete(&intent).await
 }
 
-pub(super) fn update(head: &Head, body: Value) -> Value {
-    json!({"type": "conversation_update", "conversation_id": head.letta_id, "body": body})
+pub(super) fn update(record: &ConversationRecord, body: Value) -> Value {
+    json!({"type": "conversation_update", "conversation_id": record.letta_id, "body": body})
 }
 
-pub(super) fn gone(head: &Head, cause: &Error) -> Error {
-    let key = head.address.key.as_str();
+pub(super) fn gone(record: &ConversationRecord, cause: &Error) -> Error {
+    let key = record.address.key.as_str();
     let message =
         format!("the conversation {key:?} is gone from Letta ({cause}); forget it to start afresh");
     Error::new(ErrorKind::NotFound, message)

@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Conversation,
-    inner::{Bound, Core},
+    inner::{AgentInner, RuntimeInner},
 };
 use crate::{
     approval::parking,
@@ -16,7 +16,7 @@ use crate::{
         keys::{self, DECIDED, Key, PARKED},
         records::{Decided, Parked},
     },
-    turn::{Job, Ownership, Turn, archived, definition::AgentDefinition, input::Input},
+    turn::{ConversationLease, Job, Turn, archived, definition::AgentDefinition, input::Input},
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
@@ -52,7 +52,10 @@ pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<A
     for parked in state.get_all(prefix).await? {
         if !parked.has_expired()
             && state.get(&parked.decision_key()).await?.is_none()
-            && state.get(&keys::head(&parked.address)).await?.is_some_and(|head| !head.forgetting)
+            && state
+                .get(&keys::conversation(&parked.address))
+                .await?
+                .is_some_and(|record| !record.forgetting)
         {
             pending.push(describe(parked, None));
         }
@@ -85,30 +88,30 @@ pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>>
 /// Records the decision unless there is one, and returns the follow-up turn. `None` is for an
 /// approval that has expired or is decided already.
 pub(crate) async fn resolve(
-    bound: &Arc<Bound>,
+    inner: &Arc<AgentInner>,
     id: &str,
     decision: Option<Decision>,
 ) -> Result<Turn> {
-    let max_chars = bound.definition.0.limits.response_chars;
+    let max_chars = inner.definition.0.limits.response_chars;
     decision.iter().try_for_each(|decision| decision.validate(max_chars))?;
-    let (bound, parked) = (Arc::clone(bound), find(bound, id).await?);
-    let tasks = bound.core.services.tasks.clone();
+    let (inner, parked) = (Arc::clone(inner), find(inner, id).await?);
+    let tasks = inner.runtime.services.tasks.clone();
     let decide = async move {
-        let conversation = Conversation::new(&bound, &parked.address);
-        let lane = &conversation.lane;
-        let mut desk = lane.desk().await;
-        let owner = lane.claim(&mut desk).await?;
+        let conversation = Conversation::new(&inner, &parked.address);
+        let queue = &conversation.queue;
+        let mut admission = queue.admission().await;
+        let owner = queue.claim(&mut admission).await?;
         // An approved call runs before anything else of its turn would notice a deleted agent.
-        bound.record().await?;
+        inner.record().await?;
         let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
-        let decided = match bound.state().get(&parked.decision_key()).await? {
+        let decided = match inner.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None => match record_decision(&bound, &owner, &parked.id, decision).await {
+            None => match record_decision(&inner, &owner, &parked.id, decision).await {
                 Ok(decided) => decided,
                 Err(error) => {
                     if may_pass(&error) {
                         // It may be stored all the same.
-                        watch(&bound, &parked, true);
+                        watch(&inner, &parked, true);
                     }
                     return Err(error);
                 }
@@ -116,10 +119,10 @@ pub(crate) async fn resolve(
         };
         let mut job = follow_up(&conversation, decided);
         job.input.caps.budget = budget;
-        let turn = lane.submit_at(desk, job).await;
+        let turn = queue.submit_at(admission, job).await;
         owner.release().await;
         // The decision stands, so its follow-up must happen even if this try comes to nothing.
-        watch(&bound, &parked, true);
+        watch(&inner, &parked, true);
         turn.map_err(|error| {
             if error.kind() == ErrorKind::NotFound {
                 return error;
@@ -134,14 +137,14 @@ pub(crate) async fn resolve(
 }
 
 async fn record_decision(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     id: &str,
     decision: Option<Decision>,
 ) -> Result<Decided> {
     // Found again under the lease, since its conversation may have been forgotten meanwhile.
-    let parked = find(bound, id).await?;
-    if owner.head().await?.archived {
+    let parked = find(inner, id).await?;
+    if owner.record().await?.archived {
         return Err(archived(&parked.address));
     }
     let decision = decision.filter(|_| !parked.has_expired());
@@ -157,7 +160,7 @@ async fn record_decision(
     if !decided.approved {
         let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
         let code = if decided.by.is_some() { "denied" } else { "expired" };
-        bound.core.services.audit.record(&bound.address.id, &call, code, Duration::ZERO).await;
+        inner.runtime.services.audit.record(&inner.address.id, &call, code, Duration::ZERO).await;
     }
     Ok(decided)
 }
@@ -176,13 +179,13 @@ fn follow_up(conversation: &Conversation, decided: Decided) -> Job {
     Job { decided: Some(Box::new(decided)), ..job }
 }
 
-async fn find(bound: &Bound, id: &str) -> Result<Parked> {
+async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
     if parking::is_id(id) {
         // In this order, since the decision is stored before the parked record goes.
-        if let Some(parked) = parking::find(bound.state(), &bound.address, id).await? {
+        if let Some(parked) = parking::find(inner.state(), &inner.address, id).await? {
             return Ok(parked);
         }
-        if let Some(decided) = bound.state().get(&DECIDED.named(&bound.address, id)).await? {
+        if let Some(decided) = inner.state().get(&DECIDED.named(&inner.address, id)).await? {
             return Ok(decided.parked);
         }
     }
@@ -190,40 +193,40 @@ async fn find(bound: &Bound, id: &str) -> Result<Parked> {
 }
 
 /// Takes up the agent's approvals that are decided but not followed up, or that will expire.
-pub(crate) async fn resume(bound: &Arc<Bound>) -> Result<()> {
-    for parked in bound.state().get_all(&PARKED.of_agent(&bound.address)).await? {
-        watch(bound, &parked, bound.state().get(&parked.decision_key()).await?.is_some());
+pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
+    for parked in inner.state().get_all(&PARKED.of_agent(&inner.address)).await? {
+        watch(inner, &parked, inner.state().get(&parked.decision_key()).await?.is_some());
     }
     Ok(())
 }
 
 /// Resolves the approval in the background once it is due, until its follow-up is under way.
-pub(super) fn watch(bound: &Bound, parked: &Parked, is_decided: bool) {
+pub(super) fn watch(inner: &AgentInner, parked: &Parked, is_decided: bool) {
     let Some(due) = (if is_decided { Some(SystemTime::now()) } else { parked.expires }) else {
         return;
     };
     let (id, timer) = (parked.id.clone(), format!("{} {is_decided}", parked.id));
-    if !lock(&bound.core.watched).insert(timer.clone()) {
+    if !lock(&inner.runtime.watched).insert(timer.clone()) {
         return;
     }
     // Weak, so that a timer keeps no runtime alive.
-    let (core, definition, agent) =
-        (Arc::downgrade(&bound.core), bound.definition.clone(), bound.address.clone());
-    let closing = bound.core.services.tasks.closing.clone();
+    let (runtime, definition, agent) =
+        (Arc::downgrade(&inner.runtime), inner.definition.clone(), inner.address.clone());
+    let closing = inner.runtime.services.tasks.closing.clone();
     tokio::spawn(closing.run_until_cancelled_owned(async move {
         while !until(due).is_zero() {
             tokio::time::sleep(until(due)).await;
         }
-        while let Some(core) = core.upgrade() {
-            let attempt = take_up(&core, &definition, &agent, &id).await;
+        while let Some(runtime) = runtime.upgrade() {
+            let attempt = take_up(&runtime, &definition, &agent, &id).await;
             if let Err(error) = &attempt {
                 tracing::warn!(approval = id, %error, "a follow-up turn didn't begin");
             }
             if !attempt.is_err_and(|error| may_pass(&error)) {
-                lock(&core.watched).remove(&timer);
+                lock(&runtime.watched).remove(&timer);
                 return;
             }
-            drop(core);
+            drop(runtime);
             tokio::time::sleep(RETRY_INTERVAL).await;
         }
     }));
@@ -235,40 +238,40 @@ fn may_pass(error: &Error) -> bool {
 }
 
 /// Looks under a lease with no write in doubt, so that a no is final.
-async fn has_decision(core: &Core, parked: &Parked) -> Result<bool> {
-    let (lane, key) = (core.services.lane(&parked.address), parked.decision_key());
+async fn has_decision(runtime: &RuntimeInner, parked: &Parked) -> Result<bool> {
+    let (queue, key) = (runtime.services.queue(&parked.address), parked.decision_key());
     let look = async move {
-        let owner = lane.claim(&mut *lane.desk().await).await?;
+        let owner = queue.claim(&mut *queue.admission().await).await?;
         owner.lease().check_no_doubt()?;
-        let decision = lane.services.state.get(&key).await?;
+        let decision = queue.services.state.get(&key).await?;
         owner.release().await;
         Ok(decision.is_some())
     };
-    core.services.tasks.finish(look).await
+    runtime.services.tasks.finish(look).await
 }
 
 /// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
 async fn take_up(
-    core: &Arc<Core>,
+    runtime: &Arc<RuntimeInner>,
     definition: &AgentDefinition,
     agent: &AgentAddress,
     id: &str,
 ) -> Result<()> {
-    let state = core.state();
+    let state = runtime.state();
     let Some(parked) = parking::find(state, agent, id).await? else { return Ok(()) };
     let Some(record) = state.get(&keys::agent(agent)).await? else { return Ok(()) };
-    if !parked.has_expired() && !has_decision(core, &parked).await? {
+    if !parked.has_expired() && !has_decision(runtime, &parked).await? {
         return Ok(());
     }
-    let bound = Bound::new(Arc::clone(core), definition.clone(), &record)?;
-    let outcome = resolve_boxed(bound, id.to_owned()).await?.outcome().await;
+    let inner = AgentInner::new(Arc::clone(runtime), definition.clone(), &record)?;
+    let outcome = resolve_boxed(inner, id.to_owned()).await?.outcome().await;
     outcome.error.filter(|_| !outcome.sent).map_or(Ok(()), Err)
 }
 
 // `resolve` and `watch` call each other, so one of their futures needs a type with a name.
 fn resolve_boxed(
-    bound: Arc<Bound>,
+    inner: Arc<AgentInner>,
     id: String,
 ) -> futures::future::BoxFuture<'static, Result<Turn>> {
-    Box::pin(async move { resolve(&bound, &id, None).await })
+    Box::pin(async move { resolve(&inner, &id, None).await })
 }

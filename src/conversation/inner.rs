@@ -23,7 +23,7 @@ use crate::{
 };
 
 #[derive(Debug)]
-pub(crate) struct Core {
+pub(crate) struct RuntimeInner {
     pub services: Arc<Services>,
     pub link: Arc<Link>,
     /// The host's word that it trusts the settings of a server that isn't private.
@@ -33,7 +33,7 @@ pub(crate) struct Core {
     pub watched: Mutex<HashSet<String>>,
 }
 
-impl Core {
+impl RuntimeInner {
     pub(crate) fn state(&self) -> &State {
         &self.services.state
     }
@@ -86,7 +86,7 @@ impl Core {
     }
 }
 
-impl Drop for Core {
+impl Drop for RuntimeInner {
     fn drop(&mut self) {
         self.services.tasks.closing.cancel();
         self.services.broker.close();
@@ -95,8 +95,8 @@ impl Drop for Core {
 
 /// A definition together with its Letta agent.
 #[derive(Debug)]
-pub(crate) struct Bound {
-    pub core: Arc<Core>,
+pub(crate) struct AgentInner {
+    pub runtime: Arc<RuntimeInner>,
     pub definition: AgentDefinition,
     pub address: AgentAddress,
     pub letta_id: LettaAgentId,
@@ -108,15 +108,15 @@ pub(crate) struct Bound {
     pub tools: Toolset,
 }
 
-impl Bound {
+impl AgentInner {
     pub(crate) fn new(
-        core: Arc<Core>,
+        runtime: Arc<RuntimeInner>,
         definition: AgentDefinition,
         record: &AgentRecord,
     ) -> Result<Arc<Self>> {
-        let services = &core.services;
+        let services = &runtime.services;
         let memory = Memory::new(
-            Arc::clone(&core.link),
+            Arc::clone(&runtime.link),
             services.state.clone(),
             services.tasks.clone(),
             record,
@@ -127,14 +127,14 @@ impl Bound {
             address: record.address.clone(),
             letta_id: record.letta_id.clone(),
             duplicates: record.duplicates.clone(),
-            core,
+            runtime,
             definition,
             memory,
         }))
     }
 
     pub(crate) fn state(&self) -> &State {
-        self.core.state()
+        self.runtime.state()
     }
 
     pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {
@@ -158,9 +158,9 @@ impl Bound {
     /// Makes Letta dream as the definition says in this conversation, unless it does already.
     pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
         let (wanted, scope) = (self.definition.0.dreaming, self.scope(conversation));
-        if self.is_outdated || wanted.matches(&self.core.dreaming(&scope).await?) {
+        if self.is_outdated || wanted.matches(&self.runtime.dreaming(&scope).await?) {
             return Ok(());
         }
-        self.core.set_dreaming(&scope, wanted).await
+        self.runtime.set_dreaming(&scope, wanted).await
     }
 }

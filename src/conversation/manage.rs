@@ -10,9 +10,9 @@ use crate::{
     approval::parking,
     store::state::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
-        records::{Head, Health},
+        records::{ConversationRecord, Health},
     },
-    turn::{Lane, Ownership},
+    turn::{ConversationLease, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
@@ -47,19 +47,19 @@ pub struct ConversationInfo {
 }
 
 impl ConversationInfo {
-    pub(crate) fn new(head: Head, in_letta: &Value) -> Self {
+    pub(crate) fn new(record: ConversationRecord, in_letta: &Value) -> Self {
         Self {
-            key: head.address.key.to_string(),
-            title: head.title,
-            archived: head.archived,
-            created: head.created,
+            key: record.address.key.to_string(),
+            title: record.title,
+            archived: record.archived,
+            created: record.created,
             last_active: in_letta["last_message_at"]
                 .as_str()
                 .and_then(crate::types::time::parse)
-                .unwrap_or(head.created),
-            directory: head.directory,
-            letta_id: head.letta_id.to_string(),
-            duplicates: head.duplicates,
+                .unwrap_or(record.created),
+            directory: record.directory,
+            letta_id: record.letta_id.to_string(),
+            duplicates: record.duplicates,
         }
     }
 }
@@ -67,11 +67,11 @@ impl ConversationInfo {
 impl Conversation {
     /// Its title, times and state.
     pub async fn info(&self) -> Result<ConversationInfo> {
-        let head = self.stored_head().await?;
-        let retrieve = json!({"type": "conversation_retrieve", "conversation_id": head.letta_id});
+        let record = self.stored_record().await?;
+        let retrieve = json!({"type": "conversation_retrieve", "conversation_id": record.letta_id});
         Ok(ConversationInfo::new(
-            head,
-            &self.bound.core.link.request(retrieve).await?["conversation"],
+            record,
+            &self.inner.runtime.link.request(retrieve).await?["conversation"],
         ))
     }
 
@@ -83,19 +83,19 @@ impl Conversation {
                 "a title must have 1 to {MAX_TITLE_CHARS} characters"
             )));
         }
-        self.update(json!({"summary": title}), |head| head.title = Some(title)).await
+        self.update(json!({"summary": title}), |record| record.title = Some(title)).await
     }
 
     /// Makes it refuse new turns. Its history and recorded outcomes stay.
     pub async fn archive(&self) -> Result<()> {
-        self.update(json!({"archived": true}), |head| head.archived = true).await
+        self.update(json!({"archived": true}), |record| record.archived = true).await
     }
 
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
-        self.update(json!({"archived": false}), |head| head.archived = false).await?;
+        self.update(json!({"archived": false}), |record| record.archived = false).await?;
         // Approvals that came due meanwhile could get no follow-up.
-        decisions::resume(&self.bound).await
+        decisions::resume(&self.inner).await
     }
 
     /// Copies its history and transcript into a new conversation with this key. Turn keys and
@@ -104,35 +104,39 @@ impl Conversation {
     /// It is [`ErrorKind::Busy`] while a turn is queued or running.
     pub async fn fork(&self, key: impl AsRef<str>) -> Result<Self> {
         let address = ConversationAddress {
-            agent: self.bound.address.clone(),
+            agent: self.inner.address.clone(),
             key: ConversationKey::new(key.as_ref())?,
         };
-        let copy = Self::new(&self.bound, &address);
+        let copy = Self::new(&self.inner, &address);
         self.detached(|this| async move {
             // In a fixed order, so that two forks can't wait for each other.
-            let (mut desk, mut copy_desk) = match this.key().cmp(copy.key()) {
-                std::cmp::Ordering::Less => (this.lane.desk().await, copy.lane.desk().await),
+            let (mut admission, mut copy_admission) = match this.key().cmp(copy.key()) {
+                std::cmp::Ordering::Less => {
+                    (this.queue.admission().await, copy.queue.admission().await)
+                }
                 std::cmp::Ordering::Equal => return Err(copy.already_exists()),
                 std::cmp::Ordering::Greater => {
-                    let copy_desk = copy.lane.desk().await;
-                    (this.lane.desk().await, copy_desk)
+                    let copy_admission = copy.queue.admission().await;
+                    (this.queue.admission().await, copy_admission)
                 }
             };
-            let (owner, copy_owner) =
-                (this.lane.claim_idle(&mut desk).await?, copy.lane.claim(&mut copy_desk).await?);
-            if copy.live_head(&copy_owner).await?.is_some() {
+            let (owner, copy_owner) = (
+                this.queue.claim_idle(&mut admission).await?,
+                copy.queue.claim(&mut copy_admission).await?,
+            );
+            if copy.live_record(&copy_owner).await?.is_some() {
                 return Err(copy.already_exists());
             }
-            this.bound.record().await?;
+            this.inner.record().await?;
             this.settle_in_letta(&owner).await?;
-            let (bound, source) = (&this.bound, owner.head().await?);
-            let connection = bound.core.link.connection().await?;
+            let (inner, source) = (&this.inner, owner.record().await?);
+            let connection = inner.runtime.link.connection().await?;
             let letta_id =
-                creation::fork(bound, &copy_owner, &address, &connection, &source.letta_id).await?;
+                creation::fork(inner, &copy_owner, &address, &connection, &source.letta_id).await?;
             let (from, to) = (source.address.path(), address.path());
-            let transcripts = &bound.core.services.transcripts;
-            bound.state().bounded(transcripts.copy(&from, &to, bound.letta_id.as_str())).await?;
-            let head = Head {
+            let transcripts = &inner.runtime.services.transcripts;
+            inner.state().bounded(transcripts.copy(&from, &to, inner.letta_id.as_str())).await?;
+            let record = ConversationRecord {
                 address,
                 letta_id,
                 adopted_from: None,
@@ -143,10 +147,10 @@ impl Conversation {
                 duplicates: Vec::new(),
                 ..source
             };
-            creation::record_head(&copy_owner, head).await?;
-            copy.lane.keep_transcript();
+            creation::save_record(&copy_owner, record).await?;
+            copy.queue.keep_transcript();
             futures::join!(owner.release(), copy_owner.release());
-            drop(copy_desk);
+            drop(copy_admission);
             Ok(copy)
         })
         .await
@@ -158,18 +162,18 @@ impl Conversation {
     /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.detached(|this| async move {
-            let mut desk = this.lane.desk().await;
-            let owner = this.lane.claim_idle(&mut desk).await?;
-            let (head, connection) =
-                (owner.head().await?, this.bound.core.link.connection().await?);
-            let (id, body) = (head.letta_id, json!({"agent_id": this.bound.letta_id}));
+            let mut admission = this.queue.admission().await;
+            let owner = this.queue.claim_idle(&mut admission).await?;
+            let (record, connection) =
+                (owner.record().await?, this.inner.runtime.link.connection().await?);
+            let (id, body) = (record.letta_id, json!({"agent_id": this.inner.letta_id}));
             let compact =
                 json!({"type": "conversation_compact", "conversation_id": id, "body": body});
             // One that Letta finishes late would erase the turns since, so those need a fork.
-            owner.update_head(|head| head.health = Health::Stuck).await?;
+            owner.update_record(|record| record.health = Health::Stuck).await?;
             let compacted = connection.request(compact).await;
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
-                owner.update_head(|now| now.health = head.health).await?;
+                owner.update_record(|now| now.health = record.health).await?;
             }
             owner.release().await;
             compacted.map(drop)
@@ -184,8 +188,8 @@ impl Conversation {
     /// agent removes them.
     pub async fn forget(&self) -> Result<()> {
         self.detached(|this| async move {
-            let mut desk = this.lane.desk().await;
-            let owner = this.lane.claim_for_removal(&mut desk).await?;
+            let mut admission = this.queue.admission().await;
+            let owner = this.queue.claim_for_removal(&mut admission).await?;
             this.remove(&owner).await?;
             owner.release().await;
             Ok(())
@@ -193,30 +197,30 @@ impl Conversation {
         .await
     }
 
-    pub(super) async fn remove(&self, owner: &Ownership) -> Result<()> {
-        if let Some(head) = owner.find_head().await {
-            self.check_agent(&head).await?;
+    pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {
+        if let Some(record) = owner.find_record().await {
+            self.check_agent(&record).await?;
             // First, so that a purge that is cut short takes no turn on freed keys.
-            owner.update_head(|head| head.forgetting = true).await?;
-            let archive = creation::update(&head, json!({"archived": true}));
-            match self.bound.core.link.request(archive).await {
+            owner.update_record(|record| record.forgetting = true).await?;
+            let archive = creation::update(&record, json!({"archived": true}));
+            match self.inner.runtime.link.request(archive).await {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
         }
-        purge(&self.lane, owner).await
+        purge(&self.queue, owner).await
     }
 
     /// Suppresses Letta's replay of an unfinished turn, and aborts it if it is running.
-    pub(super) async fn settle_in_letta(&self, owner: &Ownership) -> Result<()> {
-        let connection = self.bound.core.link.connection().await?;
-        let mut route = connection.route(&self.bound.scope(&owner.head().await?.letta_id))?;
+    pub(super) async fn settle_in_letta(&self, owner: &ConversationLease) -> Result<()> {
+        let connection = self.inner.runtime.link.connection().await?;
+        let mut route = connection.route(&self.inner.scope(&owner.record().await?.letta_id))?;
         replay::suppress(
-            &self.bound,
+            &self.inner,
             owner,
             &connection,
             &mut route,
-            &self.bound.definition.0.limits,
+            &self.inner.definition.0.limits,
         )
         .await
         .map(drop)
@@ -225,12 +229,12 @@ impl Conversation {
     async fn update(
         &self,
         body: Value,
-        change: impl FnOnce(&mut Head) + Send + 'static,
+        change: impl FnOnce(&mut ConversationRecord) + Send + 'static,
     ) -> Result<()> {
         self.detached(|this| async move {
-            let owner = this.lane.claim(&mut *this.lane.desk().await).await?;
-            this.bound.core.link.request(creation::update(&owner.head().await?, body)).await?;
-            owner.update_head(change).await?;
+            let owner = this.queue.claim(&mut *this.queue.admission().await).await?;
+            this.inner.runtime.link.request(creation::update(&owner.record().await?, body)).await?;
+            owner.update_record(change).await?;
             owner.release().await;
             Ok(())
         })
@@ -244,9 +248,9 @@ impl Conversation {
     }
 }
 
-/// Deletes all that the stores hold of a conversation, its head last.
-pub(crate) async fn purge(lane: &Lane, owner: &Ownership) -> Result<()> {
-    let (state, lease, address) = (&lane.services.state, owner.lease(), &lane.address);
+/// Deletes all that the stores hold of a conversation, its record last.
+pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
+    let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
     for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
             lease.delete(&parking::key(&address.agent, &parked.id)).await?;
@@ -257,10 +261,10 @@ pub(crate) async fn purge(lane: &Lane, owner: &Ownership) -> Result<()> {
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }
     }
-    state.bounded(lane.services.transcripts.delete(&address.path())).await?;
+    state.bounded(queue.services.transcripts.delete(&address.path())).await?;
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;
     lease.delete_all(&SETTLED.of_conversation(address)).await?;
-    owner.set_head(None).await
+    owner.set_record(None).await
 }

@@ -12,7 +12,7 @@ use std::{fmt, path::Path, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use serde_json::json;
 
-use self::inner::Bound;
+use self::inner::AgentInner;
 use self::transport::AppServer;
 use crate::{
     approval::broker::not_open,
@@ -20,12 +20,12 @@ use crate::{
     store::{
         state::{
             keys,
-            records::{Head, Health},
+            records::{ConversationRecord, Health},
         },
         transcript::Transcript,
     },
     turn::{
-        Job, Lane, Ownership, Turn, forgotten,
+        ConversationLease, Job, Turn, TurnQueue, forgotten,
         input::Input,
         run::{self, RunOptions},
     },
@@ -42,8 +42,8 @@ use crate::{
 /// Its turns run one at a time, in the order that they were sent. Many conversations run at once.
 #[derive(Clone)]
 pub struct Conversation {
-    pub(crate) bound: Arc<Bound>,
-    pub(crate) lane: Arc<Lane>,
+    pub(crate) inner: Arc<AgentInner>,
+    pub(crate) queue: Arc<TurnQueue>,
 }
 
 /// Where a conversation comes from if its key is new.
@@ -55,34 +55,34 @@ pub(crate) enum Source {
 }
 
 impl Conversation {
-    pub(crate) fn new(bound: &Arc<Bound>, address: &ConversationAddress) -> Self {
-        Self { bound: Arc::clone(bound), lane: bound.core.services.lane(address) }
+    pub(crate) fn new(inner: &Arc<AgentInner>, address: &ConversationAddress) -> Self {
+        Self { inner: Arc::clone(inner), queue: inner.runtime.services.queue(address) }
     }
 
     /// Opens the conversation, provided that its remembered directory is still allowed.
-    pub(crate) async fn open(bound: &Arc<Bound>, key: &str, source: Source) -> Result<Self> {
-        let this = Self::open_anywhere(bound, key, source).await?;
-        if let Some(directory) = this.stored_head().await?.directory {
-            bound.core.admit_directory(&directory).await?;
+    pub(crate) async fn open(inner: &Arc<AgentInner>, key: &str, source: Source) -> Result<Self> {
+        let this = Self::open_anywhere(inner, key, source).await?;
+        if let Some(directory) = this.stored_record().await?.directory {
+            inner.runtime.admit_directory(&directory).await?;
         }
         Ok(this)
     }
 
     /// Opens the conversation, and makes `dir` its working directory.
-    pub(crate) async fn open_in(bound: &Arc<Bound>, key: &str, dir: &Path) -> Result<Self> {
+    pub(crate) async fn open_in(inner: &Arc<AgentInner>, key: &str, dir: &Path) -> Result<Self> {
         // First, so that a bad key creates no directory.
         ConversationKey::new(key)?;
-        let directory = Some(bound.core.admit_directory(dir).await?);
-        let this = Self::open_anywhere(bound, key, Source::New).await?;
-        if this.stored_head().await?.directory == directory {
+        let directory = Some(inner.runtime.admit_directory(dir).await?);
+        let this = Self::open_anywhere(inner, key, Source::New).await?;
+        if this.stored_record().await?.directory == directory {
             return Ok(this);
         }
         this.detached(|this| async move {
-            let mut desk = this.lane.desk().await;
-            // A caller who was ahead at the desk may have set it, and sent a turn already.
-            if this.stored_head().await?.directory != directory {
-                let owner = this.lane.claim_idle(&mut desk).await?;
-                owner.update_head(|head| head.directory = directory).await?;
+            let mut admission = this.queue.admission().await;
+            // A caller who was ahead at the admission lock may have set it, and sent a turn already.
+            if this.stored_record().await?.directory != directory {
+                let owner = this.queue.claim_idle(&mut admission).await?;
+                owner.update_record(|record| record.directory = directory).await?;
                 owner.release().await;
             }
             Ok(this)
@@ -91,17 +91,17 @@ impl Conversation {
     }
 
     /// Creates the conversation if need be, and settles a turn that a crash left unfinished.
-    async fn open_anywhere(bound: &Arc<Bound>, key: &str, source: Source) -> Result<Self> {
+    async fn open_anywhere(inner: &Arc<AgentInner>, key: &str, source: Source) -> Result<Self> {
         let address =
-            ConversationAddress { agent: bound.address.clone(), key: ConversationKey::new(key)? };
-        Self::new(bound, &address)
+            ConversationAddress { agent: inner.address.clone(), key: ConversationKey::new(key)? };
+        Self::new(inner, &address)
             .detached(|this| async move {
-                let give_up = crate::types::time::after(this.bound.state().patience());
+                let give_up = crate::types::time::after(this.inner.state().patience());
                 loop {
                     match this.try_open(&source).await {
                         // Another replica is at work in it, or is creating it just now.
                         Err(busy) if busy.kind() == ErrorKind::Busy => {
-                            match (this.stored_head().await, &source) {
+                            match (this.stored_record().await, &source) {
                                 (Ok(_), Source::New | Source::Existing) => return Ok(this),
                                 _ if tokio::time::Instant::now() >= give_up => return Err(busy),
                                 _ => tokio::time::sleep(Duration::from_millis(50)).await,
@@ -115,70 +115,70 @@ impl Conversation {
     }
 
     async fn try_open(&self, source: &Source) -> Result<()> {
-        let (bound, lane) = (&self.bound, &self.lane);
-        let mut desk = lane.desk().await;
-        let owner = lane.claim_within(&mut desk, Duration::ZERO).await?;
-        match (self.live_head(&owner).await?, source) {
-            (None, Source::Existing) => return Err(forgotten(&lane.address)),
+        let (inner, queue) = (&self.inner, &self.queue);
+        let mut admission = queue.admission().await;
+        let owner = queue.claim_within(&mut admission, Duration::ZERO).await?;
+        match (self.live_record(&owner).await?, source) {
+            (None, Source::Existing) => return Err(forgotten(&queue.address)),
             (None, Source::New) => {
-                creation::create(bound, &owner, &lane.address).await?;
+                creation::create(inner, &owner, &queue.address).await?;
                 self.confirm_creation(&owner).await?;
             }
             (None, Source::Adopted(id)) => {
-                creation::adopt(bound, &owner, &lane.address, id).await?;
+                creation::adopt(inner, &owner, &queue.address, id).await?;
                 self.confirm_creation(&owner).await?;
             }
-            (Some(head), Source::Adopted(id))
-                if head.adopted_from.as_ref() != Some(id) && head.letta_id != *id =>
+            (Some(record), Source::Adopted(id))
+                if record.adopted_from.as_ref() != Some(id) && record.letta_id != *id =>
             {
                 return Err(self.already_exists());
             }
             // With Letta away, the next turn does this once it is back.
-            (Some(head), _)
-                if head.health == Health::Unconfirmed
-                    && desk.is_idle()
-                    && bound.core.link.is_up() =>
+            (Some(record), _)
+                if record.health == Health::Unconfirmed
+                    && admission.is_idle()
+                    && inner.runtime.link.is_up() =>
             {
                 self.settle_in_letta(&owner).await?;
             }
             (Some(_), _) => {}
         }
-        lane.open_transcript(&owner).await?;
+        queue.open_transcript(&owner).await?;
         owner.release().await;
         Ok(())
     }
 
-    /// Its head. If it has none, the key is cleared of what a removal or a fork has left.
-    async fn live_head(&self, owner: &Ownership) -> Result<Option<Head>> {
-        match owner.find_head().await {
-            Some(head) if head.forgetting => self.remove(owner).await?,
-            Some(head) => return self.check_agent(&head).await.map(|()| Some(head)),
-            None => creation::abandon_fork(&self.bound, &self.lane.address).await?,
+    /// Its record. If it has none, the key is cleared of what a removal or a fork has left.
+    async fn live_record(&self, owner: &ConversationLease) -> Result<Option<ConversationRecord>> {
+        match owner.find_record().await {
+            Some(record) if record.forgetting => self.remove(owner).await?,
+            Some(record) => return self.check_agent(&record).await.map(|()| Some(record)),
+            None => creation::abandon_fork(&self.inner, &self.queue.address).await?,
         }
         Ok(None)
     }
 
-    async fn check_agent(&self, head: &Head) -> Result<()> {
-        if head.letta_agent == self.bound.letta_id {
+    async fn check_agent(&self, record: &ConversationRecord) -> Result<()> {
+        if record.letta_agent == self.inner.letta_id {
             return Ok(());
         }
         // Most likely it is this handle's agent that is gone.
-        self.bound.record().await?;
+        self.inner.record().await?;
         let message = format!(
             "the conversation {:?} is stored for the agent {}, and not for {}; use another key, or \
              restore that agent's records",
             self.key(),
-            head.letta_agent,
-            self.bound.letta_id
+            record.letta_agent,
+            self.inner.letta_id
         );
         Err(Error::new(ErrorKind::AgentMissing, message))
     }
 
     /// Purges a new conversation if its agent's deletion has begun, which may have missed it.
-    async fn confirm_creation(&self, owner: &Ownership) -> Result<()> {
-        match self.bound.record().await {
+    async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
+        match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
-                manage::purge(&self.lane, owner).await.and(Err(gone))
+                manage::purge(&self.queue, owner).await.and(Err(gone))
             }
             found => found.map(drop),
         }
@@ -186,7 +186,7 @@ impl Conversation {
 
     /// The host's key for it.
     pub fn key(&self) -> &str {
-        self.lane.address.key.as_str()
+        self.queue.address.key.as_str()
     }
 
     /// Sends a turn, and returns once it is recorded and queued.
@@ -204,15 +204,15 @@ impl Conversation {
     ///   [`ShutDown`](ErrorKind::ShutDown), or a store's error.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         let input = input.into();
-        input.validate(&self.bound.definition.0.limits)?;
-        self.lane.submit(self.job(input)).await
+        input.validate(&self.inner.definition.0.limits)?;
+        self.queue.submit(self.job(input)).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
     ///
     /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
     pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
-        self.lane.look_up(TurnKey::new(key.as_ref())?).await
+        self.queue.look_up(TurnKey::new(key.as_ref())?).await
     }
 
     /// Sends `input`, and prompts again with what is unmet until `check` finds nothing.
@@ -249,7 +249,7 @@ impl Conversation {
         F: FnMut(Outcome) -> Fut + Send,
         Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
     {
-        run::run_until(&self.lane, self.job(input.into()), options, check).await
+        run::run_until(&self.queue, self.job(input.into()), options, check).await
     }
 
     /// The turns that are running or queued, oldest first, each with its events from the start.
@@ -257,11 +257,11 @@ impl Conversation {
     /// If another replica has them, the error is [`ErrorKind::Busy`] and names that replica.
     pub async fn active_turns(&self) -> Result<Vec<Turn>> {
         self.detached(|this| async move {
-            let mut desk = this.lane.desk().await;
-            if this.lane.live_turns().is_empty() {
-                this.lane.claim(&mut desk).await?.release().await;
+            let mut admission = this.queue.admission().await;
+            if this.queue.live_turns().is_empty() {
+                this.queue.claim(&mut admission).await?.release().await;
             }
-            Ok(this.lane.live_turns())
+            Ok(this.queue.live_turns())
         })
         .await
     }
@@ -270,8 +270,8 @@ impl Conversation {
     ///
     /// If another replica has the prompt, the error is [`ErrorKind::Busy`] and names that replica.
     pub async fn respond(&self, response: InteractionResponse) -> Result<()> {
-        let broker = &self.bound.core.services.broker;
-        if broker.is_open_in(&response.id, &self.lane.address) {
+        let broker = &self.inner.runtime.services.broker;
+        if broker.is_open_in(&response.id, &self.queue.address) {
             return broker.respond(response);
         }
         self.active_turns().await?;
@@ -285,27 +285,28 @@ impl Conversation {
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.lane.services.read_transcript(&self.lane.address, &self.bound.letta_id).await
+        self.queue.services.read_transcript(&self.queue.address, &self.inner.letta_id).await
     }
 
     fn job(&self, input: Input) -> Job {
-        let definition = &self.bound.definition.0;
+        let definition = &self.inner.definition.0;
         Job {
             input,
-            tools: self.bound.tools.clone(),
+            tools: self.inner.tools.clone(),
             limits: definition.limits.clone(),
             model: definition.model.clone(),
             output_limit: definition.settings.output_limit(),
-            transport: Arc::new(AppServer(Arc::clone(&self.bound))),
+            transport: Arc::new(AppServer(Arc::clone(&self.inner))),
             decided: None,
         }
     }
 
-    /// The head as it is stored, read without the lease.
-    async fn stored_head(&self) -> Result<Head> {
-        let head = self.bound.state().get(&keys::head(&self.lane.address)).await?;
-        head.filter(|head| head.lives_in(&self.bound.letta_id))
-            .ok_or_else(|| forgotten(&self.lane.address))
+    /// The record as it is stored, read without the lease.
+    async fn stored_record(&self) -> Result<ConversationRecord> {
+        let record = self.inner.state().get(&keys::conversation(&self.queue.address)).await?;
+        record
+            .filter(|record| record.lives_in(&self.inner.letta_id))
+            .ok_or_else(|| forgotten(&self.queue.address))
     }
 
     /// Runs `work` to its end even if the caller stops waiting.
@@ -314,14 +315,14 @@ impl Conversation {
         T: Send + 'static,
         Fut: Future<Output = Result<T>> + Send + 'static,
     {
-        self.bound.core.services.tasks.finish(work(self.clone())).await
+        self.inner.runtime.services.tasks.finish(work(self.clone())).await
     }
 }
 
 #[async_trait]
 impl Pager for Conversation {
     fn agent_id(&self) -> &str {
-        self.bound.letta_id.as_str()
+        self.inner.letta_id.as_str()
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
@@ -329,17 +330,17 @@ impl Pager for Conversation {
         if let Some(before) = before {
             query["before"] = before.into();
         }
-        let id = self.stored_head().await?.letta_id;
+        let id = self.stored_record().await?.letta_id;
         let list =
             json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        self.bound.core.link.connection().await?.request_text(list).await
+        self.inner.runtime.link.connection().await?.request_text(list).await
     }
 }
 
 impl fmt::Debug for Conversation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Conversation")
-            .field("agent", &self.bound.address.id)
+            .field("agent", &self.inner.address.id)
             .field("key", &self.key())
             .finish()
     }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::inner::Bound;
+use super::inner::AgentInner;
 use crate::{
     letta::{
         connection::{Attachment, Connection, Route},
@@ -19,7 +19,7 @@ use crate::{
         },
     },
     store::state::records::Health,
-    turn::Ownership,
+    turn::ConversationLease,
     types::{
         error::{Error, ErrorKind, Result},
         limits::Limits,
@@ -29,30 +29,30 @@ use crate::{
 /// Leaves nothing of the crate's queued or running, and returns the conversation's health: `Stuck`
 /// if only a fork will do.
 pub(super) async fn suppress(
-    bound: &Bound,
-    owner: &Ownership,
+    inner: &AgentInner,
+    owner: &ConversationLease,
     connection: &Connection,
     route: &mut Route,
     limits: &Limits,
 ) -> Result<Health> {
-    let head = owner.head().await?;
-    let scope = bound.scope(&head.letta_id);
-    if head.health == Health::Ready && connection.attachment(&scope).is_some() {
+    let record = owner.record().await?;
+    let scope = inner.scope(&record.letta_id);
+    if record.health == Health::Ready && connection.attachment(&scope).is_some() {
         return Ok(Health::Ready);
     }
-    if head.health == Health::Ready && has_empty_queue(connection, &scope, route).await {
+    if record.health == Health::Ready && has_empty_queue(connection, &scope, route).await {
         connection.set_attachment(Attachment::unstarted(scope));
         return Ok(Health::Ready);
     }
-    let dial = match head.health {
+    let dial = match record.health {
         Health::Ready => None,
-        _ => Some(bound.state().dial_lease().await?),
+        _ => Some(inner.state().dial_lease().await?),
     };
     let found = clear_queue(connection, &scope, route).await;
     if let Some(dial) = dial {
         dial.release().await;
     }
-    let health = match (head.health, found?) {
+    let health = match (record.health, found?) {
         (Health::Stuck, _) => Health::Stuck,
         // What runs in a conversation whose last turn ended is another client's.
         (Health::Ready, Found::Idle | Found::Running) => Health::Ready,
@@ -65,7 +65,7 @@ pub(super) async fn suppress(
                 .unwrap_or(Ok(Health::Stuck))?
         }
     };
-    owner.update_head(|head| head.health = health).await?;
+    owner.update_record(|record| record.health = health).await?;
     if connection.attachment(&scope).is_none() {
         connection.set_attachment(Attachment::unstarted(scope));
     }

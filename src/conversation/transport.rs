@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, decisions, inner::Bound, replay};
+use super::{creation, decisions, inner::AgentInner, replay};
 use crate::{
     letta::{
         connection::{Attachment, Connection, Route},
@@ -19,9 +19,9 @@ use crate::{
             mark::{Directive, GATEWAY_TOOL},
         },
     },
-    store::state::records::{AgentRecord, Head, Health, Parked},
+    store::state::records::{AgentRecord, ConversationRecord, Health, Parked},
     tool::set::Toolset,
-    turn::{Ownership, Transport},
+    turn::{ConversationLease, Transport},
     types::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
@@ -30,7 +30,7 @@ use crate::{
     },
 };
 
-pub(super) struct AppServer(pub Arc<Bound>);
+pub(super) struct AppServer(pub Arc<AgentInner>);
 
 struct Socket {
     connection: Arc<Connection>,
@@ -44,22 +44,22 @@ struct Socket {
 impl Transport for AppServer {
     async fn prepare(
         &self,
-        owner: &Ownership,
+        owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>> {
-        let connection = self.0.core.link.connection().await?;
-        let record = self.0.record().await?;
-        let mut head = owner.head().await?;
-        let mut socket = self.open_socket(connection, &head)?;
+        let connection = self.0.runtime.link.connection().await?;
+        let agent = self.0.record().await?;
+        let mut record = owner.record().await?;
+        let mut socket = self.open_socket(connection, &record)?;
         let health =
             replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
         if health == Health::Stuck {
-            head = creation::continue_in_fork(&self.0, owner, &socket.connection).await?;
-            socket = self.open_socket(socket.connection, &head)?;
+            record = creation::continue_in_fork(&self.0, owner, &socket.connection).await?;
+            socket = self.open_socket(socket.connection, &record)?;
         }
-        self.refresh_prompt(&socket, owner, &head, &record).await?;
-        self.attach(&socket, &head, tools).await?;
+        self.refresh_prompt(&socket, owner, &record, &agent).await?;
+        self.attach(&socket, &record, tools).await?;
         // What came before the input is no part of the turn.
         socket.route.discard_waiting();
         if !socket.connection.is_open() {
@@ -74,8 +74,12 @@ impl Transport for AppServer {
 }
 
 impl AppServer {
-    fn open_socket(&self, connection: Arc<Connection>, head: &Head) -> Result<Socket> {
-        let scope = self.0.scope(&head.letta_id);
+    fn open_socket(
+        &self,
+        connection: Arc<Connection>,
+        record: &ConversationRecord,
+    ) -> Result<Socket> {
+        let scope = self.0.scope(&record.letta_id);
         let detour = connection.detour_of(provider_of(&self.0.definition.0.model));
         Ok(Socket { route: connection.route(&scope)?, connection, scope, detour })
     }
@@ -84,20 +88,20 @@ impl AppServer {
     async fn refresh_prompt(
         &self,
         socket: &Socket,
-        owner: &Ownership,
-        head: &Head,
-        record: &AgentRecord,
+        owner: &ConversationLease,
+        record: &ConversationRecord,
+        agent: &AgentRecord,
     ) -> Result<()> {
         // Dreaming changes memory without the crate, so only the newest commit tells.
         let commit = match self.0.definition.0.dreaming {
             Dreaming::Off => None,
             _ => self.0.memory.changes(1).await?.pop().map(|change| change.commit),
         };
-        if head.compiled == Some(record.prompt_version) && head.memory_commit == commit {
+        if record.compiled == Some(agent.prompt_version) && record.memory_commit == commit {
             return Ok(());
         }
-        let (connection, id) = (&socket.connection, &head.letta_id);
-        if head.applied != record.applied {
+        let (connection, id) = (&socket.connection, &record.letta_id);
+        if record.applied != agent.applied {
             // An adopted conversation can have a model of its own, which would win over the agent's.
             let body = json!({"model": null, "model_settings": null});
             connection
@@ -106,14 +110,19 @@ impl AppServer {
                 )
                 .await?;
         }
-        let body = json!({"agent_id": record.letta_id});
+        let body = json!({"agent_id": agent.letta_id});
         connection
             .request(json!({"type": "conversation_recompile", "conversation_id": id, "body": body}))
             .await?;
-        owner.update_head(|head| head.note_compiled(record, commit)).await
+        owner.update_record(|record| record.note_compiled(agent, commit)).await
     }
 
-    async fn attach(&self, socket: &Socket, head: &Head, tools: &Toolset) -> Result<()> {
+    async fn attach(
+        &self,
+        socket: &Socket,
+        record: &ConversationRecord,
+        tools: &Toolset,
+    ) -> Result<()> {
         let Socket { connection, scope, .. } = socket;
         let current = connection.attachment(scope);
         let ticket =
@@ -121,8 +130,8 @@ impl AppServer {
         let wanted = Attachment {
             scope: scope.clone(),
             tools: Some(tools.digest().to_owned()),
-            directory: head.directory.clone(),
-            directive: socket.detour.as_ref().map(|_| self.directive(head, tools, ticket)),
+            directory: record.directory.clone(),
+            directive: socket.detour.as_ref().map(|_| self.directive(record, tools, ticket)),
         };
         if current.as_ref() == Some(&wanted) {
             return Ok(());
@@ -138,33 +147,43 @@ impl AppServer {
                 .request(command::register_tools(std::slice::from_ref(scope), &registration))
                 .await?;
         } else {
-            self.start(socket, head, &registration).await?;
+            self.start(socket, record, &registration).await?;
         }
         connection.set_attachment(wanted);
         Ok(())
     }
 
-    fn directive(&self, head: &Head, tools: &Toolset, ticket: Option<String>) -> Directive {
+    fn directive(
+        &self,
+        record: &ConversationRecord,
+        tools: &Toolset,
+        ticket: Option<String>,
+    ) -> Directive {
         Directive {
             ticket: ticket.unwrap_or_else(random_id),
             // By the agent's tools and not the turn's, so that all requests show the same history.
-            shows_machine: head.directory.is_some()
+            shows_machine: record.directory.is_some()
                 || self.0.tools.iter().any(|tool| tool.is_builtin()),
             definitions: tools.definitions(),
             ..self.0.definition.0.settings.directive()
         }
     }
 
-    async fn start(&self, socket: &Socket, head: &Head, tools: &[Value]) -> Result<()> {
-        if let Some(directory) = &head.directory {
-            self.0.core.admit_directory(directory).await?;
+    async fn start(
+        &self,
+        socket: &Socket,
+        record: &ConversationRecord,
+        tools: &[Value],
+    ) -> Result<()> {
+        if let Some(directory) = &record.directory {
+            self.0.runtime.admit_directory(directory).await?;
         }
-        let workspace = self.0.core.link.home().map(|home| home.workspace());
+        let workspace = self.0.runtime.link.home().map(|home| home.workspace());
         let start = json!({
             "type": "runtime_start",
             "agent_id": socket.scope.agent_id,
             "conversation_id": socket.scope.conversation_id,
-            "cwd": head.directory.as_deref().or(workspace).map(|dir| dir.to_string_lossy()),
+            "cwd": record.directory.as_deref().or(workspace).map(|dir| dir.to_string_lossy()),
             // Every call then stops at an approval, where the crate decides.
             "mode": "strict",
             "skill_sources": [],
@@ -174,11 +193,11 @@ impl AppServer {
             "external_tools": command::tool_groups(tools),
         });
         socket.connection.request_text(start).await.map_err(|error| match error.kind() {
-            ErrorKind::NotFound => creation::gone(head, &error),
+            ErrorKind::NotFound => creation::gone(record, &error),
             _ => error,
         })?;
-        if head.directory.is_some() {
-            self.0.enforce_dreaming(&head.letta_id).await?;
+        if record.directory.is_some() {
+            self.0.enforce_dreaming(&record.letta_id).await?;
         }
         Ok(())
     }

@@ -46,7 +46,7 @@ use crate::{
         process::session_id::{self, SessionId},
     },
     runtime::{RuntimeBuilder, Shutdown, UnfinishedTurn, unfinished},
-    store::state::keys::{self, HEADS},
+    store::state::keys::{self, CONVERSATIONS},
     turn::Services,
     types::error::{Error, ErrorKind, Result},
     util::{sync::Registry, threads::blocking, workspace::Allowlist},
@@ -112,8 +112,8 @@ impl Headless {
     /// allowlist again. It settles a turn that a crash left unfinished.
     pub async fn resume(&self, id: &str, options: SessionOptions) -> Result<Session> {
         let id = SessionId::parse(id)?;
-        let head = self.0.services.state.get(&keys::head(&id.address()?)).await?;
-        let dir = head.and_then(|head| head.directory).ok_or_else(|| {
+        let record = self.0.services.state.get(&keys::conversation(&id.address()?)).await?;
+        let dir = record.and_then(|record| record.directory).ok_or_else(|| {
             let message = format!("no directory is remembered for {id}; name one with `resume_in`");
             Error::new(ErrorKind::NotFound, message)
         })?;
@@ -160,11 +160,13 @@ impl Headless {
         let listed = blocking(move || Ok(files::transcripts(&root))).await?;
         let mut by_id: HashMap<_, _> =
             listed.into_iter().map(|info| (info.id.clone(), info)).collect();
-        for head in self.0.services.state.get_all(&HEADS.of_agent(&session_id::agent())).await? {
-            let id = head.address.key.to_string();
+        for record in
+            self.0.services.state.get_all(&CONVERSATIONS.of_agent(&session_id::agent())).await?
+        {
+            let id = record.address.key.to_string();
             let info = by_id.entry(id.clone()).or_insert_with(|| SessionInfo::new(id));
             (info.directory, info.last_active) =
-                (head.directory, info.last_active.or(Some(head.created)));
+                (record.directory, info.last_active.or(Some(record.created)));
         }
         let mut sessions: Vec<_> = by_id.into_values().collect();
         sessions.sort_by(|a, b| (b.last_active, &a.id).cmp(&(a.last_active, &b.id)));

@@ -6,7 +6,7 @@ use crate::{
     letta::{process::session_id::check_segment, protocol::note::BUILTIN_TOOLS},
     tool::{
         Permission, Tool,
-        set::{Exposed, Rule, Toolset, invalid_tool},
+        set::{RegisteredTool, Rule, Toolset, invalid_tool},
     },
     turn::definition::{expose, host_tool},
     types::{
@@ -53,7 +53,7 @@ pub struct SessionOptions {
     pub(super) limits: Limits,
     pub(super) start_timeout: Duration,
     pub(super) control_timeout: Duration,
-    tools: Vec<Result<Exposed>>,
+    tools: Vec<Result<RegisteredTool>>,
 }
 
 impl Default for SessionOptions {
@@ -140,7 +140,8 @@ impl SessionOptions {
             return Err(Error::invalid_input("a timeout is zero; give it a positive value"));
         }
         // Letta asks only about the calls that its mode doesn't allow.
-        let builtin = |name: &str| Ok(Exposed::builtin(name.into(), Rule::Always(Permission::Ask)));
+        let builtin =
+            |name: &str| Ok(RegisteredTool::builtin(name.into(), Rule::Always(Permission::Ask)));
         expose(BUILTIN_TOOLS.into_iter().map(builtin).chain(self.tools.clone()).collect())
     }
 }

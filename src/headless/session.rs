@@ -13,12 +13,12 @@ use crate::{
         protocol::Channel,
     },
     store::{
-        state::records::{Head, Parked},
+        state::records::{ConversationRecord, Parked},
         transcript::Transcript,
     },
     tool::set::Toolset,
     turn::{
-        Job, Lane, Ownership, Transport, Turn,
+        ConversationLease, Job, Transport, Turn, TurnQueue,
         input::Input,
         run::{self, RunOptions},
     },
@@ -41,7 +41,7 @@ pub(super) type Slot = tokio::sync::Mutex<Option<(Launch, Process)>>;
 pub struct Session {
     shared: Arc<Shared>,
     id: SessionId,
-    lane: Arc<Lane>,
+    queue: Arc<TurnQueue>,
     slot: Arc<Slot>,
     directory: PathBuf,
     tools: Toolset,
@@ -63,7 +63,7 @@ impl Session {
         options: SessionOptions,
         started: Option<Process>,
     ) -> Result<Self> {
-        let lane = shared.services.lane(&id.address()?);
+        let queue = shared.services.queue(&id.address()?);
         let slot = shared.slots.get_or_insert(&id.to_string(), Slot::default);
         let this = Self {
             directory: launch.directory.clone(),
@@ -71,16 +71,16 @@ impl Session {
             options: Arc::new(Mutex::new(options.clone())),
             shared,
             id,
-            lane,
+            queue,
             slot,
         };
-        let mut desk = this.lane.desk().await;
-        let is_idle = this.lane.live_turns().is_empty();
+        let mut admission = this.queue.admission().await;
+        let is_idle = this.queue.live_turns().is_empty();
         let owner = match is_idle {
-            true => this.lane.claim_idle(&mut desk).await?,
-            false => this.lane.claim(&mut desk).await?,
+            true => this.queue.claim_idle(&mut admission).await?,
+            false => this.queue.claim(&mut admission).await?,
         };
-        let head = owner.find_head().await;
+        let record = owner.find_record().await;
         let mut slot = this.slot.lock().await;
         if let Some(process) = started {
             *slot = Some((launch.clone(), process));
@@ -94,18 +94,24 @@ impl Session {
         }
         drop(slot);
         let SessionId { agent, conversation } = this.id.clone();
-        let head =
-            head.unwrap_or_else(|| Head::new(this.lane.address.clone(), agent, conversation));
-        owner.set_head(Some(Head { directory: Some(this.directory.clone()), ..head })).await?;
-        this.lane.open_transcript(&owner).await?;
+        let record = record.unwrap_or_else(|| {
+            ConversationRecord::new(this.queue.address.clone(), agent, conversation)
+        });
+        owner
+            .set_record(Some(ConversationRecord {
+                directory: Some(this.directory.clone()),
+                ..record
+            }))
+            .await?;
+        this.queue.open_transcript(&owner).await?;
         owner.release().await;
-        drop(desk);
+        drop(admission);
         Ok(this)
     }
 
     /// `letta:<agent>:<conversation>`, by which it is [resumed](super::Headless::resume).
     pub fn id(&self) -> &str {
-        self.lane.address.key.as_str()
+        self.queue.address.key.as_str()
     }
 
     /// The real path of its working directory.
@@ -117,12 +123,12 @@ impl Session {
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         let job = self.job(input.into());
         job.input.validate(&job.limits)?;
-        self.lane.submit(job).await
+        self.queue.submit(job).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
     pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
-        self.lane.look_up(TurnKey::new(key.as_ref())?).await
+        self.queue.look_up(TurnKey::new(key.as_ref())?).await
     }
 
     /// Prompts until `check` passes, just as
@@ -137,7 +143,7 @@ impl Session {
         F: FnMut(Outcome) -> Fut + Send,
         Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
     {
-        run::run_until(&self.lane, self.job(input.into()), options, check).await
+        run::run_until(&self.queue, self.job(input.into()), options, check).await
     }
 
     /// Sets the mode of the turns and runs that are sent from now on. It costs a new process.
@@ -147,7 +153,7 @@ impl Session {
 
     /// The host's record of the turns that went through the crate. `None` before the first.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.lane.services.read_transcript(&self.lane.address, &self.id.agent).await
+        self.queue.services.read_transcript(&self.queue.address, &self.id.agent).await
     }
 
     fn job(&self, input: Input) -> Job {
@@ -201,7 +207,7 @@ impl Session {
 impl Transport for Stdio {
     async fn prepare(
         &self,
-        _: &Ownership,
+        _: &ConversationLease,
         tools: &Toolset,
         _: &Limits,
     ) -> Result<Box<dyn Channel>> {

@@ -8,7 +8,7 @@ use crate::{
     letta::protocol::note::MEMORY_TOOLS,
     tool::{
         Permission, Tool, ToolError,
-        set::{Exposed, Rule},
+        set::{RegisteredTool, Rule},
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -53,7 +53,7 @@ pub(crate) fn note(access: MemoryAccess) -> &'static str {
     }
 }
 
-pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Exposed>> {
+pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<RegisteredTool>> {
     let [list, read, write, edit, delete] = MEMORY_TOOLS;
     let mut tools = Vec::new();
     if access != MemoryAccess::Off {
@@ -105,7 +105,7 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Exposed
     // The wait for other conversations' changes counts, so the host's tool timeout may be too short.
     let expose = |tool: Tool| {
         let tool = tool.idempotent().timeout(CHANGE_WAIT + std::time::Duration::from_secs(60));
-        Exposed::host(tool, Rule::Always(Permission::Allow))
+        RegisteredTool::host(tool, Rule::Always(Permission::Allow))
     };
     tools.into_iter().map(expose).collect()
 }

@@ -5,7 +5,7 @@ use tokio::sync::Semaphore;
 use super::{Runtime, Shutdown, sweep};
 use crate::{
     approval::broker::ToolInteractions,
-    conversation::inner::Core,
+    conversation::inner::RuntimeInner,
     gateway::private::Routes,
     letta::{Backend, Link, LinkOptions, Server, connection::Timeouts, provider::Provider},
     store::{
@@ -201,14 +201,14 @@ impl RuntimeBuilder {
         })
         .await?;
         let shutdown = self.begin(&services);
-        let core = Core {
+        let runtime = RuntimeInner {
             services,
             link: Arc::new(link),
             accepts_server_settings,
             directories,
             watched: Default::default(),
         };
-        Ok(Runtime { core: Arc::new(core), shutdown })
+        Ok(Runtime { inner: Arc::new(runtime), shutdown })
     }
 
     /// Checks the options, and opens the state directory.
@@ -253,7 +253,7 @@ impl RuntimeBuilder {
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
-            lanes: Default::default(),
+            queues: Default::default(),
             scratch: Default::default(),
             parks: true,
         })

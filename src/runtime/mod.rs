@@ -15,7 +15,7 @@ pub use unfinished::UnfinishedTurn;
 use crate::{
     agent::{Agent, binding, deletion},
     approval::broker::ToolInteractions,
-    conversation::{decisions, inner::Core},
+    conversation::{decisions, inner::RuntimeInner},
     letta::protocol::catalog::provider_of,
     store::state::keys::PARKED,
     turn::definition::AgentDefinition,
@@ -49,7 +49,7 @@ const REFUSED_COMMANDS: [&str; 12] = [
 /// the running turns have ended.
 #[derive(Clone)]
 pub struct Runtime {
-    pub(crate) core: Arc<Core>,
+    pub(crate) inner: Arc<RuntimeInner>,
     shutdown: Shutdown,
 }
 
@@ -104,8 +104,8 @@ impl Runtime {
         adopted: Option<LettaAgentId>,
     ) -> Result<Agent> {
         let address = AgentAddress::new(definition.id(), tenant)?;
-        let open = binding::open(Arc::clone(&self.core), definition, address, adopted);
-        Ok(Agent { bound: self.core.services.tasks.finish(open).await? })
+        let open = binding::open(Arc::clone(&self.inner), definition, address, adopted);
+        Ok(Agent { inner: self.inner.services.tasks.finish(open).await? })
     }
 
     /// Deletes the agent of a definition's id, and says whether there was one.
@@ -113,39 +113,39 @@ impl Runtime {
     /// Its turns are cancelled, and it goes from Letta and both stores. On a started server its
     /// memory repository goes too; a remote one leaves that on its disk.
     pub async fn delete_agent(&self, id: &str, tenant_key: Option<&str>) -> Result<bool> {
-        let (core, address) = (Arc::clone(&self.core), AgentAddress::new(id, tenant_key)?);
-        self.core
+        let (runtime, address) = (Arc::clone(&self.inner), AgentAddress::new(id, tenant_key)?);
+        self.inner
             .services
             .tasks
-            .finish(async move { deletion::delete(&core, &address).await })
+            .finish(async move { deletion::delete(&runtime, &address).await })
             .await
     }
 
     /// The broker that hands all agents' approvals and questions to the host.
     pub fn interactions(&self) -> &ToolInteractions {
-        &self.core.services.broker
+        &self.inner.services.broker
     }
 
     /// The parked calls of all agents that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
-        decisions::pending(self.core.state(), &PARKED.all()).await
+        decisions::pending(self.inner.state(), &PARKED.all()).await
     }
 
     /// The approval with this id, pending or decided. It names the agent and the tenant to open in
     /// order to [resolve](Agent::resolve) it.
     pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
-        decisions::look_up(self.core.state(), id).await
+        decisions::look_up(self.inner.state(), id).await
     }
 
     /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
     /// wait for it.
     pub fn is_connected(&self) -> bool {
-        self.core.link.is_up()
+        self.inner.link.is_up()
     }
 
     /// The models that Letta offers now, as `provider/model`.
     pub async fn models(&self) -> Result<Vec<String>> {
-        self.core.link.connection().await?.list_models(true).await
+        self.inner.link.connection().await?.list_models(true).await
     }
 
     /// Whether a model, named as `provider/model`, is reached through the
@@ -162,7 +162,7 @@ impl Runtime {
     /// [`Disconnected`](crate::ErrorKind::Disconnected) or [`ShutDown`](crate::ErrorKind::ShutDown),
     /// if Letta can't be asked.
     pub async fn is_guarded(&self, model: &str) -> Result<bool> {
-        Ok(self.core.link.connection().await?.detour_of(provider_of(model)).is_some())
+        Ok(self.inner.link.connection().await?.detour_of(provider_of(model)).is_some())
     }
 
     /// Sends an App Server command that the crate doesn't wrap, and returns its response frame.
@@ -185,7 +185,7 @@ impl Runtime {
             return Err(Error::invalid_input(message));
         }
         let (connection, changes_provider) =
-            (self.core.link.connection().await?, kind.ends_with("_provider"));
+            (self.inner.link.connection().await?, kind.ends_with("_provider"));
         let sent = async {
             let response = connection.request(command).await;
             if changes_provider {
@@ -202,15 +202,15 @@ impl Runtime {
     ///
     /// It can be called any number of times, and goes on even if its future is dropped.
     pub async fn shutdown(&self) -> Result<()> {
-        let core = Arc::clone(&self.core);
-        self.shutdown.run(&self.core.services, async move { core.link.close().await }).await
+        let runtime = Arc::clone(&self.inner);
+        self.shutdown.run(&self.inner.services, async move { runtime.link.close().await }).await
     }
 }
 
 impl fmt::Debug for Runtime {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Runtime")
-            .field("replica", &self.core.state().holder())
+            .field("replica", &self.inner.state().holder())
             .field("connected", &self.is_connected())
             .finish_non_exhaustive()
     }

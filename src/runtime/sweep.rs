@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use crate::{
     approval::parking,
     store::state::{
-        Held, State,
+        LeaseGuard, State,
         keys::{self, DECIDED, Key, PENDING, RUNS, SETTLED, Table, UNFINISHED},
         records::{RunEntry, Swept},
     },
@@ -95,7 +95,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
 /// A record that can't be read is left for its conversation to report.
 async fn remove<T: DeserializeOwned>(
     state: &State,
-    lease: &Held,
+    lease: &LeaseGuard,
     table: &Table<T>,
     is_due: impl Fn(&T) -> bool,
 ) -> Result<()> {

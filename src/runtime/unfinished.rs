@@ -42,12 +42,12 @@ impl Runtime {
     /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
     /// was never sent, its key is sent again.
     pub async fn unfinished_turns(&self) -> Result<Vec<UnfinishedTurn>> {
-        list(&self.core.services).await
+        list(&self.inner.services).await
     }
 
     /// Takes a turn that has been dealt with off that list. Its key and outcome stay as they are.
     pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
-        dismiss(&self.core.services, turn).await
+        dismiss(&self.inner.services, turn).await
     }
 }
 
@@ -66,9 +66,10 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
     let Origin { agent, tenant, conversation, turn, .. } = &turn.origin;
     let agent = AgentAddress::new(agent, tenant.as_deref())?;
     let address = ConversationAddress { agent, key: ConversationKey::new(conversation)? };
-    let (lane, key) = (services.lane(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
+    let (queue, key) =
+        (services.queue(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
     let dismiss = async move {
-        let owner = lane.claim(&mut *lane.desk().await).await?;
+        let owner = queue.claim(&mut *queue.admission().await).await?;
         owner.lease().delete(&key).await?;
         owner.release().await;
         Ok(())
@@ -83,9 +84,9 @@ async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
             continue;
         }
         let Some((queued, _)) = journal::read(&services.state, &key).await? else { continue };
-        let lane = services.lane(&queued.address);
-        let mut desk = lane.desk().await;
-        match lane.claim_within(&mut desk, Duration::ZERO).await {
+        let queue = services.queue(&queued.address);
+        let mut admission = queue.admission().await;
+        match queue.claim_within(&mut admission, Duration::ZERO).await {
             Err(error) if error.kind() == ErrorKind::Busy => {}
             owner => owner?.release().await,
         }

@@ -19,7 +19,7 @@ use crate::{
 
 /// One tool that the model is shown.
 #[derive(Clone, Debug)]
-pub(crate) struct Exposed {
+pub(crate) struct RegisteredTool {
     pub name: String,
     pub description: String,
     /// `None` for Letta's built-ins, which it checks itself.
@@ -47,7 +47,7 @@ pub(crate) enum Rule {
     Check(Callback<Permission>),
 }
 
-impl Exposed {
+impl RegisteredTool {
     pub(crate) fn host(tool: Tool, rule: Rule) -> Result<Self> {
         tool.timeout.map(check_tool_timeout).transpose()?;
         let schema = tool.schema.map_err(|why| invalid_tool(&tool.name, &why))?;
@@ -113,13 +113,13 @@ pub(crate) fn invalid_tool(name: &str, why: &str) -> Error {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Toolset {
-    tools: Arc<[Arc<Exposed>]>,
+    tools: Arc<[Arc<RegisteredTool>]>,
     /// Changes when the registration does.
     digest: Arc<str>,
 }
 
-impl FromIterator<Arc<Exposed>> for Toolset {
-    fn from_iter<I: IntoIterator<Item = Arc<Exposed>>>(tools: I) -> Self {
+impl FromIterator<Arc<RegisteredTool>> for Toolset {
+    fn from_iter<I: IntoIterator<Item = Arc<RegisteredTool>>>(tools: I) -> Self {
         let mut set = Self { tools: tools.into_iter().collect(), digest: Arc::default() };
         set.digest = crate::types::ids::json_hash(set.registration().into()).into();
         set
@@ -127,15 +127,15 @@ impl FromIterator<Arc<Exposed>> for Toolset {
 }
 
 impl Toolset {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<Exposed>> {
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Arc<RegisteredTool>> {
         self.tools.iter()
     }
 
-    pub(crate) fn get(&self, name: &str) -> Option<&Arc<Exposed>> {
+    pub(crate) fn get(&self, name: &str) -> Option<&Arc<RegisteredTool>> {
         self.iter().find(|tool| tool.name == name)
     }
 
-    pub(crate) fn with(&self, more: impl IntoIterator<Item = Exposed>) -> Self {
+    pub(crate) fn with(&self, more: impl IntoIterator<Item = RegisteredTool>) -> Self {
         self.iter().cloned().chain(more.into_iter().map(Arc::new)).collect()
     }
 
@@ -147,7 +147,7 @@ impl Toolset {
             .collect()
     }
 
-    pub(crate) fn names(&self, filter: impl Fn(&Exposed) -> bool) -> Vec<String> {
+    pub(crate) fn names(&self, filter: impl Fn(&RegisteredTool) -> bool) -> Vec<String> {
         self.iter().filter(|tool| filter(tool)).map(|tool| tool.name.clone()).collect()
     }
 
@@ -157,7 +157,7 @@ impl Toolset {
 
     /// By tool, the keywords that its schema's `$ref`s point into, for those that have any.
     pub(crate) fn definitions(&self) -> BTreeMap<String, Map<String, Value>> {
-        let of = |tool: &Arc<Exposed>| {
+        let of = |tool: &Arc<RegisteredTool>| {
             let definitions = tool.schema.as_ref()?.shown.definitions();
             (!definitions.is_empty()).then(|| (tool.name.clone(), definitions))
         };
@@ -166,7 +166,7 @@ impl Toolset {
 
     /// What Letta has to be told of the tools that aren't its own.
     pub(crate) fn registration(&self) -> Vec<Value> {
-        let describe = |tool: &Arc<Exposed>| {
+        let describe = |tool: &Arc<RegisteredTool>| {
             let shown = &tool.schema.as_ref()?.shown;
             let forms = shown.forms.as_ref().map(|forms| format!("\n\n{forms}"));
             Some(json!({

@@ -8,7 +8,7 @@ use crate::{
     letta::protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
     tool::{
         Permission, Tool, ToolContext, ToolError, callback,
-        set::{Exposed, Rule, Toolset, invalid_tool},
+        set::{RegisteredTool, Rule, Toolset, invalid_tool},
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -86,7 +86,7 @@ impl AgentDefinition {
 #[must_use]
 pub struct AgentDefinitionBuilder {
     draft: Definition,
-    tools: Vec<Result<Exposed>>,
+    tools: Vec<Result<RegisteredTool>>,
     ask_user: bool,
 }
 
@@ -193,7 +193,7 @@ impl AgentDefinitionBuilder {
             return Err(Error::new(ErrorKind::InvalidDefinition, message));
         }
         self.draft.limits.validate()?;
-        self.tools.extend(self.ask_user.then(|| Exposed::ask_user(&self.draft.limits)));
+        self.tools.extend(self.ask_user.then(|| RegisteredTool::ask_user(&self.draft.limits)));
         self.draft.tools = expose(self.tools)?;
         Ok(AgentDefinition(Arc::new(self.draft)))
     }
@@ -224,7 +224,7 @@ impl Definition {
     }
 }
 
-pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<Exposed> {
+pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<RegisteredTool> {
     let name = tool.name();
     if !is_tool_name(name) {
         return Err(invalid_tool(name, "its name must be 1 to 64 of `A-Z a-z 0-9 _ -`"));
@@ -235,10 +235,10 @@ pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<Exposed> {
             "its name is reserved by this crate or Letta; choose another",
         ));
     }
-    Exposed::host(tool, rule)
+    RegisteredTool::host(tool, rule)
 }
 
-fn builtin_tool(name: String, permission: Permission) -> Result<Exposed> {
+fn builtin_tool(name: String, permission: Permission) -> Result<RegisteredTool> {
     if !BUILTIN_TOOLS.contains(&name.as_str()) {
         let why =
             format!("it is not a supported built-in; use one of {}", BUILTIN_TOOLS.join(", "));
@@ -250,11 +250,11 @@ fn builtin_tool(name: String, permission: Permission) -> Result<Exposed> {
             "only Letta can run a built-in, so it can't be parked; use `Ask`",
         ));
     }
-    Ok(Exposed::builtin(name, Rule::Always(permission)))
+    Ok(RegisteredTool::builtin(name, Rule::Always(permission)))
 }
 
 /// The tools that the model is shown, if all are valid and no two share a name.
-pub(crate) fn expose(tools: Vec<Result<Exposed>>) -> Result<Toolset> {
+pub(crate) fn expose(tools: Vec<Result<RegisteredTool>>) -> Result<Toolset> {
     let tools = tools.into_iter().collect::<Result<Vec<_>>>()?;
     let mut names = HashSet::new();
     if let Some(twice) = tools.iter().find(|tool| !names.insert(&tool.name)) {

@@ -1,4 +1,4 @@
-//! A conversation's lease, with the head that it guards.
+//! A conversation's lease, with the record that it guards.
 
 use std::sync::{
     Arc, Weak,
@@ -8,7 +8,7 @@ use std::sync::{
 use tokio::sync::Mutex;
 
 use crate::{
-    store::state::{Held, State, keys, records::Head},
+    store::state::{LeaseGuard, State, keys, records::ConversationRecord},
     types::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,
@@ -17,30 +17,30 @@ use crate::{
 
 /// The right to run and change one conversation. The lease lasts as long as any clone does.
 #[derive(Clone, Debug)]
-pub(crate) struct Ownership(Arc<Owned>);
+pub(crate) struct ConversationLease(Arc<Owned>);
 
 #[derive(Debug)]
 pub(super) struct Owned {
     address: ConversationAddress,
-    lease: Held,
-    head: Arc<Mutex<Option<Head>>>,
+    lease: LeaseGuard,
+    record: Arc<Mutex<Option<ConversationRecord>>>,
     /// How often a journal may have been left that no running turn will settle.
     orphaned: AtomicU64,
     /// How many of those times a recovery has since seen to.
     recovered: AtomicU64,
 }
 
-impl Ownership {
+impl ConversationLease {
     pub(super) async fn new(
         state: &State,
         address: &ConversationAddress,
-        lease: Held,
+        lease: LeaseGuard,
     ) -> Result<Self> {
-        let head = Arc::new(Mutex::new(state.get(&keys::head(address)).await?));
+        let record = Arc::new(Mutex::new(state.get(&keys::conversation(address)).await?));
         Ok(Self(Arc::new(Owned {
             address: address.clone(),
             lease,
-            head,
+            record,
             // An earlier owner may have left some.
             orphaned: 1.into(),
             recovered: 0.into(),
@@ -55,7 +55,7 @@ impl Ownership {
         shared.upgrade().map(Self)
     }
 
-    pub(crate) fn lease(&self) -> &Held {
+    pub(crate) fn lease(&self) -> &LeaseGuard {
         &self.0.lease
     }
 
@@ -74,36 +74,42 @@ impl Ownership {
     }
 
     /// `None` if the conversation has yet to be created.
-    pub(crate) async fn find_head(&self) -> Option<Head> {
-        self.0.head.lock().await.clone()
+    pub(crate) async fn find_record(&self) -> Option<ConversationRecord> {
+        self.0.record.lock().await.clone()
     }
 
-    pub(crate) async fn head(&self) -> Result<Head> {
-        self.find_head()
+    pub(crate) async fn record(&self) -> Result<ConversationRecord> {
+        self.find_record()
             .await
-            .filter(|head| !head.forgetting)
+            .filter(|record| !record.forgetting)
             .ok_or_else(|| forgotten(&self.0.address))
     }
 
-    /// Changes the head, and stores it if that made a difference.
-    pub(crate) async fn update_head(&self, change: impl FnOnce(&mut Head)) -> Result<()> {
-        self.write_head(|head| {
-            change(head.as_mut().ok_or_else(|| forgotten(&self.0.address))?);
+    /// Changes the record, and stores it if that made a difference.
+    pub(crate) async fn update_record(
+        &self,
+        change: impl FnOnce(&mut ConversationRecord),
+    ) -> Result<()> {
+        self.write_record(|record| {
+            change(record.as_mut().ok_or_else(|| forgotten(&self.0.address))?);
             Ok(())
         })
         .await
     }
 
-    pub(crate) async fn set_head(&self, new: Option<Head>) -> Result<()> {
-        self.write_head(|head| {
-            *head = new;
+    pub(crate) async fn set_record(&self, new: Option<ConversationRecord>) -> Result<()> {
+        self.write_record(|record| {
+            *record = new;
             Ok(())
         })
         .await
     }
 
-    async fn write_head(&self, change: impl FnOnce(&mut Option<Head>) -> Result<()>) -> Result<()> {
-        let mut current = Arc::clone(&self.0.head).lock_owned().await;
+    async fn write_record(
+        &self,
+        change: impl FnOnce(&mut Option<ConversationRecord>) -> Result<()>,
+    ) -> Result<()> {
+        let mut current = Arc::clone(&self.0.record).lock_owned().await;
         let mut changed = current.clone();
         change(&mut changed)?;
         if changed == *current {
@@ -112,9 +118,9 @@ impl Ownership {
         // A task of its own, so that a caller who is cancelled can't leave a write to land late.
         let owned = Arc::clone(&self.0);
         let write = tokio::spawn(async move {
-            let key = keys::head(&owned.address);
+            let key = keys::conversation(&owned.address);
             match &changed {
-                Some(head) => owned.lease.put(&key, head).await?,
+                Some(record) => owned.lease.put(&key, record).await?,
                 None => owned.lease.delete(&key).await?,
             }
             *current = changed;

@@ -1,6 +1,6 @@
 //! Turns, from the host's `send` to the recorded outcome.
 //!
-//! A [`Lane`] admits a conversation's turns and runs them one at a time. For each, a driver feeds
+//! A [`TurnQueue`] admits a conversation's turns and runs them one at a time. For each, a driver feeds
 //! the frames of a [`Transport`] to the machine, and carries out its commands.
 
 mod clock;
@@ -23,8 +23,8 @@ use std::{
 
 use async_trait::async_trait;
 pub use handle::Turn;
-pub(crate) use lease::{Ownership, forgotten};
-pub(crate) use queue::{Job, Lane, archived};
+pub(crate) use lease::{ConversationLease, forgotten};
+pub(crate) use queue::{Job, TurnQueue, archived};
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -58,7 +58,7 @@ pub(crate) struct Services {
     pub slots: Arc<Semaphore>,
     /// What a provider's error might quote.
     pub secrets: Vec<Secret>,
-    pub lanes: Registry<ConversationAddress, Lane>,
+    pub queues: Registry<ConversationAddress, TurnQueue>,
     /// The scratch transcripts that this runtime has begun, to be closed with it.
     pub scratch: Mutex<HashSet<String>>,
     /// Whether there is a way to resolve a parked call.
@@ -66,8 +66,8 @@ pub(crate) struct Services {
 }
 
 impl Services {
-    pub(crate) fn lane(self: &Arc<Self>, address: &ConversationAddress) -> Arc<Lane> {
-        self.lanes.get_or_insert(address, || Lane::new(Arc::clone(self), address.clone()))
+    pub(crate) fn queue(self: &Arc<Self>, address: &ConversationAddress) -> Arc<TurnQueue> {
+        self.queues.get_or_insert(address, || TurnQueue::new(Arc::clone(self), address.clone()))
     }
 
     pub(crate) async fn read_transcript(
@@ -97,11 +97,11 @@ impl Services {
     }
 }
 
-impl Lane {
+impl TurnQueue {
     /// [`find`](Self::find), which runs to its end even if the caller stops waiting.
     pub(crate) async fn look_up(self: &Arc<Self>, key: TurnKey) -> Result<Option<Turn>> {
-        let lane = Arc::clone(self);
-        self.services.tasks.finish(async move { lane.find(&key).await }).await
+        let queue = Arc::clone(self);
+        self.services.tasks.finish(async move { queue.find(&key).await }).await
     }
 }
 
@@ -112,7 +112,7 @@ pub(crate) trait Transport: Send + Sync {
     /// `Disconnected`, and may be dropped at any point.
     async fn prepare(
         &self,
-        owner: &Ownership,
+        owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>>;

@@ -39,7 +39,7 @@ pub(super) fn untold(calls: &[ToolCall]) -> String {
     )
 }
 
-/// As much of a call as [`untold`] needs, since the head is read before every turn.
+/// As much of a call as [`untold`] needs, since the record is read before every turn.
 pub(super) fn abridge(call: &ToolCall) -> ToolCall {
     ToolCall {
         output: call.output.clone().map(|output| cut(output, BRIEF)),

@@ -13,7 +13,7 @@ use tokio::sync::{OwnedMutexGuard, oneshot};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    Ownership, Services, Transport, Turn,
+    ConversationLease, Services, Transport, Turn,
     driver::{self, Ticket},
     handle::Feed,
     input::Input,
@@ -26,7 +26,7 @@ use crate::{
         keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
         records::{Decided, Settled},
     },
-    tool::set::{Exposed, Toolset},
+    tool::set::{RegisteredTool, Toolset},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
@@ -53,10 +53,10 @@ pub(crate) struct Job {
 }
 
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct TurnQueue {
     pub services: Arc<Services>,
     pub address: ConversationAddress,
-    desk: Arc<tokio::sync::Mutex<Desk>>,
+    admission: Arc<tokio::sync::Mutex<Admission>>,
     /// Queued and running turns, oldest first.
     live: Mutex<Vec<(TurnKey, Arc<Feed>)>>,
     transcript_opened: AtomicBool,
@@ -64,13 +64,13 @@ pub(crate) struct Lane {
 
 /// Whoever holds it is the only one in this runtime who admits, recovers or creates.
 #[derive(Debug, Default)]
-pub(crate) struct Desk {
-    ownership: Weak<Owned>,
+pub(crate) struct Admission {
+    lease: Weak<Owned>,
     /// Closes when the turn that was admitted last is out of the way.
     last: Option<oneshot::Receiver<()>>,
 }
 
-impl Desk {
+impl Admission {
     /// Whether no turn is queued, running or still waiting for Letta to confirm its stop.
     pub(crate) fn is_idle(&mut self) -> bool {
         self.last.take_if(|last| last.try_recv() != Err(oneshot::error::TryRecvError::Empty));
@@ -84,72 +84,79 @@ impl Desk {
     }
 }
 
-pub(crate) type DeskGuard = OwnedMutexGuard<Desk>;
+pub(crate) type AdmissionGuard = OwnedMutexGuard<Admission>;
 
-enum Admission {
+enum Admitted {
     New(Box<Ticket>),
     Known(Turn),
 }
 
-impl Lane {
+impl TurnQueue {
     pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
         Self {
             services,
             address,
-            desk: Arc::default(),
+            admission: Arc::default(),
             live: Mutex::default(),
             transcript_opened: AtomicBool::new(false),
         }
     }
 
-    pub(crate) async fn desk(&self) -> DeskGuard {
-        Arc::clone(&self.desk).lock_owned().await
+    pub(crate) async fn admission(&self) -> AdmissionGuard {
+        Arc::clone(&self.admission).lock_owned().await
     }
 
     /// Takes the conversation unless another replica is at work in it, and settles what an earlier
     /// owner left unfinished.
-    pub(crate) async fn claim(&self, desk: &mut Desk) -> Result<Ownership> {
-        self.claim_within(desk, BRIEF_WAIT).await
+    pub(crate) async fn claim(&self, admission: &mut Admission) -> Result<ConversationLease> {
+        self.claim_within(admission, BRIEF_WAIT).await
     }
 
     pub(crate) async fn claim_within(
         &self,
-        desk: &mut Desk,
+        admission: &mut Admission,
         patience: Duration,
-    ) -> Result<Ownership> {
-        let owner = self.take_lease(desk, patience).await?;
+    ) -> Result<ConversationLease> {
+        let owner = self.take_lease(admission, patience).await?;
         self.open_transcript(&owner).await?;
-        self.recover(&owner, desk).await?;
+        self.recover(&owner, admission).await?;
         Ok(owner)
     }
 
-    /// Claims the conversation with no turn in it. None is admitted while the desk is held.
-    pub(crate) async fn claim_idle(&self, desk: &mut Desk) -> Result<Ownership> {
+    /// Claims the conversation with no turn in it. None is admitted while the admission lock is held.
+    pub(crate) async fn claim_idle(&self, admission: &mut Admission) -> Result<ConversationLease> {
         if !lock(&self.live).is_empty() {
             return Err(Error::busy(&self.describe(), self.services.state.holder()));
         }
-        desk.wait_for_last().await;
-        self.claim(desk).await
+        admission.wait_for_last().await;
+        self.claim(admission).await
     }
 
     /// Cancels the turns and takes the lease, with no need for the records to be readable.
-    pub(crate) async fn claim_for_removal(&self, desk: &mut Desk) -> Result<Ownership> {
+    pub(crate) async fn claim_for_removal(
+        &self,
+        admission: &mut Admission,
+    ) -> Result<ConversationLease> {
         self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
-        desk.wait_for_last().await;
-        self.take_lease(desk, BRIEF_WAIT).await
+        admission.wait_for_last().await;
+        self.take_lease(admission, BRIEF_WAIT).await
     }
 
-    async fn take_lease(&self, desk: &mut Desk, patience: Duration) -> Result<Ownership> {
-        let owner = match Ownership::from_shared(&desk.ownership) {
+    async fn take_lease(
+        &self,
+        admission: &mut Admission,
+        patience: Duration,
+    ) -> Result<ConversationLease> {
+        let owner = match ConversationLease::from_shared(&admission.lease) {
             Some(owner) => owner,
             None => {
                 let name = format!("conversation/{}", self.address.path());
                 let lease =
                     self.services.state.lease_within(&name, &self.describe(), patience).await?;
-                Ownership::new(&self.services.state, &self.address, lease).await?
+                ConversationLease::new(&self.services.state, &self.address, lease).await?
             }
         };
-        desk.ownership = owner.share();
+        admission.lease = owner.share();
         owner.lease().check().map(|()| owner)
     }
 
@@ -158,15 +165,15 @@ impl Lane {
     }
 
     /// Applies the transcript's rules on owners and retention, once.
-    pub(crate) async fn open_transcript(&self, owner: &Ownership) -> Result<()> {
+    pub(crate) async fn open_transcript(&self, owner: &ConversationLease) -> Result<()> {
         if self.transcript_opened.load(Ordering::Relaxed) {
             return Ok(());
         }
-        let Some(head) = owner.find_head().await else { return Ok(()) };
-        // Opening empties a scratch transcript, and this lane may not be the runtime's first.
+        let Some(record) = owner.find_record().await else { return Ok(()) };
+        // Opening empties a scratch transcript, and this queue may not be the runtime's first.
         let id = self.address.path();
         if !lock(&self.services.scratch).contains(&id) {
-            let open = self.services.transcripts.open(&id, head.letta_agent.as_str());
+            let open = self.services.transcripts.open(&id, record.letta_agent.as_str());
             self.services.state.bounded(open).await?;
         }
         self.keep_transcript();
@@ -183,10 +190,14 @@ impl Lane {
 
     /// Returns once the turn is recorded and queued, or is known already.
     pub(crate) async fn submit(self: &Arc<Self>, job: Job) -> Result<Turn> {
-        self.submit_at(self.desk().await, job).await
+        self.submit_at(self.admission().await, job).await
     }
 
-    pub(crate) async fn submit_at(self: &Arc<Self>, desk: DeskGuard, mut job: Job) -> Result<Turn> {
+    pub(crate) async fn submit_at(
+        self: &Arc<Self>,
+        admission: AdmissionGuard,
+        mut job: Job,
+    ) -> Result<Turn> {
         let key = TurnKey::new(&job.input.key.clone().unwrap_or_else(random_id))?;
         if job.decided.is_none() && parking::follows_up(key.as_str()).is_some() {
             return Err(Error::invalid_input(format!(
@@ -208,38 +219,38 @@ impl Lane {
             "error.type" = Empty,
         );
         // A task from here on, so that a caller who goes away can't leave a turn half admitted.
-        let (admitted, admission) = oneshot::channel();
+        let (admitted, answer) = oneshot::channel();
         // Boxed, since the task outlasts it and would keep its size.
-        let admit = Box::pin(Arc::clone(self).admit(desk, key, job));
+        let admit = Box::pin(Arc::clone(self).admit(admission, key, job));
         self.services.tasks.spawn(async move {
             match admit.await {
-                Ok(Admission::New(ticket)) => {
+                Ok(Admitted::New(ticket)) => {
                     let _ = admitted.send(Ok(ticket.feed.watch()));
                     driver::run(ticket).instrument(span).await;
                 }
-                Ok(Admission::Known(turn)) => drop(admitted.send(Ok(turn))),
+                Ok(Admitted::Known(turn)) => drop(admitted.send(Ok(turn))),
                 Err(error) => drop(admitted.send(Err(error))),
             }
         })?;
-        admission.await.unwrap_or_else(|_| Err(Error::shut_down()))
+        answer.await.unwrap_or_else(|_| Err(Error::shut_down()))
     }
 
     async fn admit(
         self: Arc<Self>,
-        mut desk: DeskGuard,
+        mut admission: AdmissionGuard,
         key: TurnKey,
         job: Job,
-    ) -> Result<Admission> {
+    ) -> Result<Admitted> {
         let message = job.input.message();
         let digest = job.input.digest(&message);
         let same_input = |recorded: &str| Turn::check_digest(key.as_str(), recorded, &digest);
         let replay = |settled: Settled| {
-            same_input(&settled.digest).map(|()| Admission::Known(Turn::recorded(settled.outcome)))
+            same_input(&settled.digest).map(|()| Admitted::Known(Turn::recorded(settled.outcome)))
         };
         if let Some(feed) = self.live_feed(&key) {
-            return same_input(&feed.digest).map(|()| Admission::Known(feed.watch()));
+            return same_input(&feed.digest).map(|()| Admitted::Known(feed.watch()));
         }
-        let owner = match self.claim(&mut desk).await {
+        let owner = match self.claim(&mut admission).await {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
                 return replay(self.settled(&key).await?.ok_or(busy)?);
             }
@@ -268,9 +279,9 @@ impl Lane {
         let feed = Feed::new(key.to_string(), digest, Some(message));
         lock(&self.live).push((key, Arc::clone(&feed)));
         let (done, last) = oneshot::channel();
-        let previous = desk.last.replace(last);
-        Ok(Admission::New(Box::new(Ticket {
-            lane: self,
+        let previous = admission.last.replace(last);
+        Ok(Admitted::New(Box::new(Ticket {
+            queue: self,
             owner,
             job,
             queued,
@@ -284,7 +295,7 @@ impl Lane {
     /// new turn.
     async fn record_if_new(
         self: Arc<Self>,
-        owner: Ownership,
+        owner: ConversationLease,
         queued: Arc<Queued>,
         is_keyed: bool,
         affordable: Result<()>,
@@ -299,7 +310,7 @@ impl Lane {
         {
             return Err(parking::not_found(id));
         }
-        if owner.head().await?.archived {
+        if owner.record().await?.archived {
             return Err(archived(address));
         }
         affordable?;
@@ -316,12 +327,12 @@ impl Lane {
 
     /// The turn with this key, whether it is queued, running or ended.
     pub(crate) async fn find(&self, key: &TurnKey) -> Result<Option<Turn>> {
-        let mut desk = self.desk().await;
+        let mut admission = self.admission().await;
         if let Some(feed) = self.live_feed(key) {
             return Ok(Some(feed.watch()));
         }
         if !self.services.state.entries(&PENDING.of_turn(&self.address, key)).await?.is_empty() {
-            self.claim(&mut desk).await?.release().await;
+            self.claim(&mut admission).await?.release().await;
         }
         Ok(self.settled(key).await?.map(|settled| Turn::recorded(settled.outcome)))
     }
@@ -340,7 +351,7 @@ impl Lane {
 
     /// `orphaned` is given if the turn leaves its journal behind. Both change in one step, so that
     /// nobody finds the turn neither live nor due for recovery, and admits its key again.
-    pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&Ownership>) {
+    pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&ConversationLease>) {
         let mut live = lock(&self.live);
         orphaned.inspect(|owner| owner.note_orphan());
         live.retain(|(_, live)| !Arc::ptr_eq(live, feed));
@@ -377,7 +388,7 @@ impl Job {
             tools = tools.only(only);
         }
         Ok(match &self.input.result {
-            Some(result) => tools.with([Exposed::submit_result(result.clone())]),
+            Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
             None => tools,
         })
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Lane,
+    TurnQueue,
     clock::Clock,
     handle::Feed,
     machine::{Review, ReviewStage, Verdict},
@@ -18,7 +18,7 @@ use crate::{
         question::Question,
         run::{self, CallEnd},
         schema,
-        set::{Action, Exposed, Rule},
+        set::{Action, RegisteredTool, Rule},
     },
     types::{
         error::Result,
@@ -45,7 +45,7 @@ pub(super) enum Ruling {
 
 #[derive(Clone)]
 pub(super) struct Reviewer {
-    pub lane: Arc<Lane>,
+    pub queue: Arc<TurnQueue>,
     pub feed: Arc<Feed>,
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
@@ -66,7 +66,7 @@ impl Reviewer {
         }
     }
 
-    pub(super) async fn review(self, tool: Arc<Exposed>, review: Review) -> Result<Ruling> {
+    pub(super) async fn review(self, tool: Arc<RegisteredTool>, review: Review) -> Result<Ruling> {
         let Review { call, stage, repeats_unknown, .. } = review;
         let permission = match (&tool.action, self.permission(&tool, &call).await) {
             (Action::AskUser, _) => Permission::Ask,
@@ -80,9 +80,9 @@ impl Reviewer {
             let warned = self.parked.as_ref().is_some_and(|parked| parked.warning.is_some());
             return Ok(Ruling::Final(Verdict::Run { warned }));
         }
-        let lane = &self.lane;
+        let queue = &self.queue;
         if let Some(parked) =
-            parking::find_identical(&lane.services.state, &lane.address, &call).await?
+            parking::find_identical(&queue.services.state, &queue.address, &call).await?
         {
             return Ok(Ruling::Final(Verdict::Parked { id: parked.id }));
         }
@@ -99,7 +99,7 @@ impl Reviewer {
         })
     }
 
-    async fn permission(&self, tool: &Exposed, call: &ToolCall) -> Permission {
+    async fn permission(&self, tool: &RegisteredTool, call: &ToolCall) -> Permission {
         match &tool.rule {
             Rule::Always(permission) => *permission,
             Rule::Check(check) => {
@@ -116,7 +116,7 @@ impl Reviewer {
 
     async fn ask_approval(
         &self,
-        tool: &Exposed,
+        tool: &RegisteredTool,
         call: ToolCall,
         warning: Option<String>,
     ) -> Ruling {
@@ -128,7 +128,7 @@ impl Reviewer {
         };
         match self.ask(text, kind).await {
             Ok(Reply::Approve) => Ruling::Final(Verdict::Run { warned: warning.is_some() }),
-            Ok(Reply::Defer) if !tool.is_builtin() && self.lane.services.parks => {
+            Ok(Reply::Defer) if !tool.is_builtin() && self.queue.services.parks => {
                 Ruling::Park { warning }
             }
             Ok(Reply::Deny { reason }) => {
@@ -159,7 +159,7 @@ impl Reviewer {
         let request =
             InteractionRequest { id: random_id(), origin: (*self.origin).clone(), text, kind };
         let Some(asked) =
-            self.lane.services.broker.ask(request.clone(), self.limits.response_chars)
+            self.queue.services.broker.ask(request.clone(), self.limits.response_chars)
         else {
             return Err(denied(
                 "no_renderer",

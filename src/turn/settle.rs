@@ -4,14 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use tracing::Instrument;
 
-use super::{Lane, Ownership, queue::Desk};
+use super::{ConversationLease, TurnQueue, queue::Admission};
 use crate::{
     approval::parking,
     store::{
         state::{
             journal::{self, Entry, Queued, Recovery},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
-            records::{Head, Health, Settled},
+            records::{ConversationRecord, Health, Settled},
         },
         transcript::TranscriptTurn,
     },
@@ -32,9 +32,13 @@ pub(super) enum Pass {
     Recovery,
 }
 
-impl Lane {
+impl TurnQueue {
     /// Settles the journals that no running turn looks after.
-    pub(super) async fn recover(&self, owner: &Ownership, _held: &mut Desk) -> Result<()> {
+    pub(super) async fn recover(
+        &self,
+        owner: &ConversationLease,
+        _held: &mut Admission,
+    ) -> Result<()> {
         if !owner.has_orphans() {
             return Ok(());
         }
@@ -42,25 +46,25 @@ impl Lane {
         self.recover_all(owner).await.map(|()| succeeded())
     }
 
-    async fn recover_all(&self, owner: &Ownership) -> Result<()> {
+    async fn recover_all(&self, owner: &ConversationLease) -> Result<()> {
         let mut journals = Vec::new();
         for key in self.services.state.list(&PENDING.of_conversation(&self.address)).await? {
             if key.name() != INTENT_NAME {
                 journals.extend(self.read_orphan(&key).await?);
-            } else if owner.find_head().await.is_some() && self.live_turns().is_empty() {
+            } else if owner.find_record().await.is_some() && self.live_turns().is_empty() {
                 // The creation was recorded, or it is a fork that wasn't, and is abandoned.
                 owner.lease().delete(&key).await?;
             }
         }
         journals.sort_by_key(|(queued, _)| queued.time);
         for (queued, entries) in journals {
-            let head = owner.find_head().await;
+            let record = owner.find_record().await;
             let span = tracing::info_span!(
                 "recover_turn",
                 otel.name = %format_args!("recover_turn {}", self.address.agent.id),
                 gen_ai.agent.name = self.address.agent.id,
-                gen_ai.agent.id = head.as_ref().map(|head| head.letta_agent.as_str()),
-                gen_ai.conversation.id = head.as_ref().map(|head| head.letta_id.as_str()),
+                gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
+                gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
             );
             self.recover_turn(owner, &queued, &entries).instrument(span).await?;
         }
@@ -77,7 +81,7 @@ impl Lane {
 
     async fn recover_turn(
         &self,
-        owner: &Ownership,
+        owner: &ConversationLease,
         queued: &Queued,
         entries: &[Entry],
     ) -> Result<()> {
@@ -100,9 +104,13 @@ impl Lane {
         }
     }
 
-    pub(super) async fn mark_in_flight(&self, owner: &Ownership, queued: &Queued) -> Result<()> {
+    pub(super) async fn mark_in_flight(
+        &self,
+        owner: &ConversationLease,
+        queued: &Queued,
+    ) -> Result<()> {
         let (id, agent, turn) =
-            (self.address.path(), owner.head().await?.letta_agent, in_flight(queued));
+            (self.address.path(), owner.record().await?.letta_agent, in_flight(queued));
         let mark =
             self.services.transcripts.mark_in_flight(&id, agent.as_str(), &queued.model, &turn);
         self.services.state.bounded(mark).await
@@ -111,7 +119,7 @@ impl Lane {
     /// From here on, the outcome stands.
     pub(super) async fn record_outcome(
         &self,
-        owner: &Ownership,
+        owner: &ConversationLease,
         queued: &Queued,
         settled: &Settled,
     ) -> Result<()> {
@@ -121,14 +129,14 @@ impl Lane {
     /// Carries a recorded outcome to everything that depends on it, and then drops the journal.
     pub(super) async fn conclude(
         &self,
-        owner: &Ownership,
+        owner: &ConversationLease,
         queued: &Queued,
         settled: &Settled,
         pass: Pass,
     ) -> Result<()> {
         let (lease, outcome) = (owner.lease(), &settled.outcome);
-        if let Some(head) = owner.find_head().await {
-            owner.update_head(|head| head.absorb(settled)).await?;
+        if let Some(record) = owner.find_record().await {
+            owner.update_record(|record| record.absorb(settled)).await?;
             let mut turn = in_flight(queued);
             turn.status = Some(outcome.status);
             turn.usage = Some(outcome.usage);
@@ -136,8 +144,8 @@ impl Lane {
             turn.messages
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
             let (transcripts, id, agent) =
-                (&self.services.transcripts, self.address.path(), head.letta_agent.as_str());
-            let record = async {
+                (&self.services.transcripts, self.address.path(), record.letta_agent.as_str());
+            let write = async {
                 match pass {
                     Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await,
                     Pass::Recovery => {
@@ -145,7 +153,7 @@ impl Lane {
                     }
                 }
             };
-            self.services.state.bounded(record).await?;
+            self.services.state.bounded(write).await?;
         }
         if outcome.status == Status::Interrupted {
             lease
@@ -159,7 +167,7 @@ impl Lane {
     }
 
     /// Ends a turn that never left the host.
-    pub(super) async fn free_key(&self, owner: &Ownership, queued: &Queued) -> Result<()> {
+    pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
         // A decision's follow-up is taken up again from the decision itself.
         if queued.approval.is_none() {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
@@ -184,7 +192,7 @@ fn in_flight(queued: &Queued) -> TranscriptTurn {
     }
 }
 
-impl Head {
+impl ConversationRecord {
     fn absorb(&mut self, settled: &Settled) {
         let outcome = &settled.outcome;
         if settled.health != Health::Ready {

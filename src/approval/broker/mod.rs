@@ -32,10 +32,10 @@ use crate::{
 /// A terminal reads [`Prompts`] as a stream. A web service connects, keeps the stream without
 /// reading it, and uses [`open_requests`](Self::open_requests) and [`respond`](Self::respond).
 #[derive(Clone)]
-pub struct ToolInteractions(Arc<Mutex<Desk>>);
+pub struct ToolInteractions(Arc<Mutex<Admission>>);
 
 #[derive(Default)]
-struct Desk {
+struct Admission {
     connected: bool,
     closed: bool,
     renderer: Option<Waker>,
@@ -66,11 +66,11 @@ impl ToolInteractions {
 
     /// Connects the renderer. There is one at a time; drop the stream to make room for another.
     pub fn connect(&self) -> Result<Prompts> {
-        let mut desk = lock(&self.0);
-        if desk.closed {
+        let mut admission = lock(&self.0);
+        if admission.closed {
             return Err(Error::shut_down());
         }
-        if std::mem::replace(&mut desk.connected, true) {
+        if std::mem::replace(&mut admission.connected, true) {
             let message = "a renderer is already connected; drop its `Prompts` first";
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
@@ -87,11 +87,12 @@ impl ToolInteractions {
     /// A response that doesn't fit is an error, and leaves the prompt open. A prompt that has
     /// closed is [`ErrorKind::NotFound`].
     pub fn respond(&self, response: InteractionResponse) -> Result<()> {
-        let mut desk = lock(&self.0);
-        let found = desk.open.iter().enumerate().find(|(_, open)| open.request.id == response.id);
+        let mut admission = lock(&self.0);
+        let found =
+            admission.open.iter().enumerate().find(|(_, open)| open.request.id == response.id);
         let Some((index, open)) = found else { return Err(not_open()) };
         open.request.check(&response, open.max_chars)?;
-        desk.open.remove(index).reply.send(response.reply).map_err(|_| not_open())
+        admission.open.remove(index).reply.send(response.reply).map_err(|_| not_open())
     }
 
     pub(crate) fn is_open_in(&self, id: &str, conversation: &ConversationAddress) -> bool {
@@ -108,36 +109,36 @@ impl ToolInteractions {
     pub(crate) fn ask(&self, request: InteractionRequest, max_chars: usize) -> Option<Asked> {
         let (sender, reply) = oneshot::channel();
         let id = request.id.clone();
-        let mut desk = lock(&self.0);
-        if !desk.connected || desk.closed {
+        let mut admission = lock(&self.0);
+        if !admission.connected || admission.closed {
             return None;
         }
-        desk.open.push(OpenPrompt {
+        admission.open.push(OpenPrompt {
             request: Arc::new(request),
             max_chars,
             delivered: false,
             reply: sender,
             gone: CancellationToken::new().drop_guard(),
         });
-        let renderer = desk.renderer.take();
-        drop(desk);
+        let renderer = admission.renderer.take();
+        drop(admission);
         renderer.into_iter().for_each(Waker::wake);
         Some(Asked { broker: self.clone(), id, reply })
     }
 
     pub(crate) fn close(&self) {
-        let mut desk = lock(&self.0);
-        desk.closed = true;
-        desk.open.clear();
-        let renderer = desk.renderer.take();
-        drop(desk);
+        let mut admission = lock(&self.0);
+        admission.closed = true;
+        admission.open.clear();
+        let renderer = admission.renderer.take();
+        drop(admission);
         renderer.into_iter().for_each(Waker::wake);
     }
 
     fn disconnect(&self) {
-        let mut desk = lock(&self.0);
-        desk.connected = false;
-        desk.open.clear();
+        let mut admission = lock(&self.0);
+        admission.connected = false;
+        admission.open.clear();
     }
 
     fn withdraw(&self, id: &str) {
@@ -145,12 +146,12 @@ impl ToolInteractions {
     }
 
     fn poll_prompt(&self, cx: &Context<'_>) -> Poll<Option<Prompt>> {
-        let mut desk = lock(&self.0);
-        if desk.closed {
+        let mut admission = lock(&self.0);
+        if admission.closed {
             return Poll::Ready(None);
         }
-        let Some(open) = desk.open.iter_mut().find(|open| !open.delivered) else {
-            desk.renderer = Some(cx.waker().clone());
+        let Some(open) = admission.open.iter_mut().find(|open| !open.delivered) else {
+            admission.renderer = Some(cx.waker().clone());
             return Poll::Pending;
         };
         open.delivered = true;
@@ -189,10 +190,10 @@ impl Drop for Asked {
 
 impl fmt::Debug for ToolInteractions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let desk = lock(&self.0);
+        let admission = lock(&self.0);
         f.debug_struct("ToolInteractions")
-            .field("connected", &desk.connected)
-            .field("open", &desk.open.len())
+            .field("connected", &admission.connected)
+            .field("open", &admission.open.len())
             .finish()
     }
 }

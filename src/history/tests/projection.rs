@@ -5,7 +5,7 @@ use crate::{
     CallStatus, Message, Part, Role,
     history::{Record, project, project_within},
     letta::protocol::note,
-    types::sanitize,
+    types::sanitize::sanitize,
 };
 
 fn call(id: &str, name: &str) -> Value {

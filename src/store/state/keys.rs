@@ -4,7 +4,10 @@ use std::{fmt, marker::PhantomData};
 
 use super::{
     journal::Entry,
-    records::{AgentRecord, Decided, Head, Intent, Parked, RunEntry, Settled, Swept, Unfinished},
+    records::{
+        AgentRecord, ConversationRecord, Decided, Intent, Parked, RunEntry, Settled, Swept,
+        Unfinished,
+    },
 };
 use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey};
 
@@ -36,7 +39,7 @@ impl<T> fmt::Debug for Key<T> {
 pub(crate) struct Table<T>(&'static str, PhantomData<fn() -> T>);
 
 pub(crate) const AGENTS: Table<AgentRecord> = Table("agents", PhantomData);
-pub(crate) const HEADS: Table<Head> = Table("conversations", PhantomData);
+pub(crate) const CONVERSATIONS: Table<ConversationRecord> = Table("conversations", PhantomData);
 /// The journals of unsettled turns. Beside each conversation's lies its creation or fork intent.
 pub(crate) const PENDING: Table<Entry> = Table("pending", PhantomData);
 pub(crate) const SETTLED: Table<Settled> = Table("turns", PhantomData);
@@ -85,8 +88,8 @@ pub(crate) fn agent_intent(agent: &AgentAddress) -> Key<Intent> {
     Key::new(PENDING.named(agent, INTENT_NAME).0)
 }
 
-pub(crate) fn head(conversation: &ConversationAddress) -> Key<Head> {
-    HEADS.named(&conversation.agent, &conversation.key.file_name())
+pub(crate) fn conversation(conversation: &ConversationAddress) -> Key<ConversationRecord> {
+    CONVERSATIONS.named(&conversation.agent, &conversation.key.file_name())
 }
 
 pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Intent> {

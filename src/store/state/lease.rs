@@ -32,7 +32,7 @@ const POLL: Duration = Duration::from_millis(40);
 
 /// A lease that is renewed until it is released or dropped.
 #[derive(Debug)]
-pub(crate) struct Held {
+pub(crate) struct LeaseGuard {
     state: State,
     lease: Lease,
     /// When the lease ends at the earliest, by this machine's clock.
@@ -45,7 +45,7 @@ pub(crate) struct Held {
 
 impl State {
     /// Takes a lease, waiting long enough for a dead holder's to expire.
-    pub(crate) async fn lease(&self, name: &str, what: &str) -> Result<Held> {
+    pub(crate) async fn lease(&self, name: &str, what: &str) -> Result<LeaseGuard> {
         self.lease_within(name, what, self.patience()).await
     }
 
@@ -59,7 +59,7 @@ impl State {
         name: &str,
         what: &str,
         patience: Duration,
-    ) -> Result<Held> {
+    ) -> Result<LeaseGuard> {
         let give_up = after(patience);
         let turnstile = self.0.turnstiles.get_or_insert(&name.to_owned(), Default::default);
         let Ok(pass) = timeout(patience.max(self.patience()), turnstile.lock_owned()).await else {
@@ -83,7 +83,7 @@ impl State {
         after(if self.0.store.leases_expire() { self.0.lease_ttl } else { FOREVER })
     }
 
-    fn hold(&self, lease: Lease, expiry: Instant, pass: OwnedMutexGuard<()>) -> Held {
+    fn hold(&self, lease: Lease, expiry: Instant, pass: OwnedMutexGuard<()>) -> LeaseGuard {
         let (expiry, safe_until) = watch::channel(expiry);
         let stop = CancellationToken::new();
         let (state, kept, stopped) = (self.clone(), lease.clone(), stop.clone());
@@ -95,7 +95,7 @@ impl State {
             let _ = timeout(state.0.lease_ttl, state.0.store.release(&kept)).await;
             drop(pass);
         });
-        Held {
+        LeaseGuard {
             state: self.clone(),
             lease,
             safe_until,
@@ -126,7 +126,7 @@ impl State {
 
     /// The lease that is held while dialling a shared server and while suppressing a replay on it.
     /// A new connection sets off every replay that is half suppressed, so the two must not overlap.
-    pub(crate) async fn dial_lease(&self) -> Result<Held> {
+    pub(crate) async fn dial_lease(&self) -> Result<LeaseGuard> {
         self.lease("dial", "the server").await
     }
 
@@ -159,7 +159,7 @@ impl DialLock for State {
     }
 }
 
-impl Held {
+impl LeaseGuard {
     pub(crate) async fn put<T: Serialize>(&self, key: &Key<T>, record: &T) -> Result<()> {
         let entry = encode(record)?;
         self.write(self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
@@ -245,7 +245,7 @@ impl Held {
 /// keep an agent still, for instance while it backs up its memory. Dropping it releases it.
 #[derive(Debug)]
 #[must_use = "dropping the lease releases it"]
-pub struct IdentityLease(pub(crate) Held);
+pub struct IdentityLease(pub(crate) LeaseGuard);
 
 impl IdentityLease {
     /// The number that tells this grant from earlier and later ones.

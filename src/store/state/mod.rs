@@ -11,8 +11,8 @@ mod store;
 use std::{sync::Arc, time::Duration};
 
 pub use file::FileStateStore;
-pub(crate) use lease::Held;
 pub use lease::IdentityLease;
+pub(crate) use lease::LeaseGuard;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 pub use store::{Acquired, Lease, StateStore};

@@ -61,7 +61,7 @@ pub(crate) enum Intent {
 
 /// Binds a conversation key to its Letta conversation, with what one turn hands on to the next.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Head {
+pub(crate) struct ConversationRecord {
     pub address: ConversationAddress,
     pub letta_agent: LettaAgentId,
     pub letta_id: LettaConversationId,
@@ -95,7 +95,7 @@ pub(crate) struct Head {
     pub refused_pictures: bool,
 }
 
-impl Head {
+impl ConversationRecord {
     /// False for what is left of a forgotten conversation, and for another agent's.
     pub(crate) fn lives_in(&self, agent: &LettaAgentId) -> bool {
         self.letta_agent == *agent && !self.forgetting

@@ -17,10 +17,10 @@ use crate::{
         command::{Outbound, text_part},
         note,
     },
-    store::state::records::{Head, Health, Parked},
+    store::state::records::{ConversationRecord, Health, Parked},
     tool::{
         run::{self, CallEnd},
-        set::{Action, Exposed},
+        set::{Action, RegisteredTool},
     },
     turn::{
         machine::{CallIndex, Command, Delivery, Review, Verdict},
@@ -119,7 +119,7 @@ impl Driver {
         }
         self.recorder.publish();
         if what == Delivery::InputInFork {
-            let stuck = self.recorder.owner.update_head(|head| head.health = Health::Stuck);
+            let stuck = self.recorder.owner.update_record(|record| record.health = Health::Stuck);
             stuck.await.map_err(Ending::Interrupted)?;
         }
         if what != Delivery::Nudge {
@@ -127,18 +127,18 @@ impl Driver {
         }
         let content = self.content(&what).await.map_err(Ending::Failed)?;
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
-        let transcript = (what == Delivery::Input).then_some(&self.reviewer.lane);
+        let transcript = (what == Delivery::Input).then_some(&self.reviewer.queue);
         self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
         let tools = &self.job.tools;
-        let (tools, builtins) = (tools.names(|_| true), tools.names(Exposed::is_builtin));
+        let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
         self.send(Outbound::Input { client_id, content, tools, builtins })
             .map_err(Ending::Interrupted)?;
         if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
         {
             // The model may now ask for the same call anew. Settling does this again.
-            let (lane, lease) = (&self.reviewer.lane, self.recorder.owner.lease());
+            let (queue, lease) = (&self.reviewer.queue, self.recorder.owner.lease());
             if let Err(error) =
-                parking::retire(&lane.services.state, lease, &lane.address.agent, id).await
+                parking::retire(&queue.services.state, lease, &queue.address.agent, id).await
             {
                 tracing::warn!(%error, "can't retire a decided call yet");
             }
@@ -177,7 +177,8 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let Head { untold, letta_id, refused_pictures, .. } = self.recorder.owner.head().await?;
+        let ConversationRecord { untold, letta_id, refused_pictures, .. } =
+            self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
@@ -223,7 +224,7 @@ impl Driver {
     }
 
     async fn park(&mut self, call: ToolCall, warning: Option<String>) -> Result<Verdict> {
-        let (address, now) = (&self.reviewer.lane.address, SystemTime::now());
+        let (address, now) = (&self.reviewer.queue.address, SystemTime::now());
         let parked = Parked {
             id: parking::new_id(address, &call),
             address: address.clone(),
@@ -281,8 +282,8 @@ impl Driver {
             self.recorder.add(Event::ToolResult { call: Box::new(call.clone()) });
             journalled = self.recorder.flush(None).await;
         }
-        let lane = &self.reviewer.lane;
-        lane.services.audit.record(&lane.address.agent.id, &call, code, took).await;
+        let queue = &self.reviewer.queue;
+        queue.services.audit.record(&queue.address.agent.id, &call, code, took).await;
         journalled
     }
 }

@@ -18,7 +18,7 @@ use tokio::{
 
 use self::recorder::Recorder;
 use super::{
-    Job, Lane, Ownership,
+    ConversationLease, Job, TurnQueue,
     clock::Clock,
     handle::Feed,
     machine::{CallIndex, Machine, Plan},
@@ -50,8 +50,8 @@ const FRAME_BATCH: usize = 256;
 
 /// A turn that is journalled and has its place in the queue.
 pub(super) struct Ticket {
-    pub lane: Arc<Lane>,
-    pub owner: Ownership,
+    pub queue: Arc<TurnQueue>,
+    pub owner: ConversationLease,
     pub job: Job,
     pub queued: Arc<Queued>,
     pub feed: Arc<Feed>,
@@ -78,20 +78,20 @@ struct Driver {
 
 /// Gives the turn's watchers an outcome even if its task is dropped with the async runtime, or a
 /// host's store panics.
-struct LastWord {
-    lane: Arc<Lane>,
+struct OutcomeGuard {
+    queue: Arc<TurnQueue>,
     feed: Arc<Feed>,
     queued: Arc<Queued>,
     /// Still here only if the turn was not settled.
-    owner: Option<Ownership>,
+    owner: Option<ConversationLease>,
 }
 
-impl Drop for LastWord {
+impl Drop for OutcomeGuard {
     fn drop(&mut self) {
         if self.feed.has_ended() {
             return;
         }
-        self.lane.retire(&self.feed, self.owner.as_ref());
+        self.queue.retire(&self.feed, self.owner.as_ref());
         let mut tally = Tally::new(self.queued.time);
         self.feed.for_each_event(|event| tally.add(event));
         // A tool may have started that no event tells of.
@@ -102,14 +102,14 @@ impl Drop for LastWord {
 }
 
 pub(super) async fn run(ticket: Box<Ticket>) {
-    let Ticket { lane, owner, job, queued, feed, mut previous, done } = *ticket;
-    let mut last_word = LastWord {
-        lane: lane.clone(),
+    let Ticket { queue, owner, job, queued, feed, mut previous, done } = *ticket;
+    let mut outcome_guard = OutcomeGuard {
+        queue: queue.clone(),
         feed: feed.clone(),
         queued: queued.clone(),
         owner: Some(owner.clone()),
     };
-    let mut driver = Driver::new(&lane, owner, job, queued, &feed);
+    let mut driver = Driver::new(&queue, owner, job, queued, &feed);
 
     let front = driver.reach_front(&mut previous).await;
     match front {
@@ -121,7 +121,7 @@ pub(super) async fn run(ticket: Box<Ticket>) {
     if let Err(error) = &concluded {
         tracing::error!(%error, "can't finish recording a turn; recovery will");
     }
-    lane.retire(&feed, last_word.owner.take().filter(|_| concluded.is_err()).as_ref());
+    queue.retire(&feed, outcome_guard.owner.take().filter(|_| concluded.is_err()).as_ref());
     record_in_span(&outcome);
 
     let is_unconfirmed = driver.machine.health().is_none();
@@ -140,15 +140,15 @@ pub(super) async fn run(ticket: Box<Ticket>) {
 
 impl Driver {
     fn new(
-        lane: &Arc<Lane>,
-        owner: Ownership,
+        queue: &Arc<TurnQueue>,
+        owner: ConversationLease,
         job: Job,
         queued: Arc<Queued>,
         feed: &Arc<Feed>,
     ) -> Self {
-        let clock = Arc::new(Clock::new(Arc::clone(&lane.services.slots), &job.limits));
+        let clock = Arc::new(Clock::new(Arc::clone(&queue.services.slots), &job.limits));
         let stop = {
-            let (cancel, aborting) = (feed.cancel.clone(), lane.services.tasks.aborting.clone());
+            let (cancel, aborting) = (feed.cancel.clone(), queue.services.tasks.aborting.clone());
             let (clock, owner) = (Arc::clone(&clock), owner.clone());
             async move {
                 tokio::select! {
@@ -170,7 +170,7 @@ impl Driver {
         let origin = Arc::new(queued.origin());
         Self {
             reviewer: Reviewer {
-                lane: lane.clone(),
+                queue: queue.clone(),
                 feed: feed.clone(),
                 clock,
                 origin,
@@ -190,7 +190,7 @@ impl Driver {
         }
     }
 
-    fn into_owner(self) -> Ownership {
+    fn into_owner(self) -> ConversationLease {
         self.recorder.owner
     }
 
@@ -199,7 +199,7 @@ impl Driver {
         &mut self,
         previous: &mut Option<oneshot::Receiver<()>>,
     ) -> Result<(), Ending> {
-        let Reviewer { lane, clock, .. } = &self.reviewer;
+        let Reviewer { queue, clock, .. } = &self.reviewer;
         let wait = async {
             if let Some(ahead) = previous {
                 let _ = ahead.await;
@@ -214,19 +214,19 @@ impl Driver {
         }
         let owner = &self.recorder.owner;
         if owner.has_orphans() {
-            // Whoever has the desk may be waiting for this turn to end.
-            let mut desk = tokio::select! {
+            // Whoever has the admission lock may be waiting for this turn to end.
+            let mut admission = tokio::select! {
                 ending = &mut self.stop => return Err(ending),
-                desk = lane.desk() => desk,
+                admission = queue.admission() => admission,
             };
-            Box::pin(lane.recover(owner, &mut desk)).await.map_err(Ending::Interrupted)?;
+            Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
         self.job.input.caps.check(0, 0).map_err(Ending::Failed)?;
-        let head = owner.head().await.map_err(Ending::Failed)?;
+        let record = owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
-        span.record("gen_ai.agent.id", head.letta_agent.as_str());
-        span.record("gen_ai.conversation.id", head.letta_id.as_str());
-        self.machine.begin(head.unknown, head.call_ids, self.approved_call());
+        span.record("gen_ai.agent.id", record.letta_agent.as_str());
+        span.record("gen_ai.conversation.id", record.letta_id.as_str());
+        self.machine.begin(record.unknown, record.call_ids, self.approved_call());
         Ok(())
     }
 
@@ -293,7 +293,7 @@ impl Driver {
         let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
         for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
             if is_guarded && let Some((run, mut report)) = frame.take_report() {
-                self.reviewer.lane.services.redact(&mut report.failure.message);
+                self.reviewer.queue.services.redact(&mut report.failure.message);
                 let delta = Delta::Report(Box::new(report));
                 self.machine.on_frame(Frame::Delta { run, seq: None, delta });
             }
@@ -305,7 +305,7 @@ impl Driver {
                         Delta::Retry { reason: text, .. } | Delta::CallReturned { output: text, .. },
                     ..
                 } => {
-                    self.reviewer.lane.services.redact(text);
+                    self.reviewer.queue.services.redact(text);
                 }
                 _ => {}
             }
@@ -325,13 +325,13 @@ impl Driver {
     /// Records the outcome, and says whether the journal is gone. An outcome that can't be recorded
     /// becomes `Interrupted`.
     async fn settle(&mut self) -> (Outcome, Result<()>) {
-        let (lane, recorder) = (&self.reviewer.lane, &self.recorder);
+        let (queue, recorder) = (&self.reviewer.queue, &self.recorder);
         let (owner, queued) = (&recorder.owner, &recorder.queued);
         let outcome =
             |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
         let ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
         if !recorder.committed && ending != Ending::Cancelled {
-            return (outcome(ending), Box::pin(lane.free_key(owner, queued)).await);
+            return (outcome(ending), Box::pin(queue.free_key(owner, queued)).await);
         }
         let mut settled = Settled {
             id: queued.id.clone(),
@@ -343,10 +343,10 @@ impl Driver {
             outcome: outcome(ending),
         };
         settled.outcome.value = self.machine.value().cloned();
-        let (lane, kept, queued) = (lane.clone(), owner.clone(), queued.clone());
+        let (queue, kept, queued) = (queue.clone(), owner.clone(), queued.clone());
         let steps = async move {
-            lane.record_outcome(&kept, &queued, &settled).await?;
-            let concluded = lane.conclude(&kept, &queued, &settled, Pass::First).await;
+            queue.record_outcome(&kept, &queued, &settled).await?;
+            let concluded = queue.conclude(&kept, &queued, &settled, Pass::First).await;
             Ok((settled.outcome, concluded))
         };
         let recorded = owner.lease().in_a_row(steps.boxed()).await;
@@ -356,7 +356,7 @@ impl Driver {
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
     async fn await_late_confirmation(&mut self) {
         let give_up = Some(after(self.job.limits.cancel));
-        let closing = self.reviewer.lane.services.tasks.closing.clone();
+        let closing = self.reviewer.queue.services.tasks.closing.clone();
         self.recorder.close();
         while self.machine.health().is_none()
             && closing.run_until_cancelled(self.step(give_up)).await == Some(true)
@@ -364,7 +364,7 @@ impl Driver {
             self.carry_out_commands().await;
         }
         if let Some(health) = self.machine.health() {
-            let _ = self.recorder.owner.update_head(|head| head.health = health).await;
+            let _ = self.recorder.owner.update_record(|record| record.health = health).await;
         }
     }
 }

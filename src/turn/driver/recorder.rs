@@ -10,7 +10,7 @@ use crate::{
         journal::{Entry, Queued},
         keys::PENDING,
     },
-    turn::{Lane, Ownership, handle::Feed},
+    turn::{ConversationLease, TurnQueue, handle::Feed},
     types::{error::Result, event::Event, outcome::Tally, time::after},
 };
 
@@ -18,7 +18,7 @@ use crate::{
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 
 pub(super) struct Recorder {
-    pub owner: Ownership,
+    pub owner: ConversationLease,
     pub queued: Arc<Queued>,
     pub tally: Tally,
     /// Whether a mark that uses up the key may be in the journal.
@@ -31,7 +31,7 @@ pub(super) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new(owner: Ownership, queued: Arc<Queued>, feed: Arc<Feed>) -> Self {
+    pub(super) fn new(owner: ConversationLease, queued: Arc<Queued>, feed: Arc<Feed>) -> Self {
         Self {
             owner,
             tally: Tally::new(queued.time),
@@ -82,16 +82,16 @@ impl Recorder {
         Ok(())
     }
 
-    /// With `lane`, it also marks the turn as in flight in that lane's transcript.
-    pub(super) async fn mark_sending(&mut self, lane: Option<&Arc<Lane>>) -> Result<()> {
-        let (owner, queued, lane) = (self.owner.clone(), self.queued.clone(), lane.cloned());
+    /// With `queue`, it also marks the turn as in flight in that queue's transcript.
+    pub(super) async fn mark_sending(&mut self, queue: Option<&Arc<TurnQueue>>) -> Result<()> {
+        let (owner, queued, queue) = (self.owner.clone(), self.queued.clone(), queue.cloned());
         let steps = async move {
             owner
                 .lease()
                 .append(&PENDING.of_turn(&queued.address, &queued.key), &Entry::Sending)
                 .await?;
-            if let Some(lane) = lane
-                && let Err(error) = lane.mark_in_flight(&owner, &queued).await
+            if let Some(queue) = queue
+                && let Err(error) = queue.mark_in_flight(&owner, &queued).await
             {
                 tracing::warn!(%error, "can't note a turn as in flight");
             }

@@ -16,7 +16,7 @@ use crate::{
     store::state::journal::CUT_OFF,
     tool::{
         run::{CallEnd, cut},
-        set::{Action, Exposed},
+        set::{Action, RegisteredTool},
     },
     types::{
         event::Event,
@@ -355,7 +355,7 @@ impl Machine {
         }
     }
 
-    pub(super) fn tool(&self, index: CallIndex) -> Option<Arc<Exposed>> {
+    pub(super) fn tool(&self, index: CallIndex) -> Option<Arc<RegisteredTool>> {
         self.plan.tools.get(&self.calls.all[index.0].call.name).cloned()
     }
 

@@ -11,14 +11,14 @@ use crate::{
     tool::{
         Permission, Tool,
         run::CallEnd,
-        set::{Exposed, Rule},
+        set::{RegisteredTool, Rule},
     },
     types::{message::CallStatus, outcome::Tally},
 };
 
 static TOOLS: LazyLock<Toolset> = LazyLock::new(|| {
     let tool = Tool::with_schema("pay", "", json!({}), |_: Value, _| async { Ok(()) });
-    Toolset::default().with(Exposed::host(tool, Rule::Always(Permission::Ask)))
+    Toolset::default().with(RegisteredTool::host(tool, Rule::Always(Permission::Ask)))
 });
 
 /// One model step: its pieces of text, and for each of its calls whether the person approves.
@@ -69,9 +69,9 @@ fn frames(client_id: &str, steps: &[ModelStep]) -> Vec<Value> {
         let arguments = |call: usize| json!({"step": step, "approve": calls[call], "call": call});
         for call in 0..calls.len() {
             let whole = arguments(call).to_string();
-            let (head, tail) = whole.split_at(5);
+            let (record, tail) = whole.split_at(5);
             for fragment in [
-                json!({"tool_call_id": format!("c{call}"), "name": "pay", "arguments": head}),
+                json!({"tool_call_id": format!("c{call}"), "name": "pay", "arguments": record}),
                 json!({"arguments": tail}),
             ] {
                 frames.push(delta(

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use super::RunOptions;
 use crate::{
     store::state::{keys::RUNS, records::RunEntry},
-    turn::{Lane, Turn, archived, forgotten, input::Input},
+    turn::{Turn, TurnQueue, archived, forgotten, input::Input},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 pub(super) struct Journal {
-    lane: Arc<Lane>,
+    queue: Arc<TurnQueue>,
     key: TurnKey,
     entries: Vec<RunEntry>,
     /// What the keys of its rounds start with.
@@ -27,13 +27,13 @@ pub(super) struct Journal {
 impl Journal {
     /// The journal of the run with this key, which begins now unless it has begun before.
     pub(super) async fn open(
-        lane: &Arc<Lane>,
+        queue: &Arc<TurnQueue>,
         key: TurnKey,
         input: &Input,
         options: &RunOptions,
     ) -> Result<Self> {
         let (digest, time) = (input.digest(&input.message()), SystemTime::now());
-        let (state, record) = (&lane.services.state, RUNS.of_turn(&lane.address, &key));
+        let (state, record) = (&queue.services.state, RUNS.of_turn(&queue.address, &key));
         let mut entries = state.entries(&record).await?;
         if entries.is_empty() {
             let begun = RunEntry::Begun {
@@ -44,7 +44,7 @@ impl Journal {
                 max_rounds: options.max_rounds,
                 deadline: options.deadline.map(|span| time + span.min(FOREVER)),
             };
-            entries = append_at(lane, &key, 0, begun).await?;
+            entries = append_at(queue, &key, 0, begun).await?;
         }
         let Some((RunEntry::Begun { digest: recorded, max_rounds, deadline, .. }, stem)) =
             entries.first().and_then(|first| Some((first.clone(), first.round_stem()?)))
@@ -58,12 +58,12 @@ impl Journal {
             );
             return Err(Error::new(ErrorKind::KeyConflict, message));
         }
-        Ok(Self { lane: Arc::clone(lane), key, entries, stem, max_rounds, deadline })
+        Ok(Self { queue: Arc::clone(queue), key, entries, stem, max_rounds, deadline })
     }
 
     /// If another caller of the same run has added an entry meanwhile, that one stands.
     pub(super) async fn append(&mut self, entry: RunEntry) -> Result<()> {
-        self.entries = append_at(&self.lane, &self.key, self.entries.len(), entry).await?;
+        self.entries = append_at(&self.queue, &self.key, self.entries.len(), entry).await?;
         Ok(())
     }
 
@@ -72,7 +72,7 @@ impl Journal {
     }
 
     pub(super) async fn find_round(&self, index: usize) -> Result<Option<Turn>> {
-        self.lane.look_up(self.round_key(index)?).await
+        self.queue.look_up(self.round_key(index)?).await
     }
 
     /// The rounds that need nothing more: neither sending nor checking.
@@ -108,22 +108,22 @@ impl Journal {
 
 /// Writes the entry if the record has just `position` others, and returns the record.
 async fn append_at(
-    lane: &Arc<Lane>,
+    queue: &Arc<TurnQueue>,
     key: &TurnKey,
     position: usize,
     entry: RunEntry,
 ) -> Result<Vec<RunEntry>> {
-    let (tasks, record) = (&lane.services.tasks, RUNS.of_turn(&lane.address, key));
-    let lane = Arc::clone(lane);
+    let (tasks, record) = (&queue.services.tasks, RUNS.of_turn(&queue.address, key));
+    let queue = Arc::clone(queue);
     let append = async move {
-        let mut desk = lane.desk().await;
-        let owner = lane.claim(&mut desk).await?;
-        if owner.head().await?.archived && position == 0 {
-            return Err(archived(&lane.address));
+        let mut admission = queue.admission().await;
+        let owner = queue.claim(&mut admission).await?;
+        if owner.record().await?.archived && position == 0 {
+            return Err(archived(&queue.address));
         }
-        let mut entries = lane.services.state.entries(&record).await?;
+        let mut entries = queue.services.state.entries(&record).await?;
         if entries.len() < position {
-            return Err(forgotten(&lane.address));
+            return Err(forgotten(&queue.address));
         }
         if entries.len() == position {
             match position {

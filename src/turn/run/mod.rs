@@ -9,7 +9,7 @@ use futures::FutureExt;
 pub use options::RunOptions;
 
 use self::journal::Journal;
-use super::{Job, Lane, Turn, input::Piece};
+use super::{Job, Turn, TurnQueue, input::Piece};
 use crate::{
     store::state::records::RunEntry,
     types::{
@@ -28,7 +28,7 @@ const FAILURES_IN_A_ROW: u32 = 3;
 
 /// `first` is the job of the first round, and the pattern of the rest.
 pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
-    lane: &Arc<Lane>,
+    queue: &Arc<TurnQueue>,
     first: Job,
     options: RunOptions,
     mut check: impl FnMut(Outcome) -> Fut,
@@ -37,7 +37,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
     first.input.validate(&first.limits)?;
     first.tools_for_turn()?;
     let key = TurnKey::new(&first.input.key.clone().unwrap_or_else(random_id))?;
-    let mut journal = Journal::open(lane, key.clone(), &first.input, &options).await?;
+    let mut journal = Journal::open(queue, key.clone(), &first.input, &options).await?;
 
     let max_failures = options.max_failures.unwrap_or(FAILURES_IN_A_ROW);
     let (deadline, cancel) = (journal.deadline, options.cancel);
@@ -72,7 +72,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
 
         let turn = match stop.clone().now_or_never() {
             Some(_) => journal.find_round(rounds.len()).await?,
-            None => Some(lane.submit(round(&first, &journal)?).await?),
+            None => Some(queue.submit(round(&first, &journal)?).await?),
         };
         let outcome = match turn {
             Some(turn) => Some(finish(&turn, stop.clone()).await?),
@@ -86,7 +86,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
                 _ => None,
             }
         };
-        if lane.services.tasks.closing.is_cancelled() {
+        if queue.services.tasks.closing.is_cancelled() {
             return Err(Error::shut_down());
         }
         let mut unmet = journal.unmet().to_vec();
