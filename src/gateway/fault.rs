@@ -20,6 +20,11 @@ use crate::{
 
 /// Letta cuts an error's text at 4,000 characters, and the report takes two for each byte.
 const MAX_MESSAGE_BYTES: usize = 1_000;
+/// Words of an error that isn't about a picture.
+const OTHER_CAUSES: [&str; 8] =
+    ["credit", "billing", "quota", "schema", "tool", "function", "temperature", "top_p"];
+/// A request that is over a rate limit all by itself. Letta cures it by compacting.
+const TOO_LARGE: [&str; 2] = ["request too large", "request_too_large"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fault {
@@ -82,7 +87,10 @@ impl Fault {
         fault.failure.retry_after = retry_after(headers);
         if fault.failure.kind == Kind::Other && matches!(status, 400 | 413 | 415 | 422) {
             let blames_picture = mentions(body, &["image", "picture"]);
-            if pictures == Pictures::InThisTurn || pictures == Pictures::Earlier && blames_picture {
+            // Providers word a picture's refusal in many ways, and one that is missed fails every
+            // later turn. So a new picture is blamed unless the error names another cause.
+            let is_suspect = pictures == Pictures::InThisTurn && !mentions(body, &OTHER_CAUSES);
+            if is_suspect || pictures != Pictures::None && blames_picture {
                 fault.failure.kind = Kind::ImageRefused;
                 if blames_picture {
                     // Or Letta might take it for a full context, and summarise history for nothing.
@@ -113,11 +121,13 @@ impl Fault {
             || status == Some(403) && error["metadata"]["reasons"].is_array();
         let is_bad_key = mentions(&code, &["authentication", "invalid_api_key"])
             || matches!(status, Some(400 | 403)) && mentions(&message, &["api key", "api_key"]);
+        let is_too_large = mentions(&message, &TOO_LARGE);
         let (kind, nature) = match status {
             _ if is_filter => (Kind::ContentFilter, Nature::Lasting),
             _ if is_bad_key || status == Some(401) => (Kind::BadKey, Nature::Lasting),
             _ if mentions(&code, &["quota", "billing"]) => (Kind::RateLimit, Nature::Lasting),
             Some(402) => (Kind::RateLimit, Nature::Lasting),
+            Some(429) if is_too_large => (Kind::RateLimit, Nature::Lasting),
             Some(429) => (Kind::RateLimit, Nature::Passing),
             Some(408 | 500..600) => (Kind::Other, Nature::Passing),
             Some(_) => (Kind::Other, Nature::Lasting),
@@ -127,7 +137,11 @@ impl Fault {
             }
             None => (Kind::Other, Nature::Lasting),
         };
-        let quote = if kind == Kind::Other { format!("{message} {code}") } else { String::new() };
+        let quote = if kind == Kind::Other || is_too_large {
+            format!("{message} {code}")
+        } else {
+            String::new()
+        };
         Self { quote, ..Self::new(kind, nature, message) }
     }
 
@@ -177,4 +191,17 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     in_milliseconds.or_else(|| {
         value(RETRY_AFTER.as_str()).and_then(|told| span(told, 1.0).or_else(|| date(told)))
     })
+}
+
+#[test]
+fn an_error_keeps_its_own_cause() {
+    let fault = |status, message: &str| {
+        let body = serde_json::json!({"error": {"message": message}}).to_string();
+        Fault::of_status(status, &HeaderMap::new(), &body, Pictures::InThisTurn)
+    };
+    assert_eq!(fault(400, "Your credit balance is too low").failure.kind, Kind::Other);
+    assert_eq!(fault(400, "Invalid content type").failure.kind, Kind::ImageRefused);
+    let too_large = fault(429, "Request too large for gpt-4o on tokens per min");
+    assert_eq!((too_large.failure.kind, too_large.nature), (Kind::RateLimit, Nature::Lasting));
+    assert!(too_large.into_text(false, &[]).contains("Request too large"));
 }

@@ -175,12 +175,15 @@ fn undo_detour(record: &mut Value) -> bool {
     if key_is_elsewhere {
         record["auth"]["key"] = NO_KEY.into();
     }
+    let needs_key =
+        KNOWN_PROVIDERS.iter().any(|known| known.id == detour.provider && known.needs_key());
     if detour.is_given {
         record["base_url"] = detour.upstream.into();
     } else if let Some(fields) = record.as_object_mut() {
         fields.remove("base_url");
     }
-    detour.is_given || !key_is_elsewhere
+    // A URL goes when its key does, or it would be sent whatever key the environment has.
+    !key_is_elsewhere || detour.is_given && !needs_key
 }
 
 fn new_record(known: &KnownProvider) -> Value {
@@ -193,4 +196,20 @@ fn new_record(known: &KnownProvider) -> Value {
         "created_at": now,
         "updated_at": now,
     })
+}
+
+#[test]
+fn a_url_does_not_outlive_the_key_that_was_given_for_it() {
+    let is_kept = |provider: &str, key: &str| {
+        let detour = Detour {
+            gateway: "http://127.0.0.1:1".to_owned(),
+            pass: detour::pass_of("secret"),
+            provider: provider.to_owned(),
+            is_given: true,
+            upstream: "https://proxy.example".to_owned(),
+        };
+        undo_detour(&mut json!({"base_url": detour.url(), "auth": {"key": key}}))
+    };
+    assert!(!is_kept("anthropic", STAND_IN_KEY));
+    assert!(is_kept("anthropic", "a key that Letta stored") && is_kept("ollama", STAND_IN_KEY));
 }

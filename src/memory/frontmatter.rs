@@ -2,7 +2,7 @@
 
 use super::path::Layout;
 
-/// Letta takes only a few keys, each on one line. Whatever else the file's own frontmatter holds
+/// Letta takes only a few keys, and in the indexed layout only on one line each. Whatever else the file's own frontmatter holds
 /// stays at the top of its text, as a second block.
 pub(super) fn complete(content: &str, stem: &str, layout: Layout) -> String {
     let (allowed, required): (&[&str], &[&str]) = match layout {
@@ -11,13 +11,18 @@ pub(super) fn complete(content: &str, stem: &str, layout: Layout) -> String {
     };
     let (lines, body) = split(content).unwrap_or((Vec::new(), content));
     let (mut kept, mut moved, mut seen) = (String::new(), String::new(), Vec::new());
+    let mut in_kept_value = false;
     for (at, line) in lines.iter().enumerate() {
+        if in_kept_value && line.starts_with([' ', '\t']) {
+            kept.push_str(line);
+            continue;
+        }
         let (key, value) = line.split_once(':').unwrap_or_default();
         let runs_on = lines.get(at + 1).is_some_and(|next| next.starts_with([' ', '\t', '-']));
-        if allowed.contains(&key.trim_end())
-            && !runs_on
-            && !matches!(value.trim(), "" | "\"\"" | "''")
-        {
+        in_kept_value = allowed.contains(&key.trim_end())
+            && (!runs_on || layout == Layout::System)
+            && !matches!(value.trim(), "" | "\"\"" | "''");
+        if in_kept_value {
             seen.push(key.trim_end());
             kept.push_str(line);
         } else if !line.trim().is_empty() || !moved.is_empty() {
@@ -62,6 +67,8 @@ fn frontmatter_is_completed_and_nothing_of_it_is_lost() {
         assert_eq!(completed(own), format!("{ADDED}{own}"));
         assert_eq!(completed(&completed(own)), completed(own));
     }
+    let folded = "---\ndescription: >\n  Long\n  text\n---\nGreen.";
+    assert_eq!(complete(folded, "tea", Layout::System), folded);
     assert_eq!(
         completed("--- \nname: Chai\ntitle: Tea\n---\nGreen."),
         "---\nname: Chai\ndescription: Notes on tea\n---\n---\ntitle: Tea\n---\nGreen."

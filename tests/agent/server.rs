@@ -138,7 +138,10 @@ async fn what_a_failing_server_prints_is_shown_without_its_keys() {
     let letta = dir.path().join("letta");
     script(&letta, r#"echo "$OPENAI_API_KEY is wrong" >&2; exit 1"#);
     let server = Server::local().executable(letta).env_clear().env("OPENAI_API_KEY", "sk-secret");
-    assert_error(&start_error(server).await, ErrorKind::StartFailed, "[redacted] is wrong");
+    let unguarded = server.clone().without_gateway();
+    assert_error(&start_error(unguarded).await, ErrorKind::StartFailed, "[redacted] is wrong");
+    // Behind the gateway, Letta isn't given the key at all.
+    assert_error(&start_error(server).await, ErrorKind::StartFailed, r#""is wrong""#);
 }
 
 #[tokio::test]

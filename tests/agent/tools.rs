@@ -38,7 +38,6 @@ async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
         .and_call("Bash", json!({"command": "true"}))
         .and_call("pay", json!({"cents": "five"}))
         .and_call("pay", json!({"cents": 5_000_000_000_u64}))
-        // Letta shows this one as `{}` at the approval, and then passes `[1]`.
         .and_raw_call("call-array", "raw", "[1]")
         .and_call("raw", json!({"any": "thing"}))
         .and_call("pay", json!({"cents": 5}))]);
@@ -56,7 +55,7 @@ async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
         ["pay", "raw"].into()
     );
     let results = request.tool_results();
-    assert!(results[2].contains("/cents") && results[4].contains("differ"), "{results:?}");
+    assert!(results[2].contains("/cents") && results[4].contains("one JSON object"), "{results:?}");
     assert_eq!(results[5], r#"{"done":true}"#);
     assert!(!request.json().to_string().contains("private-7"));
     let cx = &ledger.contexts()[1];
@@ -268,4 +267,17 @@ async fn a_flood_of_refused_calls_keeps_no_finished_one_from_the_next_turn() {
     run(&chat, "next").await;
     assert!(last_request(&model).reminders().contains("finished with the result: paid 5"));
     runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn without_a_gateway_a_call_whose_arguments_change_after_its_approval_is_refused() {
+    let (model, runtime) = start_unguarded().await;
+    let raw =
+        Tool::with_schema("raw", "", json!({"type": "object"}), |_: Value, _| async { Ok("ran") });
+    let definition = define("desk").tool(raw, Permission::Allow);
+    let chat = chat(&runtime, definition).await;
+    // Letta shows this one as `{}` at the approval, and then passes `[1]`.
+    model.push([Reply::text("").and_raw_call("call-array", "raw", "[1]")]);
+    assert_eq!(statuses(&run(&chat, "go").await), [Refused]);
+    assert!(last_request(&model).tool_results()[0].contains("differ"));
 }

@@ -46,7 +46,7 @@ impl Call {
             return Err(Flaw::Reserved);
         }
         if self.is_blank() {
-            return if step_finished { Ok("{}".into()) } else { Err(Flaw::Cut) };
+            return if step_finished && self.is_closed { Ok("{}".into()) } else { Err(Flaw::Cut) };
         }
         // Models often write a line break in a string as it is, and it can only mean itself.
         let mut text = escape_controls(&self.arguments);
@@ -57,7 +57,7 @@ impl Call {
         }
         match parsed {
             Ok(value) if !value.is_object() => Err(Flaw::Malformed),
-            Ok(value) if would_be_rounded(&value) => Err(Flaw::Rounded),
+            Ok(_) if would_be_rounded(&text) => Err(Flaw::Rounded),
             Ok(_) => Ok(text),
             Err(error) if error.is_eof() => Err(Flaw::Cut),
             Err(_) => Err(Flaw::Malformed),
@@ -95,16 +95,15 @@ pub(crate) fn comparable_id(id: &str) -> String {
     id.chars().map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' }).collect()
 }
 
-/// Whether an integer would come out of JavaScript as another.
-fn would_be_rounded(value: &Value) -> bool {
-    match value {
-        Value::Number(number) if !number.is_f64() => {
-            number.as_f64().is_none_or(|float| float.to_string() != number.to_string())
-        }
-        Value::Array(items) => items.iter().any(would_be_rounded),
-        Value::Object(fields) => fields.values().any(would_be_rounded),
-        _ => false,
-    }
+/// Whether an integer in valid JSON would come out of JavaScript as another. It reads the text,
+/// since parsing would itself round one that is too large for 64 bits.
+fn would_be_rounded(json: &str) -> bool {
+    let without_escapes = json.replace("\\\\", "").replace("\\\"", "");
+    let outside_strings = without_escapes.split('"').step_by(2);
+    outside_strings
+        .flat_map(|part| part.split(|c: char| !c.is_ascii_alphanumeric() && !"+-.".contains(c)))
+        .filter(|token| token.len() > 15 && token.bytes().all(|b| b.is_ascii_digit() || b == b'-'))
+        .any(|integer| !integer.parse::<f64>().is_ok_and(|float| float.to_string() == integer))
 }
 
 /// Escapes the control characters that stand as they are within JSON strings.

@@ -32,6 +32,11 @@ impl Dialect for Chat {
         }
         if let Some(reason) = data["choices"][0]["finish_reason"].as_str() {
             read_stop(reason, step);
+            // Letta goes by the last reason, and would take a cut reply for a whole one.
+            if matches!(step.stop, Some(Stop::OutputLimit)) && reason != "length" {
+                data["choices"][0]["finish_reason"] = "length".into();
+                is_changed = true;
+            }
         }
 
         let delta = &data["choices"][0]["delta"];
@@ -78,6 +83,8 @@ impl Dialect for Chat {
     }
 
     fn flush(&mut self, step: &mut Step) {
+        // This format has no event that closes a call, other than the end of the reply.
+        step.calls.iter_mut().for_each(|call| call.is_closed = true);
         let is_whole_answer = matches!(step.stop, Some(Stop::Finished)) && step.calls.is_empty();
         let said = self.think.finish(is_whole_answer);
         step.note_text(Some(&said.text));
@@ -190,6 +197,10 @@ fn add_fragment(fragment: &Value, follows_in_event: bool, step: &mut Step) -> Re
     // Arguments with no name belong to some call, which must not be left blank and run without them.
     let by_id = step.calls.iter().rposition(has_its_id).or(step.calls.len().checked_sub(1));
     let stray = by_id.filter(|_| placed.is_none() && piece.name.is_empty() && !piece.is_blank());
+    // The same id and name under a new index go on with a call that is still unfinished.
+    let is_unfinished =
+        |call: &Call| has_its_id(call) && call.name == piece.name && !call.is_whole();
+    let stray = stray.or(step.calls.iter().rposition(is_unfinished).filter(|_| placed.is_none()));
     step.is_irregular |= stray.is_some();
     match placed.or(stray).and_then(|at| step.calls.get_mut(at)) {
         Some(call) if !begins_another(call, &piece, follows_in_event) => {

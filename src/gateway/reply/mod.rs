@@ -38,6 +38,8 @@ pub(crate) struct Expected {
     pub must_answer: bool,
     /// Whether it is a compaction's summary.
     pub is_summary: bool,
+    /// The most tokens that the request lets the model write.
+    pub output_limit: Option<u64>,
 }
 
 pub(crate) struct Reply {
@@ -203,7 +205,11 @@ impl Reply {
             return Err(Fault::new(ModelFailureKind::EmptyReply, Nature::Passing, message));
         }
 
-        let repaired = calls::repair(&mut step.calls, finished, &mut self.expected.used_ids);
+        // Some providers say that the model stopped by itself even when the limit cut it off.
+        let spent = step.usage.map(|usage| usage.output_tokens);
+        let is_whole = finished
+            && spent.zip(self.expected.output_limit).is_none_or(|(spent, limit)| spent < limit);
+        let repaired = calls::repair(&mut step.calls, is_whole, &mut self.expected.used_ids);
         let mut written = 0;
         for Held { bytes, remainder, calls_begun } in std::mem::take(&mut step.held) {
             let Some(remainder) = remainder.filter(|_| repaired || step.is_irregular) else {

@@ -207,6 +207,7 @@ fn pieces_of_calls_are_joined_or_parted_only_where_that_is_safe() {
         ([piece(None, "a", "pay", ""), piece(None, "b", "", one)], vec![one]),
         ([piece(Some(0), "a", "pay", ""), piece(Some(1), "a", "", one)], vec![one]),
         ([piece(Some(0), "a", "pay", ""), piece(Some(1), "", "", one)], vec![one]),
+        ([piece(Some(0), "a", "pay", ""), piece(Some(1), "a", "pay", one)], vec![one]),
         // These may be one call sent twice, so neither reading runs.
         ([piece(Some(0), "a", "pay", one), piece(Some(0), "a", "pay", one)], vec![]),
         ([piece(Some(0), "", "pay", "{}"), piece(Some(0), "", "pay", one)], vec![]),
@@ -255,4 +256,54 @@ fn reasoning_that_only_the_total_holds_is_billed() {
     let usage = json!({"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 115});
     let sent = sse::write("", &json!({"choices": [{"finish_reason": "stop"}], "usage": usage}));
     assert!(relay(Format::Chat, &sent, &[64]).0.contains(r#""completion_tokens":105"#));
+}
+
+#[test]
+fn blank_arguments_count_only_if_the_model_ended_the_call_itself() {
+    let name = |output: &str| calls_in(output).remove(0).0;
+    for format in FORMATS {
+        let sent = stream(format, &[String::new()], false);
+        assert_eq!(name(&relay(format, sent.as_bytes(), &[64]).0), "pay");
+        let closes = |event: &&str| {
+            event.contains("_stop\ndata") && event.contains("index")
+                || event.contains("item.done") && event.contains("pay")
+        };
+        let unclosed: String =
+            sent.split_inclusive("\n\n").filter(|event| !closes(event)).collect();
+        if format != Format::Chat {
+            assert_eq!(name(&relay(format, unclosed.as_bytes(), &[64]).0), GATEWAY_TOOL);
+        }
+    }
+
+    let usage = r#"data: {"usage": {"completion_tokens": 20}}"#;
+    let sent = stream(Format::Chat, &[String::new()], false)
+        .replace("data: [DONE]", &format!("{usage}\n\ndata: [DONE]"));
+    for (limit, expected) in [(21, "pay"), (20, GATEWAY_TOOL)] {
+        let mut reply =
+            Reply::new(Format::Chat, Expected { output_limit: Some(limit), ..Expected::default() });
+        assert_eq!(reply.push(sent.clone().into()), Some(Ok(())));
+        assert_eq!(name(&String::from_utf8(reply.take_output()).unwrap()), expected);
+    }
+}
+
+#[test]
+fn an_integer_of_any_size_arrives_exactly_or_not_at_all() {
+    for (arguments, expected) in [
+        (r#"{"id":123456789012345678901234}"#, GATEWAY_TOOL),
+        (r#"{"a\\":"\"","id":[-9007199254740993]}"#, GATEWAY_TOOL),
+        (
+            r#"{"id":"\"123456789012345678901234","n":9007199254740992,"x":0.12345678901234567}"#,
+            "pay",
+        ),
+    ] {
+        let sent = stream(Format::Chat, &[arguments.to_owned()], false);
+        assert_eq!(calls_in(&relay(Format::Chat, sent.as_bytes(), &[64]).0)[0].0, expected);
+    }
+}
+
+#[test]
+fn a_cut_reply_stays_cut_when_the_provider_says_stop_afterwards() {
+    let finish = |reason| sse::write("", &json!({"choices": [{"finish_reason": reason}]}));
+    let (output, _) = relay(Format::Chat, &[finish("length"), finish("stop")].concat(), &[64]);
+    assert!(output.contains("length") && !output.contains("stop"), "{output}");
 }

@@ -11,6 +11,11 @@ const LETTA_RESERVE: u64 = 4096;
 /// The least that a reply may have when the window is not known.
 const SHORT_REPLY: u64 = 1024;
 
+/// The field that holds a request's output limit, and that limit.
+pub(super) fn output_limit(request: &Json<'_>) -> Option<(&'static str, u64)> {
+    LIMIT_FIELDS.into_iter().find_map(|field| Some((field, request.read(field)?)))
+}
+
 /// Raises an output limit that Letta's reserve has eaten, though never above the host's.
 pub(super) fn mend_output_limit(
     request: &mut Json<'_>,
@@ -18,9 +23,7 @@ pub(super) fn mend_output_limit(
     request_bytes: usize,
     is_ollama: bool,
 ) {
-    let sent =
-        LIMIT_FIELDS.into_iter().find_map(|field| Some((field, request.read::<u64>(field)?)));
-    let Some((field, sent)) = sent else { return };
+    let Some((field, sent)) = output_limit(request) else { return };
     let hosts = directive.and_then(|directive| directive.output_limit).map(u64::from);
     let room = match directive.and_then(|directive| directive.context_window).map(u64::from) {
         // Letta compacts once four fifths of a small window are full.
