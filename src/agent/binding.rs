@@ -2,20 +2,15 @@
 
 use std::sync::Arc;
 
-use serde_json::{Map, Value, json};
-
 use super::{deletion, model::check_model};
 use crate::{
     conversation::{
         decisions,
         inner::{AgentInner, RuntimeInner},
     },
-    letta::protocol::{
-        LETTA_VERSION,
-        command::Scope,
-        note::FORMER_LETTA_TOOLS,
-        response::{id_of, oldest_tagged},
-        settings::THINKING,
+    letta::{
+        client::{AgentSpec, LettaAgent, Tagged},
+        protocol::{LETTA_VERSION, command::Scope, note::FORMER_LETTA_TOOLS},
     },
     memory,
     store::state::{
@@ -26,20 +21,16 @@ use crate::{
     turn::definition::{AgentDefinition, Definition},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, LettaAgentId, json_hash, random_id},
+        ids::{AgentAddress, LettaAgentId, random_id},
         settings::MemoryAccess,
     },
 };
-
-const MEMFS_TAG: &str = "git-memory-enabled";
 
 struct Binding<'a> {
     runtime: &'a Arc<RuntimeInner>,
     definition: &'a Definition,
     address: &'a AgentAddress,
-    /// The fields of the Letta agent that the definition decides.
-    body: Value,
-    settings: Map<String, Value>,
+    spec: AgentSpec,
 }
 
 /// Opens the agent at `address`. If there is none, it is `adopted`, or else created.
@@ -94,27 +85,13 @@ impl<'a> Binding<'a> {
         definition: &'a Definition,
         address: &'a AgentAddress,
     ) -> Self {
-        let settings = definition.settings.to_json(&definition.model);
-        let body = json!({
-            "name": definition.name,
-            "model": definition.model,
-            "system": format!("{}{}", definition.instructions, memory::tools::note(definition.memory)),
-            "model_settings": settings,
-        });
-        Self { runtime, definition, address, body, settings }
-    }
-
-    /// It is stored, so it must never change for the same definition: that would put the
-    /// definition's prompt over an adopted agent's own. Thinking follows from the rest anyway.
-    fn digest(&self) -> String {
-        let mut body = self.body.clone();
-        body["model_settings"].as_object_mut().map(|settings| settings.remove(THINKING));
-        json_hash(body)
+        let Definition { name, model, instructions, memory, settings, .. } = definition;
+        let system = format!("{instructions}{}", memory::tools::note(*memory));
+        Self { runtime, definition, address, spec: AgentSpec::new(name, model, &system, settings) }
     }
 
     fn differs_from(&self, record: &AgentRecord) -> bool {
-        record.applied != self.digest()
-            || record.settings.get(THINKING) != self.settings.get(THINKING)
+        record.applied != self.spec.digest() || !self.spec.thinks_as(&record.settings)
     }
 
     async fn stored(&self) -> Result<Option<AgentRecord>> {
@@ -189,15 +166,11 @@ impl<'a> Binding<'a> {
     }
 
     async fn retrieve(&self, id: &LettaAgentId) -> Result<()> {
-        let response =
-            self.runtime.link.request(json!({"type": "agent_retrieve", "agent_id": id})).await?;
-        self.check_memfs(&response["agent"])
+        self.check_memfs(&self.runtime.link.connection().await?.retrieve_agent(id).await?)
     }
 
-    fn check_memfs(&self, agent: &Value) -> Result<()> {
-        let has_memfs =
-            agent["tags"].as_array().is_some_and(|tags| tags.iter().any(|tag| tag == MEMFS_TAG));
-        if has_memfs || self.definition.memory == MemoryAccess::Off {
+    fn check_memfs(&self, agent: &LettaAgent) -> Result<()> {
+        if agent.has_memfs() || self.definition.memory == MemoryAccess::Off {
             return Ok(());
         }
         let message = "the agent's MemFS is off; send `enable_memfs` for it, or define it with `MemoryAccess::Off`";
@@ -213,16 +186,18 @@ impl<'a> Binding<'a> {
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
         // Recorded as applied, so that the agent stays as it is until the definition changes.
-        self.record(lease, id.clone(), self.digest(), Vec::new()).await
+        self.record(lease, id.clone(), self.spec.digest(), Vec::new()).await
     }
 
     async fn create(&self, lease: &IdentityLease) -> Result<AgentRecord> {
         let (link, key) = (&self.runtime.link, keys::agent_intent(self.address));
         let tag = match self.runtime.state().get(&key).await? {
             Some(Intent::Create { tag }) => {
-                if let Some((id, duplicates)) = find_by_tag(self.runtime, &tag).await? {
+                let connection = link.connection().await?;
+                if let Some(Tagged { oldest: id, duplicates }) = connection.find_agent(&tag).await?
+                {
                     // Its creation may have been cut short, and for an earlier definition.
-                    link.request(json!({"type": "enable_memfs", "agent_id": id})).await?;
+                    connection.enable_memfs(&id).await?;
                     return self.record(lease, id, String::new(), duplicates).await;
                 }
                 tag
@@ -233,13 +208,9 @@ impl<'a> Binding<'a> {
                 tag
             }
         };
-        let mut body = self.body.clone();
-        (body["tags"], body["tools"], body["include_base_tools"]) =
-            (json!([tag]), json!([]), json!(false));
-        let created = link.request(json!({"type": "agent_create", "body": body})).await?;
-        let record =
-            self.record(lease, id_of(&created["agent"])?, self.digest(), Vec::new()).await?;
-        self.check_memfs(&created["agent"]).map(|()| record)
+        let created = link.connection().await?.create_agent(&self.spec, &tag).await?;
+        let record = self.record(lease, created.id.clone(), self.spec.digest(), Vec::new()).await?;
+        self.check_memfs(&created).map(|()| record)
     }
 
     async fn record(
@@ -257,7 +228,7 @@ impl<'a> Binding<'a> {
             letta_id,
             backend: self.runtime.link.connection().await?.peer.backend.clone(),
             applied,
-            settings: self.settings.clone(),
+            settings: self.spec.settings.clone(),
             revision: self.definition.revision,
             prompt_version: 0,
             duplicates,
@@ -271,38 +242,18 @@ impl<'a> Binding<'a> {
         let key = keys::agent(self.address);
         record.revision = self.definition.revision;
         if self.differs_from(record) {
-            let mut body = match record.applied == self.digest() {
-                true => json!({"model_settings": self.settings}),
-                false => self.body.clone(),
-            };
-            // Letta merges settings, so one that is no longer defined has to be reset.
-            for dropped in record.settings.keys().filter(|name| !self.settings.contains_key(*name))
-            {
-                body["model_settings"][dropped] = Value::Null;
-            }
+            let partial = (record.applied == self.spec.digest()).then(|| self.spec.settings_only());
             // If this is cut short, whichever definition comes next is applied in full.
             record.applied.clear();
-            record.settings.extend(self.settings.clone());
+            record.settings.extend(self.spec.settings.clone());
             record.begin_prompt_change();
             lease.0.put(&key, record).await?;
-            self.runtime
-                .link
-                .request(json!({"type": "agent_update", "agent_id": record.letta_id, "body": body}))
-                .await?;
-            (record.applied, record.settings) = (self.digest(), self.settings.clone());
+            let (connection, spec) =
+                (self.runtime.link.connection().await?, partial.as_ref().unwrap_or(&self.spec));
+            connection.update_agent(&record.letta_id, spec, &record.settings).await?;
+            (record.applied, record.settings) = (self.spec.digest(), self.spec.settings.clone());
             record.end_prompt_change();
         }
         lease.0.put(&key, record).await
     }
-}
-
-/// Of the agents with this creation tag: the oldest, and the rest.
-pub(super) async fn find_by_tag(
-    runtime: &RuntimeInner,
-    tag: &str,
-) -> Result<Option<(LettaAgentId, Vec<String>)>> {
-    let list = json!({"type": "agent_list", "query": {"tags": [tag], "limit": 1000}});
-    let listed = runtime.link.request(list).await?;
-    let found = oldest_tagged(&listed["agents"], tag);
-    found.map(|(oldest, duplicates)| Ok((id_of(oldest)?, duplicates))).transpose()
 }

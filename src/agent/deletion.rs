@@ -1,10 +1,8 @@
 //! Deleting an agent, so that a deletion that is cut short is finished by the next open.
 
-use serde_json::json;
-
-use super::binding::find_by_tag;
 use crate::{
     conversation::{inner::RuntimeInner, manage::purge},
+    letta::client::Tagged,
     store::state::{
         IdentityLease,
         keys::{self, CONVERSATIONS, PENDING},
@@ -69,8 +67,8 @@ async fn abandon_creation(
 ) -> Result<bool> {
     let key = keys::agent_intent(address);
     let Some(Intent::Create { tag }) = runtime.state().get(&key).await? else { return Ok(false) };
-    let made = find_by_tag(runtime, &tag).await?;
-    if let Some((oldest, duplicates)) = &made {
+    let made = runtime.link.connection().await?.find_agent(&tag).await?;
+    if let Some(Tagged { oldest, duplicates }) = &made {
         remove_from_letta(runtime, oldest, duplicates).await?;
     }
     lease.0.delete(&key).await.map(|()| made.is_some())
@@ -82,7 +80,7 @@ async fn remove_from_letta(
     duplicates: &[String],
 ) -> Result<()> {
     for id in duplicates.iter().map(|id| id.as_str().into()).chain([agent.clone()]) {
-        match runtime.link.request(json!({"type": "agent_delete", "agent_id": id})).await {
+        match runtime.link.connection().await?.delete_agent(&id).await {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }

@@ -6,12 +6,8 @@ mod model;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
-use serde_json::Value;
-
 use crate::{
-    conversation::{
-        Conversation, Source, creation, decisions, inner::AgentInner, manage::ConversationInfo,
-    },
+    conversation::{Conversation, Source, decisions, inner::AgentInner, manage::ConversationInfo},
     history::{self, Search, SearchResults, Target},
     memory::Memory,
     store::state::{
@@ -100,15 +96,15 @@ impl Agent {
     pub async fn conversations(&self) -> Result<Vec<ConversationInfo>> {
         let records =
             self.inner.state().get_all(&CONVERSATIONS.of_agent(&self.inner.address)).await?;
-        let listed = creation::list(&self.inner).await?;
-        let listed = listed.as_array().into_iter().flatten();
+        let listed =
+            self.inner.connection().await?.list_conversations(&self.inner.letta_id).await?;
         let in_letta: HashMap<_, _> =
-            listed.filter_map(|found| Some((found["id"].as_str()?, found))).collect();
+            listed.iter().map(|found| (found.id.as_str(), found)).collect();
         let mut all: Vec<_> = (records.into_iter())
             .filter(|record| record.lives_in(&self.inner.letta_id))
             .map(|record| {
                 let found = in_letta.get(record.letta_id.as_str()).copied();
-                ConversationInfo::new(record, found.unwrap_or(&Value::Null))
+                ConversationInfo::new(record, found)
             })
             .collect();
         all.sort_by_key(|info| std::cmp::Reverse(info.last_active));

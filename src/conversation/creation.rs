@@ -1,12 +1,10 @@
 //! Creating, adopting and forking Letta conversations, each behind a pending intent.
 
-use serde_json::{Value, json};
-
 use super::inner::AgentInner;
 use crate::{
     letta::{
+        client::{ConversationChange, Tagged},
         connection::{Attachment, Connection},
-        protocol::response::{id_of, oldest_tagged},
     },
     store::state::{
         keys,
@@ -19,14 +17,6 @@ use crate::{
     },
 };
 
-/// All of the agent's conversations. Letta's paging is unreliable, and its limit is not capped.
-pub(crate) async fn list(inner: &AgentInner) -> Result<Value> {
-    let query = json!({"agent_id": inner.letta_id, "limit": 1_000_000});
-    let mut response =
-        inner.runtime.link.request(json!({"type": "conversation_list", "query": query})).await?;
-    Ok(response["conversations"].take())
-}
-
 pub(super) async fn create(
     inner: &AgentInner,
     owner: &ConversationLease,
@@ -37,12 +27,10 @@ pub(super) async fn create(
         |letta_id| ConversationRecord::new(address.clone(), inner.letta_id.clone(), letta_id);
     let tag = match inner.state().get(&key).await? {
         Some(Intent::Create { tag }) => {
-            if let Some((oldest, duplicates)) = oldest_tagged(&list(inner).await?, &tag) {
-                return save_record(
-                    owner,
-                    ConversationRecord { duplicates, ..new_record(id_of(oldest)?) },
-                )
-                .await;
+            let found = inner.connection().await?.find_conversation(&inner.letta_id, &tag).await?;
+            if let Some(Tagged { oldest, duplicates }) = found {
+                let record = ConversationRecord { duplicates, ..new_record(oldest.id) };
+                return save_record(owner, record).await;
             }
             tag
         }
@@ -53,9 +41,7 @@ pub(super) async fn create(
         }
     };
     let connection = inner.runtime.link.connection().await?;
-    let body = json!({"agent_id": inner.letta_id, "tags": [tag]});
-    let created = connection.request(json!({"type": "conversation_create", "body": body})).await?;
-    let mut record = new_record(id_of(&created["conversation"])?);
+    let mut record = new_record(connection.create_conversation(&inner.letta_id, &tag).await?.id);
     record.note_compiled(&agent, None);
     connection.set_attachment(Attachment::unstarted(inner.scope(&record.letta_id)));
     save_record(owner, record).await
@@ -74,11 +60,8 @@ pub(super) async fn adopt(
     let (id, title) = if id.as_str() == "default" {
         (fork(inner, owner, address, &connection, id).await?, None)
     } else {
-        let found = connection
-            .request(json!({"type": "conversation_retrieve", "conversation_id": id}))
-            .await?;
-        let found = &found["conversation"];
-        if found["agent_id"] != inner.letta_id.as_str() {
+        let found = connection.retrieve_conversation(id).await?;
+        if found.agent_id.as_ref() != Some(&inner.letta_id) {
             let message =
                 format!("the conversation {id} is another agent's; adopt that agent first");
             return Err(Error::invalid_input(message));
@@ -91,7 +74,7 @@ pub(super) async fn adopt(
             );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        (id.clone(), found["summary"].as_str().map(crate::types::sanitize::sanitize))
+        (id.clone(), found.title.as_deref().map(crate::types::sanitize::sanitize))
     };
     let record = ConversationRecord::new(address.clone(), inner.letta_id.clone(), id);
     save_record(owner, ConversationRecord { title, adopted_from, applied: agent.applied, ..record })
@@ -110,11 +93,7 @@ pub(super) async fn fork(
         .lease()
         .put(&keys::conversation_intent(address), &Intent::Fork { from: from.clone() })
         .await?;
-    let body = json!({"agent_id": inner.letta_id});
-    let forked = connection
-        .request(json!({"type": "conversation_fork", "conversation_id": from, "body": body}))
-        .await?;
-    let id = id_of(&forked["conversation"])?;
+    let id = connection.fork_conversation(&inner.scope(from)).await?.id;
     connection.set_attachment(Attachment::unstarted(inner.scope(&id)));
     Ok(id)
 }
@@ -146,7 +125,8 @@ pub(super) async fn continue_in_fork(
         })
         .await?;
     owner.lease().delete(&keys::conversation_intent(&stuck.address)).await?;
-    let _ = connection.request(update(&stuck, json!({"archived": true}))).await;
+    let _ =
+        connection.update_conversation(&stuck.letta_id, &ConversationChange::Archived(true)).await;
     owner.record().await
 }
 
@@ -157,10 +137,6 @@ pub(super) async fn save_record(
     let intent = keys::conversation_intent(&record.address);
     owner.set_record(Some(record)).await?;
     owner.lease().delete(&intent).await
-}
-
-pub(super) fn update(record: &ConversationRecord, body: Value) -> Value {
-    json!({"type": "conversation_update", "conversation_id": record.letta_id, "body": body})
 }
 
 pub(super) fn gone(record: &ConversationRecord, cause: &Error) -> Error {

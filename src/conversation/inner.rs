@@ -6,10 +6,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use serde_json::{Value, json};
-
 use crate::{
-    letta::{Link, process::home::Home, protocol::command::Scope},
+    letta::{Link, connection::Connection, process::home::Home, protocol::command::Scope},
     memory::{self, Memory},
     store::state::{State, keys, records::AgentRecord},
     tool::set::Toolset,
@@ -60,29 +58,10 @@ impl RuntimeInner {
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
 
-    async fn dreaming(&self, runtime: &Scope) -> Result<Value> {
-        let read = json!({"type": "get_reflection_settings", "runtime": runtime});
-        Ok(self.link.request(read).await?["reflection_settings"].take())
-    }
-
-    /// Sets an agent's dreaming, and checks that it holds. This also changes the default of the
-    /// agents that have no setting of their own.
-    pub(crate) async fn set_dreaming(&self, runtime: &Scope, wanted: Dreaming) -> Result<()> {
-        // On a home that isn't the crate's, the global settings are somebody's own defaults.
-        let scope = if self.has_private_server() { "global" } else { "local_project" };
-        let settings = wanted.to_json();
-        let set = json!({"type": "set_reflection_settings", "runtime": runtime, "scope": scope, "settings": settings});
-        self.link.request(set).await?;
-        let reported = self.dreaming(runtime).await?;
-        if wanted.matches(&reported) {
-            return Ok(());
-        }
-        let message = format!(
-            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
-             .letta/settings.local.json in the working directory",
-            reported["trigger"], settings["trigger"]
-        );
-        Err(Error::new(ErrorKind::InvalidConfig, message))
+    /// On a home that isn't the crate's, the global settings are somebody's own defaults, so the
+    /// setting goes into the project's.
+    pub(crate) async fn set_dreaming(&self, scope: &Scope, wanted: Dreaming) -> Result<()> {
+        self.link.connection().await?.set_dreaming(scope, wanted, self.has_private_server()).await
     }
 }
 
@@ -137,6 +116,10 @@ impl AgentInner {
         self.runtime.state()
     }
 
+    pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
+        self.runtime.link.connection().await
+    }
+
     pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {
         Scope { agent_id: self.letta_id.clone(), conversation_id: conversation.clone() }
     }
@@ -158,7 +141,7 @@ impl AgentInner {
     /// Makes Letta dream as the definition says in this conversation, unless it does already.
     pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
         let (wanted, scope) = (self.definition.0.dreaming, self.scope(conversation));
-        if self.is_outdated || wanted.matches(&self.runtime.dreaming(&scope).await?) {
+        if self.is_outdated || self.connection().await?.dreams_as(&scope, wanted).await? {
             return Ok(());
         }
         self.runtime.set_dreaming(&scope, wanted).await

@@ -3,11 +3,11 @@
 use std::{path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use super::{Conversation, creation, decisions, replay};
 use crate::{
     approval::parking,
+    letta::client::{ConversationChange, LettaConversation},
     store::state::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
@@ -47,15 +47,14 @@ pub struct ConversationInfo {
 }
 
 impl ConversationInfo {
-    pub(crate) fn new(record: ConversationRecord, in_letta: &Value) -> Self {
+    pub(crate) fn new(record: ConversationRecord, in_letta: Option<&LettaConversation>) -> Self {
         Self {
             key: record.address.key.to_string(),
             title: record.title,
             archived: record.archived,
             created: record.created,
-            last_active: in_letta["last_message_at"]
-                .as_str()
-                .and_then(crate::types::time::parse)
+            last_active: in_letta
+                .and_then(LettaConversation::last_active)
                 .unwrap_or(record.created),
             directory: record.directory,
             letta_id: record.letta_id.to_string(),
@@ -68,11 +67,9 @@ impl Conversation {
     /// Its title, times and state.
     pub async fn info(&self) -> Result<ConversationInfo> {
         let record = self.stored_record().await?;
-        let retrieve = json!({"type": "conversation_retrieve", "conversation_id": record.letta_id});
-        Ok(ConversationInfo::new(
-            record,
-            &self.inner.runtime.link.request(retrieve).await?["conversation"],
-        ))
+        let in_letta =
+            self.inner.connection().await?.retrieve_conversation(&record.letta_id).await?;
+        Ok(ConversationInfo::new(record, Some(&in_letta)))
     }
 
     /// Sets its title, of 1 to 120 characters. The title is sanitised and put on one line.
@@ -83,17 +80,18 @@ impl Conversation {
                 "a title must have 1 to {MAX_TITLE_CHARS} characters"
             )));
         }
-        self.update(json!({"summary": title}), |record| record.title = Some(title)).await
+        self.update(ConversationChange::Title(title.clone()), |record| record.title = Some(title))
+            .await
     }
 
     /// Makes it refuse new turns. Its history and recorded outcomes stay.
     pub async fn archive(&self) -> Result<()> {
-        self.update(json!({"archived": true}), |record| record.archived = true).await
+        self.update(ConversationChange::Archived(true), |record| record.archived = true).await
     }
 
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
-        self.update(json!({"archived": false}), |record| record.archived = false).await?;
+        self.update(ConversationChange::Archived(false), |record| record.archived = false).await?;
         // Approvals that came due meanwhile could get no follow-up.
         decisions::resume(&self.inner).await
     }
@@ -166,17 +164,15 @@ impl Conversation {
             let owner = this.queue.claim_idle(&mut admission).await?;
             let (record, connection) =
                 (owner.record().await?, this.inner.runtime.link.connection().await?);
-            let (id, body) = (record.letta_id, json!({"agent_id": this.inner.letta_id}));
-            let compact =
-                json!({"type": "conversation_compact", "conversation_id": id, "body": body});
             // One that Letta finishes late would erase the turns since, so those need a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
-            let compacted = connection.request(compact).await;
+            let compacted =
+                connection.compact_conversation(&this.inner.scope(&record.letta_id)).await;
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
             }
             owner.release().await;
-            compacted.map(drop)
+            compacted
         })
         .await
     }
@@ -202,8 +198,9 @@ impl Conversation {
             self.check_agent(&record).await?;
             // First, so that a purge that is cut short takes no turn on freed keys.
             owner.update_record(|record| record.forgetting = true).await?;
-            let archive = creation::update(&record, json!({"archived": true}));
-            match self.inner.runtime.link.request(archive).await {
+            let (connection, archive) =
+                (self.inner.connection().await?, ConversationChange::Archived(true));
+            match connection.update_conversation(&record.letta_id, &archive).await {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
@@ -228,12 +225,13 @@ impl Conversation {
 
     async fn update(
         &self,
-        body: Value,
+        in_letta: ConversationChange,
         change: impl FnOnce(&mut ConversationRecord) + Send + 'static,
     ) -> Result<()> {
         self.detached(|this| async move {
             let owner = this.queue.claim(&mut *this.queue.admission().await).await?;
-            this.inner.runtime.link.request(creation::update(&owner.record().await?, body)).await?;
+            let id = owner.record().await?.letta_id;
+            this.inner.connection().await?.update_conversation(&id, &in_letta).await?;
             owner.update_record(change).await?;
             owner.release().await;
             Ok(())

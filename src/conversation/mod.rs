@@ -10,7 +10,6 @@ mod transport;
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use serde_json::json;
 
 use self::inner::AgentInner;
 use self::transport::AppServer;
@@ -326,14 +325,8 @@ impl Pager for Conversation {
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
-        let mut query = json!({"order": "desc", "limit": limit});
-        if let Some(before) = before {
-            query["before"] = before.into();
-        }
         let id = self.stored_record().await?.letta_id;
-        let list =
-            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        self.inner.runtime.link.connection().await?.request_text(list).await
+        self.inner.connection().await?.list_records(&id, before, limit).await
     }
 }
 

@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::inner::AgentInner;
@@ -73,13 +72,10 @@ pub(super) async fn suppress(
 }
 
 /// A quicker look than `sync`, for which Letta runs git. In doubt it says no.
-async fn has_empty_queue(connection: &Connection, runtime: &Scope, route: &mut Route) -> bool {
+async fn has_empty_queue(connection: &Connection, scope: &Scope, route: &mut Route) -> bool {
     route.discard_waiting();
     // Even a failed removal reports the queue, after its response and so before the next one.
-    let probe = || {
-        connection
-            .request(json!({"type": "remove_queue_item", "runtime": runtime, "item_id": "none"}))
-    };
+    let probe = || connection.remove_queued(scope, "none");
     let _ = futures::join!(probe(), probe());
     let waiting = std::iter::from_fn(|| route.waiting_between_turns());
     let mut queues = waiting.filter_map(|frame| match frame {
@@ -96,10 +92,9 @@ enum Found {
     Replaying,
 }
 
-async fn clear_queue(connection: &Connection, runtime: &Scope, route: &mut Route) -> Result<Found> {
+async fn clear_queue(connection: &Connection, scope: &Scope, route: &mut Route) -> Result<Found> {
     route.discard_waiting();
-    let sync = json!({"type": "sync", "runtime": runtime, "recover_approvals": false, "force_device_status": false});
-    connection.request(sync).await?;
+    connection.sync(scope).await?;
     let snapshot = async {
         let (mut status, mut queue) = (None, None);
         while status.is_none() || queue.is_none() {
@@ -119,12 +114,9 @@ async fn clear_queue(connection: &Connection, runtime: &Scope, route: &mut Route
     for item in
         queue.iter().filter(|item| idle || item.client_message_id.starts_with(CLIENT_ID_PREFIX))
     {
-        match connection
-            .request(json!({"type": "remove_queue_item", "runtime": runtime, "item_id": item.id}))
-            .await
-        {
+        match connection.remove_queued(scope, &item.id).await {
             Err(error) if error.is_refusal() => found = Found::Replaying,
-            removed => drop(removed?),
+            removed => removed?,
         }
     }
     Ok(found)
@@ -139,7 +131,7 @@ async fn abort(
     // An abort misses a turn that is about to begin, and one that has just ended.
     const MISSES_THAT_MEAN_IDLE: u32 = 20;
     let mut misses = 0;
-    connection.send(&Outbound::Abort.into_json(scope));
+    connection.send_in_turn(scope, Outbound::Abort);
     while misses < MISSES_THAT_MEAN_IDLE {
         match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
             Frame::Finished { .. } => break,
@@ -150,7 +142,7 @@ async fn abort(
             Frame::AbortMissed => {
                 misses += 1;
                 sleep(Duration::from_millis(50)).await;
-                connection.send(&Outbound::Abort.into_json(scope));
+                connection.send_in_turn(scope, Outbound::Abort);
             }
             _ => {}
         }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{creation, decisions, inner::AgentInner, replay};
 use crate::{
     letta::{
+        client::ConversationChange,
         connection::{Attachment, Connection, Route},
         protocol::{
             Channel,
@@ -100,20 +101,13 @@ impl AppServer {
         if record.compiled == Some(agent.prompt_version) && record.memory_commit == commit {
             return Ok(());
         }
-        let (connection, id) = (&socket.connection, &record.letta_id);
+        let Socket { connection, scope, .. } = socket;
         if record.applied != agent.applied {
-            // An adopted conversation can have a model of its own, which would win over the agent's.
-            let body = json!({"model": null, "model_settings": null});
-            connection
-                .request(
-                    json!({"type": "conversation_update", "conversation_id": id, "body": body}),
-                )
-                .await?;
+            // An adopted conversation can have a model of its own.
+            let change = ConversationChange::UseAgentsModel;
+            connection.update_conversation(&record.letta_id, &change).await?;
         }
-        let body = json!({"agent_id": agent.letta_id});
-        connection
-            .request(json!({"type": "conversation_recompile", "conversation_id": id, "body": body}))
-            .await?;
+        connection.recompile_conversation(scope).await?;
         owner.update_record(|record| record.note_compiled(agent, commit)).await
     }
 
@@ -143,9 +137,7 @@ impl AppServer {
         if current
             .is_some_and(|current| current.tools.is_some() && current.directory == wanted.directory)
         {
-            connection
-                .request(command::register_tools(std::slice::from_ref(scope), &registration))
-                .await?;
+            connection.register_tools(scope, &registration).await?;
         } else {
             self.start(socket, record, &registration).await?;
         }
@@ -179,20 +171,9 @@ impl AppServer {
             self.0.runtime.admit_directory(directory).await?;
         }
         let workspace = self.0.runtime.link.home().map(|home| home.workspace());
-        let start = json!({
-            "type": "runtime_start",
-            "agent_id": socket.scope.agent_id,
-            "conversation_id": socket.scope.conversation_id,
-            "cwd": record.directory.as_deref().or(workspace).map(|dir| dir.to_string_lossy()),
-            // Every call then stops at an approval, where the crate decides.
-            "mode": "strict",
-            "skill_sources": [],
-            "recover_approvals": false,
-            "force_device_status": false,
-            "wait_for_replay": true,
-            "external_tools": command::tool_groups(tools),
-        });
-        socket.connection.request_text(start).await.map_err(|error| match error.kind() {
+        let directory = record.directory.as_deref().or(workspace);
+        let started = socket.connection.start_conversation(&socket.scope, directory, tools).await;
+        started.map_err(|error| match error.kind() {
             ErrorKind::NotFound => creation::gone(record, &error),
             _ => error,
         })?;
@@ -221,12 +202,7 @@ impl Channel for Socket {
         if let Outbound::Input { tools, .. } = &mut outbound {
             tools.extend(self.is_guarded().then(|| GATEWAY_TOOL.to_owned()));
         }
-        if self.connection.peer.is_old && matches!(outbound, Outbound::Input { .. }) {
-            // Its cleanup after the last turn would evict the conversation under this input, which
-            // could then be neither approved nor aborted. This makes it queue the input instead.
-            self.connection.send(&json!({"type": "resume_queue", "runtime": self.scope}));
-        }
-        self.connection.send(&outbound.into_json(&self.scope));
+        self.connection.send_in_turn(&self.scope, outbound);
         if is_abort {
             self.connection.cancel_requests(&self.scope, self.detour.as_ref());
         }

@@ -2,11 +2,13 @@
 
 use std::{collections::HashSet, fmt::Display};
 
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Cursor, Record, RecordKind};
-use crate::types::error::{Error, ErrorKind, Result};
+use crate::{
+    letta::protocol::record::RecordPage,
+    types::error::{Error, ErrorKind, Result},
+};
 
 /// A run of records, and the way to the older ones.
 #[derive(Clone, Debug)]
@@ -16,13 +18,6 @@ pub struct Page {
     pub records: Vec<Record>,
     /// Where the page before this one ends; `None` at the start of history.
     pub older: Option<Cursor>,
-}
-
-#[derive(Deserialize)]
-struct Frame {
-    messages: Vec<Value>,
-    next_before: Option<String>,
-    has_more: bool,
 }
 
 impl Page {
@@ -37,9 +32,8 @@ impl Page {
         cursor: Option<&Cursor>,
         limit: usize,
     ) -> Result<Self> {
-        let frame = serde_json::from_str::<Frame>(frame)
-            .or_else(|_| serde_json::from_str(&crate::letta::protocol::mend_surrogates(frame)))
-            .map_err(|error| fault("can't be read").with_source(error))?;
+        let frame =
+            RecordPage::parse(frame).map_err(|error| fault("can't be read").with_source(error))?;
         if frame.messages.len() > Self::request_size(limit) {
             return Err(fault("has more records than were asked for"));
         }

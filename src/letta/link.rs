@@ -4,7 +4,6 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
-use serde_json::{Value, json};
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout},
@@ -131,10 +130,6 @@ impl Link {
         self.current.borrow().as_ref().is_ok_and(|connection| connection.is_open())
     }
 
-    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
-        self.connection().await?.request(command).await
-    }
-
     /// Closes the connection, and returns when a started server is gone.
     pub(crate) async fn close(&self) {
         self.stop.token().cancel();
@@ -188,14 +183,12 @@ impl LinkOptions {
                 Some(_) if is_prepared => continue,
                 // Given no URL, Letta would keep that of a gateway which the host no longer names.
                 Some(_) if provider.base_url.is_none() && provider.api_key.is_some() => {
-                    let id = provider.id();
-                    let remove = json!({"type": "disconnect_provider", "target": "local", "provider_id": id});
-                    connection.request(remove).await?;
+                    connection.disconnect_provider(provider.id()).await?;
                 }
                 _ => {}
             }
             is_changed = true;
-            connection.request(provider.connect_command()).await.map_err(|error| {
+            connection.connect_provider(provider).await.map_err(|error| {
                 if error.kind() != ErrorKind::Server {
                     return error;
                 }

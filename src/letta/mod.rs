@@ -2,6 +2,7 @@
 //!
 //! No other module names a command, a frame or a field of Letta's.
 
+pub(crate) mod client;
 pub(crate) mod connection;
 mod link;
 pub(crate) mod process;

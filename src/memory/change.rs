@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-
 use super::{
     CHANGE_WAIT, Memory,
     path::{Layout, MemoryPath, refusal},
@@ -73,13 +71,8 @@ impl Memory {
         let path = self.checked(path, layout).await?;
         for path in path.indexes().into_iter().chain([path]) {
             let path = self.checked(path.as_str(), layout).await?;
-            let show =
-                json!({"type": "memory_file_at_ref", "file_path": path.as_str(), "ref": "HEAD"});
-            let old = match self.request(show).await {
-                Ok(shown) => shown["content"].as_str().map(str::to_owned),
-                Err(error) if error.is_refusal() => None,
-                Err(error) => return Err(error),
-            };
+            let connection = self.0.link.connection().await?;
+            let old = connection.read_committed_memory_file(&self.0.agent, path.as_str()).await?;
             let new = old.clone().or(self.fetch(&path).await?);
             self.store_all(&[Step { path, old, new }]).await?;
         }
@@ -164,12 +157,7 @@ impl Memory {
 
     /// Says whether it made a commit.
     async fn store(&self, path: &MemoryPath, content: Option<&str>) -> Result<bool> {
-        let command = match content {
-            Some(content) => {
-                json!({"type": "write_memory_file", "path": path.as_str(), "content": content})
-            }
-            None => json!({"type": "delete_memory_file", "path": path.as_str()}),
-        };
-        Ok(self.request(command).await?["committed"] == true)
+        let connection = self.0.link.connection().await?;
+        connection.store_memory_file(&self.0.agent, path.as_str(), content).await
     }
 }

@@ -14,7 +14,6 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
 use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, plain_text, refusal};
 use crate::{
@@ -91,16 +90,14 @@ impl Memory {
 
     /// The Markdown files, by path.
     pub async fn list(&self) -> Result<Vec<MemoryFile>> {
-        let response = self.request(json!({"type": "list_memory"})).await?;
+        let entries = self.0.link.connection().await?.list_memory(&self.0.agent).await?;
         let (layout, mut files) = (self.layout().await?, Vec::new());
-        for entry in response["entries"].as_array().into_iter().flatten() {
-            let Some(path) = entry["relative_path"].as_str() else { continue };
-            if self.checked(path, layout).await.is_ok() {
-                let description = entry["description"].as_str().map(dollars::unescape);
+        for entry in entries {
+            if self.checked(&entry.path, layout).await.is_ok() {
                 files.push(MemoryFile {
-                    path: path.to_owned(),
-                    description,
-                    chars: entry["size"].as_u64().unwrap_or(0),
+                    path: entry.path,
+                    description: entry.description.as_deref().map(dollars::unescape),
+                    chars: entry.chars.unwrap_or(0),
                 });
             }
         }
@@ -163,14 +160,13 @@ impl Memory {
 
     /// The latest changes, newest first.
     pub async fn changes(&self, limit: usize) -> Result<Vec<MemoryChange>> {
-        let limit = limit.min(i32::MAX as usize);
-        let response = self.request(json!({"type": "memory_history", "limit": limit})).await?;
-        let change = |commit: &Value| MemoryChange {
-            commit: commit["sha"].as_str().unwrap_or_default().to_owned(),
-            message: commit["message"].as_str().unwrap_or_default().to_owned(),
-            time: commit["timestamp"].as_str().and_then(crate::types::time::parse),
-        };
-        Ok(response["commits"].as_array().into_iter().flatten().take(limit).map(change).collect())
+        let commits = self.0.link.connection().await?.memory_history(&self.0.agent, limit).await?;
+        let changes = commits.into_iter().map(|commit| MemoryChange {
+            time: commit.time(),
+            commit: commit.hash,
+            message: commit.message,
+        });
+        Ok(changes.collect())
     }
 
     /// Where the file at `path` is kept. A top-level one goes where it will be in the prompt.
@@ -203,16 +199,7 @@ impl Memory {
     }
 
     async fn fetch(&self, path: &MemoryPath) -> Result<Option<String>> {
-        match self.request(json!({"type": "read_memory_file", "path": path.as_str()})).await {
-            Ok(response) => Ok(response["content"].as_str().map(str::to_owned)),
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(error),
-        }
-    }
-
-    async fn request(&self, mut command: Value) -> Result<Value> {
-        command["agent_id"] = json!(self.0.agent);
-        self.0.link.request(command).await
+        self.0.link.connection().await?.read_memory_file(&self.0.agent, path.as_str()).await
     }
 }
 

@@ -16,31 +16,15 @@ use crate::{
     agent::{Agent, binding, deletion},
     approval::broker::ToolInteractions,
     conversation::{decisions, inner::RuntimeInner},
-    letta::protocol::catalog::provider_of,
+    letta::{client::RawCommand, protocol::catalog::provider_of},
     store::state::keys::PARKED,
     turn::definition::AgentDefinition,
     types::{
         approval::Approval,
-        error::{Error, Result},
+        error::Result,
         ids::{AgentAddress, LettaAgentId},
     },
 };
-
-/// Commands that would send or replay a turn, or get round approvals, behind the journal's back.
-const REFUSED_COMMANDS: [&str; 12] = [
-    "execute_command",
-    "launch_subagent",
-    "update_toolset",
-    "cron_add",
-    "cron_update",
-    "cron_trigger",
-    "input",
-    "sync",
-    "runtime_start",
-    "change_device_state",
-    "runtime_external_tools_update",
-    "external_tool_call_response",
-];
 
 /// One link to a Letta App Server, plus the stores. It is cheap to clone.
 ///
@@ -173,28 +157,10 @@ impl Runtime {
     /// commands, and others that start or schedule turns or change a conversation's tools or mode.
     /// Change memory through [`Memory`](crate::Memory), or conversations won't keep the change.
     pub async fn request(&self, command: Value) -> Result<Value> {
-        let Some(kind) = command["type"].as_str() else {
-            return Err(Error::invalid_input("a command is a JSON object with a `type`; add one"));
-        };
-        if REFUSED_COMMANDS.contains(&kind)
-            || kind.contains("queue")
-            || kind.starts_with("teleport")
-        {
-            let message =
-                format!("`{kind}` could send a turn or run a tool twice; use `Conversation::send`");
-            return Err(Error::invalid_input(message));
-        }
-        let (connection, changes_provider) =
-            (self.inner.link.connection().await?, kind.ends_with("_provider"));
-        let sent = async {
-            let response = connection.request(command).await;
-            if changes_provider {
-                connection.find_detours().await?;
-            }
-            response
-        };
-        // It may have had its effect, whatever went wrong.
-        sent.await.map_err(|error| error.retryable(false))
+        let command = RawCommand::new(command)?;
+        let sent = self.inner.link.connection().await?.send_raw(command).await;
+        // The command may have had its effect whatever went wrong, so no error invites a retry.
+        sent.map_err(|error| error.retryable(false))
     }
 
     /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and

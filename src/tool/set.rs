@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
 use super::{
     Callback, Permission, Tool,
@@ -10,7 +10,10 @@ use super::{
     schema::{ResultSchema, Schema},
 };
 use crate::{
-    letta::protocol::note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
+    letta::protocol::{
+        command,
+        note::{ASK_USER, SUBMIT_RESULT, is_hidden_tool},
+    },
     types::{
         error::{Error, ErrorKind, Result},
         limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
@@ -169,14 +172,8 @@ impl Toolset {
         let describe = |tool: &Arc<RegisteredTool>| {
             let shown = &tool.schema.as_ref()?.shown;
             let forms = shown.forms.as_ref().map(|forms| format!("\n\n{forms}"));
-            Some(json!({
-                "name": tool.name,
-                "description": format!("{}{}", tool.description, forms.unwrap_or_default()),
-                "parameters": shown.json,
-                // Letta would otherwise give up on a call after 10 s and let the model go on.
-                "auto_background": false,
-                "timeout_ms": LETTA_TOOL_TIMEOUT.as_secs() * 1000,
-            }))
+            let description = format!("{}{}", tool.description, forms.unwrap_or_default());
+            Some(command::host_tool(&tool.name, &description, &shown.json, LETTA_TOOL_TIMEOUT))
         };
         self.iter().filter_map(describe).collect()
     }

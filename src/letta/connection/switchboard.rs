@@ -7,7 +7,7 @@ use std::{
 };
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     sync::mpsc::{self, UnboundedReceiver, UnboundedSender},
@@ -42,9 +42,10 @@ pub(crate) struct Connection {
     board: Arc<Switchboard>,
     pub request_timeout: Duration,
     pub peer: Peer,
-    models: Mutex<Vec<String>>,
+    /// The models in the last list.
+    pub(in crate::letta) models: Mutex<Vec<String>>,
     /// The providers that Letta reaches through a gateway.
-    detours: Mutex<Vec<Detour>>,
+    pub(in crate::letta) detours: Mutex<Vec<Detour>>,
     /// What a refusal might quote.
     secrets: Vec<Secret>,
 }
@@ -148,12 +149,12 @@ impl Connection {
     }
 
     /// Sends a command that has no response of its own.
-    pub(crate) fn send(&self, command: &Value) {
+    pub(in crate::letta) fn send(&self, command: &Value) {
         self.board.send(command);
     }
 
     /// The response to a command. One that comes in several frames has their `entries` joined.
-    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
+    pub(in crate::letta) async fn request(&self, command: Value) -> Result<Value> {
         let mut pending = self.begin(command)?;
         let mut entries = Vec::new();
         loop {
@@ -175,48 +176,11 @@ impl Connection {
     }
 
     /// The unparsed response to a command, for one that may be large.
-    pub(crate) async fn request_text(&self, command: Value) -> Result<String> {
+    pub(in crate::letta) async fn request_text(&self, command: Value) -> Result<String> {
         let mut pending = self.begin(command)?;
         let text = self.next_reply(&mut pending).await?;
         pending.check(serde_json::from_str(&text))?;
         Ok(text.as_str().to_owned())
-    }
-
-    /// The handles of the models on offer.
-    pub(crate) async fn list_models(&self, force: bool) -> Result<Vec<String>> {
-        #[derive(Deserialize)]
-        struct Models {
-            available_handles: Option<Vec<String>>,
-        }
-        let text = self.request_text(json!({"type": "list_models", "force": force})).await?;
-        let models = serde_json::from_str::<Models>(&text).ok();
-        let models = models.and_then(|models| models.available_handles).unwrap_or_default();
-        lock(&self.models).clone_from(&models);
-        Ok(models)
-    }
-
-    /// Whether the model was in the last list.
-    pub(crate) fn has_listed(&self, model: &str) -> bool {
-        lock(&self.models).iter().any(|listed| listed == model)
-    }
-
-    /// Asks Letta which providers are behind a gateway. Its own word holds whoever set them up.
-    pub(crate) async fn find_detours(&self) -> Result<()> {
-        let listed = match self
-            .request(json!({"type": "list_connect_providers", "target": "local"}))
-            .await
-        {
-            Err(error) if error.is_refusal() => Value::Null,
-            listed => listed?,
-        };
-        let providers = listed["providers"].as_array().into_iter().flatten();
-        let urls = providers.filter_map(|provider| provider["connected"]["base_url"].as_str());
-        *lock(&self.detours) = urls.filter_map(|url| Some(Detour::parse(url)?.0)).collect();
-        Ok(())
-    }
-
-    pub(crate) fn detour_of(&self, provider: &str) -> Option<Detour> {
-        lock(&self.detours).iter().find(|detour| detour.provider == provider).cloned()
     }
 
     pub(crate) fn route(&self, scope: &Scope) -> Result<Route> {

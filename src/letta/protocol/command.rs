@@ -1,5 +1,7 @@
 //! What a turn sends.
 
+use std::time::Duration;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -93,6 +95,18 @@ pub(crate) fn register_tools(runtimes: &[Scope], tools: &[Value]) -> Value {
     json!({
         "type": "runtime_external_tools_update",
         "updates": [{"runtimes": runtimes, "external_tools": tool_groups(tools)}],
+    })
+}
+
+/// The registration of a tool that the host runs. Letta waits for its result for `timeout`.
+pub(crate) fn host_tool(name: &str, description: &str, schema: &Value, timeout: Duration) -> Value {
+    json!({
+        "name": name,
+        "description": description,
+        "parameters": schema,
+        // Letta would otherwise give up on a call after 10 s and let the model go on.
+        "auto_background": false,
+        "timeout_ms": timeout.as_secs() * 1000,
     })
 }
 

@@ -40,9 +40,36 @@ pub(crate) enum Frame {
     AbortMissed,
     Finished {
         run: Option<String>,
-        stop_reason: String,
+        stop_reason: StopReason,
         error: Option<String>,
     },
+}
+
+/// Why Letta ended a turn.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum StopReason {
+    Completed,
+    Cancelled,
+    /// The turn goes on once its calls are decided.
+    AwaitsApproval,
+    OutputLimit,
+    /// Any other end, by Letta's name for it. It `may_pass` if the provider's request failed.
+    Failed {
+        name: String,
+        may_pass: bool,
+    },
+}
+
+impl From<&str> for StopReason {
+    fn from(name: &str) -> Self {
+        match name {
+            "end_turn" => Self::Completed,
+            "cancelled" => Self::Cancelled,
+            "requires_approval" => Self::AwaitsApproval,
+            "max_tokens_exceeded" => Self::OutputLimit,
+            _ => Self::Failed { name: name.to_owned(), may_pass: name == "llm_api_error" },
+        }
+    }
 }
 
 /// Each recent run with the client ids that it serves. It stays JSON until it is needed, since
@@ -208,7 +235,7 @@ impl<'a> Envelope<'a> {
                 let body = body()?;
                 Frame::Finished {
                     run: string(&body["run_id"]),
-                    stop_reason: string(&body["stop_reason"]).unwrap_or_default(),
+                    stop_reason: body["stop_reason"].as_str().unwrap_or_default().into(),
                     error: string(&body["error"]).map(|error| plain_error(&error)),
                 }
             }

@@ -9,7 +9,6 @@ pub(crate) mod frame;
 pub(crate) mod mark;
 pub(crate) mod note;
 pub(crate) mod record;
-pub(crate) mod response;
 pub(crate) mod settings;
 #[cfg(feature = "headless")]
 pub(crate) mod stdio;

@@ -2,6 +2,7 @@
 
 use std::{fmt, time::SystemTime};
 
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{mark, note};
@@ -230,4 +231,19 @@ fn call_result(mut result: Value) -> Option<CallResult> {
         is_error: take(&mut result, "status") == "error",
         output: texts(&content(take(&mut result, "tool_return"))).join("\n"),
     })
+}
+
+/// A page of a conversation's records as Letta sends it, newest first.
+#[derive(Deserialize)]
+pub(crate) struct RecordPage {
+    pub messages: Vec<Value>,
+    pub next_before: Option<String>,
+    pub has_more: bool,
+}
+
+impl RecordPage {
+    pub(crate) fn parse(response: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(response)
+            .or_else(|_| serde_json::from_str(&super::mend_surrogates(response)))
+    }
 }

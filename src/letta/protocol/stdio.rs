@@ -181,7 +181,7 @@ impl Exchange {
 }
 
 pub(crate) fn finished(stop_reason: &str, error: Option<String>) -> Frame {
-    Frame::Finished { run: None, stop_reason: stop_reason.to_owned(), error }
+    Frame::Finished { run: None, stop_reason: stop_reason.into(), error }
 }
 
 pub(crate) fn control_request(request_id: &str, request: Value) -> Value {

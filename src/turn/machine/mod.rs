@@ -19,7 +19,7 @@ pub(crate) use self::command::{Command, Delivery, Review, ReviewStage, Verdict};
 use crate::{
     letta::protocol::{
         command::Outbound,
-        frame::{Delta, Frame, Runs},
+        frame::{Delta, Frame, Runs, StopReason},
         mark::{self, Report},
         note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
     },
@@ -266,7 +266,7 @@ impl Machine {
             }
             Frame::Approval(request) if self.phase == Phase::Running => self.on_approval(request),
             Frame::Finished { run, stop_reason, error } if self.owns(run.as_deref()) => {
-                self.on_finished(run.is_some(), &stop_reason, error);
+                self.on_finished(run.is_some(), stop_reason, error);
             }
             _ => {}
         }
@@ -407,30 +407,32 @@ impl Machine {
         }
     }
 
-    fn on_finished(&mut self, ran: bool, stop_reason: &str, error: Option<String>) {
+    fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
         let is_stuck =
             error.as_deref().is_some_and(|error| error.contains("already has an active run"));
         match stop_reason {
-            "requires_approval" => {}
+            StopReason::AwaitsApproval => {}
             _ if self.ending.is_some() => self.phase = Phase::Over { health: Health::Ready },
             _ if is_stuck && !ran && self.deliveries == 1 && self.last_seq.is_empty() => {
                 self.deliver(Delivery::InputInFork);
             }
-            "end_turn" if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() => {
+            StopReason::Completed
+                if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() =>
+            {
                 let may_go_on = self.plan.caps.check(self.steps, self.tokens);
                 match self.spend_result_attempt("it answered in plain text").and(may_go_on) {
                     Ok(()) => self.deliver(Delivery::Nudge),
                     Err(error) => self.finish(Ending::Failed(error)),
                 }
             }
-            "end_turn" => self.finish(Ending::Completed),
-            "cancelled" => self.finish(Ending::Cancelled),
-            _ => {
-                let transient = self.model_error_is_transient || stop_reason == "llm_api_error";
+            StopReason::Completed => self.finish(Ending::Completed),
+            StopReason::Cancelled => self.finish(Ending::Cancelled),
+            StopReason::OutputLimit => self.finish(Ending::Failed(failure::output_limit())),
+            StopReason::Failed { name, may_pass } => {
+                let transient = self.model_error_is_transient || may_pass;
                 let error = match self.report.take() {
-                    _ if stop_reason == "max_tokens_exceeded" => failure::output_limit(),
                     Some(report) => failure::reported(report),
-                    None => failure::unreported(error.as_deref().unwrap_or(stop_reason), transient),
+                    None => failure::unreported(error.as_deref().unwrap_or(&name), transient),
                 };
                 self.finish(Ending::Failed(error));
             }
