@@ -8,6 +8,7 @@ use crate::{
         keys::{self, CONVERSATIONS, PENDING},
         records::{AgentRecord, Intent},
     },
+    turn::Mode,
     types::{
         error::{ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId},
@@ -38,20 +39,16 @@ pub(super) async fn finish(
     // The second pass is for the forks that the first waited for. None begins after the mark.
     for _pass in 0..2 {
         for record in runtime.state().get_all(&CONVERSATIONS.of_agent(address)).await? {
-            let queue = runtime.services.queue(&record.address);
-            let mut admission = queue.admission().await;
-            let owner = queue.claim_for_removal(&mut admission).await?;
-            purge(&queue, &owner).await?;
-            owner.release().await;
+            let queue = &runtime.services.queue(&record.address);
+            queue
+                .exclusive(Mode::Removal, |owner| async move { purge(queue, &owner).await })
+                .await?;
         }
     }
     // What is still pending has no conversation, but a fork may have copied a transcript.
     for intent in runtime.state().list(&PENDING.of_agent(address)).await? {
         if let Some(id) = intent.conversation_path() {
-            runtime
-                .state()
-                .bounded(runtime.services.transcripts.empty(id, letta_id.as_str()))
-                .await?;
+            runtime.services.transcripts.of(id.to_owned(), letta_id).empty().await?;
         }
     }
     remove_from_letta(runtime, letta_id, duplicates).await?;

@@ -103,8 +103,7 @@ pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddre
     match inner.state().get(&keys::conversation_intent(address)).await? {
         // Adopting `default` forks too, but copies no transcript.
         Some(Intent::Fork { from }) if from.as_str() != "default" => {
-            let (transcripts, id) = (&inner.runtime.services.transcripts, address.path());
-            inner.state().bounded(transcripts.empty(&id, inner.letta_id.as_str())).await
+            inner.transcript(address).empty().await
         }
         _ => Ok(()),
     }

@@ -16,7 +16,10 @@ use crate::{
         keys::{self, DECIDED, Key, PARKED},
         records::{Decided, Parked},
     },
-    turn::{ConversationLease, Job, Turn, archived, definition::AgentDefinition, input::Input},
+    turn::{
+        ConversationLease, Exclusive, Job, Mode, Turn, archived, definition::AgentDefinition,
+        input::Input,
+    },
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
@@ -94,24 +97,21 @@ pub(crate) async fn resolve(
 ) -> Result<Turn> {
     let max_chars = inner.definition.0.limits.response_chars;
     decision.iter().try_for_each(|decision| decision.validate(max_chars))?;
-    let (inner, parked) = (Arc::clone(inner), find(inner, id).await?);
-    let tasks = inner.runtime.services.tasks.clone();
-    let decide = async move {
-        let conversation = Conversation::new(&inner, &parked.address);
-        let queue = &conversation.queue;
-        let mut admission = queue.admission().await;
-        let owner = queue.claim(&mut admission).await?;
+    let parked = find(inner, id).await?;
+    let conversation = Conversation::new(inner, &parked.address);
+    let decide = |conversation: Conversation, owner: Exclusive| async move {
+        let inner = &conversation.inner;
         // An approved call runs before anything else of its turn would notice a deleted agent.
         inner.record().await?;
         let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
         let decided = match inner.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None => match record_decision(&inner, &owner, &parked.id, decision).await {
+            None => match record_decision(inner, &owner, &parked.id, decision).await {
                 Ok(decided) => decided,
                 Err(error) => {
                     if may_pass(&error) {
                         // It may be stored all the same.
-                        watch(&inner, &parked, true);
+                        watch(inner, &parked, true);
                     }
                     return Err(error);
                 }
@@ -119,21 +119,20 @@ pub(crate) async fn resolve(
         };
         let mut job = follow_up(&conversation, decided);
         job.input.caps.budget = budget;
-        let turn = queue.submit_at(admission, job).await;
-        owner.release().await;
+        let turn = owner.submit(job).await;
         // The decision stands, so its follow-up must happen even if this try comes to nothing.
-        watch(&inner, &parked, true);
-        turn.map_err(|error| {
-            if error.kind() == ErrorKind::NotFound {
-                return error;
-            }
-            let message = format!(
-                "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
-            );
-            Error::new(error.kind(), message)
-        })
+        watch(inner, &parked, true);
+        Ok(turn)
     };
-    tasks.finish(decide).await
+    conversation.exclusive(Mode::Wait, decide).await?.map_err(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            return error;
+        }
+        let message = format!(
+            "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
+        );
+        Error::new(error.kind(), message)
+    })
 }
 
 async fn record_decision(
@@ -241,11 +240,13 @@ fn may_pass(error: &Error) -> bool {
 async fn has_decision(runtime: &RuntimeInner, parked: &Parked) -> Result<bool> {
     let (queue, key) = (runtime.services.queue(&parked.address), parked.decision_key());
     let look = async move {
-        let owner = queue.claim(&mut *queue.admission().await).await?;
-        owner.lease().check_no_doubt()?;
-        let decision = queue.services.state.get(&key).await?;
-        owner.release().await;
-        Ok(decision.is_some())
+        let state = &queue.services.state;
+        let look = |owner: Exclusive| async move {
+            owner.let_turns_in();
+            owner.lease().check_no_doubt()?;
+            Ok(state.get(&key).await?.is_some())
+        };
+        queue.exclusive(Mode::Wait, look).await
     };
     runtime.services.tasks.finish(look).await
 }

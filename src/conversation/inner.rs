@@ -9,12 +9,15 @@ use std::{
 use crate::{
     letta::{Link, connection::Connection, process::home::Home, protocol::command::Scope},
     memory::{self, Memory},
-    store::state::{State, keys, records::AgentRecord},
+    store::{
+        state::{State, keys, records::AgentRecord},
+        transcript::TranscriptHandle,
+    },
     tool::set::Toolset,
     turn::{Services, definition::AgentDefinition},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, LettaAgentId, LettaConversationId},
+        ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
         settings::Dreaming,
     },
     util::workspace::Allowlist,
@@ -118,6 +121,10 @@ impl AgentInner {
 
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
         self.runtime.link.connection().await
+    }
+
+    pub(crate) fn transcript(&self, address: &ConversationAddress) -> TranscriptHandle<'_> {
+        self.runtime.services.transcripts.of(address.path(), &self.letta_id)
     }
 
     pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {

@@ -1,6 +1,6 @@
 //! Titles, archiving, forking, compacting and forgetting.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{cmp::Ordering, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -12,7 +12,7 @@ use crate::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
     },
-    turn::{ConversationLease, TurnQueue},
+    turn::{ConversationLease, Exclusive, Mode, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
@@ -107,51 +107,54 @@ impl Conversation {
         };
         let copy = Self::new(&self.inner, &address);
         self.detached(|this| async move {
-            // In a fixed order, so that two forks can't wait for each other.
-            let (mut admission, mut copy_admission) = match this.key().cmp(copy.key()) {
-                std::cmp::Ordering::Less => {
-                    (this.queue.admission().await, copy.queue.admission().await)
+            // In the order of their keys, so that two forks can't wait for each other.
+            let (this, to) = (&this, &copy);
+            match this.key().cmp(to.key()) {
+                Ordering::Equal => return Err(to.already_exists()),
+                Ordering::Less => {
+                    let with_copy = |source| {
+                        to.queue.exclusive(Mode::Wait, |target| this.copy(source, to, target))
+                    };
+                    this.queue.exclusive(Mode::Idle, with_copy).await?;
                 }
-                std::cmp::Ordering::Equal => return Err(copy.already_exists()),
-                std::cmp::Ordering::Greater => {
-                    let copy_admission = copy.queue.admission().await;
-                    (this.queue.admission().await, copy_admission)
+                Ordering::Greater => {
+                    let with_source = |target| {
+                        this.queue.exclusive(Mode::Idle, |source| this.copy(source, to, target))
+                    };
+                    to.queue.exclusive(Mode::Wait, with_source).await?;
                 }
-            };
-            let (owner, copy_owner) = (
-                this.queue.claim_idle(&mut admission).await?,
-                copy.queue.claim(&mut copy_admission).await?,
-            );
-            if copy.live_record(&copy_owner).await?.is_some() {
-                return Err(copy.already_exists());
             }
-            this.inner.record().await?;
-            this.settle_in_letta(&owner).await?;
-            let (inner, source) = (&this.inner, owner.record().await?);
-            let connection = inner.runtime.link.connection().await?;
-            let letta_id =
-                creation::fork(inner, &copy_owner, &address, &connection, &source.letta_id).await?;
-            let (from, to) = (source.address.path(), address.path());
-            let transcripts = &inner.runtime.services.transcripts;
-            inner.state().bounded(transcripts.copy(&from, &to, inner.letta_id.as_str())).await?;
-            let record = ConversationRecord {
-                address,
-                letta_id,
-                adopted_from: None,
-                created: SystemTime::now(),
-                archived: false,
-                compiled: None,
-                health: Health::Ready,
-                duplicates: Vec::new(),
-                ..source
-            };
-            creation::save_record(&copy_owner, record).await?;
-            copy.queue.keep_transcript();
-            futures::join!(owner.release(), copy_owner.release());
-            drop(copy_admission);
             Ok(copy)
         })
         .await
+    }
+
+    async fn copy(&self, owner: Exclusive, copy: &Self, copy_owner: Exclusive) -> Result<()> {
+        if copy.live_record(&copy_owner).await?.is_some() {
+            return Err(copy.already_exists());
+        }
+        let (inner, address) = (&self.inner, copy.queue.address.clone());
+        inner.record().await?;
+        self.settle_in_letta(&owner).await?;
+        let (source, connection) = (owner.record().await?, inner.connection().await?);
+        let letta_id =
+            creation::fork(inner, &copy_owner, &address, &connection, &source.letta_id).await?;
+        let transcript = address.path();
+        inner.transcript(&source.address).copy_to(&transcript).await?;
+        let record = ConversationRecord {
+            address,
+            letta_id,
+            adopted_from: None,
+            created: SystemTime::now(),
+            archived: false,
+            compiled: None,
+            health: Health::Ready,
+            duplicates: Vec::new(),
+            ..source
+        };
+        creation::save_record(&copy_owner, record).await?;
+        inner.runtime.services.transcripts.keep(&transcript);
+        Ok(())
     }
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
@@ -159,9 +162,7 @@ impl Conversation {
     /// It is [`ErrorKind::Busy`] while a turn is queued or running. If Letta doesn't answer within
     /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
-        self.detached(|this| async move {
-            let mut admission = this.queue.admission().await;
-            let owner = this.queue.claim_idle(&mut admission).await?;
+        self.exclusive(Mode::Idle, |this, owner| async move {
             let (record, connection) =
                 (owner.record().await?, this.inner.runtime.link.connection().await?);
             // One that Letta finishes late would erase the turns since, so those need a fork.
@@ -171,10 +172,10 @@ impl Conversation {
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
             }
-            owner.release().await;
-            compacted
+            // Its failure is passed on as a value, so that the lease is released in good order.
+            Ok(compacted)
         })
-        .await
+        .await?
     }
 
     /// Cancels its turns, and purges its transcript, turn keys and parked approvals. Opening the
@@ -183,14 +184,7 @@ impl Conversation {
     /// Letta can't delete one conversation, so **its messages stay there**, archived. Deleting the
     /// agent removes them.
     pub async fn forget(&self) -> Result<()> {
-        self.detached(|this| async move {
-            let mut admission = this.queue.admission().await;
-            let owner = this.queue.claim_for_removal(&mut admission).await?;
-            this.remove(&owner).await?;
-            owner.release().await;
-            Ok(())
-        })
-        .await
+        self.exclusive(Mode::Removal, |this, owner| async move { this.remove(&owner).await }).await
     }
 
     pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {
@@ -228,13 +222,11 @@ impl Conversation {
         in_letta: ConversationChange,
         change: impl FnOnce(&mut ConversationRecord) + Send + 'static,
     ) -> Result<()> {
-        self.detached(|this| async move {
-            let owner = this.queue.claim(&mut *this.queue.admission().await).await?;
+        self.exclusive(Mode::Wait, |this, owner| async move {
+            owner.let_turns_in();
             let id = owner.record().await?.letta_id;
             this.inner.connection().await?.update_conversation(&id, &in_letta).await?;
-            owner.update_record(change).await?;
-            owner.release().await;
-            Ok(())
+            owner.update_record(change).await
         })
         .await
     }
@@ -259,7 +251,7 @@ pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Resul
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }
     }
-    state.bounded(queue.services.transcripts.delete(&address.path())).await?;
+    queue.services.transcripts.delete(&address.path()).await?;
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;

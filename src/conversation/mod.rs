@@ -24,7 +24,7 @@ use crate::{
         transcript::Transcript,
     },
     turn::{
-        ConversationLease, Job, Turn, TurnQueue, forgotten,
+        ConversationLease, Exclusive, Job, Mode, Turn, TurnQueue, forgotten,
         input::Input,
         run::{self, RunOptions},
     },
@@ -76,13 +76,11 @@ impl Conversation {
         if this.stored_record().await?.directory == directory {
             return Ok(this);
         }
-        this.detached(|this| async move {
-            let mut admission = this.queue.admission().await;
-            // A caller who was ahead at the admission lock may have set it, and sent a turn already.
-            if this.stored_record().await?.directory != directory {
-                let owner = this.queue.claim_idle(&mut admission).await?;
+        this.exclusive(Mode::Wait, |this, owner| async move {
+            // A caller who was ahead of this one may have set it, and sent a turn already.
+            if owner.record().await?.directory != directory {
+                owner.require_idle().await?;
                 owner.update_record(|record| record.directory = directory).await?;
-                owner.release().await;
             }
             Ok(this)
         })
@@ -97,7 +95,8 @@ impl Conversation {
             .detached(|this| async move {
                 let give_up = crate::types::time::after(this.inner.state().patience());
                 loop {
-                    match this.try_open(&source).await {
+                    let open = |owner| this.try_open(owner, &source);
+                    match this.queue.exclusive(Mode::NoWait, open).await {
                         // Another replica is at work in it, or is creating it just now.
                         Err(busy) if busy.kind() == ErrorKind::Busy => {
                             match (this.stored_record().await, &source) {
@@ -113,10 +112,8 @@ impl Conversation {
             .await
     }
 
-    async fn try_open(&self, source: &Source) -> Result<()> {
+    async fn try_open(&self, owner: Exclusive, source: &Source) -> Result<()> {
         let (inner, queue) = (&self.inner, &self.queue);
-        let mut admission = queue.admission().await;
-        let owner = queue.claim_within(&mut admission, Duration::ZERO).await?;
         match (self.live_record(&owner).await?, source) {
             (None, Source::Existing) => return Err(forgotten(&queue.address)),
             (None, Source::New) => {
@@ -135,16 +132,14 @@ impl Conversation {
             // With Letta away, the next turn does this once it is back.
             (Some(record), _)
                 if record.health == Health::Unconfirmed
-                    && admission.is_idle()
+                    && owner.is_idle()
                     && inner.runtime.link.is_up() =>
             {
                 self.settle_in_letta(&owner).await?;
             }
             (Some(_), _) => {}
         }
-        queue.open_transcript(&owner).await?;
-        owner.release().await;
-        Ok(())
+        queue.open_transcript(&owner).await
     }
 
     /// Its record. If it has none, the key is cleared of what a removal or a fork has left.
@@ -255,14 +250,13 @@ impl Conversation {
     ///
     /// If another replica has them, the error is [`ErrorKind::Busy`] and names that replica.
     pub async fn active_turns(&self) -> Result<Vec<Turn>> {
-        self.detached(|this| async move {
-            let mut admission = this.queue.admission().await;
-            if this.queue.live_turns().is_empty() {
-                this.queue.claim(&mut admission).await?.release().await;
+        match self.queue.live_turns() {
+            live if !live.is_empty() => self.detached(|_| async { Ok(live) }).await,
+            _ => {
+                self.exclusive(Mode::Wait, |this, _| async move { Ok(this.queue.live_turns()) })
+                    .await
             }
-            Ok(this.queue.live_turns())
-        })
-        .await
+        }
     }
 
     /// Responds to this conversation's open prompt, and to no other conversation's.
@@ -284,7 +278,7 @@ impl Conversation {
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.queue.services.read_transcript(&self.queue.address, &self.inner.letta_id).await
+        self.inner.transcript(&self.queue.address).read().await
     }
 
     fn job(&self, input: Input) -> Job {
@@ -306,6 +300,23 @@ impl Conversation {
         record
             .filter(|record| record.lives_in(&self.inner.letta_id))
             .ok_or_else(|| forgotten(&self.queue.address))
+    }
+
+    /// Runs `work` with the sole right to the conversation, to its end even if the caller stops
+    /// waiting.
+    pub(crate) async fn exclusive<T, Work>(
+        &self,
+        mode: Mode,
+        work: impl FnOnce(Self, Exclusive) -> Work + Send + 'static,
+    ) -> Result<T>
+    where
+        T: Send + 'static,
+        Work: Future<Output = Result<T>> + Send,
+    {
+        self.detached(|this| async move {
+            this.queue.exclusive(mode, |owner| work(this.clone(), owner)).await
+        })
+        .await
     }
 
     /// Runs `work` to its end even if the caller stops waiting.

@@ -18,7 +18,7 @@ use crate::{
     },
     tool::set::Toolset,
     turn::{
-        ConversationLease, Job, Transport, Turn, TurnQueue,
+        ConversationLease, Exclusive, Job, Mode, Transport, Turn, TurnQueue,
         input::Input,
         run::{self, RunOptions},
     },
@@ -74,39 +74,46 @@ impl Session {
             queue,
             slot,
         };
-        let mut admission = this.queue.admission().await;
-        let is_idle = this.queue.live_turns().is_empty();
-        let owner = match is_idle {
-            true => this.queue.claim_idle(&mut admission).await?,
-            false => this.queue.claim(&mut admission).await?,
-        };
+        let take_over = |owner| this.take_over(owner, launch, options, started);
+        this.queue.exclusive(Mode::Wait, take_over).await?;
+        Ok(this)
+    }
+
+    async fn take_over(
+        &self,
+        owner: Exclusive,
+        launch: Launch,
+        options: SessionOptions,
+        started: Option<Process>,
+    ) -> Result<()> {
+        let is_idle = self.queue.live_turns().is_empty();
+        if is_idle {
+            owner.require_idle().await?;
+        }
         let record = owner.find_record().await;
-        let mut slot = this.slot.lock().await;
+        let mut slot = self.slot.lock().await;
         if let Some(process) = started {
             *slot = Some((launch.clone(), process));
         }
         if is_idle {
-            this.ready(&mut slot, launch, &options).await?;
+            self.ready(&mut slot, launch, &options).await?;
         } else if !slot.as_ref().is_some_and(|(running, _)| running.serves(&launch)) {
             // Other options need another process, and this one is in the middle of a turn.
-            let holder = this.shared.services.state.holder();
-            return Err(Error::busy(&format!("the session {}", this.id), holder));
+            let holder = self.shared.services.state.holder();
+            return Err(Error::busy(&format!("the session {}", self.id), holder));
         }
         drop(slot);
-        let SessionId { agent, conversation } = this.id.clone();
+        let SessionId { agent, conversation } = self.id.clone();
         let record = record.unwrap_or_else(|| {
-            ConversationRecord::new(this.queue.address.clone(), agent, conversation)
+            ConversationRecord::new(self.queue.address.clone(), agent, conversation)
         });
         owner
             .set_record(Some(ConversationRecord {
-                directory: Some(this.directory.clone()),
+                directory: Some(self.directory.clone()),
                 ..record
             }))
             .await?;
-        this.queue.open_transcript(&owner).await?;
-        owner.release().await;
-        drop(admission);
-        Ok(this)
+        self.queue.open_transcript(&owner).await
     }
 
     /// `letta:<agent>:<conversation>`, by which it is [resumed](super::Headless::resume).
@@ -153,7 +160,7 @@ impl Session {
 
     /// The host's record of the turns that went through the crate. `None` before the first.
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.queue.services.read_transcript(&self.queue.address, &self.id.agent).await
+        self.queue.services.transcripts.of(self.queue.address.path(), &self.id.agent).read().await
     }
 
     fn job(&self, input: Input) -> Job {

@@ -10,7 +10,10 @@ use crate::{
     letta::{Backend, Link, LinkOptions, Server, connection::Timeouts, provider::Provider},
     store::{
         state::{FileStateStore, State, StateStore},
-        transcript::{FileTranscriptStore, MAX_FAILED, Retention, TranscriptStore, Transcripts},
+        transcript::{
+            FileTranscriptStore, MAX_FAILED, Retention, TimedTranscripts, TranscriptStore,
+            Transcripts,
+        },
     },
     tool::audit::{Audit, AuditTrail},
     turn::Services,
@@ -247,14 +250,16 @@ impl RuntimeBuilder {
         });
         Ok(Services {
             state: State::new(store, holder, self.lease_ttl, self.timeouts.request),
-            transcripts: transcripts.retention(self.retention).max_failed(self.max_failed),
+            transcripts: TimedTranscripts::new(
+                transcripts.retention(self.retention).max_failed(self.max_failed),
+                self.timeouts.request,
+            ),
             broker: ToolInteractions::new(),
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
-            scratch: Default::default(),
             parks: true,
         })
     }

@@ -56,6 +56,6 @@ async fn shut_down(
     close_letta.await;
     // Whatever still waited for Letta has failed by now.
     services.tasks.drain(ABORT_LIMIT).await;
-    let transcripts = services.close_transcripts().await;
+    let transcripts = services.transcripts.close().await;
     services.state.close().await.and(transcripts)
 }

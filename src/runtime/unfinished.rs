@@ -1,6 +1,6 @@
 //! The turns that a crash or shutdown left undone.
 
-use std::{sync::Arc, time::Duration, time::SystemTime};
+use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,7 +11,7 @@ use crate::{
         keys::{INTENT_NAME, PENDING, UNFINISHED},
         records::Unfinished,
     },
-    turn::Services,
+    turn::{Mode, Services},
     types::{
         error::{ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
@@ -69,10 +69,7 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
     let (queue, key) =
         (services.queue(&address), UNFINISHED.of_turn(&address, &TurnKey::new(turn)?));
     let dismiss = async move {
-        let owner = queue.claim(&mut *queue.admission().await).await?;
-        owner.lease().delete(&key).await?;
-        owner.release().await;
-        Ok(())
+        queue.exclusive(Mode::Wait, |owner| async move { owner.lease().delete(&key).await }).await
     };
     services.tasks.finish(dismiss).await
 }
@@ -85,10 +82,9 @@ async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
         }
         let Some((queued, _)) = journal::read(&services.state, &key).await? else { continue };
         let queue = services.queue(&queued.address);
-        let mut admission = queue.admission().await;
-        match queue.claim_within(&mut admission, Duration::ZERO).await {
+        match queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await {
             Err(error) if error.kind() == ErrorKind::Busy => {}
-            owner => owner?.release().await,
+            settled => settled?,
         }
     }
     Ok(())

@@ -6,6 +6,7 @@
 mod clock;
 pub(crate) mod definition;
 mod driver;
+mod exclusive;
 mod handle;
 pub(crate) mod input;
 mod lease;
@@ -16,12 +17,10 @@ mod review;
 pub(crate) mod run;
 mod settle;
 
-use std::{
-    collections::HashSet,
-    sync::{Arc, Mutex},
-};
+use std::sync::Arc;
 
 use async_trait::async_trait;
+pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
 pub(crate) use lease::{ConversationLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
@@ -32,17 +31,17 @@ use crate::{
     letta::protocol::Channel,
     store::{
         state::{State, records::Parked},
-        transcript::{Transcript, Transcripts},
+        transcript::TimedTranscripts,
     },
     tool::{audit::AuditTrail, set::Toolset},
     types::{
-        error::{Error, Result},
-        ids::{ConversationAddress, LettaAgentId, TurnKey},
+        error::Result,
+        ids::{ConversationAddress, TurnKey},
         limits::Limits,
     },
     util::{
         secret::{Secret, redact_all},
-        sync::{Registry, Tasks, lock},
+        sync::{Registry, Tasks},
     },
 };
 
@@ -50,7 +49,7 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Services {
     pub state: State,
-    pub transcripts: Transcripts,
+    pub transcripts: TimedTranscripts,
     pub broker: ToolInteractions,
     pub audit: AuditTrail,
     pub tasks: Tasks,
@@ -59,8 +58,6 @@ pub(crate) struct Services {
     /// What a provider's error might quote.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
-    /// The scratch transcripts that this runtime has begun, to be closed with it.
-    pub scratch: Mutex<HashSet<String>>,
     /// Whether there is a way to resolve a parked call.
     pub parks: bool,
 }
@@ -68,28 +65,6 @@ pub(crate) struct Services {
 impl Services {
     pub(crate) fn queue(self: &Arc<Self>, address: &ConversationAddress) -> Arc<TurnQueue> {
         self.queues.get_or_insert(address, || TurnQueue::new(Arc::clone(self), address.clone()))
-    }
-
-    pub(crate) async fn read_transcript(
-        &self,
-        address: &ConversationAddress,
-        owner: &LettaAgentId,
-    ) -> Result<Option<Transcript>> {
-        self.state.bounded(self.transcripts.read_own(&address.path(), owner.as_str())).await
-    }
-
-    pub(crate) async fn close_transcripts(&self) -> Result<()> {
-        let ids = std::mem::take(&mut *lock(&self.scratch));
-        let mut all = Ok(());
-        for id in ids {
-            let closed = self.state.bounded(self.transcripts.close(&id)).await;
-            // One that is damaged says nothing of the rest, but a silent store would hold up each.
-            if closed.as_ref().is_err_and(Error::is_retryable) {
-                return closed;
-            }
-            all = all.and(closed);
-        }
-        all
     }
 
     pub(crate) fn redact(&self, text: &mut String) {

@@ -5,7 +5,7 @@ use std::{
         Arc, Mutex, Weak,
         atomic::{AtomicBool, Ordering},
     },
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 use futures::FutureExt;
@@ -13,7 +13,7 @@ use tokio::sync::{OwnedMutexGuard, oneshot};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    ConversationLease, Services, Transport, Turn,
+    ConversationLease, Mode, Services, Transport, Turn,
     driver::{self, Ticket},
     handle::Feed,
     input::Input,
@@ -34,9 +34,6 @@ use crate::{
     },
     util::sync::lock,
 };
-
-/// Long enough for another replica to finish a look at the conversation, and no more.
-const BRIEF_WAIT: Duration = Duration::from_millis(300);
 
 /// A turn to run, with all that comes from its agent's definition.
 #[derive(Clone)]
@@ -62,10 +59,12 @@ pub(crate) struct TurnQueue {
     transcript_opened: AtomicBool,
 }
 
-/// Whoever holds it is the only one in this runtime who admits, recovers or creates.
+/// What the admission lock guards. Whoever holds that lock is the only one in this runtime who
+/// admits a turn, recovers one or creates the conversation.
 #[derive(Debug, Default)]
-pub(crate) struct Admission {
-    lease: Weak<Owned>,
+pub(super) struct Admission {
+    /// The lease that this runtime holds for the conversation, if it still does.
+    pub lease: Weak<Owned>,
     /// Closes when the turn that was admitted last is out of the way.
     last: Option<oneshot::Receiver<()>>,
 }
@@ -77,14 +76,14 @@ impl Admission {
         self.last.is_none()
     }
 
-    async fn wait_for_last(&mut self) {
+    pub(super) async fn wait_for_last(&mut self) {
         if let Some(last) = self.last.take() {
             let _ = last.await;
         }
     }
 }
 
-pub(crate) type AdmissionGuard = OwnedMutexGuard<Admission>;
+pub(super) type AdmissionGuard = OwnedMutexGuard<Admission>;
 
 enum Admitted {
     New(Box<Ticket>),
@@ -102,66 +101,8 @@ impl TurnQueue {
         }
     }
 
-    pub(crate) async fn admission(&self) -> AdmissionGuard {
+    pub(super) async fn admission(&self) -> AdmissionGuard {
         Arc::clone(&self.admission).lock_owned().await
-    }
-
-    /// Takes the conversation unless another replica is at work in it, and settles what an earlier
-    /// owner left unfinished.
-    pub(crate) async fn claim(&self, admission: &mut Admission) -> Result<ConversationLease> {
-        self.claim_within(admission, BRIEF_WAIT).await
-    }
-
-    pub(crate) async fn claim_within(
-        &self,
-        admission: &mut Admission,
-        patience: Duration,
-    ) -> Result<ConversationLease> {
-        let owner = self.take_lease(admission, patience).await?;
-        self.open_transcript(&owner).await?;
-        self.recover(&owner, admission).await?;
-        Ok(owner)
-    }
-
-    /// Claims the conversation with no turn in it. None is admitted while the admission lock is held.
-    pub(crate) async fn claim_idle(&self, admission: &mut Admission) -> Result<ConversationLease> {
-        if !lock(&self.live).is_empty() {
-            return Err(Error::busy(&self.describe(), self.services.state.holder()));
-        }
-        admission.wait_for_last().await;
-        self.claim(admission).await
-    }
-
-    /// Cancels the turns and takes the lease, with no need for the records to be readable.
-    pub(crate) async fn claim_for_removal(
-        &self,
-        admission: &mut Admission,
-    ) -> Result<ConversationLease> {
-        self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
-        admission.wait_for_last().await;
-        self.take_lease(admission, BRIEF_WAIT).await
-    }
-
-    async fn take_lease(
-        &self,
-        admission: &mut Admission,
-        patience: Duration,
-    ) -> Result<ConversationLease> {
-        let owner = match ConversationLease::from_shared(&admission.lease) {
-            Some(owner) => owner,
-            None => {
-                let name = format!("conversation/{}", self.address.path());
-                let lease =
-                    self.services.state.lease_within(&name, &self.describe(), patience).await?;
-                ConversationLease::new(&self.services.state, &self.address, lease).await?
-            }
-        };
-        admission.lease = owner.share();
-        owner.lease().check().map(|()| owner)
-    }
-
-    fn describe(&self) -> String {
-        format!("the conversation {:?}", self.address.key.as_str())
     }
 
     /// Applies the transcript's rules on owners and retention, once.
@@ -170,22 +111,9 @@ impl TurnQueue {
             return Ok(());
         }
         let Some(record) = owner.find_record().await else { return Ok(()) };
-        // Opening empties a scratch transcript, and this queue may not be the runtime's first.
-        let id = self.address.path();
-        if !lock(&self.services.scratch).contains(&id) {
-            let open = self.services.transcripts.open(&id, record.letta_agent.as_str());
-            self.services.state.bounded(open).await?;
-        }
-        self.keep_transcript();
-        Ok(())
-    }
-
-    /// Takes the transcript as it is for this runtime's own.
-    pub(crate) fn keep_transcript(&self) {
-        if self.services.transcripts.is_scratch() {
-            lock(&self.services.scratch).insert(self.address.path());
-        }
+        self.services.transcripts.of(self.address.path(), &record.letta_agent).open().await?;
         self.transcript_opened.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     /// Returns once the turn is recorded and queued, or is known already.
@@ -193,7 +121,7 @@ impl TurnQueue {
         self.submit_at(self.admission().await, job).await
     }
 
-    pub(crate) async fn submit_at(
+    pub(super) async fn submit_at(
         self: &Arc<Self>,
         admission: AdmissionGuard,
         mut job: Job,
@@ -250,7 +178,7 @@ impl TurnQueue {
         if let Some(feed) = self.live_feed(&key) {
             return same_input(&feed.digest).map(|()| Admitted::Known(feed.watch()));
         }
-        let owner = match self.claim(&mut admission).await {
+        let owner = match self.claim(&mut admission, Mode::Wait).await {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
                 return replay(self.settled(&key).await?.ok_or(busy)?);
             }
@@ -332,7 +260,7 @@ impl TurnQueue {
             return Ok(Some(feed.watch()));
         }
         if !self.services.state.entries(&PENDING.of_turn(&self.address, key)).await?.is_empty() {
-            self.claim(&mut admission).await?.release().await;
+            self.claim(&mut admission, Mode::Wait).await?.release().await;
         }
         Ok(self.settled(key).await?.map(|settled| Turn::recorded(settled.outcome)))
     }

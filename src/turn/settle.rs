@@ -109,11 +109,9 @@ impl TurnQueue {
         owner: &ConversationLease,
         queued: &Queued,
     ) -> Result<()> {
-        let (id, agent, turn) =
-            (self.address.path(), owner.record().await?.letta_agent, in_flight(queued));
-        let mark =
-            self.services.transcripts.mark_in_flight(&id, agent.as_str(), &queued.model, &turn);
-        self.services.state.bounded(mark).await
+        let agent = owner.record().await?.letta_agent;
+        let transcript = self.services.transcripts.of(self.address.path(), &agent);
+        transcript.mark_in_flight(&queued.model, &in_flight(queued)).await
     }
 
     /// From here on, the outcome stands.
@@ -143,17 +141,11 @@ impl TurnQueue {
             turn.error = outcome.error.as_ref().map(ToString::to_string);
             turn.messages
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
-            let (transcripts, id, agent) =
-                (&self.services.transcripts, self.address.path(), record.letta_agent.as_str());
-            let write = async {
-                match pass {
-                    Pass::First => transcripts.record(&id, agent, &queued.model, &turn).await,
-                    Pass::Recovery => {
-                        transcripts.record_once(&id, agent, &queued.model, &turn).await
-                    }
-                }
-            };
-            self.services.state.bounded(write).await?;
+            let transcript = self.services.transcripts.of(self.address.path(), &record.letta_agent);
+            match pass {
+                Pass::First => transcript.record(&queued.model, &turn).await?,
+                Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
+            }
         }
         if outcome.status == Status::Interrupted {
             lease

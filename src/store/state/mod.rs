@@ -112,15 +112,8 @@ impl State {
             .map_err(|error| self.corrupt(key, error))
     }
 
-    /// Gives a call to either store its time limit.
-    pub(crate) async fn bounded<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::time::timeout(self.0.timeout, call).await.unwrap_or_else(|_| {
-            let message = format!(
-                "a store didn't answer within {:?}; check its disk or database",
-                self.0.timeout
-            );
-            Err(Error::new(ErrorKind::StoreUnavailable, message))
-        })
+    async fn bounded<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        super::within(self.0.timeout, call).await
     }
 }
 

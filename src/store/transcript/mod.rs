@@ -6,6 +6,7 @@ mod memory;
 mod store;
 #[cfg(test)]
 mod tests;
+mod timed;
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -13,6 +14,7 @@ pub use file::FileTranscriptStore;
 pub use format::{Transcript, TranscriptTurn};
 pub use memory::InMemoryTranscriptStore;
 pub use store::TranscriptStore;
+pub(crate) use timed::{TimedTranscripts, TranscriptHandle};
 
 use crate::{
     types::{error::Result, message::Status},

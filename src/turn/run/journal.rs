@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use super::RunOptions;
 use crate::{
     store::state::{keys::RUNS, records::RunEntry},
-    turn::{Turn, TurnQueue, archived, forgotten, input::Input},
+    turn::{Mode, Turn, TurnQueue, archived, forgotten, input::Input},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
@@ -116,24 +116,26 @@ async fn append_at(
     let (tasks, record) = (&queue.services.tasks, RUNS.of_turn(&queue.address, key));
     let queue = Arc::clone(queue);
     let append = async move {
-        let mut admission = queue.admission().await;
-        let owner = queue.claim(&mut admission).await?;
-        if owner.record().await?.archived && position == 0 {
-            return Err(archived(&queue.address));
-        }
-        let mut entries = queue.services.state.entries(&record).await?;
-        if entries.len() < position {
-            return Err(forgotten(&queue.address));
-        }
-        if entries.len() == position {
-            match position {
-                0 => owner.lease().put(&record, &entry).await?,
-                _ => owner.lease().append(&record, &entry).await?,
-            }
-            entries.push(entry);
-        }
-        owner.release().await;
-        Ok(entries)
+        let queue = &queue;
+        queue
+            .exclusive(Mode::Wait, |owner| async move {
+                if owner.record().await?.archived && position == 0 {
+                    return Err(archived(&queue.address));
+                }
+                let mut entries = queue.services.state.entries(&record).await?;
+                if entries.len() < position {
+                    return Err(forgotten(&queue.address));
+                }
+                if entries.len() == position {
+                    match position {
+                        0 => owner.lease().put(&record, &entry).await?,
+                        _ => owner.lease().append(&record, &entry).await?,
+                    }
+                    entries.push(entry);
+                }
+                Ok(entries)
+            })
+            .await
     };
     tasks.finish(append).await
 }

@@ -1,0 +1,163 @@
+//! Gives a piece of work the sole right to change a conversation.
+//!
+//! That right has two halves, which are always taken in this order: the queue's admission lock
+//! keeps out the rest of this runtime, and the conversation's lease keeps out other replicas.
+
+use std::{
+    ops::Deref,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use super::{
+    ConversationLease, Job, Turn, TurnQueue,
+    queue::{Admission, AdmissionGuard},
+};
+use crate::{
+    types::error::{Error, Result},
+    util::sync::lock,
+};
+
+/// Long enough for another replica to finish a look at the conversation, and no more.
+const BRIEF_WAIT: Duration = Duration::from_millis(300);
+
+/// How [`TurnQueue::exclusive`] treats others who are at work in the conversation. In every mode,
+/// it is `Busy` if another replica keeps the lease.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    /// This runtime's turns go on meanwhile, and another replica is waited for briefly.
+    Wait,
+    /// The same, with no wait for another replica.
+    NoWait,
+    /// It is `Busy` while a turn is queued or running.
+    Idle,
+    /// The turns are cancelled. Nothing is recovered, so the records need not be readable.
+    Removal,
+}
+
+/// What exclusive work is given. It dereferences to the lease.
+pub(crate) struct Exclusive {
+    queue: Arc<TurnQueue>,
+    lease: ConversationLease,
+    /// Shared with `exclusive`, which lets go of it only after it has released the lease.
+    admission: Arc<Mutex<Option<AdmissionGuard>>>,
+}
+
+impl TurnQueue {
+    /// Runs `work` while no turn is admitted and no other replica can touch the conversation.
+    /// Before that, it settles whatever an earlier owner left unfinished.
+    ///
+    /// Two conversations are always taken in the order of their keys.
+    pub(crate) async fn exclusive<T, Work: Future<Output = Result<T>>>(
+        self: &Arc<Self>,
+        mode: Mode,
+        work: impl FnOnce(Exclusive) -> Work,
+    ) -> Result<T> {
+        let mut admission = self.admission().await;
+        let lease = self.claim(&mut admission, mode).await?;
+        let admission = Arc::new(Mutex::new(Some(admission)));
+        let exclusive = Exclusive {
+            queue: Arc::clone(self),
+            lease: lease.clone(),
+            admission: Arc::clone(&admission),
+        };
+        let done = work(exclusive).await?;
+        lease.release().await;
+        Ok(done)
+    }
+
+    pub(super) async fn claim(
+        &self,
+        admission: &mut Admission,
+        mode: Mode,
+    ) -> Result<ConversationLease> {
+        match mode {
+            Mode::Wait | Mode::NoWait => {}
+            Mode::Idle => self.wait_until_idle(admission).await?,
+            Mode::Removal => {
+                self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
+                admission.wait_for_last().await;
+            }
+        }
+        let patience = if mode == Mode::NoWait { Duration::ZERO } else { BRIEF_WAIT };
+        let lease = self.take_lease(admission, patience).await?;
+        if mode != Mode::Removal {
+            self.open_transcript(&lease).await?;
+            self.recover(&lease, admission).await?;
+        }
+        Ok(lease)
+    }
+
+    /// A turn that has its outcome may still wait for Letta to confirm its stop.
+    async fn wait_until_idle(&self, admission: &mut Admission) -> Result<()> {
+        if !self.live_turns().is_empty() {
+            return Err(Error::busy(&self.describe(), self.services.state.holder()));
+        }
+        admission.wait_for_last().await;
+        Ok(())
+    }
+
+    /// Shares the lease that this runtime's turns hold, or else takes it from the store.
+    async fn take_lease(
+        &self,
+        admission: &mut Admission,
+        patience: Duration,
+    ) -> Result<ConversationLease> {
+        let owner = match ConversationLease::from_shared(&admission.lease) {
+            Some(owner) => owner,
+            None => {
+                let name = format!("conversation/{}", self.address.path());
+                let lease =
+                    self.services.state.lease_within(&name, &self.describe(), patience).await?;
+                ConversationLease::new(&self.services.state, &self.address, lease).await?
+            }
+        };
+        admission.lease = owner.share();
+        owner.lease().check().map(|()| owner)
+    }
+
+    fn describe(&self) -> String {
+        format!("the conversation {:?}", self.address.key.as_str())
+    }
+}
+
+impl Exclusive {
+    /// Whether no turn is queued, running or still waiting for Letta to confirm its stop.
+    pub(crate) fn is_idle(&self) -> bool {
+        lock(&self.admission).as_mut().is_some_and(|admission| admission.is_idle())
+    }
+
+    /// Goes on as if the mode had been [`Mode::Idle`].
+    pub(crate) async fn require_idle(&self) -> Result<()> {
+        let mut admission = self.take_admission().await;
+        let claimed = self.queue.claim(&mut admission, Mode::Idle).await;
+        *lock(&self.admission) = Some(admission);
+        claimed.map(drop)
+    }
+
+    /// Keeps only the lease, so that slow work doesn't hold up this runtime's sends.
+    pub(crate) fn let_turns_in(&self) {
+        lock(&self.admission).take();
+    }
+
+    /// Admits a turn ahead of all who are waiting, and then lets them in.
+    pub(crate) async fn submit(&self, job: Job) -> Result<Turn> {
+        self.queue.submit_at(self.take_admission().await, job).await
+    }
+
+    async fn take_admission(&self) -> AdmissionGuard {
+        let held = lock(&self.admission).take();
+        match held {
+            Some(admission) => admission,
+            None => self.queue.admission().await,
+        }
+    }
+}
+
+impl Deref for Exclusive {
+    type Target = ConversationLease;
+
+    fn deref(&self) -> &ConversationLease {
+        &self.lease
+    }
+}
