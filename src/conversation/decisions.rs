@@ -17,8 +17,8 @@ use crate::{
         records::{Decided, Parked},
     },
     turn::{
-        ConversationLease, Exclusive, Job, Mode, Turn, archived, definition::AgentDefinition,
-        input::Input,
+        ConversationLease, Exclusive, Mode, Turn, archived, definition::AgentDefinition,
+        request::TurnRequest,
     },
     types::{
         approval::{Approval, Decision, Resolution},
@@ -117,9 +117,9 @@ pub(crate) async fn resolve(
                 }
             },
         };
-        let mut job = follow_up(&conversation, decided);
-        job.input.caps.budget = budget;
-        let turn = owner.submit(job).await;
+        let mut request = TurnRequest::follow_up(decided);
+        request.caps.budget = budget;
+        let turn = owner.submit(conversation.job(request)).await;
         // The decision stands, so its follow-up must happen even if this try comes to nothing.
         watch(inner, &parked, true);
         Ok(turn)
@@ -162,20 +162,6 @@ async fn record_decision(
         inner.runtime.services.audit.record(&inner.address.id, &call, code, Duration::ZERO).await;
     }
     Ok(decided)
-}
-
-/// It may do no more than the turn that parked the call.
-fn follow_up(conversation: &Conversation, decided: Decided) -> Job {
-    let parked = &decided.parked;
-    let mut input =
-        Input::default().key(parking::follow_up_key(&parked.id)).context(&parked.origin.context);
-    (input.caps.steps, input.caps.tokens) = (parked.max_steps, parked.max_tokens);
-    let mut job = conversation.job(input);
-    // Not through the input, which would refuse a tool that has since been removed.
-    if let Some(only) = &parked.only_tools {
-        job.tools = job.tools.only(only);
-    }
-    Job { decided: Some(Box::new(decided)), ..job }
 }
 
 async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {

@@ -26,6 +26,7 @@ use crate::{
     turn::{
         ConversationLease, Exclusive, Job, Mode, Turn, TurnQueue, forgotten,
         input::Input,
+        request::TurnRequest,
         run::{self, RunOptions},
     },
     types::{
@@ -197,9 +198,8 @@ impl Conversation {
     /// - [`Archived`](ErrorKind::Archived), [`BudgetExhausted`](ErrorKind::BudgetExhausted),
     ///   [`ShutDown`](ErrorKind::ShutDown), or a store's error.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
-        let input = input.into();
-        input.validate(&self.inner.definition.0.limits)?;
-        self.queue.submit(self.job(input)).await
+        let request = input.into().into_request(&self.inner.definition.0.limits)?;
+        self.queue.submit(self.job(request)).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
@@ -243,7 +243,8 @@ impl Conversation {
         F: FnMut(Outcome) -> Fut + Send,
         Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
     {
-        run::run_until(&self.queue, self.job(input.into()), options, check).await
+        let request = input.into().into_request(&self.inner.definition.0.limits)?;
+        run::run_until(&self.queue, self.job(request), options, check).await
     }
 
     /// The turns that are running or queued, oldest first, each with its events from the start.
@@ -281,16 +282,15 @@ impl Conversation {
         self.inner.transcript(&self.queue.address).read().await
     }
 
-    fn job(&self, input: Input) -> Job {
+    fn job(&self, request: TurnRequest) -> Job {
         let definition = &self.inner.definition.0;
         Job {
-            input,
+            request,
             tools: self.inner.tools.clone(),
             limits: definition.limits.clone(),
             model: definition.model.clone(),
             output_limit: definition.settings.output_limit(),
             transport: Arc::new(AppServer(Arc::clone(&self.inner))),
-            decided: None,
         }
     }
 

@@ -128,9 +128,7 @@ impl Session {
 
     /// Sends a turn, just as [`Conversation::send`](crate::Conversation::send) does.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
-        let job = self.job(input.into());
-        job.input.validate(&job.limits)?;
-        self.queue.submit(job).await
+        self.queue.submit(self.job(input.into())?).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
@@ -150,7 +148,7 @@ impl Session {
         F: FnMut(Outcome) -> Fut + Send,
         Fut: Future<Output = Result<Vec<String>, Box<dyn std::error::Error + Send + Sync>>> + Send,
     {
-        run::run_until(&self.queue, self.job(input.into()), options, check).await
+        run::run_until(&self.queue, self.job(input.into())?, options, check).await
     }
 
     /// Sets the mode of the turns and runs that are sent from now on. It costs a new process.
@@ -163,18 +161,17 @@ impl Session {
         self.queue.services.transcripts.of(self.queue.address.path(), &self.id.agent).read().await
     }
 
-    fn job(&self, input: Input) -> Job {
+    fn job(&self, input: Input) -> Result<Job> {
         let mut options = lock(&self.options).clone();
-        Job {
-            input,
+        Ok(Job {
+            request: input.into_request(&options.limits)?,
             tools: self.tools.clone(),
             limits: options.limits.clone(),
             // Letta has stored it, and naming it again could change the model of a whole agent.
             model: options.model.take().unwrap_or_default(),
             output_limit: None,
             transport: Arc::new(Stdio { session: self.clone(), options }),
-            decided: None,
-        }
+        })
     }
 
     /// The session's process, after replacing one that is spent or was started otherwise.

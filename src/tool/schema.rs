@@ -90,10 +90,31 @@ impl fmt::Debug for Schema {
 }
 
 /// The schema of a typed result. A tool's arguments are an object, so other types get a wrapper.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[serde(into = "StoredSchema", try_from = "StoredSchema")]
 pub(crate) struct ResultSchema {
     pub schema: Schema,
     wrapped: bool,
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+struct StoredSchema {
+    schema: Value,
+    wrapped: bool,
+}
+
+impl From<ResultSchema> for StoredSchema {
+    fn from(ResultSchema { schema, wrapped }: ResultSchema) -> Self {
+        Self { schema: Arc::unwrap_or_clone(schema.json), wrapped }
+    }
+}
+
+impl TryFrom<StoredSchema> for ResultSchema {
+    type Error = String;
+
+    fn try_from(StoredSchema { schema, wrapped }: StoredSchema) -> Result<Self, String> {
+        Ok(Self { schema: Schema::new::<Value>(schema)?, wrapped })
+    }
 }
 
 #[derive(serde::Deserialize, JsonSchema)]

@@ -13,6 +13,7 @@ mod lease;
 mod machine;
 mod notes;
 mod queue;
+pub(crate) mod request;
 mod review;
 pub(crate) mod run;
 mod settle;

@@ -16,17 +16,17 @@ use super::{
     ConversationLease, Mode, Services, Transport, Turn,
     driver::{self, Ticket},
     handle::Feed,
-    input::Input,
     lease::Owned,
+    request::TurnRequest,
 };
 use crate::{
     approval::parking,
     store::state::{
         journal::{Entry, Queued},
         keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
-        records::{Decided, Settled},
+        records::Settled,
     },
-    tool::set::{RegisteredTool, Toolset},
+    tool::set::Toolset,
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
@@ -38,15 +38,13 @@ use crate::{
 /// A turn to run, with all that comes from its agent's definition.
 #[derive(Clone)]
 pub(crate) struct Job {
-    pub input: Input,
+    pub request: TurnRequest,
     pub tools: Toolset,
     pub limits: Limits,
     pub model: String,
     /// The most tokens that the host lets the model write in one step.
     pub output_limit: Option<u32>,
     pub transport: Arc<dyn Transport>,
-    /// Set for the turn that follows a decision on a parked call. Its input is empty.
-    pub decided: Option<Box<Decided>>,
 }
 
 #[derive(Debug)]
@@ -126,13 +124,13 @@ impl TurnQueue {
         admission: AdmissionGuard,
         mut job: Job,
     ) -> Result<Turn> {
-        let key = TurnKey::new(&job.input.key.clone().unwrap_or_else(random_id))?;
-        if job.decided.is_none() && parking::follows_up(key.as_str()).is_some() {
+        let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
+        if job.request.decided().is_none() && parking::follows_up(key.as_str()).is_some() {
             return Err(Error::invalid_input(format!(
                 "the turn key {key} is an approval's own; use another"
             )));
         }
-        job.tools = job.tools_for_turn()?;
+        job.tools = job.request.tools(&job.tools)?;
         let span = tracing::info_span!(
             "invoke_agent",
             otel.name = %format_args!("invoke_agent {}", self.address.agent.id),
@@ -169,8 +167,8 @@ impl TurnQueue {
         key: TurnKey,
         job: Job,
     ) -> Result<Admitted> {
-        let message = job.input.message();
-        let digest = job.input.digest(&message);
+        let message = job.request.message();
+        let digest = job.request.digest(&message);
         let same_input = |recorded: &str| Turn::check_digest(key.as_str(), recorded, &digest);
         let replay = |settled: Settled| {
             same_input(&settled.digest).map(|()| Admitted::Known(Turn::recorded(settled.outcome)))
@@ -190,12 +188,12 @@ impl TurnQueue {
             key: key.clone(),
             digest: digest.clone(),
             message: message.clone(),
-            context: job.input.context.clone(),
+            context: job.request.context.clone(),
             model: job.model.clone(),
             time: SystemTime::now(),
-            approval: job.decided.as_ref().map(|decided| decided.parked.id.clone()),
+            approval: job.request.decided().map(|decided| decided.parked.id.clone()),
         });
-        let (is_keyed, affordable) = (job.input.key.is_some(), job.input.caps.check(0, 0));
+        let (is_keyed, affordable) = (job.request.key.is_some(), job.request.caps.check(0, 0));
         let record =
             Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, affordable);
         let known = owner.lease().in_a_row(record.boxed()).await;
@@ -296,28 +294,4 @@ pub(crate) fn archived(address: &ConversationAddress) -> Error {
         address.key.as_str()
     );
     Error::new(ErrorKind::Archived, message)
-}
-
-impl Job {
-    /// The subset of tools that the turn is limited to, which a follow-up inherits.
-    pub(super) fn only_tools(&self) -> Option<Vec<String>> {
-        let inherited = || self.decided.as_ref()?.parked.only_tools.clone();
-        self.input.only_tools.clone().or_else(inherited)
-    }
-
-    pub(crate) fn tools_for_turn(&self) -> Result<Toolset> {
-        let mut tools = self.tools.clone();
-        if let Some(only) = &self.input.only_tools {
-            if let Some(name) = only.iter().find(|name| tools.get(name).is_none()) {
-                let message =
-                    format!("the agent has no tool {name:?} to allow; name only its own tools");
-                return Err(Error::invalid_input(message));
-            }
-            tools = tools.only(only);
-        }
-        Ok(match &self.input.result {
-            Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
-            None => tools,
-        })
-    }
 }

@@ -48,10 +48,11 @@ impl Budget {
 }
 
 /// What bounds the cost of one turn.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Caps {
     pub steps: Option<u64>,
     pub tokens: Option<u64>,
+    #[serde(skip)]
     pub budget: Option<Budget>,
 }
 

@@ -189,13 +189,13 @@ impl Driver {
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }
-        if let Some(decided) = &self.job.decided {
+        if let Some(decided) = self.job.request.decided() {
             let call =
                 self.recorder.tally.message.tool_calls().next().unwrap_or(&decided.parked.call);
             content.push(reminder(&notes::decision(decided, call)));
         }
-        content.extend(self.job.input.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
-        content.extend(self.job.input.content());
+        content.extend(self.job.request.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
+        content.extend(self.job.request.content());
         Ok(content)
     }
 
@@ -231,9 +231,9 @@ impl Driver {
             origin: (*self.reviewer.origin).clone(),
             call,
             warning,
-            only_tools: self.job.only_tools(),
-            max_steps: self.job.input.caps.steps,
-            max_tokens: self.job.input.caps.tokens,
+            only_tools: self.job.request.allowed_tools().map(<[_]>::to_vec),
+            max_steps: self.job.request.caps.steps,
+            max_tokens: self.job.request.caps.tokens,
             time: now,
             expires: self.job.limits.parked_expiry.map(|expiry| now + expiry.min(FOREVER)),
         };

@@ -164,7 +164,7 @@ impl Driver {
             id: queued.id.clone(),
             tools: job.tools.clone(),
             limits: job.limits.clone(),
-            caps: job.input.caps.clone(),
+            caps: job.request.caps.clone(),
             output_limit: job.output_limit,
         };
         let origin = Arc::new(queued.origin());
@@ -175,7 +175,7 @@ impl Driver {
                 clock,
                 origin,
                 limits: job.limits.clone(),
-                parked: job.decided.as_ref().map(|decided| Arc::new(decided.parked.clone())),
+                parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
             recorder: Recorder::new(owner, queued, feed.clone()),
             machine: Machine::new(plan),
@@ -221,7 +221,7 @@ impl Driver {
             };
             Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
-        self.job.input.caps.check(0, 0).map_err(Ending::Failed)?;
+        self.job.request.caps.check(0, 0).map_err(Ending::Failed)?;
         let record = owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", record.letta_agent.as_str());
@@ -240,7 +240,7 @@ impl Driver {
     }
 
     fn approved_call(&self) -> Option<ToolCall> {
-        let approved = self.job.decided.as_ref().filter(|decided| decided.approved);
+        let approved = self.job.request.decided().filter(|decided| decided.approved);
         approved.map(|decided| decided.parked.call.clone())
     }
 

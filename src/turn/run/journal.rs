@@ -5,7 +5,7 @@ use std::{sync::Arc, time::SystemTime};
 use super::RunOptions;
 use crate::{
     store::state::{keys::RUNS, records::RunEntry},
-    turn::{Mode, Turn, TurnQueue, archived, forgotten, input::Input},
+    turn::{Mode, Turn, TurnQueue, archived, forgotten, request::TurnRequest},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
@@ -29,10 +29,10 @@ impl Journal {
     pub(super) async fn open(
         queue: &Arc<TurnQueue>,
         key: TurnKey,
-        input: &Input,
+        request: &TurnRequest,
         options: &RunOptions,
     ) -> Result<Self> {
-        let (digest, time) = (input.digest(&input.message()), SystemTime::now());
+        let (digest, time) = (request.digest(&request.message()), SystemTime::now());
         let (state, record) = (&queue.services.state, RUNS.of_turn(&queue.address, &key));
         let mut entries = state.entries(&record).await?;
         if entries.is_empty() {

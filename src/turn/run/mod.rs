@@ -9,7 +9,7 @@ use futures::FutureExt;
 pub use options::RunOptions;
 
 use self::journal::Journal;
-use super::{Job, Turn, TurnQueue, input::Piece};
+use super::{Job, Turn, TurnQueue};
 use crate::{
     store::state::records::RunEntry,
     types::{
@@ -34,10 +34,9 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
     mut check: impl FnMut(Outcome) -> Fut,
 ) -> Result<RunOutcome> {
     options.validate()?;
-    first.input.validate(&first.limits)?;
-    first.tools_for_turn()?;
-    let key = TurnKey::new(&first.input.key.clone().unwrap_or_else(random_id))?;
-    let mut journal = Journal::open(queue, key.clone(), &first.input, &options).await?;
+    first.request.tools(&first.tools)?;
+    let key = TurnKey::new(&first.request.key.clone().unwrap_or_else(random_id))?;
+    let mut journal = Journal::open(queue, key.clone(), &first.request, &options).await?;
 
     let max_failures = options.max_failures.unwrap_or(FAILURES_IN_A_ROW);
     let (deadline, cancel) = (journal.deadline, options.cancel);
@@ -115,12 +114,8 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
 
 /// The journal's last round. Under its key, it is sent only if it never was.
 fn round(first: &Job, journal: &Journal) -> Result<Job> {
-    let mut job = first.clone();
-    job.input.key = Some(journal.round_key(journal.finished_rounds())?.to_string());
-    if let Some(message) = journal.message() {
-        job.input.pieces = vec![Piece::Text(message.to_owned())];
-    }
-    Ok(job)
+    let key = journal.round_key(journal.finished_rounds())?.to_string();
+    Ok(Job { request: first.request.round(key, journal.message()), ..first.clone() })
 }
 
 async fn finish(turn: &Turn, stop: impl Future<Output = RunEnd>) -> Result<Outcome> {

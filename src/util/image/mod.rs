@@ -177,3 +177,20 @@ fn unsupported(what: &str) -> Error {
 
 #[cfg(test)]
 mod tests;
+
+/// Serialises an image whole, as base64. Reading it back checks its type again, but not its size,
+/// which was checked against the host's own limit when it was accepted.
+pub(crate) mod as_base64 {
+    use serde::{Deserialize, Deserializer, Serializer, de::Error};
+
+    use super::{Image, ImageLoader};
+
+    pub(crate) fn serialize<S: Serializer>(image: &Image, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_str(&image.to_base64())
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Image, D::Error> {
+        let text = String::deserialize(from)?;
+        ImageLoader::new(text.len()).base64(&text).map_err(D::Error::custom)
+    }
+}

@@ -1,0 +1,191 @@
+//! What a turn is asked to do, as plain data.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::{
+    approval::parking,
+    letta::protocol::{command, note},
+    store::state::records::Decided,
+    tool::{
+        schema::ResultSchema,
+        set::{RegisteredTool, Toolset},
+    },
+    types::{
+        budget::Caps,
+        error::{Error, Result},
+        ids::json_hash,
+        limits::Limits,
+        message::{Message, Part, Role},
+    },
+    util::image::Image,
+};
+
+/// All that it takes to run a turn, apart from its agent's definition.
+///
+/// It can be serialised, so that a process other than the one that accepted it could run it. Two
+/// things live only in this process and are left behind: a shared budget, and the check that a
+/// typed result fits its Rust type as well as its schema.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct TurnRequest {
+    pub kind: Kind,
+    pub key: Option<String>,
+    pub pieces: Vec<Piece>,
+    pub context: Value,
+    pub only_tools: Option<Vec<String>>,
+    pub result: Option<ResultSchema>,
+    pub caps: Caps,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    /// A message that the host sent.
+    #[default]
+    Message,
+    /// Tells the model of a decision on a parked call, after running the call if it was approved.
+    FollowUp(Box<Decided>),
+    /// One round of a `run_until`.
+    Round,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Piece {
+    Text(String),
+    Image(#[serde(with = "crate::util::image::as_base64")] Image),
+}
+
+impl TurnRequest {
+    /// The turn that follows a decision. It may do no more than the turn that parked the call.
+    pub(crate) fn follow_up(decided: Decided) -> Self {
+        let parked = &decided.parked;
+        Self {
+            key: Some(parking::follow_up_key(&parked.id)),
+            context: parked.origin.context.clone(),
+            caps: Caps { steps: parked.max_steps, tokens: parked.max_tokens, budget: None },
+            kind: Kind::FollowUp(Box::new(decided)),
+            ..Self::default()
+        }
+    }
+
+    /// A round of the run that this request began. Later rounds have a `message` of their own.
+    pub(super) fn round(&self, key: String, message: Option<&str>) -> Self {
+        let mut round = Self { kind: Kind::Round, key: Some(key), ..self.clone() };
+        if let Some(message) = message {
+            round.pieces = vec![Piece::Text(message.to_owned())];
+        }
+        round
+    }
+
+    pub(super) fn decided(&self) -> Option<&Decided> {
+        match &self.kind {
+            Kind::FollowUp(decided) => Some(decided),
+            Kind::Message | Kind::Round => None,
+        }
+    }
+
+    /// The subset of tools that the turn is limited to, which a follow-up inherits.
+    pub(super) fn allowed_tools(&self) -> Option<&[String]> {
+        self.only_tools.as_deref().or_else(|| self.decided()?.parked.only_tools.as_deref())
+    }
+
+    /// The tools of this turn, out of its agent's. A follow-up goes on without a tool that has been
+    /// removed since its call was parked, but a host that names an unknown tool has made a mistake.
+    pub(super) fn tools(&self, all: &Toolset) -> Result<Toolset> {
+        if let Some(name) = self.only_tools.iter().flatten().find(|name| all.get(name).is_none()) {
+            let message =
+                format!("the agent has no tool {name:?} to allow; name only its own tools");
+            return Err(Error::invalid_input(message));
+        }
+        let tools = self.allowed_tools().map_or_else(|| all.clone(), |only| all.only(only));
+        Ok(match &self.result {
+            Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
+            None => tools,
+        })
+    }
+
+    pub(super) fn validate(&self, limits: &Limits) -> Result<()> {
+        let (mut chars, mut images) = (0, Vec::new());
+        for piece in &self.pieces {
+            match piece {
+                Piece::Text(text) => chars += text.chars().count(),
+                Piece::Image(image) => images.push(image),
+            }
+        }
+        if self.visible().next().is_none() {
+            return Err(Error::invalid_input("the input is empty; give it text or an image"));
+        }
+        if chars > limits.input_chars {
+            return Err(Error::invalid_input(format!(
+                "the input is too long: {chars} characters, over the limit of {}; shorten it",
+                limits.input_chars
+            )));
+        }
+        if self.caps.steps == Some(0) || self.caps.tokens == Some(0) {
+            return Err(Error::invalid_input(
+                "a cap of zero allows no turn; give it a positive value",
+            ));
+        }
+        Image::check_turn(images.into_iter(), limits)
+    }
+
+    /// Providers refuse blank text parts.
+    fn visible(&self) -> impl Iterator<Item = &Piece> {
+        self.pieces
+            .iter()
+            .filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
+    }
+
+    /// As it is journalled and displayed: the text as typed, and images as references.
+    pub(crate) fn message(&self) -> Message {
+        let parts = self.visible().map(|piece| match piece {
+            Piece::Text(text) => Part::text(text),
+            Piece::Image(image) => Part::Image { image: image.reference() },
+        });
+        Message { parts: parts.collect(), ..Message::new(Role::User) }
+    }
+
+    /// As it goes to Letta.
+    pub(crate) fn content(&self) -> Vec<Value> {
+        let encode = |piece: &Piece| match piece {
+            Piece::Text(text) => command::text_part(&note::escape_tags(text)),
+            Piece::Image(image) => command::image_part(image.media_type(), &image.to_base64()),
+        };
+        self.visible().map(encode).collect()
+    }
+
+    /// Tells two pieces of work apart. It is stored, so it must never change for the same input.
+    ///
+    /// Context and caps are left out, as they say who asks and what it may cost. So is the result's
+    /// schema, since a new doc comment or release of schemars would change it.
+    pub(crate) fn digest(&self, message: &Message) -> String {
+        let parts = message.parts.iter().map(|part| match part {
+            Part::Image { image } => json!({"image": image.sha256}),
+            Part::Text { text } => json!(text),
+            Part::ToolCall { .. } => Value::Null,
+        });
+        let fields = self.result.as_ref().map(|result| {
+            let fields = result.schema.json["properties"].as_object().into_iter().flatten();
+            fields.map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>()
+        });
+        json_hash(json!([parts.collect::<Vec<_>>(), self.only_tools, fields]))
+    }
+}
+
+#[test]
+fn a_request_means_the_same_after_it_was_serialised() {
+    let picture = Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
+    let input = super::input::Input::text("Count them").with_image(picture).key("k");
+    let input = input.context("ticket-7").only_tools(["look"]).max_steps(3).returning::<Vec<u8>>();
+    let request = input.into_request(&Limits::default()).unwrap();
+
+    let stored = serde_json::to_string(&request).unwrap();
+    let read: TurnRequest = serde_json::from_str(&stored).unwrap();
+    assert_eq!(serde_json::to_string(&read).unwrap(), stored);
+    assert_eq!(read.digest(&read.message()), request.digest(&request.message()));
+    assert_eq!((read.content(), read.caps.steps), (request.content(), Some(3)));
+    let result = read.result.unwrap();
+    assert_eq!(result.read(&json!({"value": [1]})), Ok(json!([1])));
+    assert!(result.read(&json!({"value": "many"})).is_err());
+}
