@@ -1,23 +1,24 @@
+//! The host's handle of a turn.
+
 use std::{
     fmt,
     pin::Pin,
-    sync::{Arc, Mutex},
-    task::{Context, Poll, Waker},
+    sync::Arc,
+    task::{Context, Poll, ready},
 };
 
 use futures::Stream;
 use serde::de::DeserializeOwned;
-use tokio_util::sync::CancellationToken;
 
+use super::feed::{Feed, FeedWriter};
 use crate::{
     letta::protocol::note::STEP_SEPARATOR,
     types::{
         error::{Error, ErrorKind, Result},
         event::Event,
-        message::{Message, Part, Role},
+        message::{Message, Part},
         outcome::Outcome,
     },
-    util::sync::lock,
 };
 
 /// One turn of a conversation: a stream of [`Event`]s, and one [`Outcome`].
@@ -33,77 +34,15 @@ pub struct Turn {
     next: usize,
 }
 
-/// What a turn has produced, shared by all who watch it.
-pub(super) struct Feed {
-    key: String,
-    pub digest: String,
-    input: Option<Message>,
-    pub cancel: CancellationToken,
-    log: Mutex<Log>,
-    ended: CancellationToken,
-}
-
-#[derive(Default)]
-struct Log {
-    events: Vec<Event>,
-    outcome: Option<Outcome>,
-    readers: Vec<Waker>,
-}
-
-impl Feed {
-    pub(super) fn new(key: String, digest: String, input: Option<Message>) -> Arc<Self> {
-        let (cancel, ended) = (CancellationToken::new(), CancellationToken::new());
-        Arc::new(Self { key, digest, input, cancel, log: Mutex::default(), ended })
-    }
-
-    pub(super) fn watch(self: &Arc<Self>) -> Turn {
-        Turn { feed: Arc::clone(self), next: 0 }
-    }
-
-    pub(super) fn push(&self, events: impl IntoIterator<Item = Event>) {
-        self.update(|log| {
-            if log.outcome.is_none() {
-                log.events.extend(events);
-            }
-        });
-    }
-
-    pub(super) fn has_ended(&self) -> bool {
-        self.ended.is_cancelled()
-    }
-
-    pub(super) fn for_each_event(&self, visit: impl FnMut(&Event)) {
-        lock(&self.log).events.iter().for_each(visit);
-    }
-
-    /// Only the first outcome counts.
-    pub(super) fn end(&self, outcome: impl FnOnce() -> Outcome) {
-        self.update(|log| _ = log.outcome.get_or_insert_with(outcome));
-        self.ended.cancel();
-    }
-
-    fn update(&self, change: impl FnOnce(&mut Log)) {
-        let mut log = lock(&self.log);
-        change(&mut log);
-        let readers = std::mem::take(&mut log.readers);
-        drop(log);
-        readers.into_iter().for_each(Waker::wake);
-    }
-
-    async fn outcome(self: Arc<Self>) -> Outcome {
-        loop {
-            self.ended.cancelled().await;
-            if let Some(outcome) = &lock(&self.log).outcome {
-                return outcome.clone();
-            }
-        }
-    }
-}
-
 impl Turn {
+    /// A handle that reads the feed from its start.
+    pub(super) fn watching(feed: &Arc<Feed>) -> Self {
+        Self { feed: Arc::clone(feed), next: 0 }
+    }
+
     /// A handle for a turn that has ended.
     pub(super) fn recorded(outcome: Outcome) -> Self {
-        let feed = Feed::new(outcome.key.clone(), String::new(), None);
+        let mut feed = FeedWriter::new(outcome.key.clone(), String::new(), None);
         let mut separator = "";
         for part in &outcome.message.parts {
             match part {
@@ -120,7 +59,7 @@ impl Turn {
         }
         feed.push([Event::Usage { usage: outcome.usage }]);
         feed.end(|| outcome);
-        feed.watch()
+        Self::watching(feed.feed())
     }
 
     /// The turn's key: the host's, or one that the crate made up.
@@ -136,13 +75,7 @@ impl Turn {
 
     /// The reply as it stands now, whatever this handle has read of the stream.
     pub fn message(&self) -> Message {
-        let log = lock(&self.feed.log);
-        if let Some(outcome) = &log.outcome {
-            return outcome.message.clone();
-        }
-        let mut message = Message::new(Role::Assistant);
-        log.events.iter().for_each(|event| message.apply(event));
-        message
+        self.feed.message()
     }
 
     /// Waits for the turn to end. There is no need to read its events first.
@@ -187,30 +120,14 @@ impl Stream for Turn {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
-        let Self { feed, next } = &mut *self;
-        let mut log = lock(&feed.log);
-        if let Some(event) = log.events.get(*next) {
-            *next += 1;
-            return Poll::Ready(Some(event.clone()));
-        }
-        if log.outcome.is_some() {
-            return Poll::Ready(None);
-        }
-        if !log.readers.iter().any(|reader| reader.will_wake(cx.waker())) {
-            log.readers.push(cx.waker().clone());
-        }
-        Poll::Pending
+        let event = ready!(self.feed.poll_event(self.next, cx));
+        self.next += usize::from(event.is_some());
+        Poll::Ready(event)
     }
 }
 
 impl fmt::Debug for Turn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.feed.fmt(f)
-    }
-}
-
-impl fmt::Debug for Feed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Turn").field("key", &self.key).field("ended", &self.has_ended()).finish()
     }
 }

@@ -7,6 +7,7 @@ mod clock;
 pub(crate) mod definition;
 mod driver;
 mod exclusive;
+mod feed;
 mod handle;
 pub(crate) mod input;
 mod lease;

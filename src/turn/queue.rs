@@ -15,7 +15,7 @@ use tracing::{Instrument, field::Empty};
 use super::{
     ConversationLease, Mode, Services, Transport, Turn,
     driver::{self, Ticket},
-    handle::Feed,
+    feed::{Feed, FeedWriter},
     lease::Owned,
     request::TurnRequest,
 };
@@ -151,7 +151,7 @@ impl TurnQueue {
         self.services.tasks.spawn(async move {
             match admit.await {
                 Ok(Admitted::New(ticket)) => {
-                    let _ = admitted.send(Ok(ticket.feed.watch()));
+                    let _ = admitted.send(Ok(Turn::watching(ticket.feed.feed())));
                     driver::run(ticket).instrument(span).await;
                 }
                 Ok(Admitted::Known(turn)) => drop(admitted.send(Ok(turn))),
@@ -174,7 +174,7 @@ impl TurnQueue {
             same_input(&settled.digest).map(|()| Admitted::Known(Turn::recorded(settled.outcome)))
         };
         if let Some(feed) = self.live_feed(&key) {
-            return same_input(&feed.digest).map(|()| Admitted::Known(feed.watch()));
+            return same_input(&feed.digest).map(|()| Admitted::Known(Turn::watching(&feed)));
         }
         let owner = match self.claim(&mut admission, Mode::Wait).await {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
@@ -202,8 +202,8 @@ impl TurnQueue {
             return replay(settled);
         }
 
-        let feed = Feed::new(key.to_string(), digest, Some(message));
-        lock(&self.live).push((key, Arc::clone(&feed)));
+        let feed = FeedWriter::new(key.to_string(), digest, Some(message));
+        lock(&self.live).push((key, Arc::clone(feed.feed())));
         let (done, last) = oneshot::channel();
         let previous = admission.last.replace(last);
         Ok(Admitted::New(Box::new(Ticket {
@@ -255,7 +255,7 @@ impl TurnQueue {
     pub(crate) async fn find(&self, key: &TurnKey) -> Result<Option<Turn>> {
         let mut admission = self.admission().await;
         if let Some(feed) = self.live_feed(key) {
-            return Ok(Some(feed.watch()));
+            return Ok(Some(Turn::watching(&feed)));
         }
         if !self.services.state.entries(&PENDING.of_turn(&self.address, key)).await?.is_empty() {
             self.claim(&mut admission, Mode::Wait).await?.release().await;
@@ -264,7 +264,7 @@ impl TurnQueue {
     }
 
     pub(crate) fn live_turns(&self) -> Vec<Turn> {
-        lock(&self.live).iter().map(|(_, feed)| feed.watch()).collect()
+        lock(&self.live).iter().map(|(_, feed)| Turn::watching(feed)).collect()
     }
 
     pub(super) fn live_feed(&self, key: &TurnKey) -> Option<Arc<Feed>> {

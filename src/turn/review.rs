@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     TurnQueue,
     clock::Clock,
-    handle::Feed,
     machine::{Review, ReviewStage, Verdict},
 };
 use crate::{
@@ -46,7 +46,8 @@ pub(super) enum Ruling {
 #[derive(Clone)]
 pub(super) struct Reviewer {
     pub queue: Arc<TurnQueue>,
-    pub feed: Arc<Feed>,
+    /// Takes the events of prompts to the driver, which alone writes to the turn's feed.
+    pub prompts: UnboundedSender<Event>,
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
     pub limits: Limits,
@@ -166,8 +167,8 @@ impl Reviewer {
                 "The call needs a person, and nobody is there to ask.",
             ));
         };
-        let mut shown = Shown { asked, feed: &self.feed };
-        self.feed.push([Event::PromptOpened { request: Box::new(request) }]);
+        let mut shown = Shown { asked, prompts: &self.prompts };
+        let _ = self.prompts.send(Event::PromptOpened { request: Box::new(request) });
         self.clock.pause();
         let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
         let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
@@ -181,12 +182,12 @@ impl Reviewer {
 /// Tells the turn's watchers when its prompt closes, however it does.
 struct Shown<'a> {
     asked: Asked,
-    feed: &'a Feed,
+    prompts: &'a UnboundedSender<Event>,
 }
 
 impl Drop for Shown<'_> {
     fn drop(&mut self) {
-        self.feed.push([Event::PromptClosed { id: self.asked.id().to_owned() }]);
+        let _ = self.prompts.send(Event::PromptClosed { id: self.asked.id().to_owned() });
     }
 }
 

@@ -99,6 +99,8 @@ impl Driver {
     }
 
     async fn resume_clock(&mut self) {
+        // The wait for a slot can be long, and the watchers should know that the prompt is closed.
+        self.recorder.publish();
         if self.reviewer.clock.is_paused() {
             tokio::select! {
                 ending = &mut self.stop => self.stop_for(ending),

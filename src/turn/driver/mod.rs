@@ -1,6 +1,7 @@
 //! Takes one admitted turn from its place in the queue to its recorded outcome.
 
 mod commands;
+mod outcome_guard;
 mod recorder;
 
 use std::{
@@ -12,15 +13,15 @@ use std::{
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
-    sync::oneshot,
+    sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
-use self::recorder::Recorder;
+use self::{outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
     clock::Clock,
-    handle::Feed,
+    feed::FeedWriter,
     machine::{CallIndex, Machine, Plan},
     review::{Reviewer, Ruling},
     settle::Pass,
@@ -39,7 +40,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         event::Event,
         message::{Status, ToolCall},
-        outcome::{Ending, Outcome, Tally},
+        outcome::{Ending, Outcome},
         time::after,
     },
 };
@@ -54,7 +55,7 @@ pub(super) struct Ticket {
     pub owner: ConversationLease,
     pub job: Job,
     pub queued: Arc<Queued>,
-    pub feed: Arc<Feed>,
+    pub feed: FeedWriter,
     pub previous: Option<oneshot::Receiver<()>>,
     /// Dropping it lets the next turn begin.
     pub done: oneshot::Sender<()>,
@@ -76,40 +77,10 @@ struct Driver {
     told: Vec<String>,
 }
 
-/// Gives the turn's watchers an outcome even if its task is dropped with the async runtime, or a
-/// host's store panics.
-struct OutcomeGuard {
-    queue: Arc<TurnQueue>,
-    feed: Arc<Feed>,
-    queued: Arc<Queued>,
-    /// Still here only if the turn was not settled.
-    owner: Option<ConversationLease>,
-}
-
-impl Drop for OutcomeGuard {
-    fn drop(&mut self) {
-        if self.feed.has_ended() {
-            return;
-        }
-        self.queue.retire(&self.feed, self.owner.as_ref());
-        let mut tally = Tally::new(self.queued.time);
-        self.feed.for_each_event(|event| tally.add(event));
-        // A tool may have started that no event tells of.
-        let message = "the turn's task ended early; send its key again for the recorded outcome";
-        let cause = Error::new(ErrorKind::Interrupted, message).retryable(false);
-        self.feed.end(|| tally.into_outcome(&self.queued.key, Ending::Interrupted(cause), true));
-    }
-}
-
 pub(super) async fn run(ticket: Box<Ticket>) {
     let Ticket { queue, owner, job, queued, feed, mut previous, done } = *ticket;
-    let mut outcome_guard = OutcomeGuard {
-        queue: queue.clone(),
-        feed: feed.clone(),
-        queued: queued.clone(),
-        owner: Some(owner.clone()),
-    };
-    let mut driver = Driver::new(&queue, owner, job, queued, &feed);
+    let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
+    let mut driver = Driver::new(&queue, owner, job, queued, guard);
 
     let front = driver.reach_front(&mut previous).await;
     match front {
@@ -121,17 +92,19 @@ pub(super) async fn run(ticket: Box<Ticket>) {
     if let Err(error) = &concluded {
         tracing::error!(%error, "can't finish recording a turn; recovery will");
     }
-    queue.retire(&feed, outcome_guard.owner.take().filter(|_| concluded.is_err()).as_ref());
+    driver.recorder.guard.retire(concluded.is_ok());
     record_in_span(&outcome);
 
     let is_unconfirmed = driver.machine.health().is_none();
     if is_unconfirmed {
-        feed.end(|| outcome.clone());
+        driver.recorder.publish();
+        driver.recorder.guard.feed.end(|| outcome.clone());
         Box::pin(driver.await_late_confirmation()).await;
     }
     // Released first, so that whoever sees the outcome can send the next turn to any replica.
-    driver.into_owner().release().await;
-    feed.end(|| outcome);
+    let (owner, mut guard) = driver.into_recorder().finish();
+    owner.release().await;
+    guard.feed.end(|| outcome);
     if let Some(previous) = previous {
         let _ = previous.await;
     }
@@ -144,11 +117,13 @@ impl Driver {
         owner: ConversationLease,
         job: Job,
         queued: Arc<Queued>,
-        feed: &Arc<Feed>,
+        guard: OutcomeGuard,
     ) -> Self {
+        let (prompts, prompt_events) = mpsc::unbounded_channel();
         let clock = Arc::new(Clock::new(Arc::clone(&queue.services.slots), &job.limits));
         let stop = {
-            let (cancel, aborting) = (feed.cancel.clone(), queue.services.tasks.aborting.clone());
+            let (cancel, aborting) =
+                (guard.feed.feed().cancel.clone(), queue.services.tasks.aborting.clone());
             let (clock, owner) = (Arc::clone(&clock), owner.clone());
             async move {
                 tokio::select! {
@@ -171,13 +146,13 @@ impl Driver {
         Self {
             reviewer: Reviewer {
                 queue: queue.clone(),
-                feed: feed.clone(),
+                prompts,
                 clock,
                 origin,
                 limits: job.limits.clone(),
                 parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
-            recorder: Recorder::new(owner, queued, feed.clone()),
+            recorder: Recorder::new(owner, queued, guard, prompt_events),
             machine: Machine::new(plan),
             job,
             channel: None,
@@ -190,8 +165,9 @@ impl Driver {
         }
     }
 
-    fn into_owner(self) -> ConversationLease {
-        self.recorder.owner
+    /// Drops the rest, which withdraws a prompt that is still open.
+    fn into_recorder(self) -> Recorder {
+        self.recorder
     }
 
     /// Waits for the turns ahead and for a slot, and then begins.
@@ -271,6 +247,7 @@ impl Driver {
             Some((index, end)) = self.tools.next() => self.machine.ran(index, end),
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
+            Some(event) = self.recorder.prompts.recv() => self.recorder.show(event),
             (index, call, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
                 Box::pin(self.apply_ruling(index, call, ruling)).await;

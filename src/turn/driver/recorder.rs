@@ -3,14 +3,15 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use tokio::time::Instant;
+use tokio::{sync::mpsc::UnboundedReceiver, time::Instant};
 
+use super::outcome_guard::OutcomeGuard;
 use crate::{
     store::state::{
         journal::{Entry, Queued},
         keys::PENDING,
     },
-    turn::{ConversationLease, TurnQueue, handle::Feed},
+    turn::{ConversationLease, TurnQueue},
     types::{error::Result, event::Event, outcome::Tally, time::after},
 };
 
@@ -24,21 +25,29 @@ pub(super) struct Recorder {
     /// Whether a mark that uses up the key may be in the journal.
     pub committed: bool,
     pub checkpoint_at: Option<Instant>,
-    feed: Arc<Feed>,
+    pub guard: OutcomeGuard,
+    /// The openings and closings of prompts, which the reviewer reports. They aren't journalled.
+    pub prompts: UnboundedReceiver<Event>,
     unjournalled: Vec<Event>,
     unpublished: Vec<Event>,
     closed: bool,
 }
 
 impl Recorder {
-    pub(super) fn new(owner: ConversationLease, queued: Arc<Queued>, feed: Arc<Feed>) -> Self {
+    pub(super) fn new(
+        owner: ConversationLease,
+        queued: Arc<Queued>,
+        guard: OutcomeGuard,
+        prompts: UnboundedReceiver<Event>,
+    ) -> Self {
         Self {
             owner,
             tally: Tally::new(queued.time),
             queued,
             committed: false,
             checkpoint_at: None,
-            feed,
+            guard,
+            prompts,
             unjournalled: Vec::new(),
             unpublished: Vec::new(),
             closed: false,
@@ -49,6 +58,7 @@ impl Recorder {
         if self.closed {
             return;
         }
+        self.take_prompts();
         self.tally.add(&event);
         match (&event, self.unjournalled.last_mut()) {
             (Event::Reasoning { .. }, _) => {}
@@ -61,9 +71,26 @@ impl Recorder {
         self.unpublished.push(event);
     }
 
+    /// Passes an event to the watchers alone.
+    pub(super) fn show(&mut self, event: Event) {
+        self.unpublished.push(event);
+    }
+
+    /// A prompt's event happened before whatever the driver adds next, so it has to go first.
+    fn take_prompts(&mut self) {
+        self.unpublished.extend(std::iter::from_fn(|| self.prompts.try_recv().ok()));
+    }
+
+    /// Publishes what is left, and hands over what is needed to end the turn.
+    pub(super) fn finish(mut self) -> (ConversationLease, OutcomeGuard) {
+        self.publish();
+        (self.owner, self.guard)
+    }
+
     pub(super) fn publish(&mut self) {
+        self.take_prompts();
         if !self.unpublished.is_empty() {
-            self.feed.push(self.unpublished.drain(..));
+            self.guard.feed.push(self.unpublished.drain(..));
         }
     }
 

@@ -1,0 +1,123 @@
+//! The events and the outcome of a turn, with one writer and any number of readers.
+//!
+//! A conversation runs one turn at a time, and a turn's writer belongs to its driver. So a
+//! conversation's events are all written by one task, in the order that they happened.
+
+use std::{
+    fmt,
+    sync::{Arc, Mutex},
+    task::{Context, Poll, Waker},
+};
+
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    types::{
+        event::Event,
+        message::{Message, Role},
+        outcome::Outcome,
+    },
+    util::sync::lock,
+};
+
+/// What a turn has produced so far, shared by all who watch it.
+pub(super) struct Feed {
+    pub key: String,
+    pub digest: String,
+    pub input: Option<Message>,
+    pub cancel: CancellationToken,
+    log: Mutex<Log>,
+    ended: CancellationToken,
+}
+
+/// The only way to add to a feed. It can't be cloned.
+pub(super) struct FeedWriter(Arc<Feed>);
+
+#[derive(Default)]
+struct Log {
+    events: Vec<Event>,
+    outcome: Option<Outcome>,
+    readers: Vec<Waker>,
+}
+
+impl FeedWriter {
+    pub(super) fn new(key: String, digest: String, input: Option<Message>) -> Self {
+        let (cancel, ended) = (CancellationToken::new(), CancellationToken::new());
+        Self(Arc::new(Feed { key, digest, input, cancel, log: Mutex::default(), ended }))
+    }
+
+    pub(super) fn feed(&self) -> &Arc<Feed> {
+        &self.0
+    }
+
+    /// Events that come after the outcome are dropped.
+    pub(super) fn push(&mut self, events: impl IntoIterator<Item = Event>) {
+        self.update(|log| {
+            if log.outcome.is_none() {
+                log.events.extend(events);
+            }
+        });
+    }
+
+    /// Only the first outcome counts.
+    pub(super) fn end(&mut self, outcome: impl FnOnce() -> Outcome) {
+        self.update(|log| _ = log.outcome.get_or_insert_with(outcome));
+        self.0.ended.cancel();
+    }
+
+    fn update(&self, change: impl FnOnce(&mut Log)) {
+        let mut log = lock(&self.0.log);
+        change(&mut log);
+        let readers = std::mem::take(&mut log.readers);
+        drop(log);
+        readers.into_iter().for_each(Waker::wake);
+    }
+}
+
+impl Feed {
+    pub(super) fn has_ended(&self) -> bool {
+        self.ended.is_cancelled()
+    }
+
+    pub(super) fn for_each_event(&self, visit: impl FnMut(&Event)) {
+        lock(&self.log).events.iter().for_each(visit);
+    }
+
+    /// The event at `index` once it has happened, or `None` if the turn ended before it.
+    pub(super) fn poll_event(&self, index: usize, cx: &Context<'_>) -> Poll<Option<Event>> {
+        let mut log = lock(&self.log);
+        if index < log.events.len() || log.outcome.is_some() {
+            return Poll::Ready(log.events.get(index).cloned());
+        }
+        if !log.readers.iter().any(|reader| reader.will_wake(cx.waker())) {
+            log.readers.push(cx.waker().clone());
+        }
+        Poll::Pending
+    }
+
+    /// The reply as it stands.
+    pub(super) fn message(&self) -> Message {
+        let log = lock(&self.log);
+        if let Some(outcome) = &log.outcome {
+            return outcome.message.clone();
+        }
+        let mut message = Message::new(Role::Assistant);
+        log.events.iter().for_each(|event| message.apply(event));
+        message
+    }
+
+    pub(super) async fn outcome(self: Arc<Self>) -> Outcome {
+        loop {
+            self.ended.cancelled().await;
+            if let Some(outcome) = &lock(&self.log).outcome {
+                return outcome.clone();
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Feed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Turn").field("key", &self.key).field("ended", &self.has_ended()).finish()
+    }
+}
