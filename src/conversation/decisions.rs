@@ -5,10 +5,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{
-    Conversation,
-    inner::{AgentInner, RuntimeInner},
-};
+use super::{Conversation, inner::AgentInner};
 use crate::{
     approval::parking,
     store::state::{
@@ -16,22 +13,15 @@ use crate::{
         keys::{self, DECIDED, Key, PARKED},
         records::{Decided, Parked},
     },
-    turn::{
-        ConversationLease, Exclusive, Mode, Turn, archived, definition::AgentDefinition,
-        request::TurnRequest,
-    },
+    turn::{ConversationLease, Exclusive, Mode, Turn, archived, request::TurnRequest},
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
         error::{Error, ErrorKind, Result},
-        ids::AgentAddress,
         message::{CallStatus, ToolCall},
         time::until,
     },
-    util::sync::lock,
 };
-
-const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Parked {
     fn has_expired(&self) -> bool {
@@ -185,80 +175,35 @@ pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
     Ok(())
 }
 
-/// Resolves the approval in the background once it is due, until its follow-up is under way.
-pub(super) fn watch(inner: &AgentInner, parked: &Parked, is_decided: bool) {
-    let Some(due) = (if is_decided { Some(SystemTime::now()) } else { parked.expires }) else {
-        return;
-    };
-    let (id, timer) = (parked.id.clone(), format!("{} {is_decided}", parked.id));
-    if !lock(&inner.runtime.watched).insert(timer.clone()) {
-        return;
-    }
-    // Weak, so that a timer keeps no runtime alive.
-    let (runtime, definition, agent) =
-        (Arc::downgrade(&inner.runtime), inner.definition.clone(), inner.address.clone());
-    let closing = inner.runtime.services.tasks.closing.clone();
-    tokio::spawn(closing.run_until_cancelled_owned(async move {
-        while !until(due).is_zero() {
-            tokio::time::sleep(until(due)).await;
-        }
-        while let Some(runtime) = runtime.upgrade() {
-            let attempt = take_up(&runtime, &definition, &agent, &id).await;
-            if let Err(error) = &attempt {
-                tracing::warn!(approval = id, %error, "a follow-up turn didn't begin");
-            }
-            if !attempt.is_err_and(|error| may_pass(&error)) {
-                lock(&runtime.watched).remove(&timer);
-                return;
-            }
-            drop(runtime);
-            tokio::time::sleep(RETRY_INTERVAL).await;
-        }
-    }));
+fn watch(inner: &AgentInner, parked: &Parked, is_decided: bool) {
+    inner.runtime.services.schedule(&inner.definition, parked, is_decided);
 }
 
-/// A full disk isn't worth a caller's retry, but in the background nobody else would try again.
-fn may_pass(error: &Error) -> bool {
+/// Whether the background should try again. That includes a full disk, which isn't worth a
+/// caller's retry, because nobody else would come back to the approval.
+pub(crate) fn may_pass(error: &Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::Store
 }
 
-/// Looks under a lease with no write in doubt, so that a no is final.
-async fn has_decision(runtime: &RuntimeInner, parked: &Parked) -> Result<bool> {
-    let (queue, key) = (runtime.services.queue(&parked.address), parked.decision_key());
-    let look = async move {
-        let state = &queue.services.state;
-        let look = |owner: Exclusive| async move {
-            owner.let_turns_in();
-            owner.lease().check_no_doubt()?;
-            Ok(state.get(&key).await?.is_some())
-        };
-        queue.exclusive(Mode::Wait, look).await
+/// Looks under the lease, and only while no write is in doubt, so that a "no" is final.
+async fn has_decision(inner: &Arc<AgentInner>, parked: &Parked) -> Result<bool> {
+    let key = parked.decision_key();
+    let look = |conversation: Conversation, owner: Exclusive| async move {
+        owner.let_turns_in();
+        owner.lease().check_no_doubt()?;
+        Ok(conversation.inner.state().get(&key).await?.is_some())
     };
-    runtime.services.tasks.finish(look).await
+    Conversation::new(inner, &parked.address).exclusive(Mode::Wait, look).await
 }
 
 /// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
-async fn take_up(
-    runtime: &Arc<RuntimeInner>,
-    definition: &AgentDefinition,
-    agent: &AgentAddress,
-    id: &str,
-) -> Result<()> {
-    let state = runtime.state();
-    let Some(parked) = parking::find(state, agent, id).await? else { return Ok(()) };
-    let Some(record) = state.get(&keys::agent(agent)).await? else { return Ok(()) };
-    if !parked.has_expired() && !has_decision(runtime, &parked).await? {
+pub(crate) async fn take_up(inner: &Arc<AgentInner>, id: &str) -> Result<()> {
+    let Some(parked) = parking::find(inner.state(), &inner.address, id).await? else {
+        return Ok(());
+    };
+    if !parked.has_expired() && !has_decision(inner, &parked).await? {
         return Ok(());
     }
-    let inner = AgentInner::new(Arc::clone(runtime), definition.clone(), &record)?;
-    let outcome = resolve_boxed(inner, id.to_owned()).await?.outcome().await;
+    let outcome = resolve(inner, id, None).await?.outcome().await;
     outcome.error.filter(|_| !outcome.sent).map_or(Ok(()), Err)
-}
-
-// `resolve` and `watch` call each other, so one of their futures needs a type with a name.
-fn resolve_boxed(
-    inner: Arc<AgentInner>,
-    id: String,
-) -> futures::future::BoxFuture<'static, Result<Turn>> {
-    Box::pin(async move { resolve(&inner, &id, None).await })
 }

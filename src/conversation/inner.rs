@@ -1,9 +1,8 @@
 //! What the handles share: a runtime's parts, and an agent bound to them.
 
 use std::{
-    collections::HashSet,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::Arc,
 };
 
 use crate::{
@@ -30,8 +29,6 @@ pub(crate) struct RuntimeInner {
     /// The host's word that it trusts the settings of a server that isn't private.
     pub accepts_server_settings: bool,
     pub directories: Allowlist,
-    /// The parked calls that have a timer in this runtime.
-    pub watched: Mutex<HashSet<String>>,
 }
 
 impl RuntimeInner {

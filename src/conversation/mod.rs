@@ -290,6 +290,7 @@ impl Conversation {
             limits: definition.limits.clone(),
             model: definition.model.clone(),
             output_limit: definition.settings.output_limit(),
+            definition: Some(self.inner.definition.clone()),
             transport: Arc::new(AppServer(Arc::clone(&self.inner))),
         }
     }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, decisions, inner::AgentInner, replay};
+use super::{creation, inner::AgentInner, replay};
 use crate::{
     letta::{
         client::ConversationChange,
@@ -20,7 +20,7 @@ use crate::{
             mark::{Directive, GATEWAY_TOOL},
         },
     },
-    store::state::records::{AgentRecord, ConversationRecord, Health, Parked},
+    store::state::records::{AgentRecord, ConversationRecord, Health},
     tool::set::Toolset,
     turn::{ConversationLease, Transport},
     types::{
@@ -67,10 +67,6 @@ impl Transport for AppServer {
             return Err(socket.connection.cause());
         }
         Ok(Box::new(socket))
-    }
-
-    fn on_parked(&self, parked: &Parked) {
-        decisions::watch(&self.0, parked, false);
     }
 }
 

@@ -90,7 +90,7 @@ impl Headless {
         let (dir, directories) = builder.prepare().await?;
         let server = builder.server_or(|| Server::local().use_user_home());
         let letta = LettaCode::find(server, dir.clone()).await?;
-        let services = Services { parks: false, ..builder.services(dir, letta.server()).await? };
+        let services = builder.services(dir, letta.server()).await?;
         let services = Arc::new(services);
         Ok(Self(Arc::new(Shared {
             shutdown: builder.begin(&services),

@@ -12,10 +12,7 @@ use crate::{
         process::{session_id::SessionId, stdio::Process},
         protocol::Channel,
     },
-    store::{
-        state::records::{ConversationRecord, Parked},
-        transcript::Transcript,
-    },
+    store::{state::records::ConversationRecord, transcript::Transcript},
     tool::set::Toolset,
     turn::{
         ConversationLease, Exclusive, Job, Mode, Transport, Turn, TurnQueue,
@@ -170,6 +167,7 @@ impl Session {
             // Letta has stored it, and naming it again could change the model of a whole agent.
             model: options.model.take().unwrap_or_default(),
             output_limit: None,
+            definition: None,
             transport: Arc::new(Stdio { session: self.clone(), options }),
         })
     }
@@ -220,8 +218,6 @@ impl Transport for Stdio {
         let mut slot = session.slot.lock().await;
         Ok(Box::new(session.ready(&mut slot, launch, options).await?.attach()))
     }
-
-    fn on_parked(&self, _: &Parked) {}
 }
 
 impl fmt::Debug for Session {

@@ -2,7 +2,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 
-use super::{Runtime, Shutdown, sweep};
+use super::{Runtime, Shutdown, follow_ups, sweep};
 use crate::{
     approval::broker::ToolInteractions,
     conversation::inner::RuntimeInner,
@@ -186,7 +186,9 @@ impl RuntimeBuilder {
     pub async fn start(self) -> Result<Runtime> {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);
-        let services = Arc::new(self.services(dir.clone(), &server).await?);
+        let (scheduler, due_approvals) = tokio::sync::mpsc::unbounded_channel();
+        let services = self.services(dir.clone(), &server).await?;
+        let services = Arc::new(Services { due_approvals: Some(scheduler), ..services });
         let accepts_server_settings = server.accept_settings;
         let mut backend = Backend::new(server.clone(), dir).await?;
         if let Backend::Started(launcher) = &mut backend
@@ -204,14 +206,11 @@ impl RuntimeBuilder {
         })
         .await?;
         let shutdown = self.begin(&services);
-        let runtime = RuntimeInner {
-            services,
-            link: Arc::new(link),
-            accepts_server_settings,
-            directories,
-            watched: Default::default(),
-        };
-        Ok(Runtime { inner: Arc::new(runtime), shutdown })
+        let runtime =
+            RuntimeInner { services, link: Arc::new(link), accepts_server_settings, directories };
+        let (inner, agents) = (Arc::new(runtime), Arc::default());
+        follow_ups::start(&inner, Arc::clone(&agents), due_approvals);
+        Ok(Runtime { inner, agents, shutdown })
     }
 
     /// Checks the options, and opens the state directory.
@@ -260,7 +259,7 @@ impl RuntimeBuilder {
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
-            parks: true,
+            due_approvals: None,
         })
     }
 

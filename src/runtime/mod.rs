@@ -1,6 +1,9 @@
 //! The root handle.
 
 mod builder;
+mod follow_ups;
+mod registry;
+mod scheduler;
 mod shutdown;
 mod sweep;
 pub(crate) mod unfinished;
@@ -12,6 +15,7 @@ use serde_json::Value;
 pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
+use self::registry::OpenAgents;
 use crate::{
     agent::{Agent, binding, deletion},
     approval::broker::ToolInteractions,
@@ -34,6 +38,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Runtime {
     pub(crate) inner: Arc<RuntimeInner>,
+    agents: Arc<OpenAgents>,
     shutdown: Shutdown,
 }
 
@@ -89,7 +94,9 @@ impl Runtime {
     ) -> Result<Agent> {
         let address = AgentAddress::new(definition.id(), tenant)?;
         let open = binding::open(Arc::clone(&self.inner), definition, address, adopted);
-        Ok(Agent { inner: self.inner.services.tasks.finish(open).await? })
+        let inner = self.inner.services.tasks.finish(open).await?;
+        self.agents.add(&inner);
+        Ok(Agent { inner })
     }
 
     /// Deletes the agent of a definition's id, and says whether there was one.

@@ -19,15 +19,16 @@ mod review;
 pub(crate) mod run;
 mod settle;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
 pub(crate) use lease::{ConversationLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc::UnboundedSender};
 
+use self::definition::AgentDefinition;
 use crate::{
     approval::broker::ToolInteractions,
     letta::protocol::Channel,
@@ -38,7 +39,7 @@ use crate::{
     tool::{audit::AuditTrail, set::Toolset},
     types::{
         error::Result,
-        ids::{ConversationAddress, TurnKey},
+        ids::{AgentAddress, ConversationAddress, TurnKey},
         limits::Limits,
     },
     util::{
@@ -60,13 +61,35 @@ pub(crate) struct Services {
     /// What a provider's error might quote.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
-    /// Whether there is a way to resolve a parked call.
-    pub parks: bool,
+    /// The way to the runtime's scheduler. Without one, no call can be parked.
+    pub due_approvals: Option<UnboundedSender<DueApproval>>,
+}
+
+/// A parked call whose follow-up turn has to begin at some time, with no help from the host.
+#[derive(Debug)]
+pub(crate) struct DueApproval {
+    pub id: String,
+    pub agent: AgentAddress,
+    /// It travels along because the host may have dropped its handles of the agent by then.
+    pub definition: AgentDefinition,
+    pub time: SystemTime,
+    pub is_decided: bool,
 }
 
 impl Services {
     pub(crate) fn queue(self: &Arc<Self>, address: &ConversationAddress) -> Arc<TurnQueue> {
         self.queues.get_or_insert(address, || TurnQueue::new(Arc::clone(self), address.clone()))
+    }
+
+    /// Has the call followed up in the background: now if it is decided, or else when it expires.
+    pub(crate) fn schedule(&self, definition: &AgentDefinition, parked: &Parked, is_decided: bool) {
+        let time = if is_decided { Some(SystemTime::now()) } else { parked.expires };
+        if let (Some(time), Some(scheduler)) = (time, &self.due_approvals) {
+            let (id, agent) = (parked.id.clone(), parked.address.agent.clone());
+            let definition = definition.clone();
+            // If the scheduler has stopped, the next runtime to open the agent takes the call up.
+            let _ = scheduler.send(DueApproval { id, agent, definition, time, is_decided });
+        }
     }
 
     pub(crate) fn redact(&self, text: &mut String) {
@@ -93,7 +116,4 @@ pub(crate) trait Transport: Send + Sync {
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>>;
-
-    /// Hears of a call that was just parked, to see to its expiry.
-    fn on_parked(&self, parked: &Parked);
 }

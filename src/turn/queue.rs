@@ -14,6 +14,7 @@ use tracing::{Instrument, field::Empty};
 
 use super::{
     ConversationLease, Mode, Services, Transport, Turn,
+    definition::AgentDefinition,
     driver::{self, Ticket},
     feed::{Feed, FeedWriter},
     lease::Owned,
@@ -45,6 +46,8 @@ pub(crate) struct Job {
     /// The most tokens that the host lets the model write in one step.
     pub output_limit: Option<u32>,
     pub transport: Arc<dyn Transport>,
+    /// The definition under which a call that this turn parks is followed up. A session has none.
+    pub definition: Option<AgentDefinition>,
 }
 
 #[derive(Debug)]

@@ -129,7 +129,9 @@ impl Reviewer {
         };
         match self.ask(text, kind).await {
             Ok(Reply::Approve) => Ruling::Final(Verdict::Run { warned: warning.is_some() }),
-            Ok(Reply::Defer) if !tool.is_builtin() && self.queue.services.parks => {
+            Ok(Reply::Defer)
+                if !tool.is_builtin() && self.queue.services.due_approvals.is_some() =>
+            {
                 Ruling::Park { warning }
             }
             Ok(Reply::Deny { reason }) => {

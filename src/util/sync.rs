@@ -28,20 +28,32 @@ impl<K, V> Default for Registry<K, V> {
 }
 
 impl<K: Clone + Eq + Hash, V> Registry<K, V> {
+    pub(crate) fn get(&self, key: &K) -> Option<Arc<V>> {
+        lock(&self.0).get(key).and_then(Weak::upgrade)
+    }
+
+    pub(crate) fn insert(&self, key: &K, value: &Arc<V>) {
+        Self::put(&mut lock(&self.0), key, value);
+    }
+
     pub(crate) fn get_or_insert(&self, key: &K, make: impl FnOnce() -> V) -> Arc<V> {
         let mut map = lock(&self.0);
         if let Some(value) = map.get(key).and_then(Weak::upgrade) {
             return value;
         }
+        let value = Arc::new(make());
+        Self::put(&mut map, key, &value);
+        value
+    }
+
+    fn put(map: &mut HashMap<K, Weak<V>>, key: &K, value: &Arc<V>) {
         // Sweeping only when the map would grow keeps an insertion constant on average.
         if map.len() == map.capacity() {
             map.retain(|_, value| value.strong_count() > 0);
             let live = map.len();
             map.reserve(live);
         }
-        let value = Arc::new(make());
-        map.insert(key.clone(), Arc::downgrade(&value));
-        value
+        map.insert(key.clone(), Arc::downgrade(value));
     }
 }
 

@@ -240,7 +240,9 @@ impl Driver {
             expires: self.job.limits.parked_expiry.map(|expiry| now + expiry.min(FOREVER)),
         };
         self.recorder.owner.lease().put(&parking::key(&address.agent, &parked.id), &parked).await?;
-        self.job.transport.on_parked(&parked);
+        if let Some(definition) = &self.job.definition {
+            self.reviewer.queue.services.schedule(definition, &parked, false);
+        }
         Ok(Verdict::Parked { id: parked.id })
     }
 
