@@ -108,9 +108,7 @@ async fn a_turn_whose_child_is_killed_is_never_sent_again() {
     rig.letta.shutdown().await.unwrap();
 }
 
-#[tokio::test]
-async fn a_background_command_starts_no_turn_of_its_own() {
-    let rig = Rig::start().await;
+async fn end_a_background_command(rig: Rig) {
     let session = rig.create(options().permission_mode(PermissionMode::Unrestricted)).await;
     let _script = endless_command(&rig.project);
     let call = json!({"command": "exec sh wait.sh", "description": "x", "run_in_background": true});
@@ -121,8 +119,46 @@ async fn a_background_command_starts_no_turn_of_its_own() {
     assert!(signal("KILL", &command).await);
     wait_for_exit(&letta).await;
     assert!(!rig.project.join("stray").exists());
-    assert_eq!(run(&session, "Next").await.status, Status::Completed);
+    let next = run(&session, "Next").await;
+    assert_eq!(next.status, Status::Completed, "{next:?}");
     rig.letta.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_background_command_starts_no_turn_of_its_own() {
+    end_a_background_command(Rig::start().await).await;
+}
+
+/// Letta rewrites a conversation's record in place. This makes the host hear of the second turn
+/// while that file is empty, as it can by chance on a busy machine.
+const SLOW_WRITE: &str = r#"
+    const fs = require("fs"), { writeFileSync } = fs, { stdout } = process, { write } = stdout;
+    let turns = 0, held;
+    stdout.write = (line, ...rest) => {
+        if (!String(line).includes('"queue_batch_dequeued"') || ++turns != 2)
+            return write.call(stdout, line, ...rest);
+        held = line;
+        return true;
+    };
+    fs.writeFileSync = (path, ...rest) => {
+        if (held && String(path).endsWith("conversation.json")) {
+            writeFileSync(path, "");
+            fs.writeSync(1, held);
+            held = undefined;
+            Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 200);
+        }
+        return writeFileSync(path, ...rest);
+    };
+    require("module").syncBuiltinESMExports();
+"#;
+
+#[tokio::test]
+async fn a_turn_that_nobody_sent_is_not_stopped_in_the_middle_of_a_write() {
+    let dir = TempDir::new().unwrap();
+    let script = dir.path().join("slow-write.cjs");
+    fs::write(&script, SLOW_WRITE).unwrap();
+    let preload = format!("--require {script:?}");
+    end_a_background_command(Rig::start_with(|it| it.env("NODE_OPTIONS", preload)).await).await;
 }
 
 #[tokio::test]

@@ -176,6 +176,8 @@ enum End {
     Broken(String),
     /// It ignored an interrupt.
     Deaf,
+    /// It began a turn that nobody sent.
+    Stray,
     NotStarted(String),
     Refused(Error),
 }
@@ -218,6 +220,10 @@ async fn live(
     });
     stop.cancel();
 
+    // An input that is waiting in it would be taken up next, so then there is no time to lose.
+    if matches!(end, End::Stray) && actor.wire.is_idle() {
+        let _ = timeout(INTERRUPT_GRACE, actor.dismiss()).await;
+    }
     let Actor { mut guarded, stdin, frames, .. } = actor;
     if matches!(end, End::Idle) {
         drop(stdin);
@@ -229,6 +235,7 @@ async fn live(
     life.send_replace(Life::Spent(match end {
         End::Idle => broken("was closed", &said),
         End::Broken(why) => broken(&why, &said),
+        End::Stray => broken("began a turn by itself", &said),
         End::Deaf => {
             frames
                 .iter()
@@ -316,6 +323,23 @@ impl Actor {
         }
     }
 
+    /// Interrupts a turn that nobody sent, and waits until the child exits or begins another.
+    ///
+    /// Letta is about to rewrite the conversation's record in place. A signal could leave that file
+    /// empty, and the conversation would be lost.
+    async fn dismiss(&mut self) {
+        if let Effect::Write(interrupt) = self.wire.send(Outbound::Abort) {
+            let _ = self.stdin.send(interrupt);
+        }
+        // This closes its input once the interrupt is written.
+        self.stdin = mpsc::unbounded_channel().0;
+        while let Some(line) = self.next_line().await {
+            if self.wire.receive(&line).contains(&Effect::Stray) {
+                return;
+            }
+        }
+    }
+
     async fn serve(
         &mut self,
         inbox: &mut UnboundedReceiver<Request>,
@@ -358,7 +382,7 @@ impl Actor {
                         drop(self.frames.as_ref().map(|to| to.send(frame.into())));
                     }
                     Effect::Retire => stop.cancel(),
-                    Effect::Stray => return End::Broken("began a turn by itself".to_owned()),
+                    Effect::Stray => return End::Stray,
                 }
             }
             if stop.is_cancelled() {
