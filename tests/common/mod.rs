@@ -3,6 +3,7 @@
 
 pub mod example;
 pub mod files;
+pub mod matrix;
 pub mod store;
 pub mod unreliable;
 

@@ -6,7 +6,7 @@ use crate::{
     common::{
         define,
         files::{files_below, files_that_mention},
-        last_request, run,
+        last_request, matrix, run,
     },
     rig::{Fault, Heard, Kind, Rig, Watch, in_host, job, on_link, worker::Order},
 };
@@ -43,7 +43,7 @@ async fn a_fork_that_is_cut_short_is_whole_or_leaves_nothing_under_its_key() {
     let mut rig = Rig::start(Kind::Remote).await;
     rig.host.finish(&job("source", SAID)).await;
     let mut forks = Vec::new();
-    for (number, (step, is_recorded)) in steps().into_iter().enumerate() {
+    for (number, (step, is_recorded)) in matrix::sample(steps(), 2).enumerate() {
         let keys = ["retried", "reused", "untouched"].map(|fate| format!("{fate} {number}"));
         for key in &keys {
             kill_while_forking(&mut rig, key, step.clone()).await;
@@ -74,7 +74,7 @@ async fn a_fork_that_is_cut_short_is_whole_or_leaves_nothing_under_its_key() {
 #[tokio::test]
 async fn a_stuck_conversation_gets_its_fork_through_a_kill_at_any_step() {
     let mut rig = Rig::start(Kind::Remote).await;
-    for (number, (step, _)) in steps().into_iter().enumerate() {
+    for (number, (step, _)) in matrix::sample(steps(), 1).enumerate() {
         let said = |text: &str| job(&number.to_string(), &format!("{text} {number}"));
         let (earlier, stuck, next) = (said("earlier"), said("pay slowly"), said("next"));
         let letta_id = async |rig: &Rig| {

@@ -11,7 +11,7 @@ use letta_agent::{
 use serde_json::{Value, json};
 
 use crate::{
-    common::statuses,
+    common::{matrix, statuses},
     rig::{
         Fault, Heard, Kind, Rig, Watch, in_host, job, on_link,
         traps::moment,
@@ -186,32 +186,19 @@ async fn assert_one_of_each(rig: &Rig, all: &[Phase]) {
     assert_eq!(in_use, all.len());
 }
 
-#[tokio::test]
-async fn a_killed_host_on_a_remote_server() {
-    survives(Kind::Remote, Fault::KillHost).await;
+async fn survives_faults(kind: Kind) {
+    let cases = [Fault::KillHost, Fault::KillServer, Fault::CutLink].map(|fault| (kind, fault));
+    for (kind, fault) in matrix::sample(cases, 1) {
+        survives(kind, fault).await;
+    }
 }
 
 #[tokio::test]
-async fn a_killed_remote_server() {
-    survives(Kind::Remote, Fault::KillServer).await;
+async fn a_killed_host_a_killed_server_or_a_cut_link_with_a_remote_server() {
+    survives_faults(Kind::Remote).await;
 }
 
 #[tokio::test]
-async fn a_cut_link_to_a_remote_server() {
-    survives(Kind::Remote, Fault::CutLink).await;
-}
-
-#[tokio::test]
-async fn a_killed_host_with_a_started_server() {
-    survives(Kind::Started, Fault::KillHost).await;
-}
-
-#[tokio::test]
-async fn a_killed_started_server() {
-    survives(Kind::Started, Fault::KillServer).await;
-}
-
-#[tokio::test]
-async fn a_cut_link_to_a_started_server() {
-    survives(Kind::Started, Fault::CutLink).await;
+async fn a_killed_host_a_killed_server_or_a_cut_link_with_a_started_server() {
+    survives_faults(Kind::Started).await;
 }

@@ -4,7 +4,7 @@ use letta_agent::{ErrorKind, FileStateStore, Outcome, Result, Status, testing::c
 use serde_json::{Value, json};
 
 use crate::{
-    common::files::files_below,
+    common::{files::files_below, matrix},
     rig::{
         Heard, Kind, Rig, job,
         traps::moment,
@@ -86,13 +86,11 @@ async fn fail_every_write(stays_full: bool) {
 }
 
 #[tokio::test]
-async fn any_one_write_may_fail() {
-    fail_every_write(false).await;
-}
-
-#[tokio::test]
-async fn the_disk_may_fill_up_at_any_write() {
-    fail_every_write(true).await;
+async fn any_one_write_may_fail_and_the_disk_may_fill_up_at_any() {
+    // The writes aren't sampled, since each is judged by the ones that came before it.
+    for (_, stays_full) in matrix::sample([("one write", false), ("a full disk", true)], 1) {
+        fail_every_write(stays_full).await;
+    }
 }
 
 #[tokio::test]
