@@ -55,7 +55,7 @@ fn invalid_definitions_are_refused_with_their_cause() {
 
 #[tokio::test]
 async fn a_changed_definition_reaches_the_same_agent_and_its_existing_conversations() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let settings = ModelSettings::default().max_output_tokens(77).temperature(0.25).top_p(0.5);
     let settings = settings.reasoning_effort(ReasoningEffort::Low).context_window(50_000);
     let before =

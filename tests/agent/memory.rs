@@ -224,7 +224,7 @@ async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
 
 #[tokio::test]
 async fn what_the_model_deletes_leaves_every_later_prompt() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
     agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
     let (first, second) =

@@ -11,7 +11,7 @@ use crate::common::*;
 
 #[tokio::test]
 async fn every_way_of_not_answering_fails_closed_and_later_prompts_still_work() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let definition = || define("desk").tool(ledger.tool(), Permission::Ask);
     let hasty = chat(
@@ -55,7 +55,7 @@ async fn every_way_of_not_answering_fails_closed_and_later_prompts_still_work() 
 
 #[tokio::test]
 async fn parallel_calls_get_a_prompt_each_and_hold_up_no_other_conversation() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let agent = runtime
         .open(define("desk").tool(ledger.tool(), Permission::Ask).build().unwrap())
@@ -95,7 +95,7 @@ async fn parallel_calls_get_a_prompt_each_and_hold_up_no_other_conversation() {
 
 #[tokio::test]
 async fn a_question_is_checked_asked_and_answered_as_a_tool_result() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("desk").ask_user()).await;
     let mut prompts = runtime.interactions().connect().unwrap();
     let options = |ids: &[&str]| {
@@ -135,7 +135,7 @@ async fn a_question_is_checked_asked_and_answered_as_a_tool_result() {
 
 #[tokio::test]
 async fn the_host_sets_the_sizes_of_questions_and_responses() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let limits = Limits::default().max_question_chars(1500).max_question_options(1);
     let desk = define("desk").ask_user().tool(Ledger::default().tool(), Permission::Ask);
     let agent = runtime.open(desk.limits(limits.max_response_chars(5)).build().unwrap());

@@ -4,11 +4,8 @@ use std::{
 };
 
 use letta_agent::{
-    Audit,
-    CallStatus::*,
-    ErrorKind, Input, InteractionKind, Limits, MemoryAccess, Permission, Status, Tool, ToolContext,
-    ToolError,
-    testing::{Reply, TestRuntime},
+    Audit, CallStatus::*, ErrorKind, Input, InteractionKind, Limits, MemoryAccess, Permission,
+    Status, Tool, ToolContext, ToolError, testing::Reply,
 };
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -17,7 +14,7 @@ use crate::common::*;
 
 #[tokio::test]
 async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let tool = |name: &str, schema: Value| {
         let ledger = ledger.clone();
@@ -101,7 +98,7 @@ async fn errors_panics_and_floods_stay_within_their_call() {
     let (model, records) = (model().await, Arc::new(Mutex::new(Vec::new())));
     let sink = Arc::clone(&records);
     let audit = Audit::sink(move |record| sink.lock().unwrap().push(record.code));
-    let runtime = TestRuntime::start_with(&model, |builder| builder.audit(audit)).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder.audit(audit)).await;
     let misbehave = Tool::with_schema("act", "", json!({}), |args: Value, _| async move {
         match args["how"].as_str().unwrap() {
             "std" => drop("secret-1".parse::<u8>()?),
@@ -241,7 +238,7 @@ async fn the_count_of_calls_starts_again_each_turn_and_a_runaway_model_is_stoppe
 
 #[tokio::test]
 async fn a_name_that_only_an_older_letta_uses_is_refused_there_alone() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let read = Tool::new("read_file", "", |(), _| async { Ok("the host's") });
     let opened = runtime.open(define("desk").tool(read, Permission::Allow).build().unwrap()).await;
     if is_old_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap()) {
@@ -256,7 +253,7 @@ async fn a_name_that_only_an_older_letta_uses_is_refused_there_alone() {
 
 #[tokio::test]
 async fn a_flood_of_refused_calls_keeps_no_finished_one_from_the_next_turn() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Allow));
     let chat = chat.await;
     let flood = (0..105).fold(Reply::new(), |reply, _| reply.and_call("unknown", json!({})));

@@ -11,7 +11,7 @@ use crate::common::*;
 
 #[tokio::test]
 async fn a_turn_runs_past_its_approval_and_keeps_reasoning_out_of_the_reply() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let chat = chat(&runtime, define("desk").tool(ledger.tool(), Permission::Ask)).await;
     let mut prompts = runtime.interactions().connect().unwrap();
@@ -56,7 +56,7 @@ async fn a_turn_runs_past_its_approval_and_keeps_reasoning_out_of_the_reply() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn sends_queue_in_order_and_a_dropped_turn_runs_on() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
     let (chat, other) =
         (agent.conversation("a").await.unwrap(), agent.conversation("b").await.unwrap());
@@ -87,7 +87,7 @@ async fn sends_queue_in_order_and_a_dropped_turn_runs_on() {
 
 #[tokio::test]
 async fn a_cancel_at_any_point_leaves_the_conversation_usable_and_the_next_reply_clean() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let (ledger, running) = (Ledger::default(), Gate::new());
     let wait = Tool::with_state(
         "wait",

@@ -102,7 +102,7 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
 
 #[tokio::test(flavor = "multi_thread")]
 async fn denials_expiries_races_and_decisions_during_a_turn() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let definition = || define("desk").tool(ledger.tool(), Permission::Defer);
     let agent = runtime.open(definition().build().unwrap()).await.unwrap();
@@ -151,7 +151,7 @@ async fn denials_expiries_races_and_decisions_during_a_turn() {
 
 #[tokio::test]
 async fn a_permission_can_depend_on_the_call_and_a_changed_tool_does_not_run() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let by_amount =
         define("desk").tool_when(ledger.tool(), |payment: Payment, cx: ToolContext| async move {
@@ -201,7 +201,7 @@ async fn a_permission_can_depend_on_the_call_and_a_changed_tool_does_not_run() {
 
 #[tokio::test]
 async fn a_follow_up_has_the_bounds_of_its_turn_and_a_cancelled_one_tells_the_model() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let look = Tool::new("look", "", |(), _| async { Ok("seen") });
     let definition =

@@ -18,7 +18,7 @@ fn approval() -> Decision {
 
 #[tokio::test]
 async fn a_parked_call_is_joined_even_once_its_tool_is_allowed() {
-    let ((model, runtime), ledger) = (start().await, Ledger::default());
+    let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
     let desk = |permission| define("desk").tool(ledger.tool(), permission);
     let id = park(&model, &chat(&runtime, desk(Permission::Defer)).await, 250).await;
 
@@ -32,7 +32,7 @@ async fn a_parked_call_is_joined_even_once_its_tool_is_allowed() {
 
 #[tokio::test]
 async fn a_repeat_of_a_call_in_doubt_is_parked_with_its_warning() {
-    let ((model, runtime), ledger) = (start().await, Ledger::default());
+    let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
     let gateway =
         Tool::with_state("pay", "", ledger.clone(), |ledger, payment: Payment, cx| async move {
             ledger.enter(payment.cents, cx);
@@ -58,7 +58,7 @@ async fn a_repeat_of_a_call_in_doubt_is_parked_with_its_warning() {
 
 #[tokio::test]
 async fn an_approval_that_expired_unnoticed_runs_nothing() {
-    let ((model, mut runtime), ledger) = (start().await, Ledger::default());
+    let ((model, mut runtime), ledger) = (pool::start().await, Ledger::default());
     let limits = Limits::default().parked_expiry(Duration::from_secs(3600));
     let desk = define("desk").limits(limits).tool(ledger.tool(), Permission::Defer);
     let desk = desk.build().unwrap();

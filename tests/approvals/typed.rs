@@ -15,7 +15,7 @@ fn submit(value: Value) -> Reply {
 
 #[tokio::test]
 async fn a_typed_result_is_validated_mended_and_journalled() {
-    let (model, mut runtime) = start().await;
+    let (model, mut runtime) = pool::start().await;
     let first = chat(&runtime, define("reader")).await;
     let input = |key: &str| Input::text("read").key(key).returning::<Invoice>();
     let read = async |key| {

@@ -4,6 +4,7 @@
 pub mod example;
 pub mod files;
 pub mod matrix;
+pub mod pool;
 pub mod store;
 pub mod unreliable;
 
@@ -68,6 +69,7 @@ pub async fn model() -> ScriptedModel {
     ScriptedModel::start(|_| Reply::text("ok")).await.unwrap()
 }
 
+/// A runtime with a private server. [`pool::start`] is far cheaper, for a test that can use it.
 pub async fn start() -> (ScriptedModel, TestRuntime) {
     let model = model().await;
     let runtime = TestRuntime::start(&model).await.unwrap();

@@ -106,7 +106,7 @@ async fn a_broken_call_runs_nothing_and_asks_nobody_in_any_format() {
 
 #[tokio::test]
 async fn calls_with_one_id_or_none_each_run_once_and_get_their_own_result() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     for name in FORMATS {
         let ledger = Ledger::default();
         let chat = chat(&runtime, define_on(name).tool(ledger.tool(), Permission::Allow)).await;
@@ -157,7 +157,7 @@ async fn calls_with_one_id_or_none_each_run_once_and_get_their_own_result() {
 
 #[tokio::test]
 async fn the_quirks_of_chat_servers_are_mended_and_good_replies_are_left_alone() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let purges = Purges::default();
     let chat = chat(&runtime, define("desk").tool(purges.tool(), Permission::Allow)).await;
     let said = async |reply| {
@@ -221,7 +221,7 @@ async fn a_result_in_a_string_is_read_and_a_tools_argument_is_not() {
         note: String,
         stop: Option<Place>,
     }
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let chat = chat(&runtime, define("desk").tool(ledger.tool(), Permission::Allow)).await;
     let oslo = || Place { city: "Oslo".into() };

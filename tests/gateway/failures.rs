@@ -16,11 +16,11 @@ use letta_agent::{
 };
 use tokio_util::sync::CancellationToken;
 
-use crate::{FORMATS, assert_unmarked, common::*, define_on, front::front, start_all_formats};
+use crate::{FORMATS, assert_unmarked, common::*, define_on, front::front};
 
 #[tokio::test]
 async fn failures_can_be_told_apart_in_code_in_any_format() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     for name in FORMATS {
         let chat = chat(&runtime, define_on(name)).await;
         let hour = Duration::from_secs(3600);
@@ -86,7 +86,7 @@ async fn failures_can_be_told_apart_in_code_in_any_format() {
 
 #[tokio::test]
 async fn an_empty_answer_is_tried_again_and_only_a_users_turn_needs_one() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     for name in FORMATS {
         let agent =
@@ -126,7 +126,7 @@ async fn a_rate_limit_is_waited_out_as_told_and_the_message_is_stored_once() {
         Reply::error(429, "Too many requests").retry_after(wait)
     });
     let model = model.await.unwrap();
-    let runtime = TestRuntime::start(&model).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder).await;
     let chat = chat(&runtime, define("desk")).await;
 
     let outcome = run(&chat, "one").await;
@@ -199,7 +199,7 @@ async fn a_cancel_closes_the_request_of_a_silent_provider() {
 
 #[tokio::test]
 async fn a_picture_that_the_provider_refuses_costs_one_turn() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     let picture = || Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
     let pictures = || last_request(&model).json().to_string().matches("base64").count();
     for name in [ScriptedModel::ANTHROPIC_MODEL, ScriptedModel::OPENAI_MODEL] {
@@ -222,7 +222,7 @@ async fn a_picture_that_the_provider_refuses_costs_one_turn() {
 
 #[tokio::test]
 async fn a_compactions_tokens_count_and_its_mark_shows_nowhere() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     for name in FORMATS {
         let settings = ModelSettings::default().context_window(8192);
         let chat = chat(&runtime, define_on(name).model_settings(settings)).await;
@@ -269,7 +269,7 @@ async fn last_summary(chat: &letta_agent::Conversation) -> String {
 
 #[tokio::test]
 async fn a_reply_that_breaks_off_runs_no_call_and_what_it_cost_counts() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
     let desk = define_on(ScriptedModel::ANTHROPIC_MODEL).tool(ledger.tool(), Permission::Allow);
     let chat = chat(&runtime, desk).await;

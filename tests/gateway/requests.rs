@@ -165,7 +165,7 @@ async fn schemas_reach_the_provider_whole_and_in_a_form_that_it_takes() {
         anything: Value,
     }
 
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     for name in FORMATS {
         let desk = define_on(name)
             .tool(
@@ -215,7 +215,7 @@ async fn schemas_reach_the_provider_whole_and_in_a_form_that_it_takes() {
 
 #[tokio::test]
 async fn settings_take_effect() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     let sent = async |name: &str, settings: ModelSettings| {
         let chat = chat(&runtime, define_on(name).model_settings(settings)).await;
         assert_eq!(run(&chat, "hi").await.text, "ok");
@@ -263,7 +263,7 @@ async fn settings_take_effect() {
 
 #[tokio::test]
 async fn memory_reaches_the_prompt_as_it_was_written() {
-    let (model, runtime) = start_all_formats().await;
+    let (model, runtime) = pool::start().await;
     let dollars = "Plans cost $$5, or $& more; $` and $' too";
     let titled = "---\ntitle: Tea\ntags: [drinks]\n---\nGreen tea.";
     let open = async |name: &str| {

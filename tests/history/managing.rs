@@ -83,7 +83,7 @@ fn found(results: &SearchResults) -> Vec<(&str, Role, &str)> {
 
 #[tokio::test]
 async fn search_finds_what_was_said_in_this_agents_conversations() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let desk = define("desk").tool(Ledger::default().tool(), Permission::Allow).build().unwrap();
     let agent = runtime.open(desk.clone()).await.unwrap();
     let tenant = runtime.open_for(desk, "customer-42").await.unwrap();

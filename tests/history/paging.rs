@@ -39,7 +39,7 @@ async fn pages(
 
 #[tokio::test]
 async fn pages_join_up_during_a_turn_after_a_fork_and_across_a_compaction() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let chat =
         chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Allow)).await;
     let history = chat.history();

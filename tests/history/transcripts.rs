@@ -7,7 +7,7 @@ use crate::{common::*, from_history, from_transcript, kind, texts};
 
 #[tokio::test]
 async fn a_transcript_outlives_a_restart_an_editor_and_a_change_of_model() {
-    let (model, mut runtime) = start().await;
+    let (model, mut runtime) = pool::start().await;
     let before = chat(&runtime, define("desk")).await;
     assert_eq!(before.transcript().await.unwrap(), None);
     let gate = Gate::new();

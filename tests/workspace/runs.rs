@@ -37,7 +37,7 @@ pub fn round_statuses(run: &RunOutcome) -> Vec<Status> {
 
 #[tokio::test]
 async fn a_run_goes_on_until_its_check_passes() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("coder")).await;
     let task = || Input::text("Fix it").key("job");
 
@@ -94,7 +94,7 @@ async fn a_run_goes_on_until_its_check_passes() {
 
 #[tokio::test]
 async fn a_run_says_why_it_gave_up() {
-    let (model, runtime) = start().await;
+    let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("coder")).await;
 
     let fail = || Reply::error(400, "broken");
@@ -162,7 +162,7 @@ async fn sweep_aged(runtime: &mut TestRuntime, lines: usize) {
 
 #[tokio::test]
 async fn a_run_and_its_rounds_are_kept_from_its_last_step_on() {
-    let (model, mut runtime) = start().await;
+    let (model, mut runtime) = pool::start().await;
     let run = async |runtime: &TestRuntime| {
         run_with(&chat(runtime, define("coder")).await, "job", rounds(3), &["unmet"]).await
     };
