@@ -79,7 +79,7 @@ async fn a_call_runs_only_if_it_is_known_exposed_valid_and_as_approved() {
         .lines()
         .map(|line| serde_json::from_str::<Value>(line).unwrap()["code"].clone())
         .collect();
-    let expected = "unknown_tool unknown_tool invalid_arguments invalid_arguments arguments_changed ok ok unknown_tool";
+    let expected = "unknown_tool unknown_tool invalid_arguments invalid_arguments invalid_arguments ok ok unknown_tool";
     assert_eq!(json!(codes), json!(expected.split(' ').collect::<Vec<_>>()));
     let paid: letta_agent::AuditRecord =
         serde_json::from_str(audit.lines().nth(6).unwrap()).unwrap();
@@ -277,4 +277,8 @@ async fn without_a_gateway_a_call_whose_arguments_change_after_its_approval_is_r
     model.push([Reply::text("").and_raw_call("call-array", "raw", "[1]")]);
     assert_eq!(statuses(&run(&chat, "go").await), [Refused]);
     assert!(last_request(&model).tool_results()[0].contains("differ"));
+    let audit = runtime.state_dir().join("audit");
+    let is_audited = || audit.exists() && files::mentions(&audit, "arguments_changed");
+    eventually(async || is_audited().then_some(())).await;
+    runtime.shutdown().await.unwrap();
 }
