@@ -35,6 +35,8 @@ pub async fn command(name: &str, home: &Path) -> Command {
         .env("HOME", home)
         .current_dir(home);
     command.env("LETTA_AGENT_CLI", letta_agent::testing::letta_executable().await.unwrap());
+    // Each run has a new home, so Node would otherwise compile Letta every time.
+    command.env("NODE_COMPILE_CACHE", concat!(env!("CARGO_TARGET_TMPDIR"), "/node-compile-cache"));
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
     command
 }
