@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{deletion, model::check_model};
+use super::{deletion, durability, model::check_model};
 use crate::{
     conversation::{
         decisions,
-        inner::{AgentInner, RuntimeInner},
+        inner::{AgentInner, RuntimeInner, missing_in_letta},
     },
     letta::{
         client::{AgentSpec, LettaAgent, Tagged},
@@ -24,6 +24,7 @@ use crate::{
         ids::{AgentAddress, LettaAgentId, random_id},
         settings::MemoryAccess,
     },
+    util::sync::lock,
 };
 
 struct Binding<'a> {
@@ -46,10 +47,14 @@ pub(crate) async fn open(
     check_tool_names(&runtime, &definition.0).await?;
     check_model(&runtime, &definition.0.model).await?;
     let binding = Binding::new(&runtime, &definition.0, &address);
-    let record = match binding.stored().await? {
+    let verified = match binding.stored().await? {
         Some(record) if binding.is_current(&record).await? => {
-            binding.verify(record, adopted.as_ref()).await?
+            Some(binding.verify(record, adopted.as_ref()).await?)
         }
+        _ => None,
+    };
+    let record = match verified {
+        Some(record) if !binding.needs_update(&record) => record,
         _ => {
             let lease = runtime.state().identity_lease(&address).await?;
             let record = binding.reconcile(&lease, adopted.as_ref()).await;
@@ -58,6 +63,7 @@ pub(crate) async fn open(
         }
     };
     let inner = AgentInner::new(runtime, definition, &record)?;
+    durability::secure(&inner).await?;
     inner.enforce_dreaming(&"default".into()).await?;
     if record.changing_file.is_some() {
         inner.memory.recover().await?;
@@ -139,7 +145,7 @@ impl<'a> Binding<'a> {
     /// Checks that this server has the stored agent. It is never made again, nor found by name.
     async fn verify(
         &self,
-        record: AgentRecord,
+        mut record: AgentRecord,
         adopted: Option<&LettaAgentId>,
     ) -> Result<AgentRecord> {
         let (name, id) = (&self.address.id, &record.letta_id);
@@ -149,24 +155,24 @@ impl<'a> Binding<'a> {
             );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        let missing = || {
-            let message = format!(
-                "this server doesn't have the agent {id} of {name:?}: it was deleted, or belongs to \
-                 another backend; connect to that one, or call `Runtime::delete_agent` to start afresh"
-            );
-            Error::new(ErrorKind::AgentMissing, message)
-        };
+        let missing = || missing_in_letta(self.address, id);
         if self.runtime.link.connection().await?.peer.backend != record.backend {
             return Err(missing());
         }
-        self.retrieve(id)
+        let agent = self
+            .retrieve(id)
             .await
             .map_err(|error| if error.kind() == ErrorKind::NotFound { missing() } else { error })?;
+        if agent.was_remade() {
+            // Nothing of any definition is in it, so this one is applied whatever its revision.
+            (record.applied, record.revision) = (String::new(), self.definition.revision);
+        }
         Ok(record)
     }
 
-    async fn retrieve(&self, id: &LettaAgentId) -> Result<()> {
-        self.check_memfs(&self.runtime.link.connection().await?.retrieve_agent(id).await?)
+    async fn retrieve(&self, id: &LettaAgentId) -> Result<LettaAgent> {
+        let agent = self.runtime.link.connection().await?.retrieve_agent(id).await?;
+        self.check_memfs(&agent).map(|()| agent)
     }
 
     fn check_memfs(&self, agent: &LettaAgent) -> Result<()> {
@@ -210,6 +216,7 @@ impl<'a> Binding<'a> {
         };
         let created = link.connection().await?.create_agent(&self.spec, &tag).await?;
         let record = self.record(lease, created.id.clone(), self.spec.digest(), Vec::new()).await?;
+        lock(&self.runtime.checked_memories).insert(created.id.clone());
         self.check_memfs(&created).map(|()| record)
     }
 
@@ -223,6 +230,7 @@ impl<'a> Binding<'a> {
         // Before the record, so that no agent is without a setting and inherits another's.
         let scope = Scope { agent_id: letta_id.clone(), conversation_id: "default".into() };
         self.runtime.set_dreaming(&scope, self.definition.dreaming).await?;
+        durability::keep_new(self.runtime, &letta_id).await?;
         let record = AgentRecord {
             address: self.address.clone(),
             letta_id,
@@ -251,6 +259,7 @@ impl<'a> Binding<'a> {
             let (connection, spec) =
                 (self.runtime.link.connection().await?, partial.as_ref().unwrap_or(&self.spec));
             connection.update_agent(&record.letta_id, spec, &record.settings).await?;
+            durability::keep_record(self.runtime, &record.letta_id).await?;
             (record.applied, record.settings) = (self.spec.digest(), self.spec.settings.clone());
             record.end_prompt_change();
         }

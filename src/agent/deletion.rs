@@ -41,7 +41,10 @@ pub(super) async fn finish(
         for record in runtime.state().get_all(&CONVERSATIONS.of_agent(address)).await? {
             let queue = &runtime.services.queue(&record.address);
             queue
-                .exclusive(Mode::Removal, |owner| async move { purge(queue, &owner).await })
+                .exclusive(
+                    Mode::Removal,
+                    |owner| async move { purge(runtime, queue, &owner).await },
+                )
                 .await?;
         }
     }

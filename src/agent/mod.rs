@@ -2,6 +2,7 @@
 
 pub(crate) mod binding;
 pub(crate) mod deletion;
+mod durability;
 mod model;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};

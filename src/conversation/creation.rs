@@ -3,8 +3,8 @@
 use super::inner::AgentInner;
 use crate::{
     letta::{
-        client::{ConversationChange, Tagged},
-        connection::{Attachment, Connection},
+        client::{ConversationChange, LettaConversation, Tagged},
+        connection::{Connection, Proof},
     },
     store::state::{
         keys,
@@ -23,13 +23,12 @@ pub(super) async fn create(
     address: &ConversationAddress,
 ) -> Result<()> {
     let (agent, key) = (inner.record().await?, keys::conversation_intent(address));
-    let new_record =
-        |letta_id| ConversationRecord::new(address.clone(), inner.letta_id.clone(), letta_id);
+    let new_record = |made: LettaConversation| new_record(inner, address, &made);
     let tag = match inner.state().get(&key).await? {
         Some(Intent::Create { tag }) => {
             let found = inner.connection().await?.find_conversation(&inner.letta_id, &tag).await?;
             if let Some(Tagged { oldest, duplicates }) = found {
-                let record = ConversationRecord { duplicates, ..new_record(oldest.id) };
+                let record = ConversationRecord { duplicates, ..new_record(oldest) };
                 return save_record(owner, record).await;
             }
             tag
@@ -41,10 +40,25 @@ pub(super) async fn create(
         }
     };
     let connection = inner.runtime.link.connection().await?;
-    let mut record = new_record(connection.create_conversation(&inner.letta_id, &tag).await?.id);
+    let mut record = new_record(connection.create_conversation(&inner.letta_id, &tag).await?);
     record.note_compiled(&agent, None);
-    connection.set_attachment(Attachment::unstarted(inner.scope(&record.letta_id)));
+    note_new(&connection, &record);
     save_record(owner, record).await
+}
+
+fn new_record(
+    inner: &AgentInner,
+    address: &ConversationAddress,
+    made: &LettaConversation,
+) -> ConversationRecord {
+    let record = ConversationRecord::new(address.clone(), inner.letta_id.clone(), made.id.clone());
+    ConversationRecord { letta_created: made.created(), ..record }
+}
+
+/// A conversation that was made on this connection needs no proof on it. Its queue still has to be
+/// looked at, since Letta may hold an unfinished input of a lost conversation that had its id.
+pub(super) fn note_new(connection: &Connection, record: &ConversationRecord) {
+    connection.note_proof(record.proof_key(), Proof::Content);
 }
 
 /// Takes over a conversation that the crate didn't create.
@@ -57,7 +71,7 @@ pub(super) async fn adopt(
     let (agent, connection) = (inner.record().await?, inner.runtime.link.connection().await?);
     let adopted_from = Some(id.clone());
     // `default` shares one run lock with every other agent's.
-    let (id, title) = if id.as_str() == "default" {
+    let (made, title) = if id.as_str() == "default" {
         (fork(inner, owner, address, &connection, id).await?, None)
     } else {
         let found = connection.retrieve_conversation(id).await?;
@@ -67,16 +81,23 @@ pub(super) async fn adopt(
             return Err(Error::invalid_input(message));
         }
         let records = inner.state().get_all(&keys::CONVERSATIONS.of_agent(&inner.address)).await?;
-        if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
+        if let Some(other) = records.iter().find(|record| {
+            record.letta_id == *id
+                && record.letta_created.is_none_or(|created| found.created() == Some(created))
+        }) {
             let message = format!(
                 "the conversation {id} already has the key {:?}; use that",
                 other.address.key.as_str()
             );
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        (id.clone(), found.title.as_deref().map(crate::types::sanitize::sanitize))
+        let title = found.title.as_deref().map(crate::types::sanitize::sanitize);
+        (found, title)
     };
-    let record = ConversationRecord::new(address.clone(), inner.letta_id.clone(), id);
+    let record = ConversationRecord {
+        has_history: made.last_active().is_some(),
+        ..new_record(inner, address, &made)
+    };
     save_record(owner, ConversationRecord { title, adopted_from, applied: agent.applied, ..record })
         .await
 }
@@ -88,14 +109,12 @@ pub(super) async fn fork(
     address: &ConversationAddress,
     connection: &Connection,
     from: &LettaConversationId,
-) -> Result<LettaConversationId> {
+) -> Result<LettaConversation> {
     owner
         .lease()
         .put(&keys::conversation_intent(address), &Intent::Fork { from: from.clone() })
         .await?;
-    let id = connection.fork_conversation(&inner.scope(from)).await?.id;
-    connection.set_attachment(Attachment::unstarted(inner.scope(&id)));
-    Ok(id)
+    connection.fork_conversation(&inner.scope(from)).await
 }
 
 /// Drops the transcript that an unrecorded fork may have copied to a key with no conversation.
@@ -116,17 +135,18 @@ pub(super) async fn continue_in_fork(
     connection: &Connection,
 ) -> Result<ConversationRecord> {
     let stuck = owner.record().await?;
-    let letta_id = fork(inner, owner, &stuck.address, connection, &stuck.letta_id).await?;
-    tracing::info!(from = %stuck.letta_id, to = %letta_id, "a stuck conversation goes on in a fork");
+    let copy = fork(inner, owner, &stuck.address, connection, &stuck.letta_id).await?;
+    tracing::info!(from = %stuck.letta_id, to = %copy.id, "a stuck conversation goes on in a fork");
     owner
         .update_record(|record| {
-            (record.letta_id, record.health, record.compiled) = (letta_id, Health::Ready, None)
+            record.move_to(copy.id.clone(), copy.created());
+            record.health = Health::Ready;
         })
         .await?;
     owner.lease().delete(&keys::conversation_intent(&stuck.address)).await?;
     let _ =
         connection.update_conversation(&stuck.letta_id, &ConversationChange::Archived(true)).await;
-    owner.record().await
+    owner.record().await.inspect(|record| note_new(connection, record))
 }
 
 pub(super) async fn save_record(
@@ -136,11 +156,4 @@ pub(super) async fn save_record(
     let intent = keys::conversation_intent(&record.address);
     owner.set_record(Some(record)).await?;
     owner.lease().delete(&intent).await
-}
-
-pub(super) fn gone(record: &ConversationRecord, cause: &Error) -> Error {
-    let key = record.address.key.as_str();
-    let message =
-        format!("the conversation {key:?} is gone from Letta ({cause}); forget it to start afresh");
-    Error::new(ErrorKind::NotFound, message)
 }

@@ -1,8 +1,9 @@
 //! What the handles share: a runtime's parts, and an agent bound to them.
 
 use std::{
+    collections::HashSet,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, Mutex},
 };
 
 use crate::{
@@ -29,6 +30,8 @@ pub(crate) struct RuntimeInner {
     /// The host's word that it trusts the settings of a server that isn't private.
     pub accepts_server_settings: bool,
     pub directories: Allowlist,
+    /// The agents whose memory this runtime has found sound, or has mended.
+    pub checked_memories: Mutex<HashSet<LettaAgentId>>,
 }
 
 impl RuntimeInner {
@@ -128,6 +131,10 @@ impl AgentInner {
         Scope { agent_id: self.letta_id.clone(), conversation_id: conversation.clone() }
     }
 
+    pub(crate) fn missing_in_letta(&self) -> Error {
+        missing_in_letta(&self.address, &self.letta_id)
+    }
+
     /// The agent's record as it is now.
     pub(crate) async fn record(&self) -> Result<AgentRecord> {
         let record = self.state().get(&keys::agent(&self.address)).await?;
@@ -150,4 +157,13 @@ impl AgentInner {
         }
         self.runtime.set_dreaming(&scope, wanted).await
     }
+}
+
+pub(crate) fn missing_in_letta(address: &AgentAddress, id: &LettaAgentId) -> Error {
+    let message = format!(
+        "this server doesn't have the agent {id} of {:?}: it was deleted, or belongs to another \
+         backend; connect to that one, or call `Runtime::delete_agent` to start afresh",
+        address.id
+    );
+    Error::new(ErrorKind::AgentMissing, message)
 }

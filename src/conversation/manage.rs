@@ -4,10 +4,14 @@ use std::{cmp::Ordering, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Conversation, creation, decisions, replay};
+use super::{Conversation, creation, decisions, identity, inner::RuntimeInner, rebuild, replay};
 use crate::{
     approval::parking,
-    letta::client::{ConversationChange, LettaConversation},
+    letta::{
+        client::{ConversationChange, LettaConversation},
+        connection::Connection,
+        process::repair::Repair,
+    },
     store::state::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
@@ -48,6 +52,10 @@ pub struct ConversationInfo {
 
 impl ConversationInfo {
     pub(crate) fn new(record: ConversationRecord, in_letta: Option<&LettaConversation>) -> Self {
+        let is_own = |found: &&LettaConversation| {
+            record.letta_created.is_none_or(|created| found.created() == Some(created))
+        };
+        let in_letta = in_letta.filter(is_own);
         Self {
             key: record.address.key.to_string(),
             title: record.title,
@@ -68,8 +76,8 @@ impl Conversation {
     pub async fn info(&self) -> Result<ConversationInfo> {
         let record = self.stored_record().await?;
         let in_letta =
-            self.inner.connection().await?.retrieve_conversation(&record.letta_id).await?;
-        Ok(ConversationInfo::new(record, Some(&in_letta)))
+            identity::find(&self.inner, &self.inner.connection().await?, &record).await?;
+        Ok(ConversationInfo::new(record, in_letta.as_ref()))
     }
 
     /// Sets its title, of 1 to 120 characters. The title is sanitised and put on one line.
@@ -135,15 +143,19 @@ impl Conversation {
         }
         let (inner, address) = (&self.inner, copy.queue.address.clone());
         inner.record().await?;
-        self.settle_in_letta(&owner).await?;
-        let (source, connection) = (owner.record().await?, inner.connection().await?);
-        let letta_id =
+        let connection = inner.connection().await?;
+        rebuild::ensure_whole(inner, &owner, &connection).await?;
+        self.settle_in_letta(&owner, &connection).await?;
+        let source = owner.record().await?;
+        let made =
             creation::fork(inner, &copy_owner, &address, &connection, &source.letta_id).await?;
         let transcript = address.path();
         inner.transcript(&source.address).copy_to(&transcript).await?;
         let record = ConversationRecord {
             address,
-            letta_id,
+            letta_created: made.created(),
+            letta_id: made.id,
+            former_ids: Vec::new(),
             adopted_from: None,
             created: SystemTime::now(),
             archived: false,
@@ -152,6 +164,7 @@ impl Conversation {
             duplicates: Vec::new(),
             ..source
         };
+        creation::note_new(&connection, &record);
         creation::save_record(&copy_owner, record).await?;
         inner.runtime.services.transcripts.keep(&transcript);
         Ok(())
@@ -163,8 +176,8 @@ impl Conversation {
     /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.exclusive(Mode::Idle, |this, owner| async move {
-            let (record, connection) =
-                (owner.record().await?, this.inner.runtime.link.connection().await?);
+            let connection = this.inner.connection().await?;
+            let record = rebuild::ensure_whole(&this.inner, &owner, &connection).await?;
             // One that Letta finishes late would erase the turns since, so those need a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
             let compacted =
@@ -192,24 +205,25 @@ impl Conversation {
             self.check_agent(&record).await?;
             // First, so that a purge that is cut short takes no turn on freed keys.
             owner.update_record(|record| record.forgetting = true).await?;
-            let (connection, archive) =
-                (self.inner.connection().await?, ConversationChange::Archived(true));
-            match connection.update_conversation(&record.letta_id, &archive).await {
+            match self.update_in_letta(&record, &ConversationChange::Archived(true)).await {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
                 _ => {}
             }
         }
-        purge(&self.queue, owner).await
+        purge(&self.inner.runtime, &self.queue, owner).await
     }
 
     /// Suppresses Letta's replay of an unfinished turn, and aborts it if it is running.
-    pub(super) async fn settle_in_letta(&self, owner: &ConversationLease) -> Result<()> {
-        let connection = self.inner.runtime.link.connection().await?;
+    pub(super) async fn settle_in_letta(
+        &self,
+        owner: &ConversationLease,
+        connection: &Connection,
+    ) -> Result<()> {
         let mut route = connection.route(&self.inner.scope(&owner.record().await?.letta_id))?;
         replay::suppress(
             &self.inner,
             owner,
-            &connection,
+            connection,
             &mut route,
             &self.inner.definition.0.limits,
         )
@@ -224,11 +238,23 @@ impl Conversation {
     ) -> Result<()> {
         self.exclusive(Mode::Wait, |this, owner| async move {
             owner.let_turns_in();
-            let id = owner.record().await?.letta_id;
-            this.inner.connection().await?.update_conversation(&id, &in_letta).await?;
+            this.update_in_letta(&owner.record().await?, &in_letta).await?;
             owner.update_record(change).await
         })
         .await
+    }
+
+    /// The record is what counts, so there is nothing to do in Letta if it has lost the conversation.
+    async fn update_in_letta(
+        &self,
+        record: &ConversationRecord,
+        change: &ConversationChange,
+    ) -> Result<()> {
+        let connection = self.inner.connection().await?;
+        match identity::is_own(&self.inner, &connection, record).await? {
+            true => connection.update_conversation(&record.letta_id, change).await,
+            false => Ok(()),
+        }
     }
 
     pub(super) fn already_exists(&self) -> Error {
@@ -239,7 +265,11 @@ impl Conversation {
 }
 
 /// Deletes all that the stores hold of a conversation, its record last.
-pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
+pub(crate) async fn purge(
+    runtime: &RuntimeInner,
+    queue: &TurnQueue,
+    owner: &ConversationLease,
+) -> Result<()> {
     let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
     for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
@@ -252,6 +282,12 @@ pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Resul
         }
     }
     queue.services.transcripts.delete(&address.path()).await?;
+    if let Some(ConversationRecord { letta_id, former_ids, .. }) = owner.find_record().await {
+        let purge = move |repair: &Repair| {
+            former_ids.iter().chain([&letta_id]).try_for_each(|id| repair.purge_conversation(id))
+        };
+        runtime.link.repair(purge).await?;
+    }
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;

@@ -2,8 +2,10 @@
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
+mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
+mod rebuild;
 mod replay;
 mod transport;
 
@@ -136,7 +138,11 @@ impl Conversation {
                     && owner.is_idle()
                     && inner.runtime.link.is_up() =>
             {
-                self.settle_in_letta(&owner).await?;
+                let connection = inner.connection().await?;
+                // If the id is no longer this conversation's, its next turn rebuilds it.
+                if identity::is_own(inner, &connection, &record).await? {
+                    self.settle_in_letta(&owner, &connection).await?;
+                }
             }
             (Some(_), _) => {}
         }
@@ -173,7 +179,7 @@ impl Conversation {
     async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
         match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
-                manage::purge(&self.queue, owner).await.and(Err(gone))
+                manage::purge(&self.inner.runtime, &self.queue, owner).await.and(Err(gone))
             }
             found => found.map(drop),
         }
@@ -337,8 +343,11 @@ impl Pager for Conversation {
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
-        let id = self.stored_record().await?.letta_id;
-        self.inner.connection().await?.list_records(&id, before, limit).await
+        let (record, connection) = (self.stored_record().await?, self.inner.connection().await?);
+        if !identity::is_own(&self.inner, &connection, &record).await? {
+            return Err(rebuild::lost(&record));
+        }
+        connection.list_records(&record.letta_id, before, limit).await
     }
 }
 

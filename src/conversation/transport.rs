@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, inner::AgentInner, replay};
+use super::{creation, inner::AgentInner, rebuild, replay};
 use crate::{
     letta::{
         client::ConversationChange,
@@ -39,6 +39,7 @@ struct Socket {
     route: Route,
     /// The way to the gateway, if the model is guarded.
     detour: Option<Detour>,
+    recap: Option<String>,
 }
 
 #[async_trait]
@@ -51,7 +52,7 @@ impl Transport for AppServer {
     ) -> Result<Box<dyn Channel>> {
         let connection = self.0.runtime.link.connection().await?;
         let agent = self.0.record().await?;
-        let mut record = owner.record().await?;
+        let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
         let mut socket = self.open_socket(connection, &record)?;
         let health =
             replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
@@ -61,12 +62,17 @@ impl Transport for AppServer {
         }
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
         self.attach(&socket, &record, tools).await?;
+        socket.recap = rebuild::recap(&self.0, &socket.connection, &record).await?;
         // What came before the input is no part of the turn.
         socket.route.discard_waiting();
         if !socket.connection.is_open() {
             return Err(socket.connection.cause());
         }
         Ok(Box::new(socket))
+    }
+
+    async fn check_disk(&self) -> Result<()> {
+        self.0.runtime.link.check_disk().await
     }
 }
 
@@ -78,7 +84,7 @@ impl AppServer {
     ) -> Result<Socket> {
         let scope = self.0.scope(&record.letta_id);
         let detour = connection.detour_of(provider_of(&self.0.definition.0.model));
-        Ok(Socket { route: connection.route(&scope)?, connection, scope, detour })
+        Ok(Socket { route: connection.route(&scope)?, connection, scope, detour, recap: None })
     }
 
     /// Letta shows an existing conversation a change of memory once, and then drops it.
@@ -170,7 +176,7 @@ impl AppServer {
         let directory = record.directory.as_deref().or(workspace);
         let started = socket.connection.start_conversation(&socket.scope, directory, tools).await;
         started.map_err(|error| match error.kind() {
-            ErrorKind::NotFound => creation::gone(record, &error),
+            ErrorKind::NotFound => rebuild::lost(record),
             _ => error,
         })?;
         if record.directory.is_some() {
@@ -191,6 +197,10 @@ impl Channel for Socket {
 
     fn is_guarded(&self) -> bool {
         self.detour.is_some()
+    }
+
+    fn take_recap(&mut self) -> Option<String> {
+        self.recap.take()
     }
 
     fn send(&self, mut outbound: Outbound) {

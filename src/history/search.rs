@@ -219,7 +219,7 @@ async fn scan(options: &Search, targets: Vec<Target>, results: &mut SearchResult
                 results.truncated |= loaded.cut == Some(Cut::Bound);
                 loaded.records
             }
-            Err(error) if error.kind() == ErrorKind::NotFound => {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Corrupt) => {
                 results.truncated = true;
                 Vec::new()
             }

@@ -13,7 +13,7 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::{
     Server,
     connection::{self, Connection, Endpoint, Timeouts},
-    process::{child::Guarded, home::Home, local::Launcher},
+    process::{child::Guarded, home::Home, local::Launcher, repair::Repair},
     provider::Provider,
 };
 use crate::{
@@ -114,6 +114,10 @@ impl Link {
     /// The open connection. While there is none, it waits as long as a request may take.
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
         let mut current = self.current.clone();
+        if !self.is_up() {
+            // Letta won't be back until there is room, so there is no use in waiting.
+            self.check_disk().await?;
+        }
         let is_up = |now: &Result<Arc<Connection>>| now.as_ref().is_ok_and(|up| up.is_open());
         match timeout(self.options.timeouts.request, current.wait_for(is_up)).await {
             Ok(Ok(up)) => up.clone(),
@@ -123,6 +127,25 @@ impl Link {
                 let message = format!("Letta is still unreachable: {}", cause.unwrap_or_default());
                 Err(Error::new(ErrorKind::Disconnected, message))
             }
+        }
+    }
+
+    /// An error if a started server's disk is full.
+    pub(crate) async fn check_disk(&self) -> Result<()> {
+        match self.home() {
+            Some(home) => home.check_disk().await,
+            None => Ok(()),
+        }
+    }
+
+    /// Works on Letta's files if the server is private, and otherwise does nothing.
+    pub(crate) async fn repair<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Repair) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
+        match self.home() {
+            Some(home) => home.repair(work).await,
+            None => Ok(None),
         }
     }
 
@@ -172,6 +195,18 @@ impl LinkOptions {
         }
     }
 
+    /// Resolves when the connection is over. A full disk ends it too: that fails its turns at once,
+    /// and the restart heals whatever Letta could only half write.
+    async fn watch(&self, connection: &Connection) -> Error {
+        if let Backend::Started(launcher) = &self.backend {
+            tokio::select! {
+                _ = connection.closed() => {}
+                full = launcher.home.disk_filled() => connection.close(full),
+            }
+        }
+        connection.closed().await
+    }
+
     async fn warm(&self, connection: Arc<Connection>) -> Result<Arc<Connection>> {
         connection.find_detours().await?;
         let is_prepared =
@@ -219,7 +254,7 @@ async fn supervise(
     let mut backoff = FIRST_BACKOFF;
     loop {
         let since = Instant::now();
-        let cause = stop.run_until_cancelled(session.connection.closed()).await;
+        let cause = stop.run_until_cancelled(options.watch(&session.connection)).await;
         session.connection.close(Error::shut_down());
         publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
         // A started server is replaced even if only its link broke, which cures stuck conversations.

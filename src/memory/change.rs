@@ -1,6 +1,6 @@
 //! Takes one change of a memory file through to its commit, or leaves nothing of it.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::{
     CHANGE_WAIT, Memory,
@@ -126,6 +126,13 @@ impl Memory {
 
     /// Takes every step, or else none.
     async fn store_all(&self, steps: &[Step]) -> Result<()> {
+        let (agent, began) = (self.0.agent.clone(), SystemTime::now());
+        self.store_patiently(steps).await?;
+        // Letta flushes nothing, and a change that is acknowledged has to survive a power cut.
+        self.0.link.repair(move |repair| repair.sync_memory(&agent, began)).await.map(drop)
+    }
+
+    async fn store_patiently(&self, steps: &[Step]) -> Result<()> {
         // After each turn Letta runs a git of its own, which holds the lock for a moment.
         for _ in 0..LOCK_RETRIES {
             match self.store_or_undo(steps).await {

@@ -206,8 +206,13 @@ impl RuntimeBuilder {
         })
         .await?;
         let shutdown = self.begin(&services);
-        let runtime =
-            RuntimeInner { services, link: Arc::new(link), accepts_server_settings, directories };
+        let runtime = RuntimeInner {
+            services,
+            link: Arc::new(link),
+            accepts_server_settings,
+            directories,
+            checked_memories: Default::default(),
+        };
         let (inner, agents) = (Arc::new(runtime), Arc::default());
         follow_ups::start(&inner, Arc::clone(&agents), due_approvals);
         Ok(Runtime { inner, agents, shutdown })

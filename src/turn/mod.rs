@@ -14,6 +14,7 @@ mod lease;
 mod machine;
 mod notes;
 mod queue;
+pub(crate) mod recap;
 pub(crate) mod request;
 mod review;
 pub(crate) mod run;
@@ -116,4 +117,9 @@ pub(crate) trait Transport: Send + Sync {
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>>;
+
+    /// An error if the disk under Letta is known to be full.
+    async fn check_disk(&self) -> Result<()> {
+        Ok(())
+    }
 }

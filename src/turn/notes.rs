@@ -64,7 +64,7 @@ pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
     )
 }
 
-fn describe(call: &ToolCall, limit: usize) -> String {
+pub(super) fn describe(call: &ToolCall, limit: usize) -> String {
     let output = cut(call.output.clone().unwrap_or_default(), limit);
     let fate = match call.status {
         CallStatus::Succeeded => format!("finished with the result: {output}"),

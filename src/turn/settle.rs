@@ -196,6 +196,7 @@ impl ConversationRecord {
                 failure.is_some_and(|failure| failure.kind == ModelFailureKind::ImageRefused);
         }
         if outcome.status == Status::Completed {
+            (self.has_history, self.restoring) = (true, false);
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
         }
         for call in &outcome.tool_calls {

@@ -35,6 +35,11 @@ pub struct Outcome {
     /// The typed result, if the input [asked for one](crate::Input::returning).
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "even_null")]
     pub value: Option<Value>,
+    /// Whether Letta had lost the conversation, so that the model knew its earlier turns only from
+    /// a recap of the [transcript](crate::Conversation::transcript). After a rebuild, it is set in
+    /// each turn that is sent until one has completed.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rebuilt: bool,
 }
 
 // `null` is a valid result for an `Option<T>`, and differs from having none.
@@ -155,6 +160,7 @@ impl Tally {
             error: error.map(|error| error.retryable(transient && !sent)),
             sent,
             value: None,
+            rebuilt: false,
         }
     }
 }

@@ -292,6 +292,17 @@ fn missing_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Flushes a file or folder that another process wrote below `root`, and the folders that lead to
+/// it. One that is gone is fine.
+pub(crate) fn sync(root: &Path, name: &str) -> Result<()> {
+    let path = root.join(name);
+    for path in path.ancestors().take_while(|path| path.starts_with(root) && cfg!(unix)) {
+        let synced = missing_is_none(File::open(path).and_then(|file| file.sync_all()));
+        synced.map_err(|error| Error::file("flush", path, error))?;
+    }
+    Ok(())
+}
+
 fn sync_parent(path: &Path) -> io::Result<()> {
     match path.parent() {
         Some(parent) if cfg!(unix) => File::open(parent)?.sync_all(),

@@ -7,6 +7,7 @@ use super::{Tagged, entries, field};
 use crate::{
     letta::{
         connection::Connection,
+        process::repair::REMADE_NAME,
         protocol::{command::Scope, settings::THINKING},
     },
     types::{
@@ -28,6 +29,9 @@ pub(crate) struct AgentSpec {
 #[derive(Deserialize)]
 pub(crate) struct LettaAgent {
     pub id: LettaAgentId,
+    name: Option<String>,
+    #[serde(default)]
+    llm_config: Value,
     tags: Option<Vec<String>>,
     created_at: Option<String>,
     last_run_completion: Option<String>,
@@ -62,6 +66,16 @@ impl AgentSpec {
 impl LettaAgent {
     fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().flatten().any(|known| known == tag)
+    }
+
+    /// Whether healing had nothing to restore it from, and so made a blank one under its id.
+    pub(crate) fn was_remade(&self) -> bool {
+        self.name.as_deref() == Some(REMADE_NAME)
+    }
+
+    /// The tokens that Letta keeps its conversations within.
+    pub(crate) fn context_window(&self) -> Option<usize> {
+        self.llm_config["context_window"].as_u64()?.try_into().ok()
     }
 
     pub(crate) fn has_memfs(&self) -> bool {

@@ -9,7 +9,7 @@ use super::{Tagged, entries, field};
 use crate::{
     letta::{connection::Connection, protocol::command::Scope},
     types::{
-        error::Result,
+        error::{Error, ErrorKind, Result},
         ids::{LettaAgentId, LettaConversationId},
         time,
     },
@@ -22,6 +22,7 @@ pub(crate) struct LettaConversation {
     pub agent_id: Option<LettaAgentId>,
     #[serde(rename = "summary")]
     pub title: Option<String>,
+    archived: Option<bool>,
     tags: Option<Vec<String>>,
     created_at: Option<String>,
     last_message_at: Option<String>,
@@ -37,6 +38,15 @@ pub(crate) enum ConversationChange {
 impl LettaConversation {
     pub(crate) fn has_tag(&self, tag: &str) -> bool {
         self.tags.iter().flatten().any(|known| known == tag)
+    }
+
+    pub(crate) fn is_archived(&self) -> bool {
+        self.archived == Some(true)
+    }
+
+    /// Together with its agent, this tells it from any other that is later given its id.
+    pub(crate) fn created(&self) -> Option<SystemTime> {
+        self.created_at.as_deref().and_then(time::parse)
     }
 
     pub(crate) fn last_active(&self) -> Option<SystemTime> {
@@ -85,7 +95,9 @@ impl Connection {
     }
 
     pub(crate) async fn fork_conversation(&self, from: &Scope) -> Result<LettaConversation> {
-        field(self.request(scoped("conversation_fork", from)).await?, "conversation")
+        let forked = self.request(scoped("conversation_fork", from)).await?;
+        // The answer holds only the id.
+        self.retrieve_conversation(&field::<LettaConversation>(forked, "conversation")?.id).await
     }
 
     pub(crate) async fn compact_conversation(&self, scope: &Scope) -> Result<()> {
@@ -111,6 +123,16 @@ impl Connection {
         self.request(update).await.map(drop)
     }
 
+    /// Whether the conversation has any record. Asking for the oldest makes Letta read them all, so
+    /// the error is `Corrupt` if any of them is torn.
+    pub(crate) async fn has_records(&self, id: &LettaConversationId) -> Result<bool> {
+        let query = json!({"order": "asc", "limit": 1});
+        let list =
+            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
+        let listed = self.request(list).await.map_err(as_damage)?;
+        Ok(!field::<Vec<serde::de::IgnoredAny>>(listed, "messages")?.is_empty())
+    }
+
     /// The records before a cursor, newest first. They can be many, so they are left as text for
     /// [`RecordPage`](crate::letta::protocol::record::RecordPage) to parse off the async threads.
     pub(crate) async fn list_records(
@@ -125,8 +147,23 @@ impl Connection {
         }
         let list =
             json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        self.request_text(list).await
+        self.request_text(list).await.map_err(as_damage)
     }
+}
+
+/// Gives the kind `Corrupt` to a refusal that comes from a file of messages that Letta can't read.
+fn as_damage(error: Error) -> Error {
+    const SIGNS: [&str; 4] =
+        ["JSON at position", "end of JSON input", "is not valid JSON", "migrate-transcripts"];
+    let text = error.to_string();
+    if error.kind() != ErrorKind::Server || !SIGNS.iter().any(|sign| text.contains(sign)) {
+        return error;
+    }
+    let message = format!(
+        "Letta can't read the conversation's messages ({text}); read its transcript, or send a \
+         turn to rebuild it"
+    );
+    Error::new(ErrorKind::Corrupt, message)
 }
 
 /// A command about one conversation. It names the agent too, since every agent has a `default`.

@@ -11,7 +11,7 @@ mod providers;
 mod raw;
 mod turns;
 
-pub(crate) use agents::{AgentSpec, LettaAgent};
+pub(crate) use agents::{AgentSpec, LettaAgent, MEMFS_TAG};
 pub(crate) use conversations::{ConversationChange, LettaConversation};
 pub(crate) use raw::RawCommand;
 use serde::de::DeserializeOwned;

@@ -30,3 +30,12 @@ pub(crate) struct Peer {
     /// Whether it is on this machine, so that a loopback URL means the same to it as to the host.
     pub is_local: bool,
 }
+
+/// How much is known of a conversation on one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Proof {
+    /// Its id still stands for it.
+    Identity,
+    /// Letta also has all of its messages.
+    Content,
+}

@@ -19,7 +19,7 @@ use tokio_tungstenite::{
 };
 use tokio_util::sync::CancellationToken;
 
-use super::{Peer, Timeouts, socket};
+use super::{Peer, Proof, Timeouts, socket};
 use crate::{
     letta::protocol::{
         command::{self, Scope},
@@ -46,6 +46,8 @@ pub(crate) struct Connection {
     pub(in crate::letta) models: Mutex<Vec<String>>,
     /// The providers that Letta reaches through a gateway.
     pub(in crate::letta) detours: Mutex<Vec<Detour>>,
+    /// What is proven of each conversation that was used on this connection.
+    proofs: Mutex<HashMap<String, Proof>>,
     /// What a refusal might quote.
     secrets: Vec<Secret>,
 }
@@ -126,6 +128,7 @@ impl Connection {
             peer,
             models: Mutex::default(),
             detours: Mutex::default(),
+            proofs: Mutex::default(),
             secrets,
         })
     }
@@ -181,6 +184,16 @@ impl Connection {
         let text = self.next_reply(&mut pending).await?;
         pending.check(serde_json::from_str(&text))?;
         Ok(text.as_str().to_owned())
+    }
+
+    pub(crate) fn proof(&self, key: &str) -> Option<Proof> {
+        lock(&self.proofs).get(key).copied()
+    }
+
+    pub(crate) fn note_proof(&self, key: String, proof: Proof) {
+        let mut proofs = lock(&self.proofs);
+        let known = proofs.entry(key).or_insert(proof);
+        *known = proof.max(*known);
     }
 
     pub(crate) fn route(&self, scope: &Scope) -> Result<Route> {

@@ -13,6 +13,10 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::{
+    disk,
+    repair::{Repair, git_locks},
+};
 use crate::{
     letta::{Server, protocol::note::BUILTIN_TOOLS},
     types::{
@@ -117,13 +121,38 @@ impl Home {
         let home = self.clone();
         let backend = blocking(move || home.backend()).await?;
         let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
-        blocking(move || super::git_locks::clear(&backend)).await?;
+        blocking(move || git_locks::clear(&backend)).await?;
+        self.check_disk().await?;
+        self.repair(Repair::before_start).await?;
         if self.private {
             let dir = self.dir.clone();
             let every_tool = [&BUILTIN_TOOLS[..], &["*"]].concat();
             blocking(move || enforce_settings(&dir, &every_tool)).await?;
         }
         Ok(lock)
+    }
+
+    /// Works on Letta's files, off the async threads, unless they are somebody else's.
+    pub(crate) async fn repair<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Repair) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
+        let home = self.clone();
+        blocking(move || {
+            let repair = || work(&Repair::new(home.dir.clone(), home.backend()?));
+            home.has_own_backend().then(repair).transpose()
+        })
+        .await
+    }
+
+    /// An error if there is no room left for Letta's files.
+    pub(crate) async fn check_disk(&self) -> Result<()> {
+        disk::check(self.backend.clone()).await
+    }
+
+    /// Resolves when there is no room left for Letta's files.
+    pub(crate) async fn disk_filled(&self) -> Error {
+        disk::filled(self.backend.clone()).await
     }
 
     /// A command that runs Letta in this home.
@@ -175,7 +204,8 @@ impl Home {
             }
             sleep(SETTLE).await;
         }
-        last.map(drop)
+        let agent = agent.clone();
+        last.and(self.repair(move |repair| repair.purge_agent(&agent)).await).map(drop)
     }
 
     /// Says whether there were any.
@@ -194,8 +224,12 @@ impl Home {
 /// Adds to the settings that git takes from its environment, after any that the host has there.
 fn add_git_settings(command: &mut Command, server: &Server) {
     const COUNT: &str = "GIT_CONFIG_COUNT";
-    // Letta reads file names from git's output, where one that isn't ASCII would be quoted.
-    const SETTINGS: [(&str, &str); 1] = [("core.quotePath", "false")];
+    const SETTINGS: [(&str, &str); 2] = [
+        // Letta reads file names from git's output, where one that isn't ASCII would be quoted.
+        ("core.quotePath", "false"),
+        // Otherwise a power cut can leave a branch that points to empty objects.
+        ("core.fsync", "all"),
+    ];
     let mut count: usize = server.variable(COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
     for (key, value) in SETTINGS {
         command.env(format!("GIT_CONFIG_KEY_{count}"), key);

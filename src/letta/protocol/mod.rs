@@ -34,6 +34,11 @@ pub(crate) trait Channel: Send + Sync {
         false
     }
 
+    /// The recent conversation, if Letta has lost it and the input has to bring it back.
+    fn take_recap(&mut self) -> Option<String> {
+        None
+    }
+
     fn send(&self, outbound: Outbound);
 
     /// Why the frames ended.

@@ -53,6 +53,11 @@ pub(crate) struct UserBody {
 }
 
 impl UserBody {
+    /// The id of the turn that sent it, if the crate did.
+    pub(crate) fn turn_id(&self) -> Option<&str> {
+        Some(self.otid.as_ref()?.strip_prefix(note::CLIENT_ID_PREFIX)?.rsplit_once('-')?.0)
+    }
+
     pub(crate) fn sent_by_crate(&self) -> bool {
         self.otid.as_ref().is_some_and(|otid| otid.starts_with(note::CLIENT_ID_PREFIX))
     }

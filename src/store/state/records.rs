@@ -93,12 +93,35 @@ pub(crate) struct ConversationRecord {
     /// Whether the provider refused the last turn for a picture, which the next has to leave out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub refused_pictures: bool,
+    /// When Letta made the conversation that `letta_id` stood for. An earlier release didn't note it.
+    #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
+    pub letta_created: Option<SystemTime>,
+    /// The ids that it had before a fork or a rebuild, whose quarantined files go when it does.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_ids: Vec<LettaConversationId>,
+    /// Whether a turn has completed in it, so that it can't rightly be empty in Letta.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_history: bool,
+    /// Set from a rebuild until a turn has completed after it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub restoring: bool,
 }
 
 impl ConversationRecord {
     /// False for what is left of a forgotten conversation, and for another agent's.
     pub(crate) fn lives_in(&self, agent: &LettaAgentId) -> bool {
         self.letta_agent == *agent && !self.forgetting
+    }
+
+    /// Names what a connection has proven: that this id stands for this key's conversation.
+    pub(crate) fn proof_key(&self) -> String {
+        short_hash(&format!("{} {} {:?}", self.address.path(), self.letta_id, self.letta_created))
+    }
+
+    /// Goes on in another of Letta's conversations.
+    pub(crate) fn move_to(&mut self, id: LettaConversationId, created: Option<SystemTime>) {
+        self.former_ids.push(std::mem::replace(&mut self.letta_id, id));
+        (self.letta_created, self.compiled) = (created, None);
     }
 
     /// `agent` is the record as it was read before Letta compiled the prompt.
@@ -132,6 +155,10 @@ impl ConversationRecord {
             duplicates: Vec::new(),
             forgetting: false,
             refused_pictures: false,
+            letta_created: None,
+            former_ids: Vec::new(),
+            has_history: false,
+            restoring: false,
         }
     }
 }

@@ -179,7 +179,7 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let ConversationRecord { untold, letta_id, refused_pictures, .. } =
+        let ConversationRecord { untold, letta_id, refused_pictures, restoring, .. } =
             self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
@@ -188,6 +188,9 @@ impl Driver {
             content.push(reminder(&notes::time(SystemTime::now())));
             content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
         }
+        self.is_rebuilt |= restoring;
+        let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
+        content.extend(recap.as_deref().map(reminder));
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }

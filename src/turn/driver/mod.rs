@@ -75,6 +75,8 @@ struct Driver {
     abort_again_at: Option<Instant>,
     /// The keys of the earlier calls that the input told the model of.
     told: Vec<String>,
+    /// Whether the input went into a conversation that is being restored from its transcript.
+    is_rebuilt: bool,
 }
 
 pub(super) async fn run(ticket: Box<Ticket>) {
@@ -162,6 +164,7 @@ impl Driver {
             started_at: HashMap::new(),
             abort_again_at: None,
             told: Vec::new(),
+            is_rebuilt: false,
         }
     }
 
@@ -306,7 +309,14 @@ impl Driver {
         let (owner, queued) = (&recorder.owner, &recorder.queued);
         let outcome =
             |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
-        let ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
+        let mut ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
+        // Letta reports a write that failed as if the model had.
+        if let Ending::Failed(error) = &mut ending
+            && matches!(error.kind(), ErrorKind::Model | ErrorKind::Server | ErrorKind::Timeout)
+            && let Err(full) = self.job.transport.check_disk().await
+        {
+            *error = full;
+        }
         if !recorder.committed && ending != Ending::Cancelled {
             return (outcome(ending), Box::pin(queue.free_key(owner, queued)).await);
         }
@@ -319,6 +329,7 @@ impl Driver {
             told: self.told.clone(),
             outcome: outcome(ending),
         };
+        settled.outcome.rebuilt = self.is_rebuilt;
         settled.outcome.value = self.machine.value().cloned();
         let (queue, kept, queued) = (queue.clone(), owner.clone(), queued.clone());
         let steps = async move {

@@ -19,7 +19,10 @@ pub(super) fn reported(Report { failure, nature, .. }: Report) -> Error {
 /// From Letta's words, which are all there is without a gateway.
 pub(super) fn unreported(cause: &str, transient: bool) -> Error {
     let mentions = |words: &[&str]| words.iter().any(|word| cause.contains(word));
-    if mentions(&["Connection error", "ECONNREFUSED", "ENOTFOUND", "fetch failed"]) {
+    if mentions(&["ENOSPC: ", "EDQUOT: "]) {
+        let message = format!("the disk under Letta is full ({cause}); free some space");
+        Error::new(ErrorKind::Store, message)
+    } else if mentions(&["Connection error", "ECONNREFUSED", "ENOTFOUND", "fetch failed"]) {
         unreachable(cause)
     } else if mentions(&["Unknown model"]) {
         let message = format!("Letta doesn't offer the model ({cause}); check its provider");

@@ -8,7 +8,7 @@ use crate::{types::error::Result, util::fs::PrivateDir};
 const LOCKS: [&str; 4] = ["index.lock", "HEAD.lock", "config.lock", "refs/heads/main.lock"];
 
 /// Only for a backend that no server runs on, where a lock can't be anyone's. It blocks.
-pub(super) fn clear(backend: &PrivateDir) -> Result<()> {
+pub(crate) fn clear(backend: &PrivateDir) -> Result<()> {
     for agent in fs::read_dir(backend.path().join("memfs")).into_iter().flatten().flatten() {
         for name in LOCKS {
             let lock = format!("memfs/{}/memory/.git/{name}", agent.file_name().display());

@@ -1,0 +1,213 @@
+//! Proves that Letta's id still stands for this conversation, and that Letta still has all of it.
+//!
+//! Letta numbers its conversations, and after losing its newest files it gives the same numbers out
+//! again. It can also lose or tear a conversation's messages and say nothing. Neither can happen to
+//! a server while it runs, so each proof is made once for each connection.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures::TryStreamExt;
+
+use super::inner::AgentInner;
+use crate::{
+    history::{History, Pager},
+    letta::{
+        client::LettaConversation,
+        connection::{Connection, Proof},
+        protocol::{
+            command::Scope,
+            note,
+            record::{Body, Record},
+        },
+    },
+    store::{
+        state::{keys::CONVERSATIONS, records::ConversationRecord},
+        transcript::TranscriptTurn,
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        message::{Part, Role, Status},
+    },
+};
+
+/// How far the clock of another machine's server may be from the host's.
+const REMOTE_SKEW: Duration = Duration::from_secs(300);
+
+/// What Letta's messages say about a turn that the transcript has as completed.
+#[derive(PartialEq)]
+enum Trace {
+    Whole,
+    /// Its input is there, but not the end of its reply.
+    Cut,
+    /// It is older than a summary, which may well have replaced it.
+    Summarised,
+    Missing,
+}
+
+/// Letta's conversation of this record, or `None` if the id is gone or is now another's.
+pub(super) async fn find(
+    inner: &AgentInner,
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+) -> Result<Option<LettaConversation>> {
+    let found = match connection.retrieve_conversation(&record.letta_id).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        found => found?,
+    };
+    let is_own = found.agent_id.as_ref() == Some(&record.letta_agent)
+        && match record.letta_created {
+            Some(created) => found.created() == Some(created),
+            None => is_plausible(inner, connection, record, &found).await?,
+        };
+    if is_own {
+        connection.note_proof(record.proof_key(), Proof::Identity);
+    }
+    Ok(is_own.then_some(found))
+}
+
+/// Whether the record's id is safe to use on this connection.
+pub(super) async fn is_own(
+    inner: &AgentInner,
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+) -> Result<bool> {
+    Ok(connection.proof(&record.proof_key()).is_some()
+        || find(inner, connection, record).await?.is_some())
+}
+
+/// For a record of an earlier release, which lacks Letta's time of creation. A conversation that
+/// Letta made before the record can't have taken its id since. A later one is either a fork that
+/// the key went on in, or another key's.
+async fn is_plausible(
+    inner: &AgentInner,
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+    found: &LettaConversation,
+) -> Result<bool> {
+    if connection.peer.is_local && found.created().is_some_and(|made| made <= record.created) {
+        return Ok(true);
+    }
+    let turns = inner.transcript(&record.address).read().await?.unwrap_or_default().turns;
+    let own_turns: HashSet<_> = turns.iter().map(|turn| &*turn.id).collect();
+    let newest = newest_turn(&history_of(connection, record)).await;
+    if newest.as_ref().is_ok_and(|id| id.as_deref().is_some_and(|id| own_turns.contains(id))) {
+        return Ok(true);
+    }
+    newest.map(drop).or_else(|error| if is_unreadable(&error) { Ok(()) } else { Err(error) })?;
+    // With nothing to go by in the messages, the id belongs to the key that was given it last.
+    let others = inner.state().get_all(&CONVERSATIONS.of_agent(&inner.address)).await?;
+    let is_taken = others.iter().any(|other| {
+        other.letta_id == record.letta_id
+            && other.address != record.address
+            && other
+                .letta_created
+                .map_or(other.created > record.created, |created| found.created() == Some(created))
+    });
+    // Forgetting archives a conversation and leaves no record of whose it was.
+    Ok(!is_taken && (record.archived || record.adopted_from.is_some() || !found.is_archived()))
+}
+
+/// Whether Letta can read the conversation, and has it up to the transcript's last completed turn.
+pub(super) async fn is_whole(
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+    turns: &[TranscriptTurn],
+) -> Result<bool> {
+    let has_records = match connection.has_records(&record.letta_id).await {
+        Err(error) if is_unreadable(&error) => return Ok(false),
+        has_records => has_records?,
+    };
+    // The turns from before a rebuild are in Letta only as a recap.
+    if record.restoring {
+        return Ok(true);
+    }
+    let Some(last) = turns.iter().rposition(|turn| turn.status == Some(Status::Completed)) else {
+        return Ok(has_records || !record.has_history);
+    };
+    let skew = if connection.peer.is_local { Duration::ZERO } else { REMOTE_SKEW };
+    let history = history_of(connection, record);
+    let trace = trace(&history, turns.get(..=last).unwrap_or_default(), skew).await?;
+    Ok(matches!(trace, Trace::Whole | Trace::Summarised))
+}
+
+/// Reads back from the newest record until it can tell what became of the last of `turns`.
+async fn trace(history: &History, turns: &[TranscriptTurn], skew: Duration) -> Result<Trace> {
+    let Some((turn, earlier)) = turns.split_last() else { return Ok(Trace::Whole) };
+    let (mut records, mut reply) = (history.stream(), Vec::new());
+    while let Some(record) = records.try_next().await? {
+        match &record.body {
+            Body::User(user) => match user.turn_id() {
+                Some(id) if id == turn.id => return Ok(judge(turn, &reply)),
+                Some(id) if earlier.iter().any(|turn| turn.id == id) => break,
+                Some(_) => reply.clear(),
+                None => {}
+            },
+            Body::Summary(_) => {
+                let began = turn.messages.iter().find_map(|message| message.time);
+                let is_older =
+                    record.time().zip(began).is_some_and(|(at, began)| at + skew < began);
+                return Ok(if is_older { Trace::Missing } else { Trace::Summarised });
+            }
+            _ => reply.push(record),
+        }
+    }
+    Ok(Trace::Missing)
+}
+
+/// `reply` is what Letta has after the turn's input, newest first.
+fn judge(turn: &TranscriptTurn, reply: &[Record]) -> Trace {
+    let said = turn.messages.last().filter(|message| message.role == Role::Assistant);
+    let ends_in_text = matches!(
+        said.and_then(|message| message.parts.last()),
+        Some(Part::Text { text }) if !text.trim().is_empty()
+    );
+    // The transcript leaves out the crate's own tools, so one of those may follow the last text.
+    let is_end = |record: &Record| match &record.body {
+        Body::Assistant(_) => Some(true),
+        Body::Calls(calls) => Some(calls.iter().any(|call| note::is_hidden_tool(&call.name))),
+        _ => None,
+    };
+    if !ends_in_text || reply.iter().find_map(is_end) == Some(true) {
+        Trace::Whole
+    } else {
+        Trace::Cut
+    }
+}
+
+fn is_unreadable(error: &Error) -> bool {
+    error.kind() == ErrorKind::Corrupt
+}
+
+/// The id of the last turn that the crate sent into the conversation.
+async fn newest_turn(history: &History) -> Result<Option<String>> {
+    let mut records = history.stream();
+    while let Some(record) = records.try_next().await? {
+        if let Body::User(user) = &record.body
+            && let Some(id) = user.turn_id()
+        {
+            return Ok(Some(id.to_owned()));
+        }
+    }
+    Ok(None)
+}
+
+/// Letta's records under an id, on one connection, before anything is proven of them.
+struct Unproven(Arc<Connection>, Scope);
+
+fn history_of(connection: &Arc<Connection>, record: &ConversationRecord) -> History {
+    let scope =
+        Scope { agent_id: record.letta_agent.clone(), conversation_id: record.letta_id.clone() };
+    History::new(Arc::new(Unproven(Arc::clone(connection), scope)))
+}
+
+#[async_trait]
+impl Pager for Unproven {
+    fn agent_id(&self) -> &str {
+        self.1.agent_id.as_str()
+    }
+
+    async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
+        self.0.list_records(&self.1.conversation_id, before, limit).await
+    }
+}

@@ -1,0 +1,175 @@
+//! Each kind of file that Letta keeps, with each kind of damage.
+
+use std::{collections::BTreeMap, fs, path::PathBuf};
+
+use letta_agent::ErrorKind;
+
+use crate::{
+    common::{files::*, *},
+    site::*,
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Damage {
+    Emptied,
+    Cut,
+    Removed,
+    RolledBack,
+}
+
+/// The first tenant's files and the shared ones, by kind, as paths below Letta's home.
+async fn kinds_of_file(site: &Site, earlier: &Site) -> BTreeMap<String, Vec<PathBuf>> {
+    let runtime = site.start().await;
+    let mut names = Vec::new();
+    for tenant in TENANTS {
+        let agent = open(&runtime, tenant).await;
+        let chat = agent.conversation("main").await.unwrap().info().await.unwrap().letta_id;
+        let agent = agent.letta_id();
+        names.push([
+            (encode(&format!("conversation:{chat}")), "CONVERSATION"),
+            (encode(&format!("default:{agent}")), "DEFAULT"),
+            (encode(agent), "AGENT"),
+            (agent.to_owned(), "AGENT"),
+        ]);
+    }
+    runtime.shutdown().await.unwrap();
+
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    for file in files_below(&site.letta()) {
+        let file = file.strip_prefix(site.letta()).unwrap();
+        let path = file.to_str().unwrap();
+        let mut kind =
+            names[0].iter().fold(path.to_owned(), |path, (id, name)| path.replace(id, name));
+        if names[1].iter().any(|(id, _)| path.contains(id)) || path.ends_with(".sample") {
+            continue;
+        }
+        if let Some((repository, _)) = kind.split_once("/objects/") {
+            if earlier.letta().join(file).exists() {
+                continue;
+            }
+            kind = format!("{repository}/objects, the recent ones");
+        } else if kind.starts_with(".letta/") {
+            // Folders and logs in the home are named by hashes and times.
+            let folder = kind.split('/').nth(1).unwrap();
+            kind = format!(".letta/{folder} *.{}", kind.rsplit('.').next().unwrap());
+        }
+        kinds.entry(kind).or_default().push(file.to_owned());
+    }
+    kinds
+}
+
+async fn check(site: Site, earlier: &Site, files: &[PathBuf], damage: Damage) {
+    for name in files {
+        let file = site.letta().join(name);
+        match (damage, fs::read(earlier.letta().join(name))) {
+            (Damage::Emptied, _) => overwrite(&file, b""),
+            (Damage::Cut, _) => cut_in_the_middle(&file),
+            (Damage::RolledBack, Ok(bytes)) => overwrite(&file, &bytes),
+            (Damage::Removed | Damage::RolledBack, _) => fs::remove_file(file).unwrap(),
+        }
+    }
+    let runtime = site.start().await;
+    // The other tenant comes first and makes a conversation, which could take a lost one's id.
+    say(&open(&runtime, "beta").await.conversation("new").await.unwrap(), "beta is new").await;
+    for tenant in ["beta", "alpha"] {
+        let agent = open(&runtime, tenant).await;
+        let chat = agent.conversation("main").await.unwrap();
+        let outcome = say(&chat, &format!("{tenant} asks")).await;
+        assert!(tenant == "alpha" || !outcome.rebuilt);
+        let request = last_request(&site.model);
+        for known in ["You help customers.", "says one", "says two"] {
+            assert!(request.mentions(known), "{known:?} is not in {}", request.json());
+        }
+        // Only a backup from an earlier moment can take back a change that was flushed.
+        let is_older = tenant == "alpha" && matches!(damage, Damage::RolledBack);
+        let remembered = if is_older { "remembers" } else { "remembers two" };
+        assert!(agent.memory().read("facts.md").await.unwrap().contains(remembered));
+        assert!(request.mentions(remembered), "{}", request.json());
+        agent.memory().write("more.md", "More").await.unwrap();
+
+        let asked = site.model.requests().len();
+        assert!(!say(&chat, &format!("{tenant} says two")).await.rebuilt);
+        assert_eq!(site.model.requests().len(), asked, "a key was used again");
+    }
+    site.assert_no_request_mixes(["alpha ", "beta "]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn damage_to_any_file_is_healed_and_stays_with_its_tenant() {
+    let site = Site::new().await;
+    site.tell("one").await;
+    let earlier = site.copy();
+    site.tell("two").await;
+    let kinds = kinds_of_file(&site, &earlier).await;
+    for expected in ["messages.jsonl", "conversation.json", "agents/", "auth.json", "objects"] {
+        assert!(kinds.keys().any(|kind| kind.contains(expected)), "{:#?}", kinds.keys());
+    }
+    let damages = [Damage::Emptied, Damage::Cut, Damage::Removed, Damage::RolledBack];
+    let cases = kinds.keys().flat_map(|kind| damages.map(|damage| (kind, damage)));
+    let only = std::env::var("HEALING_KIND").unwrap_or_default();
+    for (kind, damage) in matrix::sample(cases.filter(|(kind, _)| kind.contains(&only)), 3) {
+        check(site.copy(), &earlier, &kinds[kind], damage).await;
+    }
+}
+
+#[tokio::test]
+async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine_is_purged() {
+    let site = Site::new().await;
+    site.tell("one").await;
+    let earlier = site.copy();
+    site.tell("two").await;
+    let mut kinds = kinds_of_file(&site, &earlier).await;
+    let hit = ["AGENT.json", "auth.json", "/state", "conversation.json", "manifest", "heads/main"];
+    // With no copy of the agent's record either, as in the state of an earlier release.
+    kinds.retain(|kind, _| hit.iter().any(|name| kind.contains(name)));
+    kinds.values().flatten().for_each(|file| overwrite(&site.letta().join(file), b""));
+
+    let runtime = site.start().await;
+    let (agent, chat) = (open(&runtime, "alpha").await, main_of(&runtime, "alpha").await);
+    assert!(!say(&chat, "alpha asks").await.rebuilt, "its log was whole");
+    let request = last_request(&site.model);
+    assert!(["You help", "says one", "remembers two"].iter().all(|text| request.mentions(text)));
+    assert_eq!(chat.history().tail(10).await.unwrap().len(), 6);
+    agent.memory().write("more.md", "More").await.unwrap();
+
+    let on_shelf = |shelf: &str| {
+        site.quarantined().iter().filter(|file| file.to_str().unwrap().contains(shelf)).count()
+    };
+    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, 2));
+    chat.forget().await.unwrap();
+    assert!(on_shelf("/conversations/") == 0 && on_shelf("/agents/") > 0);
+    assert!(runtime.delete_agent("desk", Some("alpha")).await.unwrap());
+    assert_eq!(on_shelf("/agents/"), 0);
+    runtime.shutdown().await.unwrap();
+
+    // A deleted agent isn't taken for a lost one.
+    site.start().await.shutdown().await.unwrap();
+    assert_eq!(files_below(&site.letta().join("backend/agents")).len(), 1);
+    assert!(!mentions(&site.letta().join("backend"), "alpha "));
+}
+
+#[tokio::test]
+async fn what_can_not_be_healed_is_named_and_costs_only_its_own_agent() {
+    let site = Site::new().await;
+    site.tell("one").await;
+    let runtime = site.start().await;
+    let memory = site.letta().join("backend/memfs").join(open(&runtime, "alpha").await.letta_id());
+    runtime.shutdown().await.unwrap();
+    let memory = memory.join("memory");
+    files_below(&memory.join(".git/objects")).iter().for_each(|file| overwrite(file, b""));
+    overwrite(&memory.join("facts.md"), b"");
+
+    let runtime = site.start().await;
+    assert_error(&try_open(&runtime, "alpha").await.unwrap_err(), ErrorKind::Corrupt, "facts.md");
+    say(&main_of(&runtime, "beta").await, "beta asks").await;
+    open(&runtime, "alpha").await.memory().write("facts.md", "Anew").await.unwrap();
+    runtime.shutdown().await.unwrap();
+
+    fs::remove_dir_all(&memory).unwrap();
+    let runtime = site.start().await;
+    assert_error(&try_open(&runtime, "alpha").await.unwrap_err(), ErrorKind::Corrupt, "backup");
+    fs::create_dir(&memory).unwrap();
+    say(&main_of(&runtime, "alpha").await, "alpha asks").await;
+    runtime.shutdown().await.unwrap();
+}

@@ -1,0 +1,112 @@
+//! Letta's files are older than the crate's, and Letta gives a lost conversation's id to another.
+
+use std::fs;
+
+use letta_agent::{ErrorKind, Runtime, testing::TestServer};
+
+use crate::{
+    common::{files::*, *},
+    site::*,
+};
+
+/// Takes from the records what the first release didn't write.
+fn make_records_old(site: &Site) {
+    for file in files_below(&site.dir.path().join("records/conversations")) {
+        let mut record: serde_json::Value =
+            serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+        let fields = record["data"].as_object_mut().unwrap();
+        assert!(fields.remove("letta_created").is_some());
+        fields.remove("has_history");
+        fs::write(file, format!("{record}\n")).unwrap();
+    }
+}
+
+/// `alpha`'s conversation `lost` is missing from Letta. `thief` makes one, and is given its id.
+async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str) {
+    let taker = open(runtime, thief).await.conversation("taker").await.unwrap();
+    taker.rename("Mine").await.unwrap();
+    say(&taker, "the taker's secret").await;
+    let agent = open(runtime, "alpha").await;
+    let lost = agent.conversation("lost").await.unwrap();
+    let id = taker.info().await.unwrap().letta_id;
+    assert_eq!(lost.info().await.unwrap().letta_id, id, "the id should have been reused");
+
+    assert_error(&lost.history().tail(5).await.unwrap_err(), ErrorKind::NotFound, "gone");
+    let found = agent.search("secret").await.unwrap();
+    assert!(found.truncated && found.matches.iter().all(|it| it.conversation == "taker"));
+    lost.rename("Not yours").await.unwrap();
+    let goes_on = match operation {
+        "fork" => Some(lost.fork("copy").await.unwrap()),
+        "forget" => lost.forget().await.map(|()| None).unwrap(),
+        // There is nothing in Letta to summarise, whatever it makes of that.
+        "compact" => Some(lost.compact().await).map(|_| lost),
+        _ => Some(lost),
+    };
+    if let Some(chat) = goes_on {
+        assert!(say(&chat, "go on").await.rebuilt);
+        assert!(last_request(&site.model).mentions("the loser's secret"));
+    }
+
+    let retrieve = serde_json::json!({"type": "conversation_retrieve", "conversation_id": id});
+    let in_letta = &runtime.request(retrieve).await.unwrap()["conversation"];
+    assert!(in_letta["summary"] == "Mine" && in_letta["archived"] == false, "{in_letta}");
+    assert_eq!(taker.history().tail(9).await.unwrap().len(), 2);
+    assert!(!say(&taker, "and on").await.rebuilt);
+    site.assert_no_request_mixes(["taker's secret", "loser's secret"]);
+}
+
+#[tokio::test]
+async fn an_id_that_letta_gave_out_again_is_never_used_for_the_old_key() {
+    let site = Site::new().await;
+    site.tell("one").await;
+    let earlier = site.copy();
+    let runtime = site.start().await;
+    let lost = open(&runtime, "alpha").await.conversation("lost").await.unwrap();
+    say(&lost, "the loser's secret").await;
+    runtime.shutdown().await.unwrap();
+    site.roll_back_to(&earlier);
+
+    let cases = [
+        ("beta", "turn", false),
+        ("alpha", "turn", false),
+        ("beta", "forget", true),
+        ("alpha", "turn", true),
+        ("alpha", "fork", false),
+        ("beta", "compact", false),
+        ("alpha", "forget", false),
+    ];
+    for (thief, operation, is_old) in matrix::sample(cases, 2) {
+        let site = site.copy();
+        if is_old {
+            make_records_old(&site);
+        }
+        let runtime = site.start().await;
+        check(&site, &runtime, thief, operation).await;
+        assert!(!say(&main_of(&runtime, "alpha").await, "alpha asks").await.rebuilt);
+        runtime.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn the_same_holds_on_a_remote_server_where_a_lost_agent_stays_missing() {
+    let (site, mut server) = (Site::new().await, TestServer::start().await.unwrap());
+    let runtime = site.builder().await.server(server.remote()).start().await.unwrap();
+    say(&main_of(&runtime, "beta").await, "beta says one").await;
+    let lost = open(&runtime, "alpha").await.conversation("lost").await.unwrap();
+    say(&lost, "the loser's secret").await;
+    let gone = open(&runtime, "gamma").await;
+    let folder = site.folder_of(&lost).await;
+
+    server.kill().await;
+    let backend = server.dir().join("letta/backend");
+    let default = encode(&format!("default:{}", gone.letta_id()));
+    for folder in [folder.file_name().unwrap(), default.as_ref()] {
+        fs::remove_dir_all(backend.join("conversations").join(folder)).unwrap();
+    }
+    fs::remove_file(backend.join(format!("agents/{}.json", encode(gone.letta_id())))).unwrap();
+    server.restart().await.unwrap();
+
+    check(&site, &runtime, "beta", "turn").await;
+    assert_eq!(try_open(&runtime, "gamma").await.unwrap_err().kind(), ErrorKind::AgentMissing);
+    runtime.shutdown().await.unwrap();
+}

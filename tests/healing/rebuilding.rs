@@ -1,0 +1,86 @@
+//! A conversation whose messages Letta has lost.
+
+use std::fs;
+
+use letta_agent::{ErrorKind, Input, Permission, Retention, Status, testing::Reply};
+use serde_json::json;
+
+use crate::{common::*, site::*};
+
+#[tokio::test]
+async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
+    let (site, ledger) = (Site::new().await, Ledger::default());
+    let desk = || define("desk").tool(ledger.tool(), Permission::Allow).build().unwrap();
+    let runtime = site.start().await;
+    let agent = runtime.open(desk()).await.unwrap();
+    let mut logs = Vec::new();
+    for key in ["emptied", "torn", "no reply", "compacted", "whole"] {
+        let chat = agent.conversation(key).await.unwrap();
+        site.model.push([Reply::call("pay", json!({"cents": 5})), Reply::text("Paid.")]);
+        say(&chat, "pay five").await;
+        if key == "compacted" {
+            chat.compact().await.unwrap();
+        }
+        logs.push(site.folder_of(&chat).await.join("messages.jsonl"));
+    }
+    runtime.shutdown().await.unwrap();
+    let lines = |at: usize| -> Vec<String> {
+        fs::read_to_string(&logs[at]).unwrap().lines().map(|line| format!("{line}\n")).collect()
+    };
+    overwrite(&logs[0], b"");
+    // A full disk cut a line short, and Letta went on writing after it.
+    let mut torn = lines(1);
+    torn[2].truncate(40);
+    overwrite(&logs[1], torn.concat().as_bytes());
+    let mut unanswered = lines(2);
+    unanswered.retain(|line| !line.contains("Paid."));
+    overwrite(&logs[2], unanswered.concat().as_bytes());
+
+    let runtime = site.start().await;
+    let agent = runtime.open(desk()).await.unwrap();
+    for key in ["compacted", "whole"] {
+        assert!(!say(&agent.conversation(key).await.unwrap(), "next").await.rebuilt, "{key}");
+    }
+    for key in ["emptied", "torn", "no reply"] {
+        let chat = agent.conversation(key).await.unwrap();
+        site.model.push([Reply::error(400, "not now")]);
+        let failed = run(&chat, "first try").await;
+        assert_eq!((failed.status, failed.rebuilt), (Status::Failed, true), "{key}");
+        assert!(say(&chat, "next").await.rebuilt);
+        let request = last_request(&site.model).json().to_string();
+        assert_eq!(request.matches("pay five").count(), 1, "{request}");
+        assert!(request.contains("paid 5") && request.contains("Paid."), "{request}");
+        assert!(!say(&chat, "later").await.rebuilt);
+        assert_eq!(say(&chat, "pay five").await.text, "Paid.");
+        assert_eq!(chat.transcript().await.unwrap().unwrap().turns.len(), 4);
+        assert_eq!(chat.history().tail(9).await.unwrap()[0].text(), "first try");
+    }
+    assert_eq!(ledger.cents().len(), 5);
+    runtime.shutdown().await.unwrap();
+
+    let runtime = site.start().await;
+    let chat = runtime.open(desk()).await.unwrap().conversation("torn").await.unwrap();
+    assert!(!say(&chat, "after a restart").await.rebuilt);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn with_no_transcript_it_is_an_error_and_not_an_empty_conversation() {
+    let site = Site::new().await;
+    let builder = site.builder().await.transcript_retention(Retention::Scratch);
+    let runtime = builder.clone().start().await.unwrap();
+    let chat = main_of(&runtime, "alpha").await;
+    say(&chat, "alpha says one").await;
+    let log = site.folder_of(&chat).await.join("messages.jsonl");
+    runtime.shutdown().await.unwrap();
+    overwrite(&log, b"");
+
+    let runtime = builder.start().await.unwrap();
+    let chat = main_of(&runtime, "alpha").await;
+    let outcome = run(&chat, Input::text("next").key("k")).await;
+    assert_error(&outcome.error.unwrap(), ErrorKind::NotFound, "no transcript");
+    assert!(!outcome.sent && site.model.requests().len() == 1);
+    chat.forget().await.unwrap();
+    assert!(!say(&main_of(&runtime, "alpha").await, "afresh").await.rebuilt);
+    runtime.shutdown().await.unwrap();
+}
