@@ -26,6 +26,20 @@ use crate::{
 ///
 /// Its memory is shared by all its conversations. Where users must not see each other's, give each
 /// an agent of their own with [`Runtime::open_for`](crate::Runtime::open_for).
+///
+/// ```
+/// # use letta_agent::Agent;
+/// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+/// agent.memory().write("style.md", "Answer in one sentence.").await?;
+/// let chat = agent.conversation("ticket-981").await?;
+/// let reply = chat.send("Where is my order?").await?.text().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods share the [errors of a runtime](crate::Runtime#errors). Once the agent is deleted,
+/// those that create or change something fail with [`AgentMissing`](ErrorKind::AgentMissing).
 #[derive(Clone)]
 pub struct Agent {
     pub(crate) inner: Arc<AgentInner>,
@@ -36,6 +50,21 @@ impl Agent {
     /// use, and opening it settles a turn that a crash left unfinished.
     ///
     /// If it has a [working directory](Self::conversation_in), that must still be allowed.
+    ///
+    /// ```
+    /// # use letta_agent::Agent;
+    /// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+    /// let chat = agent.conversation("ticket-981").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`DirectoryRefused`](ErrorKind::DirectoryRefused) or
+    ///   [`InvalidConfig`](ErrorKind::InvalidConfig), if its working directory is no longer
+    ///   allowed.
+    /// - [`Busy`](ErrorKind::Busy), if another replica takes too long to create it.
     pub async fn conversation(&self, key: impl AsRef<str>) -> Result<Conversation> {
         Conversation::open(&self.inner, key.as_ref(), Source::New).await
     }
@@ -47,6 +76,22 @@ impl Agent {
     /// [allowlist](crate::RuntimeBuilder::allow_directory) once symlinks are resolved. Naming
     /// another directory moves the conversation, which is [`Busy`](ErrorKind::Busy) while a
     /// turn is queued or running.
+    ///
+    /// ```
+    /// # use letta_agent::Agent;
+    /// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+    /// let chat = agent.conversation_in("app", "~/src/app").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`DirectoryRefused`](ErrorKind::DirectoryRefused), if `dir` is invalid or outside the
+    ///   allowlist.
+    /// - [`InvalidConfig`](ErrorKind::InvalidConfig), if the server isn't private and its settings
+    ///   weren't [accepted](crate::Server::accept_server_settings).
+    /// - [`Busy`](ErrorKind::Busy), if it has to move and is in use.
     pub async fn conversation_in(
         &self,
         key: impl AsRef<str>,
@@ -57,6 +102,19 @@ impl Agent {
 
     /// Like [`conversation`](Self::conversation), but `None` if the key is new. Use it for a key
     /// that comes from outside, such as one in a URL.
+    ///
+    /// ```
+    /// # use letta_agent::Agent;
+    /// # async fn example(agent: Agent, key: &str) -> letta_agent::Result<()> {
+    /// if let Some(chat) = agent.find_conversation(key).await? {
+    ///     let messages = chat.history().tail(20).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`conversation`](Self::conversation).
     pub async fn find_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
         let address = self.address_of(key.as_ref())?;
         let is_stored = async || {
@@ -84,6 +142,15 @@ impl Agent {
 
     /// Gives a key to one of this agent's Letta conversations that the crate didn't create. It is
     /// left as it is, but `default` is forked. Adopting it again just opens it.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key, or if the conversation is another
+    ///   agent's.
+    /// - [`NotFound`](ErrorKind::NotFound), if Letta has no such conversation.
+    /// - [`AlreadyExists`](ErrorKind::AlreadyExists), if the key names another conversation, or
+    ///   this one has another key.
+    /// - [`Busy`](ErrorKind::Busy), if another replica keeps the key in use.
     pub async fn adopt_conversation(
         &self,
         key: impl AsRef<str>,
@@ -93,6 +160,15 @@ impl Agent {
     }
 
     /// All its conversations, archived ones too, the most recently active first.
+    ///
+    /// ```
+    /// # use letta_agent::Agent;
+    /// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+    /// for info in agent.conversations().await? {
+    ///     println!("{}", info.title.unwrap_or(info.key));
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn conversations(&self) -> Result<Vec<ConversationInfo>> {
         let records =
             self.inner.state().get_all(&CONVERSATIONS.of_agent(&self.inner.address)).await?;
@@ -112,6 +188,20 @@ impl Agent {
     }
 
     /// Finds literal text, in any case, in what users and the agent said. A plain string is a query.
+    ///
+    /// ```
+    /// # use letta_agent::Agent;
+    /// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+    /// for found in agent.search("refund").await?.matches {
+    ///     println!("{}: {}", found.conversation, found.snippet);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), if the query is blank or too long, or one of the
+    /// search's limits is zero.
     pub async fn search(&self, search: impl Into<Search>) -> Result<SearchResults> {
         let search = search.into();
         search.validate()?;
@@ -146,12 +236,34 @@ impl Agent {
     ///
     /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
     /// follow-up begins as soon as it can, after a crash when the agent is next opened.
+    ///
+    /// ```
+    /// # use letta_agent::{Agent, Decision};
+    /// # async fn example(agent: Agent, approval_id: &str) -> letta_agent::Result<()> {
+    /// let follow_up = agent.resolve(approval_id, Decision::approved_by("Dana")).await?;
+    /// println!("{}", follow_up.text().await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if this agent has no such approval.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), if the decision has no name, or its name or
+    ///   reason is too long.
+    /// - [`Archived`](ErrorKind::Archived), if the call's conversation is archived.
+    /// - [`BudgetExhausted`](ErrorKind::BudgetExhausted), if the decision's budget is used up.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
         decisions::resolve(&self.inner, approval_id, Some(decision)).await
     }
 
     /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,
     /// and fail with [`Busy`](ErrorKind::Busy) if that takes minutes.
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](ErrorKind::Busy), if it stays taken for the request timeout plus a lease's
+    /// lifetime, 75 s by default.
     pub async fn identity_lease(&self) -> Result<IdentityLease> {
         self.inner.state().identity_lease(&self.inner.address).await
     }

@@ -73,6 +73,10 @@ impl Conversation {
     }
 
     /// Sets its title, of 1 to 120 characters. The title is sanitised and put on one line.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), if the sanitised title is empty or too long.
     pub async fn rename(&self, title: &str) -> Result<()> {
         let title = sanitize(title).split_whitespace().collect::<Vec<_>>().join(" ");
         if !(1..=MAX_TITLE_CHARS).contains(&title.chars().count()) {
@@ -99,7 +103,20 @@ impl Conversation {
     /// Copies its history and transcript into a new conversation with this key. Turn keys and
     /// parked approvals stay behind.
     ///
-    /// It is [`ErrorKind::Busy`] while a turn is queued or running.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let what_if = chat.fork("ticket-981-draft").await?;
+    /// what_if.send("Suppose that we refuse the refund.").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`AlreadyExists`](ErrorKind::AlreadyExists), if the key names a conversation.
+    /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
+    /// - [`AgentMissing`](ErrorKind::AgentMissing), if the agent is being deleted.
     pub async fn fork(&self, key: impl AsRef<str>) -> Result<Self> {
         let address = ConversationAddress {
             agent: self.inner.address.clone(),
@@ -159,8 +176,11 @@ impl Conversation {
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
     ///
-    /// It is [`ErrorKind::Busy`] while a turn is queued or running. If Letta doesn't answer within
-    /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
+    /// # Errors
+    ///
+    /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
+    /// - [`Timeout`](ErrorKind::Timeout), if Letta doesn't answer within the [request
+    ///   timeout](crate::RuntimeBuilder::request_timeout). The next turn then goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.exclusive(Mode::Idle, |this, owner| async move {
             let (record, connection) =

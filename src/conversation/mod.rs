@@ -40,6 +40,22 @@ use crate::{
 /// A thread of turns with one agent, named by the host. It is cheap to clone.
 ///
 /// Its turns run one at a time, in the order that they were sent. Many conversations run at once.
+///
+/// ```
+/// # use letta_agent::Conversation;
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// chat.send("My name is Ada.").await?.text().await?;
+/// let reply = chat.send("What is my name?").await?.text().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods share the [errors of a runtime](crate::Runtime#errors), and:
+///
+/// - [`NotFound`](ErrorKind::NotFound), if the conversation was forgotten or its agent deleted.
+/// - [`Busy`](ErrorKind::Busy), if they change something while another replica is at work in the
+///   conversation. [`Error::owner`] names that replica.
 #[derive(Clone)]
 pub struct Conversation {
     pub(crate) inner: Arc<AgentInner>,
@@ -190,6 +206,14 @@ impl Conversation {
     /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
     /// with a [key](Input::key), sending it again is safe.
     ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let turn = chat.send(Input::text("Refund order A-17").key("ticket-981")).await?;
+    /// let outcome = turn.outcome().await;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// - [`InvalidInput`](ErrorKind::InvalidInput) or an image's kind, if the input is refused.
@@ -204,7 +228,19 @@ impl Conversation {
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
     ///
-    /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// if let Some(turn) = chat.turn("ticket-981").await? {
+    ///     println!("{:?}", turn.outcome().await.status);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is running the turn. It names that replica.
     pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
         self.queue.look_up(TurnKey::new(key.as_ref())?).await
     }
@@ -233,6 +269,13 @@ impl Conversation {
     /// assert_eq!(run.end, RunEnd::Complete);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// - Those of [`send`](Self::send), and the error of a round that ended without being sent.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), if the options have no bound, or one of zero.
+    /// - [`CheckFailed`](ErrorKind::CheckFailed), if `check` returns an error.
+    /// - [`NotFound`](ErrorKind::NotFound), if an earlier round is no longer stored.
     pub async fn run_until<F, Fut>(
         &self,
         input: impl Into<Input>,
@@ -249,7 +292,18 @@ impl Conversation {
 
     /// The turns that are running or queued, oldest first, each with its events from the start.
     ///
-    /// If another replica has them, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// for turn in chat.active_turns().await? {
+    ///     turn.cancel().await;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](ErrorKind::Busy), if another replica has them. It names that replica.
     pub async fn active_turns(&self) -> Result<Vec<Turn>> {
         match self.queue.live_turns() {
             live if !live.is_empty() => self.detached(|_| async { Ok(live) }).await,
@@ -262,7 +316,20 @@ impl Conversation {
 
     /// Responds to this conversation's open prompt, and to no other conversation's.
     ///
-    /// If another replica has the prompt, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::{Conversation, InteractionResponse};
+    /// # async fn example(chat: Conversation, prompt_id: &str) -> letta_agent::Result<()> {
+    /// chat.respond(InteractionResponse::approve(prompt_id)).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidResponse`](ErrorKind::InvalidResponse), if the response doesn't fit. The prompt
+    ///   stays open.
+    /// - [`NotFound`](ErrorKind::NotFound), if the conversation has no such open prompt.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation. It names
+    ///   that replica.
     pub async fn respond(&self, response: InteractionResponse) -> Result<()> {
         let broker = &self.inner.runtime.services.broker;
         if broker.is_open_in(&response.id, &self.queue.address) {
@@ -278,6 +345,15 @@ impl Conversation {
     }
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
+    ///
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// for message in chat.transcript().await?.unwrap_or_default().messages() {
+    ///     println!("{:?}: {}", message.role, message.text());
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
         self.inner.transcript(&self.queue.address).read().await
     }

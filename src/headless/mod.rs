@@ -54,6 +54,22 @@ use crate::{
 
 /// Letta Code plus the stores: what a [`Runtime`](crate::Runtime) is to an App Server. It is cheap
 /// to clone.
+///
+/// ```
+/// # use letta_agent::{Runtime, headless::Headless};
+/// # async fn example() -> letta_agent::Result<()> {
+/// let letta = Headless::start(Runtime::builder("my-queue").allow_directory("~/src")).await?;
+/// for session in letta.sessions().await? {
+///     println!("{}", session.id);
+/// }
+/// letta.shutdown().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods, and those of a [`Session`], share the [errors of a runtime](crate::Runtime#errors)
+/// that concern stores, leases and shutdown.
 #[derive(Clone)]
 pub struct Headless(Arc<Shared>);
 
@@ -81,6 +97,13 @@ impl Headless {
     /// keys and settings. With a [`Server::local`] it gets a private home in the state directory,
     /// unless that server is told to [use the user's](Server::use_user_home). A remote server and
     /// [providers](RuntimeBuilder::provider) are refused.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidConfig`](ErrorKind::InvalidConfig), for an option, a remote server or a provider.
+    /// - [`Busy`](ErrorKind::Busy), if another process has the state directory.
+    /// - [`LettaNotFound`](ErrorKind::LettaNotFound), [`MissingProgram`](ErrorKind::MissingProgram)
+    ///   or [`InstallFailed`](ErrorKind::InstallFailed).
     pub async fn start(builder: RuntimeBuilder) -> Result<Self> {
         if builder.has_providers() {
             let message = "headless mode uses Letta Code's own providers; connect one with `letta \
@@ -104,12 +127,44 @@ impl Headless {
 
     /// Starts a new conversation in a working directory, which is created if it is missing and must
     /// lie within the [allowlist](RuntimeBuilder::allow_directory). Keep its [id](Session::id).
+    ///
+    /// ```
+    /// # use letta_agent::{headless::Headless, headless::SessionOptions};
+    /// # async fn example(letta: Headless) -> letta_agent::Result<()> {
+    /// let session = letta.create("~/src/app", SessionOptions::new()).await?;
+    /// let id_to_resume_by = session.id().to_owned();
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) or
+    ///   [`InvalidDefinition`](ErrorKind::InvalidDefinition), for the options, their tools or their
+    ///   limits.
+    /// - [`DirectoryRefused`](ErrorKind::DirectoryRefused), if `dir` is invalid or outside the
+    ///   allowlist.
+    /// - [`NotFound`](ErrorKind::NotFound), if Letta doesn't have the agent that the options name.
+    /// - [`InvalidConfig`](ErrorKind::InvalidConfig), if the home is private and Letta's settings
+    ///   turn dreaming on.
+    /// - [`StartFailed`](ErrorKind::StartFailed), if Letta Code exits or isn't ready in time.
     pub async fn create(&self, dir: impl AsRef<Path>, options: SessionOptions) -> Result<Session> {
         self.open(None, dir.as_ref().to_owned(), options).await
     }
 
     /// Goes on with a conversation in its remembered directory, which is checked against the
     /// allowlist again. It settles a turn that a crash left unfinished.
+    ///
+    /// ```
+    /// # use letta_agent::{headless::Headless, headless::SessionOptions};
+    /// # async fn example(letta: Headless, id: &str) -> letta_agent::Result<()> {
+    /// let session = letta.resume(id, SessionOptions::new()).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`resume_in`](Self::resume_in), and [`NotFound`](ErrorKind::NotFound) if no
+    /// directory is remembered.
     pub async fn resume(&self, id: &str, options: SessionOptions) -> Result<Session> {
         let id = SessionId::parse(id)?;
         let record = self.0.services.state.get(&keys::conversation(&id.address()?)).await?;
@@ -122,6 +177,15 @@ impl Headless {
 
     /// Like [`resume`](Self::resume), in a directory that is remembered from now on. This also
     /// opens a conversation that was begun in Letta Code itself.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`create`](Self::create), and:
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), if `id` isn't a session's id.
+    /// - [`NotFound`](ErrorKind::NotFound), if Letta has no such session.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in it, or a turn is running with
+    ///   options that need another process.
     pub async fn resume_in(
         &self,
         id: &str,

@@ -34,6 +34,14 @@ pub(super) type Slot = tokio::sync::Mutex<Option<(Launch, Process)>>;
 /// One conversation of Letta Code, in a working directory. It is cheap to clone.
 ///
 /// Its process is replaced when need be, and stops once every handle is dropped and no turn is left.
+///
+/// ```
+/// # use letta_agent::{Input, headless::Session};
+/// # async fn example(session: Session) -> letta_agent::Result<()> {
+/// let turn = session.send(Input::text("Fix the typos.").key("job-17")).await?;
+/// println!("{}", turn.text().await?);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Session {
     shared: Arc<Shared>,
@@ -124,17 +132,30 @@ impl Session {
     }
 
     /// Sends a turn, just as [`Conversation::send`](crate::Conversation::send) does.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Conversation::send`](crate::Conversation::send). If Letta Code fails to start,
+    /// that is in the turn's outcome.
     pub async fn send(&self, input: impl Into<Input>) -> Result<Turn> {
         self.queue.submit(self.job(input.into())?).await
     }
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Conversation::turn`](crate::Conversation::turn).
     pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
         self.queue.look_up(TurnKey::new(key.as_ref())?).await
     }
 
     /// Prompts until `check` passes, just as
     /// [`Conversation::run_until`](crate::Conversation::run_until) does.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Conversation::run_until`](crate::Conversation::run_until).
     pub async fn run_until<F, Fut>(
         &self,
         input: impl Into<Input>,

@@ -50,9 +50,22 @@ pub(crate) trait Pager: Send + Sync {
 
 /// Reads one conversation's history from Letta. Cheap to clone.
 ///
-/// A page that makes no sense is an [`ErrorKind::Server`](crate::ErrorKind::Server) error. If a
-/// compaction or a fork takes away the place being read, the error is
-/// [`NotFound`](crate::ErrorKind::NotFound): start again.
+/// ```
+/// # use letta_agent::Conversation;
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// for message in chat.history().tail(20).await? {
+///     println!("{:?}: {}", message.role, message.text());
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods share the [errors of a runtime](crate::Runtime#errors), and:
+///
+/// - [`Server`](crate::ErrorKind::Server), for a page that makes no sense.
+/// - [`NotFound`](crate::ErrorKind::NotFound), if the conversation was forgotten, or if a
+///   compaction or a fork took away the place being read. In that case, start again.
 #[derive(Clone)]
 pub struct History {
     source: Arc<dyn Pager>,
@@ -96,6 +109,20 @@ impl History {
     ///
     /// Records carry their images, so keep the limit low where there may be many. A page can begin
     /// in the middle of a turn: project it together with its neighbours.
+    ///
+    /// ```
+    /// # use letta_agent::history::History;
+    /// # async fn example(history: History) -> letta_agent::Result<()> {
+    /// let newest = history.page(None, 100).await?;
+    /// if let Some(cursor) = newest.older {
+    ///     let before_those = history.page(Some(cursor), 100).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), if `limit` is out of range.
     pub async fn page(&self, before: Option<Cursor>, limit: usize) -> Result<Page> {
         if !(1..=MAX_PAGE).contains(&limit) {
             let message = format!("a history page can't have {limit} records; use 1 to {MAX_PAGE}");
@@ -118,11 +145,23 @@ impl History {
     }
 
     /// The newest 10,000 records.
+    ///
+    /// ```
+    /// # use letta_agent::history::History;
+    /// # async fn example(history: History) -> letta_agent::Result<()> {
+    /// let loaded = history.load().await?;
+    /// println!("{} records; cut short by: {:?}", loaded.records.len(), loaded.cut);
+    /// # Ok(()) }
+    /// ```
     pub async fn load(&self) -> Result<Loaded> {
         self.load_at_most(DEFAULT_BOUND).await
     }
 
     /// The newest records, up to `bound` of them.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), if `bound` is 0.
     pub async fn load_at_most(&self, bound: usize) -> Result<Loaded> {
         if bound == 0 {
             return Err(Error::invalid_input("a history load's bound is 0; use 1 or more"));

@@ -14,6 +14,15 @@ use crate::{
 /// Hosted providers need none of this: a started server sees API keys in the environment, such as
 /// `ANTHROPIC_API_KEY`. A key stays in the host if the provider passes the
 /// [gateway](crate::guide::gateway), and otherwise Letta stores it in its own home.
+///
+/// ```
+/// # use letta_agent::{Provider, Runtime};
+/// # async fn example(key: String) -> letta_agent::Result<()> {
+/// let builder = Runtime::builder("my-app")
+///     .provider(Provider::new("anthropic").api_key(key))
+///     .provider(Provider::openai_compatible("http://127.0.0.1:8000/v1"));
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Provider {

@@ -75,6 +75,12 @@ impl Server {
 
     /// Sets an environment variable for the started server alone, such as a provider's API key. The
     /// key of a provider that passes the gateway goes to the gateway instead.
+    ///
+    /// ```
+    /// # use letta_agent::Server;
+    /// # let key = String::new();
+    /// let server = Server::local().env_clear().env("ANTHROPIC_API_KEY", key);
+    /// ```
     pub fn env(mut self, name: impl Into<OsString>, value: impl Into<String>) -> Self {
         self.env.push((name.into(), Secret::new(value)));
         self

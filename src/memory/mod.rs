@@ -36,6 +36,27 @@ const CHANGE_WAIT: Duration = Duration::from_secs(220);
 ///
 /// A path is relative and ends in `.md`. On a started server, links are refused; a remote one
 /// can't be checked for them.
+///
+/// ```
+/// # use letta_agent::Agent;
+/// # async fn example(agent: Agent) -> letta_agent::Result<()> {
+/// let memory = agent.memory();
+/// memory.write("customer.md", "Prefers email.").await?;
+/// for file in memory.list().await? {
+///     println!("{}: {}", file.path, memory.read(&file.path).await?);
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods share the [errors of a runtime](crate::Runtime#errors), and:
+///
+/// - [`MemoryRefused`](ErrorKind::MemoryRefused), for a path that breaks these rules, or a change
+///   that Letta refuses.
+/// - [`Busy`](ErrorKind::Busy), if a change has waited 220 s for the agent's
+///   [lease](crate::Agent::identity_lease).
+/// - [`AgentMissing`](ErrorKind::AgentMissing), if a change finds that the agent was deleted.
 #[derive(Clone, Debug)]
 pub struct Memory(Arc<Inner>);
 
@@ -116,6 +137,10 @@ impl Memory {
     }
 
     /// A file's content, with its frontmatter.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), if there is no such file.
     pub async fn read(&self, path: &str) -> Result<String> {
         let path = self.locate(path).await?;
         self.fetch(&path).await?.as_deref().map(dollars::unescape).ok_or_else(|| missing(&path))
@@ -124,6 +149,18 @@ impl Memory {
     /// Creates or replaces a file of up to 20,000 characters.
     ///
     /// The frontmatter and directory indexes that Letta demands are added if they are missing.
+    ///
+    /// ```
+    /// # use letta_agent::Memory;
+    /// # async fn example(memory: Memory) -> letta_agent::Result<()> {
+    /// memory.write("policies/refunds.md", "Refunds over $100 need a manager.").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`MemoryRefused`](ErrorKind::MemoryRefused), if the file would be too long, counting its
+    /// frontmatter.
     pub async fn write(&self, path: &str, content: &str) -> Result<()> {
         let path = self.locate(path).await?;
         let content = path.complete(content)?;
@@ -131,6 +168,19 @@ impl Memory {
     }
 
     /// Replaces `old`, which must occur exactly once in the file, by `new`.
+    ///
+    /// ```
+    /// # use letta_agent::Memory;
+    /// # async fn example(memory: Memory) -> letta_agent::Result<()> {
+    /// memory.edit("customer.md", "Prefers email.", "Prefers a call.").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if there is no such file.
+    /// - [`MemoryRefused`](ErrorKind::MemoryRefused), if `old` is empty or doesn't occur exactly
+    ///   once, or the file would be too long.
     pub async fn edit(&self, path: &str, old: &str, new: &str) -> Result<()> {
         let (old, new) = (plain_text(old), new.to_owned());
         self.change(self.locate(path).await?, move |path, content| {
@@ -147,6 +197,12 @@ impl Memory {
     }
 
     /// Deletes a file.
+    ///
+    /// # Errors
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if there is no such file.
+    /// - [`MemoryRefused`](ErrorKind::MemoryRefused), for the top-level `MEMORY.md`, which must
+    ///   exist.
     pub async fn delete(&self, path: &str) -> Result<()> {
         self.change(self.locate(path).await?, |path, content| match content {
             Some(_) if path.as_str() == INDEX => {

@@ -61,8 +61,22 @@ impl PostgresStoreBuilder {
 
     /// Connects, and creates or upgrades the schema. Any number of replicas can do so at once.
     ///
-    /// A schema that a newer release has upgraded is refused with [`ErrorKind::NewerFormat`]. One
-    /// that is up to date needs no right to create anything.
+    /// A schema that is up to date needs no right to create anything.
+    ///
+    /// ```
+    /// # use letta_agent::postgres::PostgresStore;
+    /// # async fn example(url: &str) -> letta_agent::Result<()> {
+    /// let store = PostgresStore::builder(url).schema("support").pool_size(20).connect().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidConfig`](ErrorKind::InvalidConfig), for the URL or an option, or if the login, a
+    ///   right or the server's certificate is refused.
+    /// - [`StoreUnavailable`](ErrorKind::StoreUnavailable), if the database can't be reached.
+    /// - [`NewerFormat`](ErrorKind::NewerFormat), if a newer release has upgraded the schema.
+    /// - [`Store`](ErrorKind::Store), if the database refuses for another reason.
     pub async fn connect(self) -> Result<PostgresStore> {
         let Self { url, schema, pool_size, timeout, roots } = self;
         if !(1..=MAX_POOL_SIZE).contains(&pool_size) || timeout.is_zero() {

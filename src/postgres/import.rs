@@ -31,8 +31,23 @@ impl PostgresStore {
     /// and leaves them there too. Do it before the replicas first start.
     ///
     /// It is safe to repeat, after a failure as well: it overwrites nothing, and doesn't bring back
-    /// what was deleted since. A directory that a runtime has open is refused with
-    /// [`ErrorKind::Busy`]. The agents themselves are Letta's, and are not copied.
+    /// what was deleted since. The agents themselves are Letta's, and are not copied.
+    ///
+    /// ```
+    /// # use letta_agent::postgres::PostgresStore;
+    /// # async fn example(store: PostgresStore) -> letta_agent::Result<()> {
+    /// let imported = store.import("/var/lib/my-app").await?;
+    /// println!("{} records, {} transcripts", imported.records, imported.transcripts);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if the directory has no records.
+    /// - [`Busy`](ErrorKind::Busy), if a runtime has it open.
+    /// - [`Corrupt`](ErrorKind::Corrupt), [`Store`](ErrorKind::Store) or
+    ///   [`StoreUnavailable`](ErrorKind::StoreUnavailable), if a file can't be read or the database
+    ///   fails.
     pub async fn import(&self, state_dir: impl AsRef<Path>) -> Result<Imported> {
         let dir = state_dir.as_ref();
         // Opening would create it, and a mistyped path would then pass for an empty store.

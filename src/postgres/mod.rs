@@ -44,6 +44,18 @@ pub struct PostgresStore(Arc<Database>);
 
 impl PostgresStore {
     /// Connects with the [builder](Self::builder)'s defaults.
+    ///
+    /// ```
+    /// # use letta_agent::{Runtime, postgres::PostgresStore};
+    /// # async fn example(url: &str) -> letta_agent::Result<()> {
+    /// let store = PostgresStore::connect(url).await?;
+    /// let builder = Runtime::builder("my-app").state_store(store.clone()).transcript_store(store);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`PostgresStoreBuilder::connect`].
     pub async fn connect(url: impl Into<String>) -> Result<Self> {
         Self::builder(url).connect().await
     }

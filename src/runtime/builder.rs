@@ -167,13 +167,24 @@ impl RuntimeBuilder {
         Self { grace, ..self }
     }
 
-    /// How long turn keys and their outcomes are kept, 30 days by default. They are removed within
-    /// a day after that.
+    /// How long turn keys and their outcomes are kept, 30 days by default. A sweep removes older
+    /// ones about once a day.
     pub fn key_retention(self, key_retention: Duration) -> Self {
         Self { key_retention, ..self }
     }
 
     /// Opens the stores, and starts or dials the server.
+    ///
+    /// ```
+    /// # use letta_agent::{Provider, Runtime, Server};
+    /// # async fn example() -> letta_agent::Result<()> {
+    /// let runtime = Runtime::builder("my-app")
+    ///     .server(Server::local().install_if_missing())
+    ///     .provider(Provider::ollama("http://127.0.0.1:11434/v1"))
+    ///     .start()
+    ///     .await?;
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     ///
@@ -183,6 +194,10 @@ impl RuntimeBuilder {
     ///   [`InstallFailed`](ErrorKind::InstallFailed) or [`StartFailed`](ErrorKind::StartFailed).
     /// - [`Disconnected`](ErrorKind::Disconnected), [`Unauthorized`](ErrorKind::Unauthorized),
     ///   [`NotLetta`](ErrorKind::NotLetta) or [`UnsupportedVersion`](ErrorKind::UnsupportedVersion).
+    /// - [`Timeout`](ErrorKind::Timeout) or [`Server`](ErrorKind::Server), if Letta doesn't answer
+    ///   the first requests or refuses them.
+    /// - A [store's error](Runtime#errors), such as [`Store`](ErrorKind::Store) if the state
+    ///   directory can't be made.
     pub async fn start(self) -> Result<Runtime> {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);

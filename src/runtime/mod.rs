@@ -35,6 +35,30 @@ use crate::{
 /// If the server or the link dies, it is restarted or redialled, and all handles stay valid. Call
 /// [`shutdown`](Self::shutdown) at the end. Dropping every handle also stops a started server, once
 /// the running turns have ended.
+///
+/// ```
+/// # use letta_agent::{AgentDefinition, Runtime};
+/// # async fn example(definition: AgentDefinition) -> letta_agent::Result<()> {
+/// let runtime = Runtime::builder("my-app").start().await?;
+/// let chat = runtime.open(definition).await?.conversation("main").await?;
+/// println!("{}", chat.send("Hello").await?.text().await?);
+/// runtime.shutdown().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// A method lists only the errors that are its own. These are common to a runtime and to the
+/// handles that come from it:
+///
+/// - [`Disconnected`](crate::ErrorKind::Disconnected), [`Timeout`](crate::ErrorKind::Timeout) or
+///   [`Server`](crate::ErrorKind::Server), if Letta is needed and is unreachable, doesn't answer or
+///   refuses.
+/// - [`Store`](crate::ErrorKind::Store), [`StoreUnavailable`](crate::ErrorKind::StoreUnavailable),
+///   [`Corrupt`](crate::ErrorKind::Corrupt) or [`NewerFormat`](crate::ErrorKind::NewerFormat), if a
+///   store fails or holds a record that can't be read.
+/// - [`LeaseLost`](crate::ErrorKind::LeaseLost), if a lease ran out in the middle of a change.
+/// - [`ShutDown`](crate::ErrorKind::ShutDown), once [`shutdown`](Self::shutdown) has begun.
 #[derive(Clone)]
 pub struct Runtime {
     pub(crate) inner: Arc<RuntimeInner>,
@@ -52,6 +76,14 @@ impl Runtime {
     ///
     /// It checks that the model is available, and applies a changed name, model or instructions.
     ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Runtime};
+    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+    /// let helper = AgentDefinition::builder("helper").model("ollama/qwen3").instructions("Help.");
+    /// let agent = runtime.open(helper.build()?).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// - [`UnknownModel`](crate::ErrorKind::UnknownModel), with the models that there are, or
@@ -59,12 +91,28 @@ impl Runtime {
     /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if this server doesn't have the stored agent.
     /// - [`InvalidConfig`](crate::ErrorKind::InvalidConfig), if the server's settings don't fit the
     ///   definition's memory, dreaming or built-in tools.
+    /// - [`InvalidDefinition`](crate::ErrorKind::InvalidDefinition), if an older Letta may have a
+    ///   tool with the name of one of its tools.
+    /// - [`Busy`](crate::ErrorKind::Busy), if the agent has to be created or changed, and its
+    ///   [lease](Agent::identity_lease) stays taken.
     pub async fn open(&self, definition: AgentDefinition) -> Result<Agent> {
         self.bind(definition, None, None).await
     }
 
     /// Like [`open`](Self::open), but each tenant gets an agent, and so a memory, of their own.
     /// The key is any text of 1 to 256 bytes.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Runtime};
+    /// # async fn example(runtime: Runtime, definition: AgentDefinition) -> letta_agent::Result<()> {
+    /// let agent = runtime.open_for(definition, "customer-42").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open`](Self::open), and [`InvalidInput`](crate::ErrorKind::InvalidInput) for the
+    /// key.
     pub async fn open_for(
         &self,
         definition: AgentDefinition,
@@ -77,6 +125,14 @@ impl Runtime {
     /// opens it.
     ///
     /// The agent keeps its name, model, instructions and memory until the definition next changes.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`open_for`](Self::open_for), and:
+    ///
+    /// - [`NotFound`](crate::ErrorKind::NotFound), if Letta has no such agent.
+    /// - [`AlreadyExists`](crate::ErrorKind::AlreadyExists), if the definition or the Letta agent
+    ///   is already bound to another.
     pub async fn adopt(
         &self,
         definition: AgentDefinition,
@@ -103,6 +159,19 @@ impl Runtime {
     ///
     /// Its turns are cancelled, and it goes from Letta and both stores. On a started server its
     /// memory repository goes too; a remote one leaves that on its disk.
+    ///
+    /// ```
+    /// # use letta_agent::Runtime;
+    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+    /// let existed = runtime.delete_agent("helper", Some("customer-42")).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), for the id or the tenant's key.
+    /// - [`Busy`](crate::ErrorKind::Busy), if another replica is at work in one of its
+    ///   conversations, or its [lease](Agent::identity_lease) stays taken.
     pub async fn delete_agent(&self, id: &str, tenant_key: Option<&str>) -> Result<bool> {
         let (runtime, address) = (Arc::clone(&self.inner), AgentAddress::new(id, tenant_key)?);
         self.inner
@@ -118,6 +187,15 @@ impl Runtime {
     }
 
     /// The parked calls of all agents that await a decision, oldest first.
+    ///
+    /// ```
+    /// # use letta_agent::Runtime;
+    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+    /// for approval in runtime.pending_approvals().await? {
+    ///     println!("{}: {} {}", approval.id, approval.tool, approval.arguments);
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         decisions::pending(self.inner.state(), &PARKED.all()).await
     }
@@ -163,6 +241,14 @@ impl Runtime {
     /// that would get round the journal are refused: `input`, `sync`, `runtime_start`, the queue
     /// commands, and others that start or schedule turns or change a conversation's tools or mode.
     /// Change memory through [`Memory`](crate::Memory), or conversations won't keep the change.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), if the command has no `type` or is one
+    ///   of those.
+    /// - [`Server`](crate::ErrorKind::Server) or [`NotFound`](crate::ErrorKind::NotFound), if Letta
+    ///   refuses it.
+    /// - [`Timeout`](crate::ErrorKind::Timeout), if Letta doesn't answer.
     pub async fn request(&self, command: Value) -> Result<Value> {
         let command = RawCommand::new(command)?;
         let sent = self.inner.link.connection().await?.send_raw(command).await;
@@ -174,6 +260,11 @@ impl Runtime {
     /// records the rest as `Interrupted`. When it returns, no process or lock is left.
     ///
     /// It can be called any number of times, and goes on even if its future is dropped.
+    ///
+    /// # Errors
+    ///
+    /// A store's error, if it can't be closed or scratch transcripts can't be cleared away. The
+    /// runtime is shut down all the same.
     pub async fn shutdown(&self) -> Result<()> {
         let runtime = Arc::clone(&self.inner);
         self.shutdown.run(&self.inner.services, async move { runtime.link.close().await }).await

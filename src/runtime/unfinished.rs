@@ -41,11 +41,25 @@ impl Runtime {
     ///
     /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
     /// was never sent, its key is sent again.
+    ///
+    /// ```
+    /// # use letta_agent::Runtime;
+    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+    /// for turn in runtime.unfinished_turns().await? {
+    ///     println!("{} was left undone; sent: {}", turn.origin.turn, turn.sent);
+    ///     runtime.dismiss(&turn).await?;
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn unfinished_turns(&self) -> Result<Vec<UnfinishedTurn>> {
         list(&self.inner.services).await
     }
 
     /// Takes a turn that has been dealt with off that list. Its key and outcome stay as they are.
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](ErrorKind::Busy), if another replica is at work in the turn's conversation.
     pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
         dismiss(&self.inner.services, turn).await
     }

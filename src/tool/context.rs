@@ -10,6 +10,15 @@ use crate::types::{
 };
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
+///
+/// ```
+/// # use letta_agent::{Tool, ToolContext};
+/// # async fn close_account(_: &str, _: &str) -> std::io::Result<()> { Ok(()) }
+/// let close = Tool::new("close", "Close the user's account", |(), cx: ToolContext| async move {
+///     let user: String = cx.context_as()?;
+///     Ok(close_account(&user, cx.idempotency_key()).await?)
+/// });
+/// ```
 #[derive(Clone, Debug)]
 pub struct ToolContext {
     pub(crate) idempotency_key: String,
@@ -50,6 +59,10 @@ impl ToolContext {
     }
 
     /// The turn's context as a `T`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), if the context isn't a `T`.
     pub fn context_as<T: DeserializeOwned>(&self) -> Result<T> {
         T::deserialize(self.context()).map_err(|error| {
             Error::invalid_input(format!(

@@ -46,6 +46,14 @@ pub enum Permission {
 ///
 /// Each call runs as a task of its own, so it must not block its thread. A string result reaches
 /// the model as it is, and any other as JSON.
+///
+/// ```
+/// # use std::time::Duration;
+/// # use letta_agent::Tool;
+/// let time = Tool::new("time", "The time of day", |(), _cx| async { Ok("12:00") })
+///     .timeout(Duration::from_secs(5))
+///     .idempotent();
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct Tool {
@@ -117,6 +125,15 @@ impl Tool {
 
     /// A tool with a raw JSON Schema, which must describe an object. Its argument type can be
     /// [`serde_json::Value`].
+    ///
+    /// ```
+    /// # use letta_agent::Tool;
+    /// # use serde_json::{Value, json};
+    /// let schema = json!({"type": "object", "properties": {"text": {"type": "string"}}});
+    /// let echo = Tool::with_schema("echo", "Say it back", schema, |args: Value, _cx| async move {
+    ///     Ok(args["text"].clone())
+    /// });
+    /// ```
     pub fn with_schema<A, O, F, Fut>(
         name: impl Into<String>,
         description: impl Into<String>,

@@ -23,6 +23,17 @@ use crate::{
 ///
 /// Opening a definition with a changed name, model or instructions updates the same Letta agent,
 /// in its existing conversations too. Its memory stays.
+///
+/// ```
+/// # use letta_agent::{AgentDefinition, Permission, Tool};
+/// # async fn example(refund: Tool) -> letta_agent::Result<()> {
+/// let desk = AgentDefinition::builder("desk")
+///     .model("anthropic/claude-sonnet-4-6")
+///     .instructions("You handle refunds.")
+///     .tool(refund, Permission::Ask)
+///     .build()?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct AgentDefinition(pub(crate) Arc<Definition>);
 
@@ -116,6 +127,12 @@ impl AgentDefinitionBuilder {
     }
 
     /// Adds a tool. Its name is 1–64 of `A-Z a-z 0-9 _ -`, and not one of the crate's or Letta's.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Permission, Tool};
+    /// let time = Tool::new("time", "The time of day", |(), _cx| async { Ok("12:00") });
+    /// let clock = AgentDefinition::builder("clock").tool(time, Permission::Allow);
+    /// ```
     pub fn tool(mut self, tool: Tool, permission: Permission) -> Self {
         self.tools.push(host_tool(tool, Rule::Always(permission)));
         self
@@ -151,6 +168,13 @@ impl AgentDefinitionBuilder {
     ///
     /// **It runs in Letta's process with all of its rights; a working directory is no sandbox.**
     /// Its calls are approved, journalled and audited like a host tool's, but can't be parked.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Permission};
+    /// let coder = AgentDefinition::builder("coder")
+    ///     .builtin("Read", Permission::Allow)
+    ///     .builtin("Bash", Permission::Ask);
+    /// ```
     pub fn builtin(mut self, name: impl Into<String>, permission: Permission) -> Self {
         self.tools.push(builtin_tool(name.into(), permission));
         self
@@ -174,6 +198,11 @@ impl AgentDefinitionBuilder {
     }
 
     /// Bounds on the agent's turns.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Limits};
+    /// let desk = AgentDefinition::builder("desk").limits(Limits::default().max_tool_calls(10));
+    /// ```
     pub fn limits(mut self, limits: Limits) -> Self {
         self.draft.limits = limits;
         self
@@ -187,6 +216,13 @@ impl AgentDefinitionBuilder {
     }
 
     /// Validates the definition.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidDefinition`](ErrorKind::InvalidDefinition), if the model or the instructions are
+    /// missing, or if the id, the name, a tool, a limit, a model setting or the dreaming is
+    /// invalid. Whether Letta offers the model is checked later, by
+    /// [`Runtime::open`](crate::Runtime::open).
     pub fn build(mut self) -> Result<AgentDefinition> {
         if let Some(problem) = self.draft.problem() {
             let message = format!("the definition {:?} is invalid: {problem}", self.draft.id);

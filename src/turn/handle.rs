@@ -28,6 +28,20 @@ use crate::{
 /// start. One for a turn that has ended gets its text, calls and usage again.
 ///
 /// A clone watches the same turn, and reads on from the same event.
+///
+/// ```
+/// # use futures::StreamExt;
+/// # use letta_agent::{Conversation, Event};
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// let mut turn = chat.send("Tell me a story.").await?;
+/// while let Some(event) = turn.next().await {
+///     if let Event::Text { text, .. } = event {
+///         print!("{text}");
+///     }
+/// }
+/// let outcome = turn.outcome().await;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct Turn {
     feed: Arc<Feed>,
@@ -84,6 +98,17 @@ impl Turn {
     }
 
     /// Waits for the reply. It is an error unless the turn completed.
+    ///
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let reply = chat.send("Hello").await?.text().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Outcome::into_result`].
     pub fn text(&self) -> impl Future<Output = Result<String>> + Send + use<> {
         let outcome = self.outcome();
         async { Ok(outcome.await.into_result()?.text) }
@@ -91,6 +116,18 @@ impl Turn {
 
     /// Waits for the [typed result](crate::Input::returning). It is an error unless the turn
     /// completed.
+    ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let turn = chat.send(Input::text("Name three rivers.").returning::<Vec<String>>()).await?;
+    /// let rivers: Vec<String> = turn.value().await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Outcome::into_result`] and [`Outcome::value_as`].
     pub fn value<T: DeserializeOwned>(&self) -> impl Future<Output = Result<T>> + Send + use<T> {
         let outcome = self.outcome();
         async { outcome.await.into_result()?.value_as() }
@@ -101,6 +138,14 @@ impl Turn {
     /// The future resolves once Letta has confirmed, or has had its
     /// [time](crate::Limits::cancel_timeout) to, and the outcome is recorded. The conversation is
     /// usable afterwards. The turn is cancelled even if the future is dropped.
+    ///
+    /// ```
+    /// # use letta_agent::Turn;
+    /// # async fn example(turn: Turn) -> letta_agent::Result<()> {
+    /// let outcome = turn.cancel().await;
+    /// println!("It got as far as: {}", outcome.text);
+    /// # Ok(()) }
+    /// ```
     pub fn cancel(&self) -> impl Future<Output = Outcome> + Send + use<> {
         self.feed.cancel.cancel();
         self.outcome()

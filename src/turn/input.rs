@@ -53,6 +53,13 @@ impl Input {
     }
 
     /// Adds an image: by default up to 4 a turn, and 10 MiB in all.
+    ///
+    /// ```
+    /// # use letta_agent::{Image, Input};
+    /// # async fn example() -> letta_agent::Result<()> {
+    /// let input = Input::text("What is the total?").with_image(Image::from_file("bill.png").await?);
+    /// # Ok(()) }
+    /// ```
     pub fn with_image(mut self, image: Image) -> Self {
         self.request.pieces.push(Piece::Image(image));
         self
@@ -97,6 +104,14 @@ impl Input {
     ///
     /// The model must hand in a value that fits the schema of `T`, and gets two chances to mend
     /// it. The value is journalled, so the same key returns it again.
+    ///
+    /// ```
+    /// # use letta_agent::Input;
+    /// #[derive(serde::Deserialize, schemars::JsonSchema)]
+    /// struct Triage { urgent: bool, team: String }
+    ///
+    /// let input = Input::text("The site is down.").returning::<Triage>();
+    /// ```
     pub fn returning<T: JsonSchema + DeserializeOwned>(mut self) -> Self {
         match ResultSchema::of::<T>() {
             Ok(result) => {

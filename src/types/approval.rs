@@ -52,6 +52,14 @@ pub struct Resolution {
 }
 
 /// A person's decision on an [`Approval`]. The model is told their name and reason.
+///
+/// ```
+/// # use letta_agent::{Agent, Decision};
+/// # async fn example(agent: Agent, approval_id: &str) -> letta_agent::Result<()> {
+/// let decision = Decision::denied_by("Dana").reason("The order was already refunded.");
+/// agent.resolve(approval_id, decision).await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Decision {

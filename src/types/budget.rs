@@ -10,6 +10,15 @@ use super::error::{Error, ErrorKind, Result};
 /// Once it is used up, new turns are refused before sending and running ones are stopped at the
 /// end of their step, so each of them can overshoot it by one step. It lives in memory and counts
 /// [`Usage::total_tokens`](crate::Usage::total_tokens); a repeated key costs nothing.
+///
+/// ```
+/// # use letta_agent::{Budget, Conversation, Input};
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// let budget = Budget::tokens(100_000);
+/// chat.send(Input::text("Sum up the ticket.").budget(&budget)).await?.text().await?;
+/// println!("{} tokens are left", budget.remaining());
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug)]
 pub struct Budget {
     limit: u64,

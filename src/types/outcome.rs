@@ -9,6 +9,18 @@ use super::{
 };
 
 /// How a turn ended and what it did. A turn that failed or was cancelled keeps what finished.
+///
+/// ```
+/// # use letta_agent::{Status, Turn};
+/// # async fn example(turn: Turn) -> letta_agent::Result<()> {
+/// let outcome = turn.outcome().await;
+/// match outcome.status {
+///     Status::Completed => println!("{}", outcome.text),
+///     _ if outcome.retryable => println!("Try again under a new key."),
+///     _ => println!("{:?} after {} calls", outcome.error, outcome.tool_calls.len()),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Outcome {
@@ -44,6 +56,25 @@ fn even_null<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>,
 
 impl Outcome {
     /// The outcome itself if the turn completed, and otherwise the reason that it didn't.
+    ///
+    /// # Errors
+    ///
+    /// [`Cancelled`](ErrorKind::Cancelled) for a cancelled turn, and otherwise its
+    /// [`error`](Self::error):
+    ///
+    /// - [`Model`](ErrorKind::Model), [`ModelUnreachable`](ErrorKind::ModelUnreachable) or
+    ///   [`UnknownModel`](ErrorKind::UnknownModel), if the model failed.
+    /// - [`StepLimit`](ErrorKind::StepLimit), [`TokenLimit`](ErrorKind::TokenLimit),
+    ///   [`ToolCallLimit`](ErrorKind::ToolCallLimit),
+    ///   [`BudgetExhausted`](ErrorKind::BudgetExhausted) or [`Timeout`](ErrorKind::Timeout), if it
+    ///   reached a limit.
+    /// - [`InvalidResult`](ErrorKind::InvalidResult), if the model handed in no valid typed result.
+    /// - [`Interrupted`](ErrorKind::Interrupted), if the host stopped in the middle of it.
+    /// - [`AgentMissing`](ErrorKind::AgentMissing), [`NotFound`](ErrorKind::NotFound),
+    ///   [`DirectoryRefused`](ErrorKind::DirectoryRefused) or
+    ///   [`InvalidConfig`](ErrorKind::InvalidConfig), if its agent, conversation or directory could
+    ///   no longer be used.
+    /// - One of the [errors of a runtime](crate::Runtime#errors), if Letta or a store failed.
     pub fn into_result(self) -> Result<Self> {
         match self.status {
             Status::Completed => Ok(self),
@@ -54,6 +85,11 @@ impl Outcome {
     }
 
     /// The typed result as a `T`.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidResult`](ErrorKind::InvalidResult), if the turn has no typed result, or it isn't a
+    /// `T`.
     pub fn value_as<T: DeserializeOwned>(&self) -> Result<T> {
         let invalid = |message| Error::new(ErrorKind::InvalidResult, message);
         let value = self.value.as_ref().ok_or_else(|| {

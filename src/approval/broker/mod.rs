@@ -31,6 +31,17 @@ use crate::{
 ///
 /// A terminal reads [`Prompts`] as a stream. A web service connects, keeps the stream without
 /// reading it, and uses [`open_requests`](Self::open_requests) and [`respond`](Self::respond).
+///
+/// ```
+/// # use futures::StreamExt;
+/// # use letta_agent::Runtime;
+/// # async fn example(runtime: Runtime, person_agrees: fn(&str) -> bool) -> letta_agent::Result<()> {
+/// let mut prompts = runtime.interactions().connect()?;
+/// while let Some(prompt) = prompts.next().await {
+///     if person_agrees(&prompt.request().text) { prompt.approve() } else { prompt.deny("No.") };
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct ToolInteractions(Arc<Mutex<Admission>>);
 
@@ -65,6 +76,11 @@ impl ToolInteractions {
     }
 
     /// Connects the renderer. There is one at a time; drop the stream to make room for another.
+    ///
+    /// # Errors
+    ///
+    /// - [`AlreadyExists`](ErrorKind::AlreadyExists), if a renderer is connected.
+    /// - [`ShutDown`](ErrorKind::ShutDown), if the runtime is shut down.
     pub fn connect(&self) -> Result<Prompts> {
         let mut admission = lock(&self.0);
         if admission.closed {
@@ -84,8 +100,20 @@ impl ToolInteractions {
 
     /// Responds to the open prompt with the response's id.
     ///
-    /// A response that doesn't fit is an error, and leaves the prompt open. A prompt that has
-    /// closed is [`ErrorKind::NotFound`].
+    /// ```
+    /// # use letta_agent::{InteractionResponse, ToolInteractions};
+    /// # async fn example(interactions: ToolInteractions) -> letta_agent::Result<()> {
+    /// for request in interactions.open_requests() {
+    ///     interactions.respond(InteractionResponse::cancel(&request.id))?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidResponse`](ErrorKind::InvalidResponse), if the response doesn't fit. The prompt
+    ///   stays open.
+    /// - [`NotFound`](ErrorKind::NotFound), if the prompt has closed.
     pub fn respond(&self, response: InteractionResponse) -> Result<()> {
         let mut admission = lock(&self.0);
         let found =

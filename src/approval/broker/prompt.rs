@@ -88,11 +88,19 @@ impl Prompt {
     }
 
     /// Answers a question. An answer that doesn't fit is an error, and leaves the prompt open.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`ToolInteractions::respond`].
     pub fn answer(&self, answer: impl Into<Answer>) -> Result<()> {
         self.respond(InteractionResponse::answer(&self.request.id, answer))
     }
 
     /// Gives any response. One that doesn't fit is an error, and leaves the prompt open.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`ToolInteractions::respond`].
     pub fn respond(&self, response: InteractionResponse) -> Result<()> {
         self.request.check(&response, self.max_chars)?;
         self.broker.respond(response)

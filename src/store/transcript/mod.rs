@@ -42,6 +42,22 @@ pub enum Retention {
 }
 
 /// A [`TranscriptStore`] with the rules on versions, owners and retention. Cheap to clone.
+///
+/// ```
+/// # use letta_agent::{FileTranscriptStore, Transcripts};
+/// # async fn example() -> letta_agent::Result<()> {
+/// let transcripts = Transcripts::new(FileTranscriptStore::open("state/transcripts").await?);
+/// for id in transcripts.ids().await? {
+///     let turns = transcripts.read(&id).await?.unwrap_or_default().turns;
+///     println!("{id}: {} turns", turns.len());
+/// }
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods pass on the store's errors, such as [`Store`](crate::ErrorKind::Store) or
+/// [`StoreUnavailable`](crate::ErrorKind::StoreUnavailable).
 #[derive(Clone, Debug)]
 pub struct Transcripts {
     store: Arc<dyn TranscriptStore>,
@@ -96,6 +112,12 @@ impl Transcripts {
     ///
     /// It is `None` if it is missing or skipped. One that is damaged or of an unknown version is an
     /// error, whoever owns it.
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), if `id` can't be a transcript's.
+    /// - [`Corrupt`](crate::ErrorKind::Corrupt) or [`NewerFormat`](crate::ErrorKind::NewerFormat),
+    ///   if it is damaged or of an unknown version.
     pub async fn read(&self, id: &str) -> Result<Option<Transcript>> {
         self.read_matching(id, self.owner.as_deref(), self.model.as_deref()).await
     }

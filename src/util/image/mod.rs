@@ -22,6 +22,22 @@ const WEBP: &str = "image/webp";
 ///
 /// The type is told from the first bytes, never from a name. URLs are never fetched. The
 /// constructors take up to 5 MiB; an [`ImageLoader`] can have another limit.
+///
+/// ```
+/// # use letta_agent::{Conversation, Image, Input};
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// let photo = Image::from_file("damage.jpg").await?;
+/// chat.send(Input::image(photo).with_text("Is this covered?")).await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Every constructor can fail with:
+///
+/// - [`ImageTooLarge`](ErrorKind::ImageTooLarge), if the picture is over the limit.
+/// - [`ImageUnsupportedType`](ErrorKind::ImageUnsupportedType), if it is of another type.
+/// - [`ImageInvalid`](ErrorKind::ImageInvalid), if it is empty.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Image(Arc<Checked>);
 
@@ -39,17 +55,34 @@ impl Image {
     }
 
     /// Reads a regular file. One that is too large is refused unread.
+    ///
+    /// # Errors
+    ///
+    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if it can't be read or isn't a regular file.
+    /// - [`ImageRemoteUrl`](ErrorKind::ImageRemoteUrl), if the path is a URL.
     pub async fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         ImageLoader::default().file(path).await
     }
 
     /// Decodes base64, or a `data:` URL. White space, missing padding and the URL-safe alphabet
     /// are all fine.
+    ///
+    /// # Errors
+    ///
+    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if the text is neither base64 nor a valid
+    ///   `data:` URL.
+    /// - [`ImageRemoteUrl`](ErrorKind::ImageRemoteUrl), if it is another kind of URL.
     pub fn from_base64(text: &str) -> Result<Self> {
         ImageLoader::default().base64(text)
     }
 
     /// Decodes a `data:image/png;base64,...` URL. The type that it declares must be the true one.
+    ///
+    /// # Errors
+    ///
+    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if it isn't a base64 `data:` URL, or declares
+    ///   the wrong type.
+    /// - [`ImageRemoteUrl`](ErrorKind::ImageRemoteUrl), if it is another kind of URL.
     pub fn from_data_url(url: &str) -> Result<Self> {
         ImageLoader::default().data_url(url)
     }
@@ -57,6 +90,19 @@ impl Image {
     /// Checks a declared type, such as an upload's `Content-Type`, against the true one.
     ///
     /// Case and parameters are ignored, `image/jpg` means JPEG, and `image/*` or nothing fits all.
+    ///
+    /// ```
+    /// # use letta_agent::Image;
+    /// # async fn example(body: Vec<u8>, content_type: &str) -> letta_agent::Result<()> {
+    /// let upload = Image::from_bytes(body)?.check_type(content_type)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`ImageUnsupportedType`](ErrorKind::ImageUnsupportedType), if the declared type isn't one
+    ///   of the four.
+    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if the picture is of another of them.
     pub fn check_type(self, declared: &str) -> Result<Self> {
         self.require(declared_type(declared)?)
     }
