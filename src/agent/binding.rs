@@ -103,7 +103,8 @@ impl<'a> Binding<'a> {
         revision > record.revision || revision == record.revision && self.differs_from(record)
     }
 
-    /// Whether there is nothing to change, and so no need for the lease.
+    /// Whether the stored agent already matches the definition and has no half-finished change. If
+    /// so, it can be opened without taking the identity lease.
     async fn is_current(&self, record: &AgentRecord) -> Result<bool> {
         Ok(!record.deleting
             && !record.prompt_is_changing()
@@ -136,7 +137,8 @@ impl<'a> Binding<'a> {
         Ok(record)
     }
 
-    /// Checks that this server has the stored agent. It is never made again, nor found by name.
+    /// Checks that this server has the stored agent. A missing agent is an error: creating it again
+    /// or matching it by name would silently replace its memory.
     async fn verify(
         &self,
         record: AgentRecord,
@@ -185,7 +187,8 @@ impl<'a> Binding<'a> {
                 format!("the agent {id} is already bound to {:?}; open that", other.address.id);
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
-        // Recorded as applied, so that the agent stays as it is until the definition changes.
+        // The definition is recorded as applied although it wasn't, so that the adopted agent stays
+        // as it is until the definition changes.
         self.record(lease, id.clone(), self.spec.digest(), Vec::new()).await
     }
 
@@ -196,7 +199,9 @@ impl<'a> Binding<'a> {
                 let connection = link.connection().await?;
                 if let Some(Tagged { oldest: id, duplicates }) = connection.find_agent(&tag).await?
                 {
-                    // Its creation may have been cut short, and for an earlier definition.
+                    // An earlier process created this agent but didn't record it. It may have
+                    // stopped before MemFS was enabled, or used another definition, so the empty
+                    // digest forces a full update.
                     connection.enable_memfs(&id).await?;
                     return self.record(lease, id, String::new(), duplicates).await;
                 }
@@ -220,7 +225,8 @@ impl<'a> Binding<'a> {
         applied: String,
         duplicates: Vec<String>,
     ) -> Result<AgentRecord> {
-        // Before the record, so that no agent is without a setting and inherits another's.
+        // Dreaming is set before the record is stored. An agent with no setting of its own inherits
+        // Letta's default, which setting another agent's dreaming changes.
         let scope = Scope { agent_id: letta_id.clone(), conversation_id: "default".into() };
         self.runtime.set_dreaming(&scope, self.definition.dreaming).await?;
         let record = AgentRecord {
@@ -243,7 +249,8 @@ impl<'a> Binding<'a> {
         record.revision = self.definition.revision;
         if self.differs_from(record) {
             let partial = (record.applied == self.spec.digest()).then(|| self.spec.settings_only());
-            // If this is cut short, whichever definition comes next is applied in full.
+            // The digest is cleared before Letta is changed. After a crash in between, no
+            // definition matches the record, so the next one to be opened is applied in full.
             record.applied.clear();
             record.settings.extend(self.spec.settings.clone());
             record.begin_prompt_change();

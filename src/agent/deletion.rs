@@ -15,7 +15,7 @@ use crate::{
     },
 };
 
-/// Says whether there was such an agent.
+/// Deletes the agent at `address`, and returns whether there was one.
 pub(crate) async fn delete(runtime: &RuntimeInner, address: &AgentAddress) -> Result<bool> {
     let lease = runtime.state().identity_lease(address).await?;
     let Some(mut record) = runtime.state().get(&keys::agent(address)).await? else {
@@ -36,7 +36,8 @@ pub(super) async fn finish(
     record: &AgentRecord,
 ) -> Result<()> {
     let AgentRecord { address, letta_id, duplicates, .. } = record;
-    // The second pass is for the forks that the first waited for. None begins after the mark.
+    // A fork that was under way during the first pass can add a conversation that the pass didn't
+    // list, so there is a second. No new fork begins once the agent is marked as `deleting`.
     for _pass in 0..2 {
         for record in runtime.state().get_all(&CONVERSATIONS.of_agent(address)).await? {
             let queue = &runtime.services.queue(&record.address);
@@ -45,7 +46,8 @@ pub(super) async fn finish(
                 .await?;
         }
     }
-    // What is still pending has no conversation, but a fork may have copied a transcript.
+    // The intents that remain belong to conversations that were never recorded. An unfinished fork
+    // may already have copied a transcript there, which has to go too.
     for intent in runtime.state().list(&PENDING.of_agent(address)).await? {
         if let Some(id) = intent.conversation_path() {
             runtime.services.transcripts.of(id.to_owned(), letta_id).empty().await?;

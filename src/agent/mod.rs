@@ -1,4 +1,9 @@
-//! The handle of one agent.
+//! The handle of one agent, and the binding of a definition to its Letta agent.
+//!
+//! A definition's id and tenant name one Letta agent. It is created, updated and deleted under the
+//! identity lease, and each of those is marked in the store first, so the next open finishes one
+//! that was cut short. An agent that is missing from Letta is an error, and is never made again
+//! silently.
 
 pub(crate) mod binding;
 pub(crate) mod deletion;

@@ -8,7 +8,8 @@ use crate::{
     types::error::{Error, ErrorKind, Result},
 };
 
-/// Letta accepts an unknown model, and only fails its first turn.
+/// Fails unless Letta offers the model. Letta itself accepts an agent with an unknown model, and
+/// only fails its first turn.
 pub(super) async fn check_model(runtime: &RuntimeInner, model: &str) -> Result<()> {
     const SHOWN: usize = 40;
     let connection = runtime.link.connection().await?;
@@ -19,7 +20,8 @@ pub(super) async fn check_model(runtime: &RuntimeInner, model: &str) -> Result<(
     if available.iter().any(|listed| listed == model) {
         return Ok(());
     }
-    // Only a started server shares this machine's view of the network.
+    // Probe the provider only for a server that the runtime started. A remote server may reach
+    // addresses that this machine can't, so a probe from here would prove nothing.
     let provider = runtime.link.providers().iter().find(|provider| provider.serves(model));
     if let Some(provider) = provider.filter(|_| runtime.link.home().is_some()) {
         probe(provider).await?;

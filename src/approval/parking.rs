@@ -1,4 +1,5 @@
-//! Where parked calls are stored, so that identical ones meet.
+//! The ids and store keys of parked calls. Identical calls in one conversation share a key, called
+//! their slot, so a model that repeats a parked call doesn't create a second approval.
 
 use crate::{
     store::state::{
@@ -17,7 +18,8 @@ const FOLLOW_UP_PREFIX: &str = "approval:";
 const SLOT_LENGTH: usize = 20;
 const SUFFIX_LENGTH: usize = 8;
 
-/// The same for identical calls in one conversation.
+/// The name that a parked call is stored under. It is the same for identical calls in one
+/// conversation.
 fn slot(conversation: &ConversationAddress, call: &ToolCall) -> String {
     let mut slot = short_hash(&format!("{}/{}", conversation.path(), call.fingerprint()));
     slot.truncate(SLOT_LENGTH);
@@ -71,7 +73,8 @@ pub(crate) async fn find_identical(
     state.get(&PARKED.named(&conversation.agent, &slot(conversation, call))).await
 }
 
-/// Frees the slot of a call whose follow-up turn can no longer be lost.
+/// Deletes the parked record, so that an identical call can be parked again. Call it only once the
+/// follow-up turn is marked as sent or has an outcome: until then, the record gets it retried.
 pub(crate) async fn retire(
     state: &State,
     lease: &LeaseGuard,

@@ -56,7 +56,8 @@ pub(super) async fn adopt(
 ) -> Result<()> {
     let (agent, connection) = (inner.record().await?, inner.runtime.link.connection().await?);
     let adopted_from = Some(id.clone());
-    // `default` shares one run lock with every other agent's.
+    // Letta has one run lock for the `default` conversations of all agents, so turns there would
+    // wait for each other. That conversation is therefore adopted as a copy.
     let (id, title) = if id.as_str() == "default" {
         (fork(inner, owner, address, &connection, id).await?, None)
     } else {
@@ -81,7 +82,8 @@ pub(super) async fn adopt(
         .await
 }
 
-/// Copies `from`, for the conversation at `address`. A copy that is never recorded is abandoned.
+/// Copies the Letta conversation `from` for use at `address`, after storing an intent. If the host
+/// stops before the copy is recorded, the copy is left unused in Letta.
 pub(super) async fn fork(
     inner: &AgentInner,
     owner: &ConversationLease,
@@ -98,7 +100,8 @@ pub(super) async fn fork(
     Ok(id)
 }
 
-/// Drops the transcript that an unrecorded fork may have copied to a key with no conversation.
+/// Cleans up after a fork that stopped before it was recorded: it may have copied a transcript to
+/// this key, which a new conversation must not inherit.
 pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddress) -> Result<()> {
     match inner.state().get(&keys::conversation_intent(address)).await? {
         // Adopting `default` forks too, but copies no transcript.
@@ -109,7 +112,7 @@ pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddre
     }
 }
 
-/// Cures a stuck conversation: the same key goes on in a copy.
+/// Replaces a stuck Letta conversation by a copy of it. The host's key then names the copy.
 pub(super) async fn continue_in_fork(
     inner: &AgentInner,
     owner: &ConversationLease,

@@ -78,8 +78,8 @@ pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>>
     }))
 }
 
-/// Records the decision unless there is one, and returns the follow-up turn. `None` is for an
-/// approval that has expired or is decided already.
+/// Records the decision unless one is already stored, and returns the follow-up turn. The
+/// background passes no decision, for an approval that has expired or is already decided.
 pub(crate) async fn resolve(
     inner: &Arc<AgentInner>,
     id: &str,
@@ -91,7 +91,8 @@ pub(crate) async fn resolve(
     let conversation = Conversation::new(inner, &parked.address);
     let decide = |conversation: Conversation, owner: Exclusive| async move {
         let inner = &conversation.inner;
-        // An approved call runs before anything else of its turn would notice a deleted agent.
+        // Check now that the agent still exists. The follow-up runs the approved call before it
+        // contacts Letta, so it would notice a deleted agent too late.
         inner.record().await?;
         let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
         let decided = match inner.state().get(&parked.decision_key()).await? {
@@ -100,7 +101,8 @@ pub(crate) async fn resolve(
                 Ok(decided) => decided,
                 Err(error) => {
                     if may_pass(&error) {
-                        // It may be stored all the same.
+                        // The write may have landed despite the error, so have the background look
+                        // for the decision and follow it up.
                         watch(inner, &parked, true);
                     }
                     return Err(error);
@@ -110,7 +112,8 @@ pub(crate) async fn resolve(
         let mut request = TurnRequest::follow_up(decided);
         request.caps.budget = budget;
         let turn = owner.submit(conversation.job(request)).await;
-        // The decision stands, so its follow-up must happen even if this try comes to nothing.
+        // The decision is stored, so its follow-up must happen. The background tries again in case
+        // the turn above was refused or is never sent.
         watch(inner, &parked, true);
         Ok(turn)
     };
@@ -156,7 +159,8 @@ async fn record_decision(
 
 async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
     if parking::is_id(id) {
-        // In this order, since the decision is stored before the parked record goes.
+        // Look for the parked record first and the decision second. The decision is stored before
+        // the parked record is deleted, so this order can't miss both.
         if let Some(parked) = parking::find(inner.state(), &inner.address, id).await? {
             return Ok(parked);
         }
@@ -167,7 +171,8 @@ async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
     Err(parking::not_found(id))
 }
 
-/// Takes up the agent's approvals that are decided but not followed up, or that will expire.
+/// Schedules the follow-ups of the agent's parked calls: at once for those that are decided, and at
+/// their expiry for the others.
 pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
     for parked in inner.state().get_all(&PARKED.of_agent(&inner.address)).await? {
         watch(inner, &parked, inner.state().get(&parked.decision_key()).await?.is_some());
@@ -185,7 +190,8 @@ pub(crate) fn may_pass(error: &Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::Store
 }
 
-/// Looks under the lease, and only while no write is in doubt, so that a "no" is final.
+/// Whether a decision is stored. It reads under the conversation's lease, and fails while an
+/// unanswered write may still land, so `false` can't be overtaken by an earlier write.
 async fn has_decision(inner: &Arc<AgentInner>, parked: &Parked) -> Result<bool> {
     let key = parked.decision_key();
     let look = |conversation: Conversation, owner: Exclusive| async move {

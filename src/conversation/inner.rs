@@ -26,7 +26,8 @@ use crate::{
 pub(crate) struct RuntimeInner {
     pub services: Arc<Services>,
     pub link: Arc<Link>,
-    /// The host's word that it trusts the settings of a server that isn't private.
+    /// Whether the host called `Server::accept_server_settings`, and so trusts the settings of a
+    /// server that isn't private.
     pub accepts_server_settings: bool,
     pub directories: Allowlist,
 }
@@ -58,8 +59,8 @@ impl RuntimeInner {
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
 
-    /// On a home that isn't the crate's, the global settings are somebody's own defaults, so the
-    /// setting goes into the project's.
+    /// Stores the dreaming setting: globally on a private server, and otherwise in the project's
+    /// settings, because the global ones are then the user's own defaults.
     pub(crate) async fn set_dreaming(&self, scope: &Scope, wanted: Dreaming) -> Result<()> {
         self.link.connection().await?.set_dreaming(scope, wanted, self.has_private_server()).await
     }

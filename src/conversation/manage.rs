@@ -96,7 +96,8 @@ impl Conversation {
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
         self.update(ConversationChange::Archived(false), |record| record.archived = false).await?;
-        // Approvals that came due meanwhile could get no follow-up.
+        // An archived conversation refuses follow-up turns, so schedule those of the approvals that
+        // came due in the meantime.
         decisions::resume(&self.inner).await
     }
 
@@ -124,7 +125,8 @@ impl Conversation {
         };
         let copy = Self::new(&self.inner, &address);
         self.detached(|this| async move {
-            // In the order of their keys, so that two forks can't wait for each other.
+            // Both conversations are locked in the order of their keys, so that two forks in
+            // opposite directions can't deadlock.
             let (this, to) = (&this, &copy);
             match this.key().cmp(to.key()) {
                 Ordering::Equal => return Err(to.already_exists()),
@@ -185,7 +187,8 @@ impl Conversation {
         self.exclusive(Mode::Idle, |this, owner| async move {
             let (record, connection) =
                 (owner.record().await?, this.inner.runtime.link.connection().await?);
-            // One that Letta finishes late would erase the turns since, so those need a fork.
+            // Mark the conversation as stuck until Letta answers. A compaction that finishes after
+            // a timeout would erase the turns sent since, so those turns have to go to a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
             let compacted =
                 connection.compact_conversation(&this.inner.scope(&record.letta_id)).await;
@@ -210,7 +213,8 @@ impl Conversation {
     pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {
         if let Some(record) = owner.find_record().await {
             self.check_agent(&record).await?;
-            // First, so that a purge that is cut short takes no turn on freed keys.
+            // Mark the record before deleting anything. If the purge is cut short, some turn keys
+            // are already free, and the mark keeps the conversation from running those turns again.
             owner.update_record(|record| record.forgetting = true).await?;
             let (connection, archive) =
                 (self.inner.connection().await?, ConversationChange::Archived(true));

@@ -1,4 +1,8 @@
-//! The handle of one conversation.
+//! The handle of one conversation, and what connects its turns to the App Server.
+//!
+//! A host's key names one Letta conversation at a time, and moves to a fork if that one gets stuck.
+//! The conversation's record changes only under its lease, and an intent is stored before Letta is
+//! asked to create or fork. No input is sent until Letta's replay of earlier ones is suppressed.
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
@@ -65,7 +69,7 @@ pub struct Conversation {
 /// Where a conversation comes from if its key is new.
 pub(crate) enum Source {
     New,
-    /// Nowhere: it is `NotFound`.
+    /// It isn't created, and opening it fails with `NotFound`.
     Existing,
     Adopted(LettaConversationId),
 }
@@ -86,7 +90,7 @@ impl Conversation {
 
     /// Opens the conversation, and makes `dir` its working directory.
     pub(crate) async fn open_in(inner: &Arc<AgentInner>, key: &str, dir: &Path) -> Result<Self> {
-        // First, so that a bad key creates no directory.
+        // Validate the key before the directory is admitted, since admitting it may create it.
         ConversationKey::new(key)?;
         let directory = Some(inner.runtime.admit_directory(dir).await?);
         let this = Self::open_anywhere(inner, key, Source::New).await?;
@@ -94,7 +98,8 @@ impl Conversation {
             return Ok(this);
         }
         this.exclusive(Mode::Wait, |this, owner| async move {
-            // A caller who was ahead of this one may have set it, and sent a turn already.
+            // Check again under the lock. Another caller may have set the same directory and sent a
+            // turn, and that must not make this call `Busy`.
             if owner.record().await?.directory != directory {
                 owner.require_idle().await?;
                 owner.update_record(|record| record.directory = directory).await?;
@@ -146,7 +151,8 @@ impl Conversation {
             {
                 return Err(self.already_exists());
             }
-            // With Letta away, the next turn does this once it is back.
+            // The last turn may still be running or queued in Letta, so clear it away now. If the
+            // link is down, the next turn does that instead.
             (Some(record), _)
                 if record.health == Health::Unconfirmed
                     && owner.is_idle()
@@ -159,7 +165,8 @@ impl Conversation {
         queue.open_transcript(&owner).await
     }
 
-    /// Its record. If it has none, the key is cleared of what a removal or a fork has left.
+    /// The conversation's record, or `None` if the key is free. Before returning `None`, it clears
+    /// away what an unfinished removal or fork has left under the key.
     async fn live_record(&self, owner: &ConversationLease) -> Result<Option<ConversationRecord>> {
         match owner.find_record().await {
             Some(record) if record.forgetting => self.remove(owner).await?,
@@ -173,7 +180,8 @@ impl Conversation {
         if record.letta_agent == self.inner.letta_id {
             return Ok(());
         }
-        // Most likely it is this handle's agent that is gone.
+        // The usual cause is that this handle's agent was deleted and made again, so report that if
+        // it is so.
         self.inner.record().await?;
         let message = format!(
             "the conversation {:?} is stored for the agent {}, and not for {}; use another key, or \
@@ -185,7 +193,8 @@ impl Conversation {
         Err(Error::new(ErrorKind::AgentMissing, message))
     }
 
-    /// Purges a new conversation if its agent's deletion has begun, which may have missed it.
+    /// Purges a conversation that was just created if its agent is being deleted. The deletion may
+    /// have listed the agent's conversations before this one was stored.
     async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
         match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {

@@ -25,8 +25,8 @@ use crate::{
     },
 };
 
-/// Leaves nothing of the crate's queued or running, and returns the conversation's health: `Stuck`
-/// if only a fork will do.
+/// Removes the crate's inputs from Letta's queue, and aborts a turn of the crate's that is still
+/// running. Returns the conversation's health, which is `Stuck` if it has to go on in a fork.
 pub(super) async fn suppress(
     inner: &AgentInner,
     owner: &ConversationLease,
@@ -53,7 +53,8 @@ pub(super) async fn suppress(
     }
     let health = match (record.health, found?) {
         (Health::Stuck, _) => Health::Stuck,
-        // What runs in a conversation whose last turn ended is another client's.
+        // The crate's last turn is known to have ended, so a running turn belongs to another client
+        // and is left alone.
         (Health::Ready, Found::Idle | Found::Running) => Health::Ready,
         // A turn that a disconnect cancelled looks idle, yet holds back every input until its model
         // speaks again. Only an abort tells the two apart.
@@ -71,10 +72,12 @@ pub(super) async fn suppress(
     Ok(health)
 }
 
-/// A quicker look than `sync`, for which Letta runs git. In doubt it says no.
+/// Whether Letta's queue for the conversation is known to be empty. This is faster than `sync`, for
+/// which Letta runs git. If Letta doesn't report the queue, the result is `false`.
 async fn has_empty_queue(connection: &Connection, scope: &Scope, route: &mut Route) -> bool {
     route.discard_waiting();
-    // Even a failed removal reports the queue, after its response and so before the next one.
+    // Ask twice to remove an item that doesn't exist. Letta reports the queue after each response,
+    // so the first report has arrived by the time that the second response has.
     let probe = || connection.remove_queued(scope, "none");
     let _ = futures::join!(probe(), probe());
     let waiting = std::iter::from_fn(|| route.waiting_between_turns());
@@ -110,7 +113,8 @@ async fn clear_queue(connection: &Connection, scope: &Scope, route: &mut Route) 
         Error::new(ErrorKind::Timeout, "Letta didn't report the conversation's queue; try again")
     })??;
     let mut found = if idle { Found::Idle } else { Found::Running };
-    // Behind a running turn, others' inputs just wait. With none running, they too are replays.
+    // While a turn runs, other clients' inputs are simply waiting for it, so only the crate's are
+    // removed. With no turn running, everything in the queue is a replay.
     for item in
         queue.iter().filter(|item| idle || item.client_message_id.starts_with(CLIENT_ID_PREFIX))
     {
@@ -128,7 +132,8 @@ async fn abort(
     route: &mut Route,
     found: Found,
 ) -> Result<Health> {
-    // An abort misses a turn that is about to begin, and one that has just ended.
+    // Letta reports a missed abort both for a turn that is about to begin and for one that has just
+    // ended. So the abort is repeated, and this many misses are taken to mean that it has ended.
     const MISSES_THAT_MEAN_IDLE: u32 = 20;
     let mut misses = 0;
     connection.send_in_turn(scope, Outbound::Abort);
@@ -136,7 +141,8 @@ async fn abort(
         match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
             Frame::Finished { .. } => break,
             Frame::AbortMissed if matches!(found, Found::Idle) => {
-                // On an old server an abort misses such a turn too, so there is no telling.
+                // On a current server, a miss proves that the conversation is idle. An old server
+                // also misses a turn that a disconnect cancelled, so there only a fork is safe.
                 return Ok(if connection.peer.is_old { Health::Stuck } else { Health::Ready });
             }
             Frame::AbortMissed => {

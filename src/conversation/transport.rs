@@ -61,7 +61,7 @@ impl Transport for AppServer {
         }
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
         self.attach(&socket, &record, tools).await?;
-        // What came before the input is no part of the turn.
+        // Frames that arrived during the preparation don't belong to the turn, so drop them.
         socket.route.discard_waiting();
         if !socket.connection.is_open() {
             return Err(socket.connection.cause());
@@ -81,7 +81,9 @@ impl AppServer {
         Ok(Socket { route: connection.route(&scope)?, connection, scope, detour })
     }
 
-    /// Letta shows an existing conversation a change of memory once, and then drops it.
+    /// Recompiles the conversation's prompt if the agent's definition or memory has changed.
+    /// Without that, Letta shows an existing conversation a change of memory only once, and then
+    /// drops it.
     async fn refresh_prompt(
         &self,
         socket: &Socket,
@@ -89,7 +91,8 @@ impl AppServer {
         record: &ConversationRecord,
         agent: &AgentRecord,
     ) -> Result<()> {
-        // Dreaming changes memory without the crate, so only the newest commit tells.
+        // Dreaming changes memory without raising `prompt_version`, so with dreaming on, the newest
+        // commit is compared as well.
         let commit = match self.0.definition.0.dreaming {
             Dreaming::Off => None,
             _ => self.0.memory.changes(1).await?.pop().map(|change| change.commit),
@@ -128,7 +131,8 @@ impl AppServer {
         }
         let mut registration = tools.registration();
         registration.extend(wanted.directive.as_ref().map(command::directive_tool));
-        // Until Letta has answered, it isn't known what the conversation is started with.
+        // Mark the tools as unknown until Letta answers. If this fails or is dropped, the next turn
+        // starts the conversation afresh.
         connection.set_attachment(Attachment { tools: None, ..wanted.clone() });
         if current
             .is_some_and(|current| current.tools.is_some() && current.directory == wanted.directory)
@@ -149,7 +153,8 @@ impl AppServer {
     ) -> Directive {
         Directive {
             ticket: ticket.unwrap_or_else(random_id),
-            // By the agent's tools and not the turn's, so that all requests show the same history.
+            // This depends on the agent's tools, not on the turn's subset, so that the model is
+            // shown the same history in every turn.
             shows_machine: record.directory.is_some()
                 || self.0.tools.iter().any(|tool| tool.is_builtin()),
             definitions: tools.definitions(),

@@ -61,7 +61,8 @@ pub(crate) struct LinkOptions {
     pub providers: Vec<Provider>,
     pub timeouts: Timeouts,
     pub dial_lock: Box<dyn DialLock>,
-    /// What Letta might quote in a refusal, or print when it fails to start.
+    /// API keys and tokens to redact, since Letta may quote them in a refusal or when it fails to
+    /// start.
     pub secrets: Vec<Secret>,
 }
 
@@ -78,7 +79,8 @@ pub(crate) trait DialLock: fmt::Debug + Send + Sync {
 #[derive(Debug)]
 pub(crate) struct Link {
     options: Arc<LinkOptions>,
-    /// The sender is dropped once the server is gone for good.
+    /// The current connection, or why there is none. The sender is dropped once the link has
+    /// stopped for good.
     current: watch::Receiver<Result<Arc<Connection>>>,
     stop: DropGuard,
 }
@@ -89,7 +91,8 @@ struct Session {
 }
 
 impl Link {
-    /// Connects for the first time. A failure here is the caller's; later ones are retried.
+    /// Connects for the first time. A failure is returned to the caller; after that, the supervisor
+    /// reconnects by itself.
     pub(crate) async fn start(options: LinkOptions) -> Result<Self> {
         let options = Arc::new(options);
         let session = options.establish().await?;
@@ -145,7 +148,8 @@ impl LinkOptions {
     async fn establish(&self) -> Result<Session> {
         match &self.backend {
             Backend::Remote(endpoint) => {
-                // A new connection sets off any replay that another replica is busy suppressing.
+                // Dial under the dial lease. A new connection makes Letta start a replay that
+                // another replica is in the middle of removing.
                 let dial = connection::dial(endpoint, self.timeouts, &self.secrets);
                 let connection = self.dial_lock.hold_during(dial.boxed()).await;
                 Ok(Session { connection: self.warm(connection?).await?, process: None })
@@ -179,9 +183,11 @@ impl LinkOptions {
         let mut is_changed = false;
         for provider in &self.providers {
             match connection.detour_of(provider.id()).filter(|_| provider.gateway.is_none()) {
-                // The server's own gateway has this provider, and its key.
+                // The provider was routed through the runtime's gateway when the server started,
+                // and the gateway holds its key, so there is nothing to connect.
                 Some(_) if is_prepared => continue,
-                // Given no URL, Letta would keep that of a gateway which the host no longer names.
+                // Letta still has a gateway's URL for this provider, but the host no longer names a
+                // gateway. Connecting without a URL would keep the old one, so disconnect first.
                 Some(_) if provider.base_url.is_none() && provider.api_key.is_some() => {
                     connection.disconnect_provider(provider.id()).await?;
                 }
@@ -237,8 +243,8 @@ async fn supervise(
                 options.establish().await
             };
             let Some(attempt) = stop.run_until_cancelled(attempt).await else {
-                // An attempt that is dropped leaves its server to the watchdog; the home's lock
-                // tells when it is gone.
+                // The dropped attempt may have started a server, which the watchdog now kills. Wait
+                // for the home's lock, which is free once that server is gone.
                 if let Backend::Started(launcher) = &options.backend {
                     let _ = launcher.home.claim().await;
                 }

@@ -1,6 +1,8 @@
 //! All that the crate knows of Letta: its wire formats, its socket, its process and its files.
 //!
-//! No other module names a command, a frame or a field of Letta's.
+//! Other modules use the typed methods of `client` and the decoded frames of `protocol`, and can't
+//! send a raw request. A command is sent once and never repeated here. A `Connection` that has
+//! closed stays closed, while the `Link` replaces it and stays valid.
 
 pub(crate) mod client;
 pub(crate) mod connection;

@@ -1,4 +1,8 @@
-//! An agent's memory, over Letta's memory commands.
+//! An agent's memory, over Letta's memory commands, and the tools that let the model use it.
+//!
+//! A change is made under the agent's identity lease, and is marked in the agent's record while it
+//! is under way, so the next holder can settle one that was cut short. Each change raises the
+//! record's `prompt_version`, which makes conversations recompile their prompts.
 
 mod change;
 mod frontmatter;

@@ -278,7 +278,7 @@ impl RuntimeBuilder {
         })
     }
 
-    /// Begins the housekeeping, and returns what ends it.
+    /// Starts the sweep of expired keys, and returns the handle that shuts the runtime down.
     pub(crate) fn begin(&self, services: &Arc<Services>) -> Shutdown {
         sweep::start(services, self.key_retention);
         Shutdown::new(self.grace)

@@ -1,4 +1,7 @@
-//! The root handle.
+//! The root handle: it opens the stores and the link, and owns the background work.
+//!
+//! That work is the scheduler of follow-up turns and the sweep of expired keys. Neither keeps a
+//! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
 mod builder;
 mod follow_ups;

@@ -30,7 +30,8 @@ pub(super) enum Attempt {
     Again,
 }
 
-/// Makes a task of each request, and sees it through. Dropping this future drops the tasks.
+/// Turns each request into a task, and runs it until it is done. Dropping this future drops the
+/// tasks.
 pub(super) async fn run<R, T: Task>(mut requests: UnboundedReceiver<R>, task_of: impl Fn(R) -> T) {
     let (mut running, mut keys, mut key_of) = (JoinSet::new(), HashSet::new(), HashMap::new());
     loop {

@@ -29,7 +29,7 @@ impl Shutdown {
         Self { grace, once: Arc::default() }
     }
 
-    /// The first call begins it, in a task of its own, and every call waits for it.
+    /// The first call starts the shutdown in a task of its own, and every call waits for that task.
     pub(crate) async fn run(
         &self,
         services: &Arc<Services>,
@@ -54,7 +54,8 @@ async fn shut_down(
     services.tasks.drain(ABORT_LIMIT).await;
     services.broker.close();
     close_letta.await;
-    // Whatever still waited for Letta has failed by now.
+    // Closing Letta has failed the tasks that were still waiting for it. Give them time to record
+    // that before the stores close.
     services.tasks.drain(ABORT_LIMIT).await;
     let transcripts = services.transcripts.close().await;
     services.state.close().await.and(transcripts)

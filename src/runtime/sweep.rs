@@ -46,10 +46,12 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         return Ok(());
     }
     let lease = state.lease_within("sweep", "the sweep", Duration::ZERO).await?;
-    // One cutoff for all, or a record could go while an older one that depends on it stays.
+    // The cutoff is computed once for the whole sweep. If it moved, a record could expire later in
+    // the sweep while an older record that depends on it had already been kept.
     let cutoff = SystemTime::now().checked_sub(retention);
     let expired = |time| cutoff.is_some_and(|cutoff| time <= cutoff);
-    // A decision goes before its follow-up's key, or a repeat of it would run the call again.
+    // Decisions are deleted before the keys of their follow-up turns. If the key went first,
+    // resolving the approval again would start a new follow-up and run the call a second time.
     for key in state.list(&DECIDED.all()).await? {
         let Ok(Some(decided)) = state.get(&key).await else { continue };
         let parked = &decided.parked;
@@ -59,7 +61,8 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
             lease.delete(&key).await?;
         }
     }
-    // Likewise a run goes before its rounds' keys.
+    // Runs are deleted before the keys of their rounds, or resuming a run could send a round again.
+    // A run's age counts from its last entry.
     let mut kept_runs = HashSet::new();
     for key in state.list(&RUNS.all()).await? {
         let entries = match state.entries(&key).await {
@@ -92,7 +95,8 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     Ok(())
 }
 
-/// A record that can't be read is left for its conversation to report.
+/// Deletes the records of `table` that are due. A record that can't be read is skipped, so that the
+/// error surfaces when its conversation is used.
 async fn remove<T: DeserializeOwned>(
     state: &State,
     lease: &LeaseGuard,

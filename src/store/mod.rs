@@ -1,4 +1,8 @@
 //! What the crate keeps: its own state, with leases and journals, and the host's transcripts.
+//!
+//! Every write of state is made under a lease, which the store checks, and is durable when it
+//! returns. A runtime's calls to a store have a time limit. A record that is damaged or from a
+//! newer release is reported and left untouched.
 
 pub(crate) mod state;
 pub(crate) mod transcript;

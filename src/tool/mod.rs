@@ -1,4 +1,8 @@
 //! Host tools: their schemas, permissions, execution and audit trail.
+//!
+//! This module runs a call when it is told to; `turn` decides whether and when. Each call is a task
+//! of its own with a deadline, and is never retried. The model sees only the part of an error that
+//! the tool marked for it.
 
 pub(crate) mod audit;
 mod context;

@@ -28,10 +28,12 @@ pub(super) struct Clock {
 
 #[derive(Debug, Default)]
 struct Times {
-    /// While the clock runs: its slot, and since when.
+    /// While the clock runs: the turn's permit among the turns in flight, and when the clock
+    /// started.
     running: Option<(OwnedSemaphorePermit, Instant)>,
     used_before: Duration,
-    /// `None` while a tool runs, since that has a deadline of its own.
+    /// When the turn last made progress. It is `None` while a tool runs, since a tool has a
+    /// deadline of its own.
     quiet_since: Option<Instant>,
 }
 

@@ -88,7 +88,8 @@ impl TurnQueue {
         Ok(lease)
     }
 
-    /// A turn that has its outcome may still wait for Letta to confirm its stop.
+    /// Fails with `Busy` if a turn is queued or running. Otherwise it waits for the last turn's
+    /// task, which may have its outcome and still be waiting for Letta to confirm a stop.
     async fn wait_until_idle(&self, admission: &mut Admission) -> Result<()> {
         if !self.live_turns().is_empty() {
             return Err(Error::busy(&self.describe(), self.services.state.holder()));
@@ -135,12 +136,14 @@ impl Exclusive {
         claimed.map(drop)
     }
 
-    /// Keeps only the lease, so that slow work doesn't hold up this runtime's sends.
+    /// Releases the admission lock but keeps the lease, so that slow work doesn't hold up this
+    /// runtime's sends.
     pub(crate) fn let_turns_in(&self) {
         lock(&self.admission).take();
     }
 
-    /// Admits a turn ahead of all who are waiting, and then lets them in.
+    /// Admits a turn with the admission lock that this work holds, and so ahead of any waiting
+    /// sends. That releases the lock.
     pub(crate) async fn submit(&self, job: Job) -> Result<Turn> {
         self.queue.submit_at(self.take_admission().await, job).await
     }

@@ -24,9 +24,10 @@ pub(super) struct Owned {
     address: ConversationAddress,
     lease: LeaseGuard,
     record: Arc<Mutex<Option<ConversationRecord>>>,
-    /// How often a journal may have been left that no running turn will settle.
+    /// Counts the times that a journal may have been left with no running turn to settle it.
+    /// Recovery is due while this exceeds `recovered`.
     orphaned: AtomicU64,
-    /// How many of those times a recovery has since seen to.
+    /// The value that `orphaned` had when the last successful recovery began.
     recovered: AtomicU64,
 }
 
@@ -41,7 +42,7 @@ impl ConversationLease {
             address: address.clone(),
             lease,
             record,
-            // An earlier owner may have left some.
+            // Start with recovery due, since the lease's last holder may have left journals.
             orphaned: 1.into(),
             recovered: 0.into(),
         })))
@@ -67,7 +68,8 @@ impl ConversationLease {
         self.0.orphaned.fetch_add(1, Ordering::SeqCst);
     }
 
-    /// Call what it returns once recovery has succeeded. Orphans that came meanwhile stay due.
+    /// Returns a closure to call once recovery has succeeded. It clears only the orphans noted so
+    /// far, so one that is noted during the recovery gets another.
     pub(super) fn begin_recovery(&self) -> impl FnOnce() {
         let orphaned = self.0.orphaned.load(Ordering::SeqCst);
         move || self.0.recovered.store(orphaned, Ordering::SeqCst)
@@ -115,7 +117,8 @@ impl ConversationLease {
         if changed == *current {
             return Ok(());
         }
-        // A task of its own, so that a caller who is cancelled can't leave a write to land late.
+        // The write runs in a task that holds the record's lock. If the caller is dropped, the
+        // write still finishes before the next one begins, and the cached record is still updated.
         let owned = Arc::clone(&self.0);
         let write = tokio::spawn(async move {
             let key = keys::conversation(&owned.address);

@@ -1,7 +1,13 @@
 //! Turns, from the host's `send` to the recorded outcome.
 //!
-//! A [`TurnQueue`] admits a conversation's turns and runs them one at a time. For each, a driver feeds
-//! the frames of a [`Transport`] to the machine, and carries out its commands.
+//! A [`TurnQueue`] admits a conversation's turns and runs them one at a time. For each, a driver
+//! feeds the frames of a [`Transport`] to the machine, which does no I/O, and carries out the
+//! machine's commands.
+//!
+//! - Sending an input and starting a tool are journalled before they happen, so neither is repeated
+//!   after a crash.
+//! - A turn runs only under its conversation's lease.
+//! - Every admitted turn gives its watchers exactly one outcome.
 
 mod clock;
 pub(crate) mod definition;
@@ -58,7 +64,7 @@ pub(crate) struct Services {
     pub tasks: Tasks,
     /// Caps the turns in flight. Its queue is first come, first served.
     pub slots: Arc<Semaphore>,
-    /// What a provider's error might quote.
+    /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
@@ -70,7 +76,8 @@ pub(crate) struct Services {
 pub(crate) struct DueApproval {
     pub id: String,
     pub agent: AgentAddress,
-    /// It travels along because the host may have dropped its handles of the agent by then.
+    /// The definition to run the follow-up with. It is carried here because the host may have
+    /// dropped all its handles of the agent by the time that the call is due.
     pub definition: AgentDefinition,
     pub time: SystemTime,
     pub is_decided: bool,

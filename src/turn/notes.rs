@@ -17,14 +17,15 @@ pub(super) const RESULT_WANTED: &str =
 pub(super) const RESULT_MISSING: &str =
     "You have not handed in a result, and plain text can't be used. Call `submit_result` now.";
 
-/// Stands in for Letta's clock, which goes stale. The gateway also tells turns apart by it, hence
-/// the milliseconds.
+/// Tells the model the time, since the time that Letta shows it goes stale. The gateway also uses
+/// this note to tell turns apart, which is why it has milliseconds.
 pub(super) fn time(now: SystemTime) -> String {
     let now = jiff::Timestamp::try_from(now).unwrap_or_default();
     format!("{SENT_AT}{}.", now.strftime("%Y-%m-%dT%H:%M:%S%.3fZ, a %A"))
 }
 
-/// From this note on, the gateway leaves the picture out.
+/// Tells the model that the provider refused a picture. The gateway leaves that picture out of the
+/// requests that contain this note.
 pub(super) fn pictures_refused() -> String {
     format!("{PICTURES_REFUSED} in this conversation, so you can't see it.")
 }
@@ -39,7 +40,8 @@ pub(super) fn untold(calls: &[ToolCall]) -> String {
     )
 }
 
-/// As much of a call as [`untold`] needs, since the record is read before every turn.
+/// Shortens a call to what [`untold`] needs. It is kept in the conversation's record, which is read
+/// before every turn and so should stay small.
 pub(super) fn abridge(call: &ToolCall) -> ToolCall {
     ToolCall {
         output: call.output.clone().map(|output| cut(output, BRIEF)),
@@ -48,7 +50,8 @@ pub(super) fn abridge(call: &ToolCall) -> ToolCall {
     }
 }
 
-/// `call` is the parked call as it ended, once it was decided.
+/// Tells the model of the decision on a parked call. `call` is that call with its final status and
+/// output.
 pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
     let verdict = match (&decided.by, decided.approved) {
         (Some(by), true) => format!("was approved by {by}"),

@@ -66,7 +66,8 @@ pub(crate) struct TurnQueue {
 pub(super) struct Admission {
     /// The lease that this runtime holds for the conversation, if it still does.
     pub lease: Weak<Owned>,
-    /// Closes when the turn that was admitted last is out of the way.
+    /// Closes when the most recently admitted turn, and every turn before it, has finished. The
+    /// next turn waits for it.
     last: Option<oneshot::Receiver<()>>,
 }
 
@@ -147,9 +148,11 @@ impl TurnQueue {
             letta_agent.status = Empty,
             "error.type" = Empty,
         );
-        // A task from here on, so that a caller who goes away can't leave a turn half admitted.
+        // Admission runs in a task of its own, so that a caller who drops this future can't leave a
+        // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
-        // Boxed, since the task outlasts it and would keep its size.
+        // The future is boxed so that its memory is freed after admission. Inline, it would be part
+        // of the task for the whole turn.
         let admit = Box::pin(Arc::clone(self).admit(admission, key, job));
         self.services.tasks.spawn(async move {
             match admit.await {
@@ -220,8 +223,8 @@ impl TurnQueue {
         })))
     }
 
-    /// Begins the turn's journal, unless its key has an outcome. That stands whatever would refuse a
-    /// new turn.
+    /// Begins the turn's journal, or returns the outcome that its key already has. That outcome is
+    /// returned even where a new turn would be refused, as in an archived conversation.
     async fn record_if_new(
         self: Arc<Self>,
         owner: ConversationLease,
@@ -233,7 +236,8 @@ impl TurnQueue {
         if is_keyed && let Some(settled) = self.settled(key).await? {
             return Ok(Some(settled));
         }
-        // The sweep takes a decision before its follow-up's key. With both gone, the call has run.
+        // The sweep deletes a decision before its follow-up's key. So if neither is stored, the
+        // follow-up ran long ago and has expired, and running it now would repeat the call.
         if let Some(id) = &queued.approval
             && self.services.state.get(&DECIDED.named(&address.agent, id)).await?.is_none()
         {
@@ -245,7 +249,8 @@ impl TurnQueue {
         affordable?;
         owner.lease().put(&PENDING.of_turn(address, key), &Entry::Queued(queued.clone())).await?;
         if is_keyed {
-            // The listing is nearly always empty, and cheaper than a write.
+            // If this key was listed as never sent, take it off that list. Listing first is cheaper
+            // than an unconditional delete, because the list is nearly always empty.
             let listed = self.services.state.list(&UNFINISHED.of_conversation(address)).await?;
             if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name()) {
                 owner.lease().delete(unsent).await?;
@@ -278,8 +283,9 @@ impl TurnQueue {
         lock(&self.live).iter().any(|(key, _)| key.file_name() == file_name)
     }
 
-    /// `orphaned` is given if the turn leaves its journal behind. Both change in one step, so that
-    /// nobody finds the turn neither live nor due for recovery, and admits its key again.
+    /// Removes a turn from the live ones. If it leaves its journal behind, `orphaned` is the lease
+    /// on which to note that recovery is due. Both happen under one lock: a send that found the
+    /// turn neither live nor due for recovery would admit its key again.
     pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&ConversationLease>) {
         let mut live = lock(&self.live);
         orphaned.inspect(|owner| owner.note_orphan());

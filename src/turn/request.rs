@@ -130,14 +130,14 @@ impl TurnRequest {
         Image::check_turn(images.into_iter(), limits)
     }
 
-    /// Providers refuse blank text parts.
+    /// The pieces without blank text, which providers refuse.
     fn visible(&self) -> impl Iterator<Item = &Piece> {
         self.pieces
             .iter()
             .filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
     }
 
-    /// As it is journalled and displayed: the text as typed, and images as references.
+    /// The message as it is journalled and displayed: the text as typed, and images as references.
     pub(crate) fn message(&self) -> Message {
         let parts = self.visible().map(|piece| match piece {
             Piece::Text(text) => Part::text(text),
@@ -146,7 +146,7 @@ impl TurnRequest {
         Message { parts: parts.collect(), ..Message::new(Role::User) }
     }
 
-    /// As it goes to Letta.
+    /// The message's content in the form that is sent to Letta.
     pub(crate) fn content(&self) -> Vec<Value> {
         let encode = |piece: &Piece| match piece {
             Piece::Text(text) => command::text_part(&note::escape_tags(text)),

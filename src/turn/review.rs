@@ -37,7 +37,8 @@ const REPEAT_WARNING: &str = "An identical call was started earlier, and its eff
 
 pub(super) enum Ruling {
     Final(Verdict),
-    /// The driver stores it, so that a stop can't cut the write short.
+    /// The call is to be parked. The driver writes the record, because a review is dropped when the
+    /// turn stops, which could cut the write short.
     Park {
         warning: Option<String>,
     },
@@ -57,7 +58,8 @@ pub(super) struct Reviewer {
 
 impl Reviewer {
     pub(super) fn context(&self, call: &ToolCall) -> ToolContext {
-        // A parked call runs as the approver saw it, under the turn that asked for it.
+        // An approved call gets the origin of the turn that parked it, which is what the approver
+        // saw, and not that of the follow-up turn.
         let parked = self.parked.as_ref().filter(|parked| parked.call.key() == call.key());
         ToolContext {
             idempotency_key: call.key().to_owned(),
@@ -193,7 +195,8 @@ impl Drop for Shown<'_> {
     }
 }
 
-/// Characters that the sanitiser would drop are spelled out, so that the line hides nothing.
+/// The one-line text of an approval prompt. Characters that the sanitiser would drop are written as
+/// escapes, so that the person sees all of the arguments.
 fn approval_text(call: &ToolCall, warning: Option<&str>) -> String {
     let spell = |c: char| {
         if c.is_ascii() && !c.is_ascii_control() || !sanitize(c.encode_utf8(&mut [0; 4])).is_empty()

@@ -52,7 +52,8 @@ impl TurnQueue {
             if key.name() != INTENT_NAME {
                 journals.extend(self.read_orphan(&key).await?);
             } else if owner.find_record().await.is_some() && self.live_turns().is_empty() {
-                // The creation was recorded, or it is a fork that wasn't, and is abandoned.
+                // The conversation has a record, so this intent is stale: either its creation
+                // finished, or it is of a fork that was never recorded and is now abandoned.
                 owner.lease().delete(&key).await?;
             }
         }
@@ -72,7 +73,8 @@ impl TurnQueue {
     }
 
     async fn read_orphan(&self, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
-        // Asked before reading: a turn that is live now settles itself, or is noted as an orphan.
+        // Check for a live turn before reading its journal. A turn that is live now will either
+        // settle itself or be noted as an orphan, so it is safe to skip.
         if self.is_live(key.name()) {
             return Ok(None);
         }
@@ -114,7 +116,8 @@ impl TurnQueue {
         transcript.mark_in_flight(&queued.model, &in_flight(queued)).await
     }
 
-    /// From here on, the outcome stands.
+    /// Stores the outcome under the turn's key. Once this has succeeded, recovery keeps that
+    /// outcome and doesn't derive one from the journal.
     pub(super) async fn record_outcome(
         &self,
         owner: &ConversationLease,
@@ -160,7 +163,8 @@ impl TurnQueue {
 
     /// Ends a turn that never left the host.
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
-        // A decision's follow-up is taken up again from the decision itself.
+        // A follow-up turn isn't listed as unfinished, because the scheduler starts it again from
+        // the stored decision.
         if queued.approval.is_none() {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
             owner.lease().put(&key, &queued.unfinished(false)).await?;

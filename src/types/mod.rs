@@ -1,4 +1,7 @@
-//! What hosts see, and the vocabulary that all other modules share. Nothing here does I/O.
+//! What hosts see, and the vocabulary that all other modules share.
+//!
+//! Nothing here does I/O. Many of these types are stored or serialised by hosts, so a field may be
+//! added with a default, but none may change its name or meaning.
 
 pub(crate) mod approval;
 pub(crate) mod budget;

@@ -1,4 +1,8 @@
-//! Files, threads, secrets and other tools that know nothing of Letta or of turns.
+//! Files, threads, secrets, images and the allowlist of directories: tools that don't talk to Letta
+//! or to a store.
+//!
+//! Blocking work runs off the async threads. The crate's own files are private to the user and
+//! replaced atomically, and a secret is never printed.
 
 pub(crate) mod fs;
 pub(crate) mod image;

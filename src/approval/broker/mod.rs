@@ -203,7 +203,8 @@ impl Asked {
         (&mut self.reply).await.unwrap_or(Reply::Cancel)
     }
 
-    /// Closes the prompt. A reply whose sender was told that it counted is returned.
+    /// Closes the prompt. If a reply was accepted just before, it is returned, because its sender
+    /// has been told that it counted.
     pub(crate) fn expire(&mut self) -> Option<Reply> {
         self.broker.withdraw(&self.id);
         self.reply.try_recv().ok()

@@ -13,7 +13,8 @@ use crate::letta::protocol::{
 const LIMIT: Duration = Duration::from_secs(5);
 
 impl Connection {
-    /// Cancels the conversation's ticket, if it has one, so that its next turn registers a new one.
+    /// Has the gateway close the conversation's model requests, which it knows by their ticket. The
+    /// ticket is forgotten, so the next turn registers a new one.
     pub(crate) fn cancel_requests(&self, scope: &Scope, detour: Option<&Detour>) {
         let Some(mut attachment) = self.attachment(scope) else { return };
         if let Some((directive, detour)) = attachment.directive.take().zip(detour) {
@@ -26,7 +27,8 @@ impl Connection {
 /// Returns at once. If it fails, the turn still ends as it would with no gateway.
 fn cancel_at_gateway(detour: &Detour, ticket: &str, server: &Peer) {
     let url = Url::parse(&format!("{}/{CANCEL_PATH}{ticket}", detour.url()));
-    // The loopback of another machine is out of reach, and this one's port is somebody else's.
+    // A loopback URL of a remote server means that server's machine. From here it would reach some
+    // unrelated local port, so nothing is sent.
     let Some(url) = url.ok().filter(|url| server.is_local || !is_loopback(url)) else { return };
     tokio::spawn(async move {
         let Ok(client) = http_client(&url, LIMIT).await else { return };

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 pub(super) const PAUSE: Duration = Duration::from_millis(10);
 /// Deltas that keep coming closer together than this are a flood.
 const SPACING: Duration = Duration::from_millis(4);
-/// How many it takes, so that a short reply is never held up.
+/// How many such deltas make a flood. It is high enough that a short reply is never held up.
 const THRESHOLD: u32 = 32;
 
 /// A leaky bucket: each delta adds [`SPACING`], and time drains it.
@@ -23,7 +23,8 @@ impl Flood {
         Self { drained_at: Instant::now() }
     }
 
-    /// Whether this frame is part of a flood. No other kind is, since it may be waiting for a reply.
+    /// Whether this frame is part of a flood. Only text and reasoning deltas count, since Letta may
+    /// be waiting for the reply to any other frame.
     pub(super) fn includes(&mut self, frame: &str) -> bool {
         let is_text = frame.starts_with(r#"{"type":"stream_delta""#)
             && (frame.contains(r#""assistant_message""#)

@@ -46,14 +46,14 @@ pub(crate) struct Connection {
     pub(in crate::letta) models: Mutex<Vec<String>>,
     /// The providers that Letta reaches through a gateway.
     pub(in crate::letta) detours: Mutex<Vec<Detour>>,
-    /// What a refusal might quote.
+    /// API keys and tokens to redact, since Letta may quote them in a refusal.
     secrets: Vec<Secret>,
 }
 
 #[derive(Debug)]
 pub(super) struct Switchboard {
     outbox: UnboundedSender<Message>,
-    /// Why it closed, once it has.
+    /// The routing tables while the socket is open, and afterwards the reason that it closed.
     lines: Mutex<Result<Lines>>,
     pub closed: CancellationToken,
     /// A clone is held by each route that wants status frames. With none, they are dropped unread.
@@ -82,7 +82,8 @@ pub(crate) struct Attachment {
 /// A conversation's frames, for as long as this value lives. They end when the socket closes.
 #[derive(Debug)]
 pub(crate) struct Route {
-    /// Boxed, since a channel has room for 32 from the start.
+    /// The frames are boxed because a channel allocates room for 32 items up front, and a frame is
+    /// large.
     pub frames: UnboundedReceiver<Box<Frame>>,
     board: Arc<Switchboard>,
     conversation: String,
@@ -195,7 +196,8 @@ impl Connection {
         Ok(Route { frames, board: Arc::clone(&self.board), conversation, id, status_reader })
     }
 
-    /// How the conversation was last started. It stays so for as long as it has a route.
+    /// What the conversation was last started with. The entry doesn't expire while the conversation
+    /// has a route.
     pub(crate) fn attachment(&self, scope: &Scope) -> Option<Attachment> {
         let attached = |lines: &mut Lines| {
             lines.attached.get(scope.conversation_id.as_str()).map(|(attached, _)| attached.clone())
@@ -274,7 +276,8 @@ impl Drop for Pending<'_> {
 }
 
 impl Attachment {
-    /// A conversation that has nothing to replay.
+    /// The attachment of a conversation that is known to have no replay queued, but hasn't been
+    /// started on this connection.
     pub(crate) fn unstarted(scope: Scope) -> Self {
         Self { scope, tools: None, directory: None, directive: None }
     }
@@ -294,7 +297,8 @@ impl Route {
         self.frames.try_recv().ok().map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
     }
 
-    /// The next frame while no turn is running, when every call has to be refused.
+    /// The next frame, for use while no turn is running. If it is a tool call, it is refused here,
+    /// since there is no turn to run it.
     pub(crate) async fn next_between_turns(&mut self) -> Option<Frame> {
         self.frames.recv().await.map(|frame| *frame).inspect(|frame| self.board.refuse(frame))
     }
@@ -335,7 +339,8 @@ impl Switchboard {
         if Envelope::is_noise(&text, Arc::strong_count(&self.status_readers) > 1) {
             return;
         }
-        // JavaScript escapes a surrogate only when it stands alone.
+        // Letta's JSON escapes a surrogate only if it is unpaired, and serde rejects those, so they
+        // are mended before parsing.
         let text = if text.contains("\\ud") {
             crate::letta::protocol::mend_surrogates(&text).into()
         } else {
@@ -352,7 +357,9 @@ impl Switchboard {
         }) else {
             return;
         };
-        // With no route, an approval is another connection's to answer. A call is ours alone.
+        // No turn of this connection is listening. A request for approval is left for another
+        // connection to answer, but a tool call is sent only to this one, so it has to be refused
+        // below.
         if route.is_none() && !envelope.is_tool_call() {
             return;
         }
@@ -376,7 +383,8 @@ impl Switchboard {
     /// Pings the server, and unregisters the tools of idle conversations.
     pub(super) fn tick(&self, idle: Duration) {
         let _ = self.outbox.send(Message::Ping(Default::default()));
-        // Sent under the lock, so that it can't overtake a new registration.
+        // The command is sent while the lock is held. Otherwise a turn could register its tools in
+        // between, and this command would then remove them.
         let _ = self.with_lines(|Lines { routes, attached, .. }| {
             let scopes: Vec<_> = attached
                 .extract_if(|id, (_, used)| used.elapsed() >= idle && !routes.contains_key(id))

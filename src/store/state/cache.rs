@@ -1,10 +1,11 @@
-//! What the file store knows without reading, since nobody else writes its files.
+//! The file store's cache of records and listings. It is valid because no other process writes
+//! those files.
 //!
 //! Every turn reads the same few records, and a hop to a file thread costs more than the read.
 
 use std::{collections::HashMap, fmt};
 
-/// Everything is forgotten once this much has been remembered.
+/// The whole cache is cleared when it grows past this size.
 const MAX_BYTES: usize = 512 << 10;
 const MAX_VALUE_BYTES: usize = 8 << 10;
 /// About what the map and the allocator add to an item.
@@ -20,7 +21,8 @@ pub(super) struct Cache {
 }
 
 enum Slot {
-    /// A write takes this away, so that the read doesn't leave its older answer behind.
+    /// A read is under way. A write removes this slot, so that the read can't cache an answer from
+    /// before the write.
     Reading(Ticket),
     Known(Vec<String>),
 }
@@ -42,7 +44,7 @@ impl Cache {
         }
     }
 
-    /// The answer, or else a ticket to [`fill`](Self::fill) it in with.
+    /// The cached answer, or else a ticket with which to [`fill`](Self::fill) it in after reading.
     pub(super) fn look_up(&mut self, query: Query, name: &str) -> Result<Vec<String>, Ticket> {
         if let Some(Slot::Known(known)) = self.slots(query).get(name) {
             return Ok(known.clone());
@@ -67,7 +69,8 @@ impl Cache {
         }
     }
 
-    /// Takes in a write that has ended. `exists` is `None` if that isn't certain.
+    /// Updates the cache after a write. `exists` says whether the record exists now, or is `None`
+    /// if that isn't certain.
     pub(super) fn note_write(&mut self, key: &str, exists: Option<bool>) {
         self.records.remove(key);
         let prefixes = key.split_inclusive('/').scan(0, |end, segment| {

@@ -58,7 +58,8 @@ struct Write {
 struct OsLock(File);
 
 impl Drop for OsLock {
-    // Closing isn't enough while another thread's child, between fork and exec, has a copy.
+    // Unlock explicitly. Closing the file wouldn't release the lock while a child process, between
+    // fork and exec, holds a copy of the descriptor.
     fn drop(&mut self) {
         let _ = fs2::FileExt::unlock(&self.0);
     }
@@ -186,7 +187,8 @@ impl StateStore for FileStateStore {
         if let Some((_, holder)) = books.held.get(name) {
             return Ok(Acquired::HeldBy(holder.clone()));
         }
-        // A write that a stalled disk has held up must not land under the next holder.
+        // Refuse the lease while a write of its last holder is still running, as on a stalled disk.
+        // Otherwise that write could land on top of the next holder's.
         if books.writes.iter().any(|write| write.lease.name() == name) {
             return Ok(Acquired::HeldBy(holder.to_owned()));
         }

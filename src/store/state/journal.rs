@@ -31,7 +31,7 @@ pub(crate) const CUT_OFF: &str =
 pub(crate) enum Entry {
     /// Always the first entry: the intent to send.
     Queued(Arc<Queued>),
-    /// Durable before the first byte of an input.
+    /// The input may have been sent. This entry is made durable before its first byte goes out.
     Sending,
     /// What has happened since the last entry, and perhaps the key of a call about to start.
     Progress {
@@ -46,7 +46,7 @@ pub(crate) struct Queued {
     pub id: TurnId,
     pub address: ConversationAddress,
     pub key: TurnKey,
-    /// Of the input without its context.
+    /// A digest of the input without its context, to notice a key that is reused for other input.
     pub digest: String,
     /// What the user said, with images as references.
     pub message: Message,

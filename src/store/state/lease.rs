@@ -78,7 +78,8 @@ impl State {
         }
     }
 
-    /// Read before asking the store, so that this side never believes in a lease for longer.
+    /// When a lease that is granted or renewed now would expire. Call it before asking the store,
+    /// so that the local expiry is never later than the store's.
     fn next_expiry(&self) -> Instant {
         after(if self.0.store.leases_expire() { self.0.lease_ttl } else { FOREVER })
     }
@@ -174,21 +175,26 @@ impl LeaseGuard {
         self.write(self.state.0.store.delete(&self.lease, key.as_str())).await
     }
 
-    /// Takes a row of steps in the stores. With the file store, they share one hop to a thread.
+    /// Runs several store operations in sequence. With the file store they all run on one file
+    /// thread, which saves a thread switch for each.
     pub(crate) async fn in_a_row<T: Send + 'static>(
         &self,
         steps: BoxFuture<'static, Result<T>>,
     ) -> Result<T> {
         let Shared { store, threads, .. } = &*self.state.0;
-        // A store that serves one process is taken to be on files. For others the hop is a waste.
+        // A store whose leases don't expire is assumed to be the file store. Other stores gain
+        // nothing from the file thread, so their steps run here.
         if store.leases_expire() {
             return steps.await;
         }
-        // On that thread, a step's own time limit can't interrupt it.
+        // A step that blocks the file thread can't be interrupted by its own timeout, so the
+        // timeout is applied here, to the whole sequence.
         self.doubting(threads.begin(steps)).await?.await
     }
 
-    /// No write follows one in doubt. The next grant fences that off, and reads what is there.
+    /// Makes a write, unless an earlier one under this lease got no answer. That one could still
+    /// land and overwrite this one. The next grant of the lease fences it off, and reads the store
+    /// afresh.
     async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
         self.check_no_doubt()?;
         self.doubting(write).await

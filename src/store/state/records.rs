@@ -20,11 +20,13 @@ use crate::types::{
 pub(crate) struct AgentRecord {
     pub address: AgentAddress,
     pub letta_id: LettaAgentId,
-    /// The kind of backend. The id is unique, so finding it there proves the rest.
+    /// The kind of backend that the agent lives on. Agent ids are unique, so finding the id on a
+    /// backend of this kind proves that it is the same one.
     pub backend: String,
     /// A digest of what was last applied to the agent.
     pub applied: String,
-    /// The model settings among that, so that one that is dropped can be reset.
+    /// The model settings that were last applied, so that one that the definition drops can be
+    /// reset.
     pub settings: Map<String, Value>,
     pub revision: u64,
     /// Goes up before and after each change to the prompt, so it is odd while one is under way.
@@ -101,7 +103,8 @@ impl ConversationRecord {
         self.letta_agent == *agent && !self.forgetting
     }
 
-    /// `agent` is the record as it was read before Letta compiled the prompt.
+    /// Notes that the prompt was compiled. Pass the agent's record as it was read before compiling,
+    /// so that a change made meanwhile causes another compile.
     pub(crate) fn note_compiled(&mut self, agent: &AgentRecord, memory_commit: Option<String>) {
         self.memory_commit = memory_commit;
         self.compiled = (!agent.prompt_is_changing()).then_some(agent.prompt_version);

@@ -78,7 +78,8 @@ impl Driver {
                 if !note::is_hidden_tool(&call.name) {
                     self.recorder.flush(Some(call.key().to_owned())).await?;
                 }
-                // The host may have been paused since the write was fenced.
+                // The store checked the lease for the write above, but the process may have been
+                // paused since. Check it again before the tool starts.
                 self.recorder.owner.lease().check()?;
                 self.started_at.insert(call.key().to_owned(), Instant::now());
             }
@@ -90,7 +91,8 @@ impl Driver {
     }
 
     fn send(&self, outbound: Outbound) -> Result<()> {
-        // A result answers a request made to this connection, so it can't touch another's turn.
+        // Everything but a call's result needs the lease, or it could disturb the next owner's
+        // turn. A result only answers a request that Letta made to this connection.
         if !matches!(outbound, Outbound::CallResult { .. }) {
             self.recorder.owner.lease().check()?;
         }
@@ -137,7 +139,8 @@ impl Driver {
             .map_err(Ending::Interrupted)?;
         if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
         {
-            // The model may now ask for the same call anew. Settling does this again.
+            // The follow-up is sent, so free the call's slot: the model may ask for the same call
+            // again in this turn. If this fails, settling the turn does it.
             let (queue, lease) = (&self.reviewer.queue, self.recorder.owner.lease());
             if let Err(error) =
                 parking::retire(&queue.services.state, lease, &queue.address.agent, id).await
@@ -148,7 +151,8 @@ impl Driver {
         Ok(())
     }
 
-    /// Gets a channel, for as long as it takes Letta to come back.
+    /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the
+    /// turn is stopped.
     async fn prepare(&mut self) -> Result<(), Ending> {
         self.channel = None;
         let (job, owner) = (&self.job, &self.recorder.owner);
@@ -277,7 +281,8 @@ impl Driver {
         self.tools.push(ended.instrument(span).boxed());
     }
 
-    /// The result is durable before the model or a watcher hears of it.
+    /// Journals and audits a call's result. The result is durable before the model or a watcher
+    /// hears of it.
     async fn record_call(&mut self, call: ToolCall, code: &'static str) -> Result<()> {
         let took =
             self.started_at.remove(call.key()).map_or(Duration::ZERO, |start| start.elapsed());

@@ -67,7 +67,8 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
-    /// Resolves when something outside wants the turn to stop. It is polled until then only.
+    /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost lease or a time limit.
+    /// It is fused, so it resolves only once.
     stop: BoxFuture<'static, Ending>,
     review: Option<BoxFuture<'static, (CallIndex, ToolCall, Result<Ruling>)>>,
     tools: FuturesUnordered<BoxFuture<'static, (CallIndex, CallEnd)>>,
@@ -101,7 +102,8 @@ pub(super) async fn run(ticket: Box<Ticket>) {
         driver.recorder.guard.feed.end(|| outcome.clone());
         Box::pin(driver.await_late_confirmation()).await;
     }
-    // Released first, so that whoever sees the outcome can send the next turn to any replica.
+    // Release the lease before publishing the outcome. A host that sees the outcome may send the
+    // next turn to another replica at once, and that must not be `Busy`.
     let (owner, mut guard) = driver.into_recorder().finish();
     owner.release().await;
     guard.feed.end(|| outcome);
@@ -165,7 +167,8 @@ impl Driver {
         }
     }
 
-    /// Drops the rest, which withdraws a prompt that is still open.
+    /// Keeps the recorder and drops the rest of the driver, which withdraws a prompt that is still
+    /// open.
     fn into_recorder(self) -> Recorder {
         self.recorder
     }
@@ -190,7 +193,8 @@ impl Driver {
         }
         let owner = &self.recorder.owner;
         if owner.has_orphans() {
-            // Whoever has the admission lock may be waiting for this turn to end.
+            // Recovery needs the admission lock, but its holder may have cancelled this turn and be
+            // waiting for it to end. So the wait gives way to a stop, or the two would deadlock.
             let mut admission = tokio::select! {
                 ending = &mut self.stop => return Err(ending),
                 admission = queue.admission() => admission,
@@ -206,7 +210,8 @@ impl Driver {
         Ok(())
     }
 
-    /// An approved call that is dropped here still has to reach the outcome, and so the model.
+    /// Stops a turn that never reached the front of the queue. If it follows up an approved call,
+    /// the call is added to the outcome as not started, so that the model is told later.
     fn stop_in_queue(&mut self, ending: Ending) {
         if let Some(call) = self.approved_call() {
             self.recorder.add(Event::ToolCall { call: Box::new(call) });
@@ -229,7 +234,8 @@ impl Driver {
                 return;
             }
             if give_up.is_none() && self.machine.ending().is_some() {
-                // The rest of the limit is for recording the outcome.
+                // Wait for Letta for nine tenths of the cancel timeout, and leave the rest for
+                // recording the outcome.
                 give_up = Some(after(self.job.limits.cancel / 10 * 9));
             }
             if !self.step(give_up).await {
@@ -291,7 +297,8 @@ impl Driver {
         channel.want_statuses(self.machine.needs_statuses());
     }
 
-    /// Without the lease, even an abort could hit the next owner's turn.
+    /// Stops the turn. If the lease is lost, no abort is sent to Letta, because it could hit the
+    /// turn of the conversation's next owner.
     fn stop_for(&mut self, ending: Ending) {
         match self.recorder.owner.lease().check() {
             Ok(()) => self.machine.stop(ending),

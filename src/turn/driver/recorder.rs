@@ -22,7 +22,8 @@ pub(super) struct Recorder {
     pub owner: ConversationLease,
     pub queued: Arc<Queued>,
     pub tally: Tally,
-    /// Whether a mark that uses up the key may be in the journal.
+    /// Whether the journal may say that the input was sent or a tool started. From then on, the
+    /// turn's key can't be freed for another attempt.
     pub committed: bool,
     pub checkpoint_at: Option<Instant>,
     pub guard: OutcomeGuard,
@@ -109,7 +110,8 @@ impl Recorder {
         Ok(())
     }
 
-    /// With `queue`, it also marks the turn as in flight in that queue's transcript.
+    /// Journals that the input is about to be sent. With `queue`, it also marks the turn as in
+    /// flight in that conversation's transcript.
     pub(super) async fn mark_sending(&mut self, queue: Option<&Arc<TurnQueue>>) -> Result<()> {
         let (owner, queued, queue) = (self.owner.clone(), self.queued.clone(), queue.cloned());
         let steps = async move {
@@ -129,7 +131,8 @@ impl Recorder {
         Ok(())
     }
 
-    /// The outcome is settled and the journal gone, so a write now would make a new one.
+    /// Stops recording events. The turn is settled and its journal deleted, so another append would
+    /// create a new, broken journal.
     pub(super) fn close(&mut self) {
         self.closed = true;
         self.checkpoint_at = None;

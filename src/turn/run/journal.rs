@@ -61,7 +61,8 @@ impl Journal {
         Ok(Self { queue: Arc::clone(queue), key, entries, stem, max_rounds, deadline })
     }
 
-    /// If another caller of the same run has added an entry meanwhile, that one stands.
+    /// Appends an entry and reloads the journal. If another caller of the same run has appended one
+    /// meanwhile, theirs is kept and this one is dropped.
     pub(super) async fn append(&mut self, entry: RunEntry) -> Result<()> {
         self.entries = append_at(&self.queue, &self.key, self.entries.len(), entry).await?;
         Ok(())
@@ -106,7 +107,8 @@ impl Journal {
     }
 }
 
-/// Writes the entry if the record has just `position` others, and returns the record.
+/// Writes the entry only if the record has exactly `position` entries, and returns all the entries
+/// that it then has.
 async fn append_at(
     queue: &Arc<TurnQueue>,
     key: &TurnKey,

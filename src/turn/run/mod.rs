@@ -41,7 +41,8 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
     let max_failures = options.max_failures.unwrap_or(FAILURES_IN_A_ROW);
     let (deadline, cancel) = (journal.deadline, options.cancel);
     let stop = async move {
-        // A timer isn't ready on its first poll, even for a time that has passed.
+        // A deadline that has passed is checked directly. A timer isn't ready on its first poll
+        // even then, and `now_or_never` below polls only once.
         let expired = async {
             match deadline {
                 Some(deadline) if deadline <= SystemTime::now() => {}
@@ -59,7 +60,8 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
 
     let mut rounds = Vec::new();
     loop {
-        // The journal may have adopted another caller's entry in place of this one's.
+        // Bring `rounds` in line with the journal, which may hold another caller's entry in place
+        // of the one that this caller tried to append.
         rounds.truncate(journal.finished_rounds());
         while rounds.len() < journal.finished_rounds() {
             rounds.push(recall(&journal, rounds.len()).await?);
@@ -112,7 +114,8 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
     }
 }
 
-/// The journal's last round. Under its key, it is sent only if it never was.
+/// The job of the round that the journal is at. Its key is the same on every attempt, so submitting
+/// it again sends it only if it was never sent.
 fn round(first: &Job, journal: &Journal) -> Result<Job> {
     let key = journal.round_key(journal.finished_rounds())?.to_string();
     Ok(Job { request: first.request.round(key, journal.message()), ..first.clone() })
@@ -124,7 +127,8 @@ async fn finish(turn: &Turn, stop: impl Future<Output = RunEnd>) -> Result<Outco
         outcome = turn.outcome() => outcome,
         _ = stop => turn.cancel().await,
     };
-    // The key of a round that never left the host is free, so the run can take it up again.
+    // A round that was never sent is returned as an error and doesn't count. Its key is still free,
+    // so resuming the run sends it.
     if outcome.sent || outcome.status == Status::Cancelled {
         Ok(outcome)
     } else {
