@@ -155,19 +155,12 @@ async fn read_text(path: &Path) -> anyhow::Result<String> {
         bail!("it is over 1 MiB; split it");
     }
     let bytes = tokio::fs::read(path).await?;
-    let utf16 = |units: &[u8], decode: fn([u8; 2]) -> u16| {
-        String::from_utf16(&units.as_chunks().0.iter().copied().map(decode).collect::<Vec<_>>())
-            .ok()
-    };
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8(bytes).ok(),
-    };
-    let text = text
-        .filter(|text| !text.contains('\0'))
-        .context("it is not UTF-8 text; convert it, or move it away")?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    // A byte-order mark overrides UTF-8, and is removed.
+    let (text, _encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    if is_malformed || text.contains('\0') {
+        bail!("it is not UTF-8 text; convert it, or move it away");
+    }
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn list_files(folder: &Path, output: Option<&Path>) -> anyhow::Result<Vec<(String, PathBuf)>> {
