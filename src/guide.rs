@@ -57,5 +57,7 @@ pub mod deployment {}
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 
+#[doc = "[gateway page]: crate::guide::gateway"]
+#[doc = ""]
 #[doc = include_str!("../docs/performance.md")]
 pub mod performance {}
