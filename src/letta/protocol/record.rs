@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{mark, note};
 
-/// One entry of Letta's history. To show some, pass them to [`project`](super::project).
+/// One entry of Letta's history. To show some, pass them to [`project`](crate::history::project).
 #[derive(Clone)]
 pub struct Record {
     id: String,
