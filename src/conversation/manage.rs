@@ -81,6 +81,10 @@ impl Conversation {
     }
 
     /// Sets its title, of 1 to 120 characters. The title is sanitised and put on one line.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), if the sanitised title is empty or too long.
     pub async fn rename(&self, title: &str) -> Result<()> {
         let title = sanitize(title).split_whitespace().collect::<Vec<_>>().join(" ");
         if !(1..=MAX_TITLE_CHARS).contains(&title.chars().count()) {
@@ -100,14 +104,28 @@ impl Conversation {
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
         self.update(ConversationChange::Archived(false), |record| record.archived = false).await?;
-        // Approvals that came due meanwhile could get no follow-up.
+        // An archived conversation refuses follow-up turns, so schedule those of the approvals that
+        // came due in the meantime.
         decisions::resume(&self.inner).await
     }
 
     /// Copies its history and transcript into a new conversation with this key. Turn keys and
     /// parked approvals stay behind.
     ///
-    /// It is [`ErrorKind::Busy`] while a turn is queued or running.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let what_if = chat.fork("ticket-981-draft").await?;
+    /// what_if.send("Suppose that we refuse the refund.").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`AlreadyExists`](ErrorKind::AlreadyExists), if the key names a conversation.
+    /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
+    /// - [`AgentMissing`](ErrorKind::AgentMissing), if the agent is being deleted.
     pub async fn fork(&self, key: impl AsRef<str>) -> Result<Self> {
         let address = ConversationAddress {
             agent: self.inner.address.clone(),
@@ -115,7 +133,8 @@ impl Conversation {
         };
         let copy = Self::new(&self.inner, &address);
         self.detached(|this| async move {
-            // In the order of their keys, so that two forks can't wait for each other.
+            // Both conversations are locked in the order of their keys, so that two forks in
+            // opposite directions can't deadlock.
             let (this, to) = (&this, &copy);
             match this.key().cmp(to.key()) {
                 Ordering::Equal => return Err(to.already_exists()),
@@ -172,13 +191,17 @@ impl Conversation {
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
     ///
-    /// It is [`ErrorKind::Busy`] while a turn is queued or running. If Letta doesn't answer within
-    /// the [request timeout](crate::RuntimeBuilder::request_timeout), the next turn goes on in a fork.
+    /// # Errors
+    ///
+    /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
+    /// - [`Timeout`](ErrorKind::Timeout), if Letta doesn't answer within the [request
+    ///   timeout](crate::RuntimeBuilder::request_timeout). The next turn then goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.exclusive(Mode::Idle, |this, owner| async move {
             let connection = this.inner.connection().await?;
             let record = rebuild::ensure_whole(&this.inner, &owner, &connection).await?;
-            // One that Letta finishes late would erase the turns since, so those need a fork.
+            // Mark the conversation as stuck until Letta answers. A compaction that finishes after
+            // a timeout would erase the turns sent since, so those turns have to go to a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
             let compacted =
                 connection.compact_conversation(&this.inner.scope(&record.letta_id)).await;
@@ -203,7 +226,8 @@ impl Conversation {
     pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {
         if let Some(record) = owner.find_record().await {
             self.check_agent(&record).await?;
-            // First, so that a purge that is cut short takes no turn on freed keys.
+            // Mark the record before deleting anything. If the purge is cut short, some turn keys
+            // are already free, and the mark keeps the conversation from running those turns again.
             owner.update_record(|record| record.forgetting = true).await?;
             match self.update_in_letta(&record, &ConversationChange::Archived(true)).await {
                 Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),

@@ -1,4 +1,8 @@
-//! The handle of one conversation.
+//! The handle of one conversation, and what connects its turns to the App Server.
+//!
+//! A host's key names one Letta conversation at a time, and moves to a fork if that one gets stuck.
+//! The conversation's record changes only under its lease, and an intent is stored before Letta is
+//! asked to create or fork. No input is sent until Letta's replay of earlier ones is suppressed.
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
@@ -42,6 +46,22 @@ use crate::{
 /// A thread of turns with one agent, named by the host. It is cheap to clone.
 ///
 /// Its turns run one at a time, in the order that they were sent. Many conversations run at once.
+///
+/// ```
+/// # use letta_agent::Conversation;
+/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+/// chat.send("My name is Ada.").await?.text().await?;
+/// let reply = chat.send("What is my name?").await?.text().await?;
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+///
+/// Its methods share the [errors of a runtime](crate::Runtime#errors), and:
+///
+/// - [`NotFound`](ErrorKind::NotFound), if the conversation was forgotten or its agent deleted.
+/// - [`Busy`](ErrorKind::Busy), if they change something while another replica is at work in the
+///   conversation. [`Error::owner`] names that replica.
 #[derive(Clone)]
 pub struct Conversation {
     pub(crate) inner: Arc<AgentInner>,
@@ -51,7 +71,7 @@ pub struct Conversation {
 /// Where a conversation comes from if its key is new.
 pub(crate) enum Source {
     New,
-    /// Nowhere: it is `NotFound`.
+    /// It isn't created, and opening it fails with `NotFound`.
     Existing,
     Adopted(LettaConversationId),
 }
@@ -72,7 +92,7 @@ impl Conversation {
 
     /// Opens the conversation, and makes `dir` its working directory.
     pub(crate) async fn open_in(inner: &Arc<AgentInner>, key: &str, dir: &Path) -> Result<Self> {
-        // First, so that a bad key creates no directory.
+        // Validate the key before the directory is admitted, since admitting it may create it.
         ConversationKey::new(key)?;
         let directory = Some(inner.runtime.admit_directory(dir).await?);
         let this = Self::open_anywhere(inner, key, Source::New).await?;
@@ -80,7 +100,8 @@ impl Conversation {
             return Ok(this);
         }
         this.exclusive(Mode::Wait, |this, owner| async move {
-            // A caller who was ahead of this one may have set it, and sent a turn already.
+            // Check again under the lock. Another caller may have set the same directory and sent a
+            // turn, and that must not make this call `Busy`.
             if owner.record().await?.directory != directory {
                 owner.require_idle().await?;
                 owner.update_record(|record| record.directory = directory).await?;
@@ -132,7 +153,8 @@ impl Conversation {
             {
                 return Err(self.already_exists());
             }
-            // With Letta away, the next turn does this once it is back.
+            // The last turn may still be running or queued in Letta, so clear it away now. If the
+            // link is down, the next turn does that instead.
             (Some(record), _)
                 if record.health == Health::Unconfirmed
                     && owner.is_idle()
@@ -149,7 +171,8 @@ impl Conversation {
         queue.open_transcript(&owner).await
     }
 
-    /// Its record. If it has none, the key is cleared of what a removal or a fork has left.
+    /// The conversation's record, or `None` if the key is free. Before returning `None`, it clears
+    /// away what an unfinished removal or fork has left under the key.
     async fn live_record(&self, owner: &ConversationLease) -> Result<Option<ConversationRecord>> {
         match owner.find_record().await {
             Some(record) if record.forgetting => self.remove(owner).await?,
@@ -163,7 +186,8 @@ impl Conversation {
         if record.letta_agent == self.inner.letta_id {
             return Ok(());
         }
-        // Most likely it is this handle's agent that is gone.
+        // The usual cause is that this handle's agent was deleted and made again, so report that if
+        // it is so.
         self.inner.record().await?;
         let message = format!(
             "the conversation {:?} is stored for the agent {}, and not for {}; use another key, or \
@@ -175,7 +199,8 @@ impl Conversation {
         Err(Error::new(ErrorKind::AgentMissing, message))
     }
 
-    /// Purges a new conversation if its agent's deletion has begun, which may have missed it.
+    /// Purges a conversation that was just created if its agent is being deleted. The deletion may
+    /// have listed the agent's conversations before this one was stored.
     async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
         match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
@@ -196,6 +221,14 @@ impl Conversation {
     /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
     /// with a [key](Input::key), sending it again is safe.
     ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let turn = chat.send(Input::text("Refund order A-17").key("ticket-981")).await?;
+    /// let outcome = turn.outcome().await;
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     ///
     /// - [`InvalidInput`](ErrorKind::InvalidInput) or an image's kind, if the input is refused.
@@ -210,7 +243,19 @@ impl Conversation {
 
     /// The turn with this key, whether it is queued, running or ended, or `None` if the key is free.
     ///
-    /// If another replica is running it, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// if let Some(turn) = chat.turn("ticket-981").await? {
+    ///     println!("{:?}", turn.outcome().await.status);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is running the turn. It names that replica.
     pub async fn turn(&self, key: impl AsRef<str>) -> Result<Option<Turn>> {
         self.queue.look_up(TurnKey::new(key.as_ref())?).await
     }
@@ -239,6 +284,13 @@ impl Conversation {
     /// assert_eq!(run.end, RunEnd::Complete);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    ///
+    /// - Those of [`send`](Self::send), and the error of a round that ended without being sent.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), if the options have no bound, or one of zero.
+    /// - [`CheckFailed`](ErrorKind::CheckFailed), if `check` returns an error.
+    /// - [`NotFound`](ErrorKind::NotFound), if an earlier round is no longer stored.
     pub async fn run_until<F, Fut>(
         &self,
         input: impl Into<Input>,
@@ -255,7 +307,18 @@ impl Conversation {
 
     /// The turns that are running or queued, oldest first, each with its events from the start.
     ///
-    /// If another replica has them, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// for turn in chat.active_turns().await? {
+    ///     turn.cancel().await;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](ErrorKind::Busy), if another replica has them. It names that replica.
     pub async fn active_turns(&self) -> Result<Vec<Turn>> {
         match self.queue.live_turns() {
             live if !live.is_empty() => self.detached(|_| async { Ok(live) }).await,
@@ -268,7 +331,20 @@ impl Conversation {
 
     /// Responds to this conversation's open prompt, and to no other conversation's.
     ///
-    /// If another replica has the prompt, the error is [`ErrorKind::Busy`] and names that replica.
+    /// ```
+    /// # use letta_agent::{Conversation, InteractionResponse};
+    /// # async fn example(chat: Conversation, prompt_id: &str) -> letta_agent::Result<()> {
+    /// chat.respond(InteractionResponse::approve(prompt_id)).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidResponse`](ErrorKind::InvalidResponse), if the response doesn't fit. The prompt
+    ///   stays open.
+    /// - [`NotFound`](ErrorKind::NotFound), if the conversation has no such open prompt.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation. It names
+    ///   that replica.
     pub async fn respond(&self, response: InteractionResponse) -> Result<()> {
         let broker = &self.inner.runtime.services.broker;
         if broker.is_open_in(&response.id, &self.queue.address) {
@@ -284,6 +360,15 @@ impl Conversation {
     }
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
+    ///
+    /// ```
+    /// # use letta_agent::Conversation;
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// for message in chat.transcript().await?.unwrap_or_default().messages() {
+    ///     println!("{:?}: {}", message.role, message.text());
+    /// }
+    /// # Ok(()) }
+    /// ```
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
         self.inner.transcript(&self.queue.address).read().await
     }

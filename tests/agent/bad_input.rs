@@ -10,14 +10,6 @@ use tokio::net::TcpListener;
 
 use crate::common::*;
 
-#[track_caller]
-pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
-    assert!(
-        error.kind() == kind && error.to_string().contains(words),
-        "wanted {kind} with {words:?}, got {error:?}"
-    );
-}
-
 pub async fn start_error(server: Server) -> Error {
     let dir = tempfile::tempdir().unwrap();
     let builder =

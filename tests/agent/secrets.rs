@@ -6,7 +6,7 @@ use letta_agent::{
 };
 use serde_json::json;
 
-use crate::{bad_input::assert_error, common::*};
+use crate::common::*;
 
 const KEY: &str = "sk-very-secret";
 

@@ -20,7 +20,7 @@ use tokio::{
     time::Instant,
 };
 
-use crate::{bad_input::assert_error, common::*};
+use crate::common::*;
 
 /// Once it hangs, only `header` and `append` answer, which is all that a turn needs.
 #[derive(Debug, Default)]

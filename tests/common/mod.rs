@@ -112,6 +112,14 @@ pub async fn next_prompt(prompts: &mut Prompts) -> Prompt {
     within(prompts.next()).await.expect("the broker should be open")
 }
 
+#[track_caller]
+pub fn assert_error(error: &letta_agent::Error, kind: letta_agent::ErrorKind, words: &str) {
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "wanted {kind} with {words:?}, got {error:?}"
+    );
+}
+
 pub fn statuses(outcome: &Outcome) -> Vec<CallStatus> {
     outcome.tool_calls.iter().map(|call| call.status).collect()
 }

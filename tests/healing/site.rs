@@ -113,8 +113,3 @@ pub fn overwrite(file: &Path, bytes: &[u8]) {
     let _ = fs::remove_file(file);
     fs::write(file, bytes).unwrap();
 }
-
-#[track_caller]
-pub fn assert_error(error: &letta_agent::Error, kind: letta_agent::ErrorKind, text: &str) {
-    assert!(error.kind() == kind && error.to_string().contains(text), "{error:?}");
-}
