@@ -200,6 +200,10 @@ impl Conversation {
         self.exclusive(Mode::Idle, |this, owner| async move {
             let connection = this.inner.connection().await?;
             let record = rebuild::ensure_whole(&this.inner, &owner, &connection).await?;
+            // A summary of nothing would take the place of the recap that the next turn brings.
+            if record.restoring && !connection.has_records(&record.letta_id).await? {
+                return Ok(Ok(()));
+            }
             // Mark the conversation as stuck until Letta answers. A compaction that finishes after
             // a timeout would erase the turns sent since, so those turns have to go to a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;

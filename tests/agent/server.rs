@@ -14,10 +14,7 @@ use letta_agent::{
 use serde_json::json;
 use tokio::process::Command;
 
-use crate::{
-    bad_input::{assert_error, start_error},
-    common::*,
-};
+use crate::{bad_input::start_error, common::*};
 
 /// The processes whose working directory lies below `dir`.
 fn processes_in(dir: &Path) -> Vec<PathBuf> {

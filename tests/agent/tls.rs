@@ -15,10 +15,7 @@ use tokio_rustls::{
     rustls::{ServerConfig, crypto::aws_lc_rs},
 };
 
-use crate::{
-    bad_input::{assert_error, start_error},
-    common::*,
-};
+use crate::{bad_input::start_error, common::*};
 
 /// Returns its port and its certificate, which is for `localhost`.
 async fn proxy(server: &TestServer) -> (u16, String) {

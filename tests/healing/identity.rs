@@ -38,8 +38,7 @@ async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str) {
     let goes_on = match operation {
         "fork" => Some(lost.fork("copy").await.unwrap()),
         "forget" => lost.forget().await.map(|()| None).unwrap(),
-        // There is nothing in Letta to summarise, whatever it makes of that.
-        "compact" => Some(lost.compact().await).map(|_| lost),
+        "compact" => lost.compact().await.map(|()| Some(lost)).unwrap(),
         _ => Some(lost),
     };
     if let Some(chat) = goes_on {

@@ -58,6 +58,9 @@ impl Repair {
     }
 
     pub(crate) fn purge_agent(&self, agent: &LettaAgentId) -> Result<()> {
+        // Letta leaves this folder if it can't read it, and then the agent would pass for a lost one.
+        let default = encode_name(&format!("default:{agent}"));
+        self.backend.remove_tree(&format!("conversations/{default}"))?;
         self.backend.remove(&super::agents::copy_of(agent.as_str()))?;
         self.backend.remove_tree(&Shelf::Agent(agent.as_str()).folder())?;
         self.purge_shared(agent.as_str())
