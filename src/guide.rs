@@ -25,9 +25,13 @@ pub mod approvals {}
 pub mod memory {}
 
 #[doc = "[transcripts page]: crate::guide::transcripts"]
+#[doc = "[healing page]: crate::guide::healing"]
 #[doc = ""]
 #[doc = include_str!("../docs/recovery.md")]
 pub mod recovery {}
+
+#[doc = include_str!("../docs/healing.md")]
+pub mod healing {}
 
 #[doc = "[transcripts page]: crate::guide::transcripts"]
 #[doc = ""]

@@ -44,6 +44,7 @@ send! {
     Conversation::unarchive(_);
     FileStateStore::open("");
     FileTranscriptStore::open("");
+    Gateway::start(_, _, []);
     IdentityLease::release(_);
     Image::from_file("");
     ImageLoader::file(_, "");
@@ -57,6 +58,7 @@ send! {
     Runtime::approval(_, _);
     Runtime::delete_agent(_, _, _);
     Runtime::dismiss(_, _);
+    Runtime::is_guarded(_, _);
     Runtime::models(_);
     Runtime::open(_, _);
     Runtime::open_for(_, _, "");

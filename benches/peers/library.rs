@@ -49,7 +49,7 @@ pub async fn run(job: &Job) -> Result<Done> {
 }
 
 async fn connect(job: &Job, definition: AgentDefinition) -> Result<(Runtime, Agent)> {
-    let server = Server::remote(&job.url).token(&job.token).without_gateway();
+    let server = Server::remote(&job.url).token(&job.token);
     let runtime =
         Runtime::builder("peers").state_dir(&job.state_dir).server(server).start().await?;
     let agent = runtime.open(definition).await?;

@@ -40,7 +40,7 @@ pub(super) async fn secure(inner: &AgentInner) -> Result<()> {
         let mut record = inner.record().await?;
         keep_record(runtime, agent).await?;
         let healed = match inner.connection().await?.retrieve_agent(agent).await?.has_memfs() {
-            true => repair.heal_memory(agent, record.changing_file.as_deref()).await,
+            true => repair.heal_memory(agent).await,
             false => Ok(false),
         };
         if healed != Ok(false) {

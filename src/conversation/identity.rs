@@ -4,10 +4,13 @@
 //! again. It can also lose or tear a conversation's messages and say nothing. Neither can happen to
 //! a server while it runs, so each proof is made once for each connection.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures::TryStreamExt;
+use futures::{
+    StreamExt, TryStreamExt,
+    stream::{self, BoxStream},
+};
 
 use super::inner::AgentInner;
 use crate::{
@@ -31,7 +34,8 @@ use crate::{
     },
 };
 
-/// How far the clock of another machine's server may be from the host's.
+/// How far the clock of another machine's server usually is from the host's, and how far it may be.
+const USUAL_SKEW: Duration = Duration::from_secs(2);
 const REMOTE_SKEW: Duration = Duration::from_secs(300);
 
 /// What Letta's messages say about a turn that the transcript has as completed.
@@ -85,27 +89,50 @@ async fn is_plausible(
     record: &ConversationRecord,
     found: &LettaConversation,
 ) -> Result<bool> {
-    if connection.peer.is_local && found.created().is_some_and(|made| made <= record.created) {
+    let is_as_old_as = |record: &ConversationRecord| {
+        let slack = if connection.peer.is_local { Duration::ZERO } else { USUAL_SKEW };
+        found.created().is_some_and(|made| made <= record.created + slack)
+    };
+    if is_as_old_as(record) && connection.peer.is_local {
         return Ok(true);
     }
-    let turns = inner.transcript(&record.address).read().await?.unwrap_or_default().turns;
-    let own_turns: HashSet<_> = turns.iter().map(|turn| &*turn.id).collect();
-    let newest = newest_turn(&history_of(connection, record)).await;
-    if newest.as_ref().is_ok_and(|id| id.as_deref().is_some_and(|id| own_turns.contains(id))) {
+    let newest = match newest_turn(&history_of(connection, record)).await {
+        Err(error) if is_unreadable(&error) => None,
+        newest => newest?,
+    };
+    let turns = recorded_turns(inner, record).await?;
+    let has_own_turn = turns.iter().any(|turn| Some(&turn.id) == newest.as_ref());
+    if is_as_old_as(record) && (has_own_turn || newest.is_none()) {
         return Ok(true);
     }
-    newest.map(drop).or_else(|error| if is_unreadable(&error) { Ok(()) } else { Err(error) })?;
-    // With nothing to go by in the messages, the id belongs to the key that was given it last.
+    // A turn of this key's proves little now, since forks share turns. The id belongs to the key
+    // that was given it last.
     let others = inner.state().get_all(&CONVERSATIONS.of_agent(&inner.address)).await?;
     let is_taken = others.iter().any(|other| {
-        other.letta_id == record.letta_id
-            && other.address != record.address
-            && other
-                .letta_created
-                .map_or(other.created > record.created, |created| found.created() == Some(created))
+        let was_given_it = match other.letta_created {
+            Some(created) => found.created() == Some(created),
+            None => other.created > record.created && is_as_old_as(other),
+        };
+        other.letta_id == record.letta_id && other.address != record.address && was_given_it
     });
     // Forgetting archives a conversation and leaves no record of whose it was.
-    Ok(!is_taken && (record.archived || record.adopted_from.is_some() || !found.is_archived()))
+    let is_forgotten = found.is_archived() && !record.archived && record.adopted_from.is_none();
+    Ok(!is_taken && (has_own_turn || !is_forgotten))
+}
+
+/// The transcript's turns. A transcript that is damaged must not stop a conversation that Letta has
+/// whole, so it counts as none.
+pub(super) async fn recorded_turns(
+    inner: &AgentInner,
+    record: &ConversationRecord,
+) -> Result<Vec<TranscriptTurn>> {
+    match inner.transcript(&record.address).read().await {
+        Err(error) if error.kind() == ErrorKind::Corrupt => {
+            tracing::warn!(%error, "a conversation can't be checked against its transcript");
+            Ok(Vec::new())
+        }
+        read => Ok(read?.unwrap_or_default().turns),
+    }
 }
 
 /// Whether Letta can read the conversation, and has it up to the transcript's last completed turn.
@@ -134,7 +161,7 @@ pub(super) async fn is_whole(
 /// Reads back from the newest record until it can tell what became of the last of `turns`.
 async fn trace(history: &History, turns: &[TranscriptTurn], skew: Duration) -> Result<Trace> {
     let Some((turn, earlier)) = turns.split_last() else { return Ok(Trace::Whole) };
-    let (mut records, mut reply) = (history.stream(), Vec::new());
+    let (mut records, mut reply) = (newest_first(history), Vec::new());
     while let Some(record) = records.try_next().await? {
         match &record.body {
             Body::User(user) => match user.turn_id() {
@@ -181,7 +208,7 @@ fn is_unreadable(error: &Error) -> bool {
 
 /// The id of the last turn that the crate sent into the conversation.
 async fn newest_turn(history: &History) -> Result<Option<String>> {
-    let mut records = history.stream();
+    let mut records = newest_first(history);
     while let Some(record) = records.try_next().await? {
         if let Body::User(user) = &record.body
             && let Some(id) = user.turn_id()
@@ -190,6 +217,18 @@ async fn newest_turn(history: &History) -> Result<Option<String>> {
         }
     }
     Ok(None)
+}
+
+/// The records in small pages, since the last few usually decide and each can hold large pictures.
+fn newest_first(history: &History) -> BoxStream<'_, Result<Record>> {
+    const MAX_PAGE: usize = 32;
+    let pages = stream::try_unfold(Some((None, 4)), move |next| async move {
+        let Some((cursor, size)) = next else { return Ok::<_, Error>(None) };
+        let page = history.page(cursor, size).await?;
+        let next = page.older.map(|older| (Some(older), MAX_PAGE.min(size * 2)));
+        Ok(Some((stream::iter(page.records.into_iter().rev().map(Ok)), next)))
+    });
+    pages.try_flatten().boxed()
 }
 
 /// Letta's records under an id, on one connection, before anything is proven of them.

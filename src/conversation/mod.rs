@@ -9,19 +9,18 @@ pub(crate) mod decisions;
 mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
+mod pager;
 mod rebuild;
 mod replay;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use async_trait::async_trait;
-
 use self::inner::AgentInner;
 use self::transport::AppServer;
 use crate::{
     approval::broker::not_open,
-    history::{History, Pager},
+    history::History,
     store::{
         state::{
             keys,
@@ -99,16 +98,26 @@ impl Conversation {
         if this.stored_record().await?.directory == directory {
             return Ok(this);
         }
-        this.exclusive(Mode::Wait, |this, owner| async move {
+        let wanted = directory.clone();
+        let moved = this.exclusive(Mode::Wait, |_, owner| async move {
             // Check again under the lock. Another caller may have set the same directory and sent a
             // turn, and that must not make this call `Busy`.
             if owner.record().await?.directory != directory {
                 owner.require_idle().await?;
                 owner.update_record(|record| record.directory = directory).await?;
             }
-            Ok(this)
-        })
-        .await
+            Ok(())
+        });
+        match moved.await {
+            // Another replica may have done the same, and be running a turn there by now.
+            Err(error)
+                if error.kind() == ErrorKind::Busy
+                    && this.stored_record().await?.directory == wanted =>
+            {
+                Ok(this)
+            }
+            moved => moved.map(|()| this),
+        }
     }
 
     /// Creates the conversation if need be, and settles a turn that a crash left unfinished.
@@ -418,21 +427,6 @@ impl Conversation {
         Fut: Future<Output = Result<T>> + Send + 'static,
     {
         self.inner.runtime.services.tasks.finish(work(self.clone())).await
-    }
-}
-
-#[async_trait]
-impl Pager for Conversation {
-    fn agent_id(&self) -> &str {
-        self.inner.letta_id.as_str()
-    }
-
-    async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
-        let (record, connection) = (self.stored_record().await?, self.inner.connection().await?);
-        if !identity::is_own(&self.inner, &connection, &record).await? {
-            return Err(rebuild::lost(&record));
-        }
-        connection.list_records(&record.letta_id, before, limit).await
     }
 }
 

@@ -34,7 +34,7 @@ pub(super) async fn ensure_whole(
         return Ok(record);
     }
     let found = identity::find(inner, connection, &record).await?;
-    let turns = inner.transcript(&record.address).read().await?.unwrap_or_default().turns;
+    let turns = identity::recorded_turns(inner, &record).await?;
     let has_transcript = turns.iter().any(|turn| turn.status == Some(Status::Completed));
     match found {
         Some(found) if identity::is_whole(connection, &record, &turns).await? => {
@@ -104,7 +104,7 @@ pub(super) async fn recap(
     if !record.restoring || connection.has_records(&record.letta_id).await? {
         return Ok(None);
     }
-    let turns = inner.transcript(&record.address).read().await?.unwrap_or_default().turns;
+    let turns = identity::recorded_turns(inner, record).await?;
     let window = connection.retrieve_agent(&inner.letta_id).await?.context_window();
     match recap::of(&turns, window) {
         // A scratch transcript may have been emptied since the rebuild.

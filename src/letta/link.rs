@@ -40,6 +40,7 @@ impl Backend {
         let has_local_options = server.executable.is_some()
             || server.install
             || server.user_home
+            || server.no_gateway
             || server.clear_env
             || !server.env.is_empty();
         match server.url.clone() {

@@ -17,6 +17,11 @@ enum Damage {
     RolledBack,
 }
 
+/// Folders whose files count as one kind.
+const GROUPS: [&str; 5] =
+    [".letta/state", ".letta/transcripts", "DEFAULT", ".git/hooks", ".git/logs"];
+const NOTES_OF_GIT: [&str; 3] = [".git/description", ".git/info/exclude", ".git/COMMIT_EDITMSG"];
+
 /// The first tenant's files and the shared ones, by kind, as paths below Letta's home.
 async fn kinds_of_file(site: &Site, earlier: &Site) -> BTreeMap<String, Vec<PathBuf>> {
     let runtime = site.start().await;
@@ -48,10 +53,10 @@ async fn kinds_of_file(site: &Site, earlier: &Site) -> BTreeMap<String, Vec<Path
                 continue;
             }
             kind = format!("{repository}/objects, the recent ones");
-        } else if kind.starts_with(".letta/") {
-            // Folders and logs in the home are named by hashes and times.
-            let folder = kind.split('/').nth(1).unwrap();
-            kind = format!(".letta/{folder} *.{}", kind.rsplit('.').next().unwrap());
+        } else if let Some(group) = GROUPS.iter().find(|group| kind.contains(*group)) {
+            kind = (*group).to_owned();
+        } else if NOTES_OF_GIT.iter().any(|name| kind.ends_with(name)) {
+            kind = "git's notes".to_owned();
         }
         kinds.entry(kind).or_default().push(file.to_owned());
     }
@@ -107,8 +112,13 @@ async fn damage_to_any_file_is_healed_and_stays_with_its_tenant() {
     }
     let damages = [Damage::Emptied, Damage::Cut, Damage::Removed, Damage::RolledBack];
     let cases = kinds.keys().flat_map(|kind| damages.map(|damage| (kind, damage)));
-    let only = std::env::var("HEALING_KIND").unwrap_or_default();
-    for (kind, damage) in matrix::sample(cases.filter(|(kind, _)| kind.contains(&only)), 3) {
+    let has_changed = |file: &PathBuf| {
+        fs::read(site.letta().join(file)).ok() != fs::read(earlier.letta().join(file)).ok()
+    };
+    let cases = cases.filter(|(kind, damage)| {
+        !matches!(damage, Damage::RolledBack) || kinds[*kind].iter().any(has_changed)
+    });
+    for (kind, damage) in matrix::sample(cases, 3) {
         check(site.copy(), &earlier, &kinds[kind], damage).await;
     }
 }
@@ -124,6 +134,10 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     // With no copy of the agent's record either, as in the state of an earlier release.
     kinds.retain(|kind, _| hit.iter().any(|name| kind.contains(name)));
     kinds.values().flatten().for_each(|file| overwrite(&site.letta().join(file), b""));
+    let agent =
+        kinds.iter().find(|(kind, _)| kind.contains("heads/main") && !kind.contains("logs"));
+    let memory = site.letta().join(agent.unwrap().1[0].ancestors().nth(4).unwrap());
+    cut_in_the_middle(&memory.join("facts.md"));
 
     let runtime = site.start().await;
     let (agent, chat) = (open(&runtime, "alpha").await, main_of(&runtime, "alpha").await);

@@ -109,3 +109,23 @@ async fn the_same_holds_on_a_remote_server_where_a_lost_agent_stays_missing() {
     assert_eq!(try_open(&runtime, "gamma").await.unwrap_err().kind(), ErrorKind::AgentMissing);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn an_old_record_of_a_fork_does_not_claim_another_fork_that_shares_its_turns() {
+    let site = Site::new().await;
+    site.tell("one").await;
+    let earlier = site.copy();
+    let runtime = site.start().await;
+    main_of(&runtime, "alpha").await.fork("first").await.unwrap();
+    runtime.shutdown().await.unwrap();
+    site.roll_back_to(&earlier);
+    make_records_old(&site);
+
+    let runtime = site.start().await;
+    let second = main_of(&runtime, "alpha").await.fork("second").await.unwrap();
+    let first = open(&runtime, "alpha").await.conversation("first").await.unwrap();
+    assert!(say(&first, "for the first").await.rebuilt);
+    assert!(!say(&second, "for the second").await.rebuilt);
+    site.assert_no_request_mixes(["for the first", "for the second"]);
+    runtime.shutdown().await.unwrap();
+}

@@ -38,6 +38,10 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
 
     let runtime = site.start().await;
     let agent = runtime.open(desk()).await.unwrap();
+    for (key, kind) in [("emptied", ErrorKind::NotFound), ("torn", ErrorKind::Corrupt)] {
+        let history = agent.conversation(key).await.unwrap().history();
+        assert_error(&history.tail(5).await.unwrap_err(), kind, "transcript");
+    }
     for key in ["compacted", "whole"] {
         assert!(!say(&agent.conversation(key).await.unwrap(), "next").await.rebuilt, "{key}");
     }
@@ -58,7 +62,15 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
     assert_eq!(ledger.cents().len(), 5);
     runtime.shutdown().await.unwrap();
 
+    // Neither the rebuild nor a damaged transcript makes a whole conversation look lost.
+    let transcripts = files::files_that_mention(&site.dir.path().join("transcripts"), "next");
+    let whole = transcripts.iter().find(|file| !files::mentions(file, "first try")).unwrap();
+    overwrite(whole, fs::read_to_string(whole).unwrap().replace("\"pay five\"", "").as_bytes());
     let runtime = site.start().await;
+    for key in ["compacted", "whole"] {
+        let chat = runtime.open(desk()).await.unwrap().conversation(key).await.unwrap();
+        assert!(!say(&chat, "after a restart").await.rebuilt);
+    }
     let chat = runtime.open(desk()).await.unwrap().conversation("torn").await.unwrap();
     assert!(!say(&chat, "after a restart").await.rebuilt);
     runtime.shutdown().await.unwrap();

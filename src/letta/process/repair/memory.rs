@@ -4,6 +4,7 @@
 //! done when an agent is first opened, before Letta has any reason to touch its memory.
 
 use std::{
+    collections::BTreeSet,
     fs,
     path::{Path, PathBuf},
     process::Stdio,
@@ -22,7 +23,7 @@ use crate::{
 };
 
 const GIT_LIMIT: Duration = Duration::from_secs(120);
-/// How many of the latest commits are searched for the content of a file that is empty.
+/// How many of the latest commits are searched for the content of a file.
 const SEARCHED_COMMITS: usize = 20;
 /// Some filesystems keep a file's time only to the nearest two seconds.
 const TIME_STEP: Duration = Duration::from_secs(2);
@@ -60,13 +61,8 @@ impl Repair {
         Ok(())
     }
 
-    /// Mends the memory if it needs that, and says whether it did. `changing` is the file whose
-    /// change was cut short, if any, and so was never acknowledged.
-    pub(crate) async fn heal_memory(
-        &self,
-        agent: &LettaAgentId,
-        changing: Option<&str>,
-    ) -> Result<bool> {
+    /// Mends the memory if it needs that, and says whether it did.
+    pub(crate) async fn heal_memory(&self, agent: &LettaAgentId) -> Result<bool> {
         let (folder, began) = (folder_of(agent), SystemTime::now());
         let git_dir = format!("{folder}/.git");
         let repository = Repository { repair: self, agent: agent.as_str(), folder, git_dir };
@@ -84,7 +80,7 @@ impl Repair {
                 return Ok(false);
             }
         } else {
-            repository.rebuild(changing).await?;
+            repository.rebuild().await?;
         }
         let agent = agent.clone();
         repository.with_files(move |repair, _| repair.sync_memory(&agent, began)).await?;
@@ -142,7 +138,7 @@ impl Repository<'_> {
 
     /// Commits the files as they are to a new repository, which takes the place of the old one only
     /// when it is whole. The old one goes into the quarantine, and with it the list of changes.
-    async fn rebuild(&self, changing: Option<&str>) -> Result<()> {
+    async fn rebuild(&self) -> Result<()> {
         tracing::warn!(agent = self.agent, "rebuilding a damaged memory repository from its files");
         let draft = format!("memfs/{}/rebuilt.git", self.agent);
         let new = Repository { git_dir: draft.clone(), folder: self.folder.clone(), ..*self };
@@ -152,21 +148,11 @@ impl Repository<'_> {
         // Git notes where the files are if that isn't beside it, and the state directory may move.
         new.git(&["config", "--unset", "core.worktree"]).await?;
 
-        let mut lost = Vec::new();
-        let listed = new.require(&["ls-files", "--others", "-z", "*.md"]).await?;
-        for name in String::from_utf8_lossy(&listed).split_terminator('\0') {
-            let file = format!("{}/{name}", self.folder);
-            if !tokio::fs::metadata(self.path(&file)).await.is_ok_and(|found| found.len() == 0) {
-                continue;
-            }
-            match self.salvage(&new, name).await? {
-                Some(content) => _ = self.restore(file, content).await?,
-                // An index may well be empty, and must exist.
-                None if name.ends_with("MEMORY.md") => {}
-                None => lost.push((file, changing == Some(name))),
-            }
+        let lost = self.salvage_files(&new).await?;
+        if !lost.is_empty() {
+            tracing::error!(agent = self.agent, ?lost, "the content of memory files is lost");
         }
-        let files: Vec<_> = lost.iter().map(|(file, _)| file.clone()).collect();
+        let files = lost.clone();
         self.with_files(move |repair, shelf| {
             files.iter().try_for_each(|file| repair.quarantine(&repair.backend, file, shelf))
         })
@@ -182,11 +168,10 @@ impl Repository<'_> {
             repair.backend.rename(&new, &old)
         })
         .await?;
-        lost.retain(|(_, was_changing)| !was_changing);
         if lost.is_empty() {
             return Ok(());
         }
-        let files: Vec<_> = lost.iter().map(|(file, _)| self.path(file)).collect();
+        let files: Vec<_> = lost.iter().map(|file| self.path(file)).collect();
         let message = format!(
             "the content of the memory files {files:?} was lost, and the rest of the memory is \
              mended; open the agent again, and write them anew"
@@ -194,21 +179,49 @@ impl Repository<'_> {
         Err(Error::new(ErrorKind::Corrupt, message))
     }
 
-    /// The newest content of a file that this repository's objects still hold. It reads them
-    /// through `sound`, since git refuses to work in a repository that is damaged enough.
-    async fn salvage(&self, sound: &Self, name: &str) -> Result<Option<Vec<u8>>> {
+    /// Restores the files that are cut short or missing from what this repository's objects still
+    /// hold, and returns those of which nothing is left. It reads the objects through `sound`, since
+    /// git refuses to work in a repository that is damaged enough.
+    async fn salvage_files(&self, sound: &Self) -> Result<Vec<String>> {
         let log = tokio::fs::read(self.path(&self.git_dir).join("logs/HEAD")).await;
         let log = String::from_utf8_lossy(&log.unwrap_or_default()).into_owned();
         let commits = log.lines().rev().filter_map(|line| line.split(' ').nth(1));
         let commits = commits.filter(|commit| commit.chars().all(|c| c.is_ascii_hexdigit()));
-        for commit in commits.take(SEARCHED_COMMITS).collect::<Vec<_>>() {
-            let mut show = sound.command(&["cat-file", "blob", &format!("{commit}:{name}")]);
-            show.env("GIT_OBJECT_DIRECTORY", self.path(&self.git_dir).join("objects"));
-            if let Some(content) = self.run(show).await? {
-                return Ok(Some(content));
+        let commits: Vec<_> = commits.take(SEARCHED_COMMITS).collect();
+        let read = |arguments: &[&str]| {
+            let mut git = sound.command(arguments);
+            git.env("GIT_OBJECT_DIRECTORY", self.path(&self.git_dir).join("objects"));
+            self.run(git)
+        };
+
+        let mut listed = sound.require(&["ls-files", "--others", "-z"]).await?;
+        // Only the last commit is asked for missing files. An older one has files since deleted.
+        if let Some(last) = commits.first() {
+            let files = read(&["ls-tree", "-r", "--name-only", "-z", last]).await?;
+            listed.extend(files.unwrap_or_default());
+        }
+        let (listed, mut lost) = (String::from_utf8_lossy(&listed), Vec::new());
+        let names: BTreeSet<_> = listed.split('\0').filter(|name| name.ends_with(".md")).collect();
+        for name in names {
+            let file = format!("{}/{name}", self.folder);
+            let is_empty =
+                !tokio::fs::metadata(self.path(&file)).await.is_ok_and(|found| found.len() > 0);
+            // Older content is better than none, but must not extend a file that was shortened.
+            let mut content = None;
+            for commit in commits.iter().take(if is_empty { SEARCHED_COMMITS } else { 1 }) {
+                content = read(&["cat-file", "blob", &format!("{commit}:{name}")]).await?;
+                if content.is_some() {
+                    break;
+                }
+            }
+            match content {
+                Some(content) => _ = self.restore(file, content).await?,
+                // An index may well be empty, and must exist.
+                None if is_empty && !name.ends_with("MEMORY.md") => lost.push(file),
+                None => {}
             }
         }
-        Ok(None)
+        Ok(lost)
     }
 
     fn path(&self, name: &str) -> PathBuf {

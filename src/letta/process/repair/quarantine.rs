@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use super::{Repair, encode_name};
+use super::{Repair, encode_name, names_in};
 use crate::{
     types::{
         error::Result,
@@ -10,6 +10,8 @@ use crate::{
     },
     util::fs::PrivateDir,
 };
+
+const CONVERSATIONS: &str = "quarantine/conversations";
 
 #[derive(Clone, Copy)]
 pub(super) enum Shelf<'a> {
@@ -28,7 +30,7 @@ impl Shelf<'_> {
         };
         match self {
             Self::Agent(id) => format!("quarantine/agents/{}", name(id)),
-            Self::Conversation(id) => format!("quarantine/conversations/{}", name(id)),
+            Self::Conversation(id) => format!("{CONVERSATIONS}/{}", name(id)),
             Self::Shared => "quarantine/shared".to_owned(),
         }
     }
@@ -63,6 +65,13 @@ impl Repair {
         self.backend.remove_tree(&format!("conversations/{default}"))?;
         self.backend.remove(&super::agents::copy_of(agent.as_str()))?;
         self.backend.remove_tree(&Shelf::Agent(agent.as_str()).folder())?;
+        // The crate has no record of a conversation that was forgotten or never adopted.
+        for name in names_in(&self.backend.path().join(CONVERSATIONS)) {
+            let shelf = format!("{CONVERSATIONS}/{name}");
+            if !self.that_mention(&shelf, agent.as_str())?.is_empty() {
+                self.backend.remove_tree(&shelf)?;
+            }
+        }
         self.purge_shared(agent.as_str())
     }
 
@@ -73,16 +82,22 @@ impl Repair {
 
     /// Removes the shared files that mention the id, since they may hold its messages.
     fn purge_shared(&self, id: &str) -> Result<()> {
-        let folder = Shelf::Shared.folder();
-        for name in super::names_in(&self.backend.path().join(&folder)) {
+        self.that_mention(&Shelf::Shared.folder(), id)?
+            .iter()
+            .try_for_each(|file| self.backend.remove(file))
+    }
+
+    /// The files in a folder of the quarantine that hold the id.
+    fn that_mention(&self, folder: &str, id: &str) -> Result<Vec<String>> {
+        let mut files = Vec::new();
+        for name in names_in(&self.backend.path().join(folder)) {
             let file = format!("{folder}/{name}");
             let bytes = self.backend.read(&file)?.unwrap_or_default();
-            let text = String::from_utf8_lossy(&bytes);
             let is_whole = |rest: &str| !rest.starts_with(|c: char| c.is_ascii_alphanumeric());
-            if text.split(id).skip(1).any(is_whole) {
-                self.backend.remove(&file)?;
+            if String::from_utf8_lossy(&bytes).split(id).skip(1).any(is_whole) {
+                files.push(file);
             }
         }
-        Ok(())
+        Ok(files)
     }
 }
