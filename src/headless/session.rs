@@ -83,7 +83,7 @@ impl Session {
         options: SessionOptions,
         started: Option<Process>,
     ) -> Result<()> {
-        let is_idle = self.queue.live_turns().is_empty();
+        let is_idle = !self.queue.has_live_turns();
         if is_idle {
             owner.require_idle().await?;
         }

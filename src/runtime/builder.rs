@@ -47,6 +47,7 @@ pub struct RuntimeBuilder {
     grace: Duration,
     key_retention: Duration,
     turns_in_flight: usize,
+    queued_turns: usize,
 }
 
 impl RuntimeBuilder {
@@ -72,6 +73,7 @@ impl RuntimeBuilder {
             grace: Duration::from_secs(10),
             key_retention: Duration::from_secs(30 * 24 * 60 * 60),
             turns_in_flight: 100,
+            queued_turns: 50_000,
         }
     }
 
@@ -136,6 +138,12 @@ impl RuntimeBuilder {
     /// came, and one that waits for a person doesn't count.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
+    }
+
+    /// How many turns may be queued or running in all conversations together, 50,000 by default.
+    /// It works as [`Limits::max_queued_turns`](crate::Limits::max_queued_turns) does for one.
+    pub fn max_queued_turns(self, queued_turns: usize) -> Self {
+        Self { queued_turns, ..self }
     }
 
     /// How long a request to Letta or a store may take, 60 s by default.
@@ -257,6 +265,7 @@ impl RuntimeBuilder {
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
+            places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
             due_approvals: None,
@@ -277,7 +286,10 @@ impl RuntimeBuilder {
             && !self.app.contains(|c: char| c.is_control() || "/\\:".contains(c));
         let problem = if !is_file_name {
             "the application's name must be usable as a directory name, such as \"my-app\""
-        } else if spans.contains(&Duration::ZERO) || self.turns_in_flight == 0 {
+        } else if spans.contains(&Duration::ZERO)
+            || self.turns_in_flight == 0
+            || self.queued_turns == 0
+        {
             "a timeout or cap of the runtime is zero; give it a positive value"
         } else if self
             .replica

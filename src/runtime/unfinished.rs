@@ -1,6 +1,6 @@
 //! The turns that a crash or shutdown left undone.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -76,11 +76,13 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
 
 /// Recovers each conversation that has a journal, unless another replica is at work in it.
 async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
-    for key in services.state.list(&PENDING.all()).await? {
-        if key.name() == INTENT_NAME {
+    let mut seen = HashSet::new();
+    for key in &services.state.list(&PENDING.all()).await? {
+        if key.name() == INTENT_NAME || seen.contains(&key.conversation_path()) {
             continue;
         }
-        let Some((queued, _)) = journal::read(&services.state, &key).await? else { continue };
+        let Some((queued, _)) = journal::read(&services.state, key).await? else { continue };
+        seen.insert(key.conversation_path());
         let queue = services.queue(&queued.address);
         match queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await {
             Err(error) if error.kind() == ErrorKind::Busy => {}

@@ -90,7 +90,7 @@ impl TurnQueue {
 
     /// A turn that has its outcome may still wait for Letta to confirm its stop.
     async fn wait_until_idle(&self, admission: &mut Admission) -> Result<()> {
-        if !self.live_turns().is_empty() {
+        if self.has_live_turns() {
             return Err(Error::busy(&self.describe(), self.services.state.holder()));
         }
         admission.wait_for_last().await;

@@ -11,6 +11,7 @@ mod feed;
 mod handle;
 pub(crate) mod input;
 mod lease;
+mod live;
 mod machine;
 mod notes;
 mod queue;
@@ -58,6 +59,8 @@ pub(crate) struct Services {
     pub tasks: Tasks,
     /// Caps the turns in flight. Its queue is first come, first served.
     pub slots: Arc<Semaphore>,
+    /// Caps the turns that are queued or running. Nobody waits for one of these.
+    pub places: Arc<Semaphore>,
     /// What a provider's error might quote.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,

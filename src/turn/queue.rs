@@ -9,7 +9,7 @@ use std::{
 };
 
 use futures::FutureExt;
-use tokio::sync::{OwnedMutexGuard, oneshot};
+use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, oneshot};
 use tracing::{Instrument, field::Empty};
 
 use super::{
@@ -18,6 +18,7 @@ use super::{
     driver::{self, Ticket},
     feed::{Feed, FeedWriter},
     lease::Owned,
+    live::LiveTurns,
     request::TurnRequest,
 };
 use crate::{
@@ -55,8 +56,7 @@ pub(crate) struct TurnQueue {
     pub services: Arc<Services>,
     pub address: ConversationAddress,
     admission: Arc<tokio::sync::Mutex<Admission>>,
-    /// Queued and running turns, oldest first.
-    live: Mutex<Vec<(TurnKey, Arc<Feed>)>>,
+    live: Mutex<LiveTurns>,
     transcript_opened: AtomicBool,
 }
 
@@ -196,17 +196,25 @@ impl TurnQueue {
             time: SystemTime::now(),
             approval: job.request.decided().map(|decided| decided.parked.id.clone()),
         });
-        let (is_keyed, affordable) = (job.request.key.is_some(), job.request.caps.check(0, 0));
+        let (place, allowed) = match self.take_place(&job) {
+            Ok(place) => (place, job.request.caps.check(0, 0)),
+            Err(full) => (None, Err(full)),
+        };
+        let (is_keyed, may_write) = (job.request.key.is_some(), allowed.is_ok());
         let record =
-            Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, affordable);
+            Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, allowed);
         let known = owner.lease().in_a_row(record.boxed()).await;
-        if let Some(settled) = known.inspect_err(|_| owner.note_orphan())? {
+        // A refusal leaves no journal, and must not set off a look at all the others.
+        if known.is_err() && may_write {
+            owner.note_orphan();
+        }
+        if let Some(settled) = known? {
             owner.release().await;
             return replay(settled);
         }
 
         let feed = FeedWriter::new(key.to_string(), digest, Some(message));
-        lock(&self.live).push((key, Arc::clone(feed.feed())));
+        lock(&self.live).add(&key, Arc::clone(feed.feed()), place);
         let (done, last) = oneshot::channel();
         let previous = admission.last.replace(last);
         Ok(Admitted::New(Box::new(Ticket {
@@ -220,6 +228,29 @@ impl TurnQueue {
         })))
     }
 
+    /// Fails if the conversation or the runtime has too many turns. A decision stands once it is
+    /// recorded, so its follow-up is taken all the same.
+    fn take_place(&self, job: &Job) -> Result<Option<OwnedSemaphorePermit>> {
+        let place = || Arc::clone(&self.services.places).try_acquire_owned().ok();
+        if job.request.decided().is_some() {
+            return Ok(place());
+        }
+        let (key, limit) = (self.address.key.as_str(), job.limits.queued_turns);
+        let message = if lock(&self.live).len() >= limit {
+            format!(
+                "the conversation {key:?} has reached its limit of {limit} queued turns; send \
+                 again once some have ended, or raise `Limits::max_queued_turns`"
+            )
+        } else if let Some(place) = place() {
+            return Ok(Some(place));
+        } else {
+            "the runtime has reached its limit of queued turns; send again once some have ended, \
+             or raise `RuntimeBuilder::max_queued_turns`"
+                .to_owned()
+        };
+        Err(Error::new(ErrorKind::Busy, message))
+    }
+
     /// Begins the turn's journal, unless its key has an outcome. That stands whatever would refuse a
     /// new turn.
     async fn record_if_new(
@@ -227,7 +258,7 @@ impl TurnQueue {
         owner: ConversationLease,
         queued: Arc<Queued>,
         is_keyed: bool,
-        affordable: Result<()>,
+        allowed: Result<()>,
     ) -> Result<Option<Settled>> {
         let (address, key) = (&self.address, &queued.key);
         if is_keyed && let Some(settled) = self.settled(key).await? {
@@ -242,13 +273,13 @@ impl TurnQueue {
         if owner.record().await?.archived {
             return Err(archived(address));
         }
-        affordable?;
+        allowed?;
         owner.lease().put(&PENDING.of_turn(address, key), &Entry::Queued(queued.clone())).await?;
         if is_keyed {
-            // The listing is nearly always empty, and cheaper than a write.
-            let listed = self.services.state.list(&UNFINISHED.of_conversation(address)).await?;
-            if let Some(unsent) = listed.iter().find(|unsent| unsent.name() == key.file_name()) {
-                owner.lease().delete(unsent).await?;
+            // It is nearly always missing, and a read is cheaper than a write.
+            let unsent = UNFINISHED.of_turn(address, key);
+            if self.services.state.has(&unsent).await? {
+                owner.lease().delete(&unsent).await?;
             }
         }
         Ok(None)
@@ -267,23 +298,32 @@ impl TurnQueue {
     }
 
     pub(crate) fn live_turns(&self) -> Vec<Turn> {
-        lock(&self.live).iter().map(|(_, feed)| Turn::watching(feed)).collect()
+        lock(&self.live).oldest_first().map(Turn::watching).collect()
+    }
+
+    pub(crate) fn has_live_turns(&self) -> bool {
+        lock(&self.live).len() > 0
     }
 
     pub(super) fn live_feed(&self, key: &TurnKey) -> Option<Arc<Feed>> {
-        lock(&self.live).iter().find(|(live, _)| live == key).map(|(_, feed)| Arc::clone(feed))
+        lock(&self.live).get(&key.file_name()).cloned()
     }
 
     pub(super) fn is_live(&self, file_name: &str) -> bool {
-        lock(&self.live).iter().any(|(key, _)| key.file_name() == file_name)
+        lock(&self.live).get(file_name).is_some()
     }
 
     /// `orphaned` is given if the turn leaves its journal behind. Both change in one step, so that
     /// nobody finds the turn neither live nor due for recovery, and admits its key again.
-    pub(super) fn retire(&self, feed: &Arc<Feed>, orphaned: Option<&ConversationLease>) {
+    pub(super) fn retire(
+        &self,
+        key: &TurnKey,
+        feed: &Arc<Feed>,
+        orphaned: Option<&ConversationLease>,
+    ) {
         let mut live = lock(&self.live);
         orphaned.inspect(|owner| owner.note_orphan());
-        live.retain(|(_, live)| !Arc::ptr_eq(live, feed));
+        live.remove(key, feed);
     }
 
     pub(super) async fn settled(&self, key: &TurnKey) -> Result<Option<Settled>> {

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use futures::future::join_all;
 use tracing::Instrument;
 
 use super::{ConversationLease, TurnQueue, queue::Admission};
@@ -24,6 +25,8 @@ use crate::{
 
 const MAX_UNTOLD: usize = 100;
 const MAX_CALL_IDS: usize = 64;
+/// How many journals are looked at side by side, so that their writes share the wait for the disk.
+const RECOVERY_BATCH: usize = 16;
 
 /// Whether some of the steps may have been taken before.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,13 +50,20 @@ impl TurnQueue {
     }
 
     async fn recover_all(&self, owner: &ConversationLease) -> Result<()> {
-        let mut journals = Vec::new();
+        let mut keys = Vec::new();
         for key in self.services.state.list(&PENDING.of_conversation(&self.address)).await? {
             if key.name() != INTENT_NAME {
-                journals.extend(self.read_orphan(&key).await?);
-            } else if owner.find_record().await.is_some() && self.live_turns().is_empty() {
+                keys.push(key);
+            } else if owner.find_record().await.is_some() && !self.has_live_turns() {
                 // The creation was recorded, or it is a fork that wasn't, and is abandoned.
                 owner.lease().delete(&key).await?;
+            }
+        }
+        let mut journals = Vec::new();
+        for batch in keys.chunks(RECOVERY_BATCH) {
+            // All of a batch end before an error counts, so that no write is left to land late.
+            for journal in join_all(batch.iter().map(|key| self.sift_orphan(owner, key))).await {
+                journals.extend(journal?);
             }
         }
         journals.sort_by_key(|(queued, _)| queued.time);
@@ -71,12 +81,24 @@ impl TurnQueue {
         Ok(())
     }
 
-    async fn read_orphan(&self, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
+    /// Frees a turn that only waited in the queue. Any other is returned, to be settled in order.
+    async fn sift_orphan(
+        &self,
+        owner: &ConversationLease,
+        key: &Key<Entry>,
+    ) -> Result<Option<(Queued, Vec<Entry>)>> {
         // Asked before reading: a turn that is live now settles itself, or is noted as an orphan.
         if self.is_live(key.name()) {
             return Ok(None);
         }
-        journal::read(&self.services.state, key).await
+        let journal = journal::read(&self.services.state, key).await?;
+        if let Some((queued, entries)) = &journal
+            && entries.is_empty()
+            && self.settled(&queued.key).await?.is_none()
+        {
+            return self.free_key(owner, queued).await.map(|()| None);
+        }
+        Ok(journal)
     }
 
     async fn recover_turn(

@@ -108,7 +108,8 @@ error_kinds! {
     Archived = "archived",
     /// The turn key was used before with other input.
     KeyConflict = "key_conflict",
-    /// Someone else holds the store, agent or conversation; see [`Error::owner`].
+    /// Someone else holds the store, agent or conversation, or a queue of turns is full; see
+    /// [`Error::owner`].
     Busy = "busy",
     /// A lease expired or was taken over, so its writes are refused.
     LeaseLost = "lease_lost",
@@ -197,7 +198,8 @@ impl Error {
         self.0.retryable
     }
 
-    /// For [`ErrorKind::Busy`], the name of the process or replica to route to.
+    /// For [`ErrorKind::Busy`], the name of the process or replica to route to. A full queue has
+    /// none.
     pub fn owner(&self) -> Option<&str> {
         self.0.owner.as_deref()
     }

@@ -21,6 +21,7 @@ pub struct Limits {
     pub(crate) tool_calls: u32,
     pub(crate) tool_output_chars: usize,
     pub(crate) input_chars: usize,
+    pub(crate) queued_turns: usize,
     pub(crate) images: usize,
     pub(crate) image_bytes: usize,
     pub(crate) result_retries: u32,
@@ -41,6 +42,7 @@ impl Default for Limits {
             tool_calls: 100,
             tool_output_chars: 32_000,
             input_chars: 250_000,
+            queued_turns: 5_000,
             images: 4,
             image_bytes: 10 << 20,
             result_retries: 2,
@@ -77,6 +79,12 @@ impl Limits {
     /// Characters of text in one input, 250,000 by default.
     pub fn max_input_chars(self, input_chars: usize) -> Self {
         Self { input_chars, ..self }
+    }
+
+    /// Turns of one conversation that are queued or running, 5,000 by default. A further `send` is
+    /// [`Busy`](ErrorKind::Busy), unless its key is known. An approval's follow-up is always taken.
+    pub fn max_queued_turns(self, queued_turns: usize) -> Self {
+        Self { queued_turns, ..self }
     }
 
     /// Images in one input, 4 by default. With 0, none are taken.
@@ -152,6 +160,8 @@ impl Limits {
             "a limit on time or text is zero; give it a positive value"
         } else if !(100..=32_000).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
+        } else if self.queued_turns == 0 {
+            "the limit on queued turns is zero; give it a positive value"
         } else if self.image_bytes > 64 << 20 {
             "the limit on images is out of range; use up to 64 MiB"
         } else {

@@ -79,6 +79,14 @@ impl State {
         lines.iter().map(|line| self.decode(key, line)).collect()
     }
 
+    /// Whether there is such a record, be it readable or not.
+    pub(crate) async fn has<T>(&self, key: &Key<T>) -> Result<bool> {
+        match self.bounded(self.0.store.get(key.as_str())).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => Ok(true),
+            read => read.map(|entries| entries.is_some()),
+        }
+    }
+
     /// The keys below a key that ends with `/`.
     pub(crate) async fn list<T>(&self, prefix: &Key<T>) -> Result<Vec<Key<T>>> {
         let keys = self.bounded(self.0.store.list(prefix.as_str())).await?;

@@ -34,7 +34,7 @@ impl OutcomeGuard {
     /// Takes the turn off the queue's list of live turns.
     pub(super) fn retire(&mut self, journal_is_gone: bool) {
         let orphaned = self.owner.take().filter(|_| !journal_is_gone);
-        self.queue.retire(self.feed.feed(), orphaned.as_ref());
+        self.queue.retire(&self.queued.key, self.feed.feed(), orphaned.as_ref());
     }
 }
 

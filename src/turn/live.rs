@@ -1,0 +1,57 @@
+//! A conversation's queued and running turns.
+
+use std::{collections::HashMap, sync::Arc};
+
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::feed::Feed;
+use crate::types::ids::TurnKey;
+
+/// They are found by their journals' names, so that no step takes longer in a long queue.
+#[derive(Debug, Default)]
+pub(super) struct LiveTurns {
+    turns: HashMap<String, LiveTurn>,
+    admitted: u64,
+}
+
+#[derive(Debug)]
+struct LiveTurn {
+    number: u64,
+    feed: Arc<Feed>,
+    /// Its place among the runtime's turns. A follow-up goes without if there is none.
+    _place: Option<OwnedSemaphorePermit>,
+}
+
+impl LiveTurns {
+    pub(super) fn len(&self) -> usize {
+        self.turns.len()
+    }
+
+    pub(super) fn add(
+        &mut self,
+        key: &TurnKey,
+        feed: Arc<Feed>,
+        place: Option<OwnedSemaphorePermit>,
+    ) {
+        self.admitted += 1;
+        self.turns.insert(key.file_name(), LiveTurn { number: self.admitted, feed, _place: place });
+    }
+
+    pub(super) fn get(&self, file_name: &str) -> Option<&Arc<Feed>> {
+        self.turns.get(file_name).map(|turn| &turn.feed)
+    }
+
+    /// A later turn that has taken the key stays.
+    pub(super) fn remove(&mut self, key: &TurnKey, feed: &Arc<Feed>) {
+        let name = key.file_name();
+        if self.get(&name).is_some_and(|live| Arc::ptr_eq(live, feed)) {
+            self.turns.remove(&name);
+        }
+    }
+
+    pub(super) fn oldest_first(&self) -> impl Iterator<Item = &Arc<Feed>> {
+        let mut turns: Vec<_> = self.turns.values().collect();
+        turns.sort_unstable_by_key(|turn| turn.number);
+        turns.into_iter().map(|turn| &turn.feed)
+    }
+}
