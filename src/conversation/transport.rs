@@ -153,6 +153,7 @@ impl AppServer {
             shows_machine: record.directory.is_some()
                 || self.0.tools.iter().any(|tool| tool.is_builtin()),
             definitions: tools.definitions(),
+            arguments: self.0.definition.0.limits.arguments,
             ..self.0.definition.0.settings.directive()
         }
     }

@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use super::error::{Error, ErrorKind, Result};
+use super::{
+    error::{Error, ErrorKind, Result},
+    nesting::{ArgumentLimits, MAX_DEPTH, MAX_STEP_ARGUMENT_BYTES},
+};
 
 /// Letta gives up on a tool call after this long, so the crate's deadline has to come first.
 pub(crate) const LETTA_TOOL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -19,6 +22,7 @@ const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
 pub struct Limits {
     pub(crate) tool_timeout: Duration,
     pub(crate) tool_calls: u32,
+    pub(crate) arguments: ArgumentLimits,
     pub(crate) tool_output_chars: usize,
     pub(crate) input_chars: usize,
     pub(crate) queued_turns: usize,
@@ -40,6 +44,7 @@ impl Default for Limits {
         Self {
             tool_timeout: Duration::from_secs(30),
             tool_calls: 100,
+            arguments: ArgumentLimits::default(),
             tool_output_chars: 32_000,
             input_chars: 250_000,
             queued_turns: 5_000,
@@ -70,8 +75,22 @@ impl Limits {
         Self { tool_calls, ..self }
     }
 
+    /// Bytes of one call's arguments, as JSON: 1 MiB by default, and at most 4 MiB, which is also
+    /// the limit for all of a step's calls together. A larger call is refused, and the model is told.
+    pub fn max_tool_argument_bytes(mut self, bytes: usize) -> Self {
+        self.arguments.bytes = bytes;
+        self
+    }
+
+    /// Levels of objects and lists in a call's arguments: 1 to 100, which is the default. A deeper
+    /// call is refused, and the model is told.
+    pub fn max_tool_argument_depth(mut self, depth: usize) -> Self {
+        self.arguments.depth = depth;
+        self
+    }
+
     /// Characters of a tool's output that the model gets: 100 to 32,000, which is the default and
-    /// Letta's own limit.
+    /// Letta's own limit. The text of a tool's error is cut there too.
     pub fn max_tool_output_chars(self, tool_output_chars: usize) -> Self {
         Self { tool_output_chars, ..self }
     }
@@ -160,6 +179,10 @@ impl Limits {
             "a limit on time or text is zero; give it a positive value"
         } else if !(100..=32_000).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
+        } else if !(1..=MAX_STEP_ARGUMENT_BYTES).contains(&self.arguments.bytes) {
+            "the limit on the size of arguments is out of range; use 1 byte to 4 MiB"
+        } else if !(1..=MAX_DEPTH).contains(&self.arguments.depth) {
+            "the limit on the depth of arguments is out of range; use 1 to 100 levels"
         } else if self.queued_turns == 0 {
             "the limit on queued turns is zero; give it a positive value"
         } else if self.image_bytes > 64 << 20 {

@@ -1,19 +1,17 @@
 //! Decides whether each of a step's calls is what the model meant to say.
 
-use std::{borrow::Cow, collections::HashSet};
+use std::borrow::Cow;
 
 use serde_json::Value;
 
+use super::Expected;
 use crate::{
-    gateway::fault::floor_char_boundary,
     letta::protocol::{
         mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
         note::SUBMIT_RESULT,
     },
+    types::nesting::ArgumentLimits,
 };
-
-/// How much of a broken call's arguments the host is shown.
-const SHOWN_BYTES: usize = 2_000;
 
 /// A call, as far as it has come.
 #[derive(Debug, Default)]
@@ -41,17 +39,28 @@ impl Call {
     }
 
     /// The arguments that Letta is to get.
-    fn checked_arguments(&self, step_finished: bool) -> Result<Cow<'_, str>, Flaw> {
+    fn checked_arguments(
+        &self,
+        step_finished: bool,
+        limits: ArgumentLimits,
+        step_bytes: &mut usize,
+    ) -> Result<Cow<'_, str>, Flaw> {
         if self.name == GATEWAY_TOOL {
             return Err(Flaw::Reserved);
         }
         if self.is_blank() {
             return if step_finished && self.is_closed { Ok("{}".into()) } else { Err(Flaw::Cut) };
         }
+        if let Some(flaw) = Flaw::of_size(&self.arguments, limits, step_bytes) {
+            return Err(flaw);
+        }
         // Models often write a line break in a string as it is, and it can only mean itself.
         let mut text = escape_controls(&self.arguments);
         let mut parsed = serde_json::from_str::<Value>(&text);
         if let (SUBMIT_RESULT, Ok(Value::String(inner))) = (self.name.as_str(), &parsed) {
+            if let Some(flaw) = Flaw::of_size(inner, limits, &mut 0) {
+                return Err(flaw);
+            }
             text = inner.clone().into();
             parsed = serde_json::from_str(&text);
         }
@@ -66,23 +75,22 @@ impl Call {
 }
 
 /// Puts a mark in place of each broken call and each unusable id, and says whether any call changed.
-pub(super) fn repair(calls: &mut [Call], step_finished: bool, used: &mut HashSet<String>) -> bool {
-    let mut changed = false;
+pub(super) fn repair(calls: &mut [Call], step_finished: bool, expected: &mut Expected) -> bool {
+    let (used, mut changed, mut step_bytes) = (&mut expected.used_ids, false, 0);
     for call in calls {
         let looks_marked = mark::unique_part(&call.id).is_some();
         if call.id.trim().is_empty() || looks_marked || !used.insert(comparable_id(&call.id)) {
             call.id = mark::new_call_id(&call.id);
             changed = true;
         }
-        match call.checked_arguments(step_finished) {
+        match call.checked_arguments(step_finished, expected.arguments, &mut step_bytes) {
             // Letta too reads no arguments as `{}`.
             Ok(arguments) if arguments == call.arguments || call.arguments.is_empty() => continue,
             Ok(arguments) => call.arguments = arguments.into_owned(),
             Err(flaw) => {
                 let tool = std::mem::replace(&mut call.name, GATEWAY_TOOL.to_owned());
-                let mut sent = std::mem::take(&mut call.arguments);
-                sent.truncate(floor_char_boundary(&sent, SHOWN_BYTES));
-                call.arguments = serde_json::json!(BrokenCall { tool, flaw, sent }).to_string();
+                let broken = BrokenCall::new(tool, flaw, &call.arguments);
+                call.arguments = serde_json::json!(broken).to_string();
             }
         }
         changed = true;

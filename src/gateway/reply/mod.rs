@@ -23,7 +23,7 @@ use self::{calls::Call, sse::Event};
 use super::{fault::Fault, format::Format};
 use crate::{
     letta::protocol::mark::{self, Nature},
-    types::{event::Usage, failure::ModelFailureKind},
+    types::{event::Usage, failure::ModelFailureKind, nesting::ArgumentLimits},
 };
 
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -40,6 +40,7 @@ pub(crate) struct Expected {
     pub is_summary: bool,
     /// The most tokens that the request lets the model write.
     pub output_limit: Option<u64>,
+    pub arguments: ArgumentLimits,
 }
 
 pub(crate) struct Reply {
@@ -209,7 +210,7 @@ impl Reply {
         let spent = step.usage.map(|usage| usage.output_tokens);
         let is_whole = finished
             && spent.zip(self.expected.output_limit).is_none_or(|(spent, limit)| spent < limit);
-        let repaired = calls::repair(&mut step.calls, is_whole, &mut self.expected.used_ids);
+        let repaired = calls::repair(&mut step.calls, is_whole, &mut self.expected);
         let mut written = 0;
         for Held { bytes, remainder, calls_begun } in std::mem::take(&mut step.held) {
             let Some(remainder) = remainder.filter(|_| repaired || step.is_irregular) else {

@@ -68,13 +68,14 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
         settings::mend_output_limit(&mut request, directive.as_ref(), body.len(), is_ollama);
     }
     let output_limit = settings::output_limit(&request).map(|(_, limit)| limit);
+    let arguments = directive.as_ref().map(|directive| directive.arguments).unwrap_or_default();
     Some(Repaired {
         additions: settings::additions(&request, format, directive.as_ref()),
         body: serde_json::to_vec(&request).ok()?.into(),
         lost_all_tools,
         ticket: directive.map(|directive| directive.ticket),
         pictures,
-        expected: Expected { used_ids, must_answer, is_summary, output_limit },
+        expected: Expected { used_ids, must_answer, is_summary, output_limit, arguments },
     })
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
 use super::mark::Report;
-use crate::types::event::Usage;
+use crate::types::{event::Usage, nesting::parse_pruned};
 
 /// A frame about one conversation.
 #[derive(Clone, Debug, PartialEq)]
@@ -204,7 +204,8 @@ impl<'a> Envelope<'a> {
             queue: Vec<QueueItem>,
         }
 
-        let body = || serde_json::from_str::<Value>(text).ok();
+        // A request about a call has to be answered, however deep its arguments are.
+        let body = || parse_pruned(text);
         Some(match &*self.kind {
             // A subagent's stream is background work, and no part of any turn.
             "stream_delta" if self.subagent_id.is_none() => decode_delta(self.delta?.get())?,
@@ -280,7 +281,7 @@ pub(crate) fn decode_delta(text: &str) -> Option<Frame> {
             parts.into_iter().map(|part| part.text).collect()
         })
     } else {
-        decode_other(&head.message_type, &serde_json::from_str(text).ok()?)?
+        decode_other(&head.message_type, &parse_pruned(text)?)?
     };
     Some(Frame::Delta { run: head.run_id, seq: head.seq_id, delta })
 }

@@ -21,6 +21,7 @@ use crate::types::{
     event::Usage,
     failure::ModelFailure,
     ids::{hex, random_id},
+    nesting::{ArgumentLimits, MAX_STEP_ARGUMENT_BYTES, depth_of_text},
 };
 
 /// The reserved tool. No model is shown it, and nothing runs under its name.
@@ -39,6 +40,7 @@ pub(crate) struct Directive {
     pub context_window: Option<u32>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
+    pub arguments: ArgumentLimits,
     /// By tool, the keywords that its schema's `$ref`s point into.
     pub definitions: BTreeMap<String, Map<String, Value>>,
 }
@@ -61,11 +63,39 @@ pub(crate) enum Flaw {
     Rounded,
     /// It calls the reserved tool.
     Reserved,
+    TooLarge,
+    TooDeep,
     #[serde(other)]
     Malformed,
 }
 
+impl Flaw {
+    /// Holds a call's arguments against the limits. `step_bytes` counts those that have passed.
+    pub(crate) fn of_size(
+        json: &str,
+        limits: ArgumentLimits,
+        step_bytes: &mut usize,
+    ) -> Option<Self> {
+        if json.len() > limits.bytes || *step_bytes + json.len() > MAX_STEP_ARGUMENT_BYTES {
+            return Some(Self::TooLarge);
+        }
+        if depth_of_text(json) > limits.depth {
+            return Some(Self::TooDeep);
+        }
+        *step_bytes += json.len();
+        None
+    }
+}
+
+/// How much of a broken call's arguments the host is shown.
+const SHOWN_BYTES: usize = 2_000;
+
 impl BrokenCall {
+    pub(crate) fn new(tool: String, flaw: Flaw, arguments: &str) -> Self {
+        let shown = (0..=SHOWN_BYTES).rev().find_map(|end| arguments.get(..end));
+        Self { tool, flaw, sent: shown.unwrap_or_default().to_owned() }
+    }
+
     /// `None` unless the call is of the reserved tool.
     pub(crate) fn read(name: &str, arguments: &Value) -> Option<Self> {
         let unread =

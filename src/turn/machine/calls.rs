@@ -191,15 +191,25 @@ impl Machine {
         // With no gateway, Letta hides that a step was cut. Only its length can suggest it.
         let reached = |limit: u32| self.step.output_tokens >= u64::from(limit);
         let may_be_cut = !self.is_guarded && self.plan.output_limit.is_some_and(reached);
-        let last = fragments.len().saturating_sub(1);
+        let (last, mut step_bytes) = (fragments.len().saturating_sub(1), 0);
         for (position, Fragment { id, name, arguments }) in fragments.into_iter().enumerate() {
             if self.calls.find(&id).is_some() {
                 continue;
             }
             let reused =
                 self.used_ids.contains(&id) || self.calls.all.iter().any(|old| old.letta_id == id);
-            let arguments = serde_json::from_str(&arguments).map_or_else(|_| json!({}), storable);
-            let (name, arguments, flaw) = match BrokenCall::read(&name, &arguments) {
+            // A gateway has seen to the limits, and its marks are not subject to them.
+            let oversized = (!self.is_guarded)
+                .then(|| Flaw::of_size(&arguments, self.plan.limits.arguments, &mut step_bytes))
+                .flatten()
+                .map(|flaw| BrokenCall::new(name.clone(), flaw, &arguments));
+            let arguments = match oversized {
+                Some(_) => Value::Null,
+                None => serde_json::from_str(&arguments).map_or_else(|_| json!({}), storable),
+            };
+            let (name, arguments, flaw) = match oversized
+                .or_else(|| BrokenCall::read(&name, &arguments))
+            {
                 Some(BrokenCall { tool, flaw, sent }) => (tool, sent.into(), Some(flaw)),
                 None => (name, arguments, (may_be_cut && position == last).then_some(Flaw::Cut)),
             };
@@ -433,7 +443,8 @@ impl Machine {
     }
 
     fn end_call(&mut self, index: CallIndex, CallEnd { status, code, output, error }: CallEnd) {
-        let output = cut(output, self.plan.limits.tool_output_chars);
+        let limit = self.plan.limits.tool_output_chars;
+        let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
         let entry = self.calls.get(index);
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
         let call = entry.call.clone();

@@ -7,6 +7,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind},
         failure::{ModelFailure, ModelFailureKind},
+        nesting::{ArgumentLimits, MAX_STEP_ARGUMENT_BYTES},
         outcome::Ending,
     },
 };
@@ -30,7 +31,7 @@ impl Machine {
         let entry = self.calls.get(index);
         let (call, flaw, mut value) = (&entry.call, entry.flaw, None);
         let problem = match (&tool.action, flaw) {
-            (_, Some(flaw)) => Some(explain(flaw).to_owned()),
+            (_, Some(flaw)) => Some(explain(flaw, self.plan.limits.arguments)),
             (Action::SubmitResult(result), _) => {
                 result.read(&call.arguments).map(|read| value = Some(read)).err()
             }
@@ -112,7 +113,8 @@ impl Machine {
             } else {
                 ModelFailureKind::Other
             };
-            let failure = ModelFailure::new(kind, "its calls kept being cut off or malformed");
+            let failure =
+                ModelFailure::new(kind, "its calls kept being cut off, malformed or too large");
             self.stop(Ending::Failed(failure::of_failure(failure, false)));
         }
     }
@@ -125,8 +127,15 @@ impl Machine {
 }
 
 /// What the model is told of a broken call.
-fn explain(flaw: Flaw) -> &'static str {
-    match flaw {
+fn explain(flaw: Flaw, ArgumentLimits { bytes, depth }: ArgumentLimits) -> String {
+    let words: &str = match flaw {
+        Flaw::TooLarge => &format!(
+            "they are too large, so nothing ran. Send at most {bytes} bytes in one call, and \
+             {MAX_STEP_ARGUMENT_BYTES} in all the calls of one reply"
+        ),
+        Flaw::TooDeep => {
+            &format!("they are nested too deeply, so nothing ran. Use at most {depth} levels")
+        }
         Flaw::Cut => {
             "the call was cut off before its end, so nothing ran. Send it again, whole and if need be shorter"
         }
@@ -136,5 +145,6 @@ fn explain(flaw: Flaw) -> &'static str {
         Flaw::Malformed | Flaw::Reserved => {
             "they are not valid JSON, so nothing ran. Send one JSON object"
         }
-    }
+    };
+    words.to_owned()
 }
