@@ -18,6 +18,7 @@ use crate::{
             detour::Detour,
             frame::Frame,
             mark::{Directive, GATEWAY_TOOL},
+            seal,
         },
     },
     store::state::records::{AgentRecord, ConversationRecord, Health},
@@ -196,7 +197,9 @@ impl Channel for Socket {
 
     fn send(&self, mut outbound: Outbound) {
         let is_abort = outbound == Outbound::Abort;
-        if let Outbound::Input { tools, .. } = &mut outbound {
+        if let Outbound::Input { tools, content, .. } = &mut outbound {
+            let directive = self.connection.attachment(&self.scope).and_then(|it| it.directive);
+            directive.inspect(|directive| seal::apply(content, &directive.ticket));
             tools.extend(self.is_guarded().then(|| GATEWAY_TOOL.to_owned()));
         }
         self.connection.send_in_turn(&self.scope, outbound);

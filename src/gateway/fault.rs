@@ -25,6 +25,29 @@ const OTHER_CAUSES: [&str; 8] =
     ["credit", "billing", "quota", "schema", "tool", "function", "temperature", "top_p"];
 /// A request that is over a rate limit all by itself. Letta cures it by compacting.
 const TOO_LARGE: [&str; 2] = ["request too large", "request_too_large"];
+/// How providers say that a request is more than the model's context holds.
+const OVERFLOW: [&str; 20] = [
+    "context length",
+    "context_length",
+    "context window",
+    "context_window",
+    "context size",
+    "exceeds the context",
+    "exceeded the context",
+    "prompt is too long",
+    "prompt too long",
+    "input is too long",
+    "input token count",
+    "maximum prompt length",
+    "maximum allowed input length",
+    "range of input length",
+    "reduce the length",
+    "model token limit",
+    "token limit exceeded",
+    "too many tokens",
+    "request too large",
+    "request_too_large",
+];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Fault {
@@ -143,6 +166,16 @@ impl Fault {
             String::new()
         };
         Self { quote, ..Self::new(kind, nature, message) }
+    }
+
+    pub(super) fn is_overflow(&self) -> bool {
+        self.nature == Nature::Lasting && mentions(&self.quote, &OVERFLOW)
+    }
+
+    /// Blames an overflow on the turn's input. Without the provider's words, Letta doesn't compact.
+    pub(super) fn blame_input(&mut self) {
+        self.failure.kind = Kind::InputTooLong;
+        self.quote.clear();
     }
 
     /// The text of the error that Letta gets. Letta tries again, or doesn't, by phrases in it.

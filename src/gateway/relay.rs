@@ -21,7 +21,7 @@ use super::{
     fault::Fault,
     format::Format,
     reply::{self, Reply},
-    request::{self, Repaired},
+    request::{self, LongInput, Pictures, Repaired},
     tickets::{Ticket, Tickets},
     upstream::{Upstream, keys_in},
 };
@@ -43,6 +43,8 @@ const INLINE_BYTES: usize = 256 << 10;
 const SILENCE_LIMIT: Duration = Duration::from_secs(60 * 60);
 /// How long Letta may hear nothing of a reply whose calls are being held back.
 const HEARTBEAT: Duration = Duration::from_secs(15);
+/// A provider that hasn't refused a request by then is taken to have accepted it.
+const TRIAL_LIMIT: Duration = Duration::from_secs(30);
 
 /// Letta tries a request again this often. After that it would store the user's message again.
 const LETTA_RETRIES: u32 = 3;
@@ -162,18 +164,31 @@ async fn complete(relay: &Relay, mut target: Target, format: Format, body: Bytes
     };
     request.repair_headers(&mut target.headers);
     let (ticket, keys) = (relay.tickets.get(request.ticket.as_deref()), keys_in(&target.headers));
+    if let Some(sealed) = request.summarised.take() {
+        relay.tickets.get(Some(&sealed.ticket)).keep_input(sealed.unanswered);
+    }
+    if let (LongInput::Summarised, Some(input)) = (request.long_input, ticket.input()) {
+        request.restore_input(format, input.expose());
+    }
 
     let answered = ticket.cancelled.run_until_cancelled(ask(&target, &mut request, &ticket)).await;
+    let suspect = match request.long_input {
+        LongInput::Alone => Suspect::Input,
+        LongInput::AfterHistory => Suspect::InputOrHistory(Box::new(target), request.body()),
+        LongInput::None | LongInput::Summarised => Suspect::History,
+    };
     match answered.unwrap_or_else(|| Err((cancelled(), false))) {
         Ok(response) => {
             let reply = Reply::new(format, request.expected);
-            let stream = Stream { response, reply, format, ticket, keys, written: Instant::now() };
+            let stream =
+                Stream { response, reply, format, ticket, keys, suspect, written: Instant::now() };
             let chunks =
                 stream::unfold(Some(stream), |stream| async { Some(stream?.next().await) });
             ([(header::CONTENT_TYPE, "text/event-stream")], Body::from_stream(chunks))
                 .into_response()
         }
-        Err((fault, letta_tries_again)) => {
+        Err((mut fault, letta_tries_again)) => {
+            suspect.examine(&mut fault, format, &ticket).await;
             ticket.settle(letta_tries_again);
             // The provider's own status is in the report. This one only steers Letta.
             let status = match letta_tries_again {
@@ -225,6 +240,52 @@ async fn ask(
     }
 }
 
+/// What is at fault if a request overflows the model's context.
+enum Suspect {
+    History,
+    Input,
+    /// Only asking again without the history can tell.
+    InputOrHistory(Box<Target>, Bytes),
+}
+
+impl Suspect {
+    /// Blames the turn's input for an overflow if the provider refuses it even by itself.
+    async fn examine(&self, fault: &mut Fault, format: Format, ticket: &Ticket) {
+        let is_input = match self {
+            _ if !fault.is_overflow() => false,
+            Self::History => false,
+            Self::Input => true,
+            Self::InputOrHistory(target, body) => {
+                let trial = timeout(TRIAL_LIMIT, try_input_alone(target, format, body.clone()));
+                let refusal = ticket.cancelled.run_until_cancelled(trial).await;
+                matches!(refusal, Some(Ok(Some(refusal))) if refusal.is_overflow())
+            }
+        };
+        if is_input {
+            fault.blame_input();
+        }
+    }
+}
+
+/// How the request fails without its history. A reply is closed as soon as it begins.
+async fn try_input_alone(target: &Target, format: Format, body: Bytes) -> Option<Fault> {
+    let body = blocking(move || Ok(request::without_history(format, &body))).await.ok()??;
+    let mut response = target.send(body).await.ok()?;
+    if !response.status().is_success() {
+        let body = read_up_to(&mut response, MAX_ERROR_BYTES).await;
+        let (status, body) = (response.status().as_u16(), String::from_utf8_lossy(&body));
+        return Some(Fault::of_status(status, response.headers(), &body, Pictures::None));
+    }
+    let mut reply = Reply::new(format, Default::default());
+    while !reply.has_begun() {
+        let Some(chunk) = response.chunk().await.ok()? else { return reply.finish().err() };
+        if let Some(ended) = reply.push(chunk) {
+            return ended.err();
+        }
+    }
+    None
+}
+
 /// A reply on its way to Letta. Dropping it closes the provider's request.
 struct Stream {
     response: reqwest::Response,
@@ -232,6 +293,7 @@ struct Stream {
     format: Format,
     ticket: Arc<Ticket>,
     keys: Vec<Secret>,
+    suspect: Suspect,
     written: Instant,
 }
 
@@ -257,7 +319,11 @@ impl Stream {
                     }));
                     return (Ok(bytes), None);
                 }
-                Some(Err(fault)) => {
+                Some(Err(mut fault)) => {
+                    // A context that fills during the reply did hold the input.
+                    if !self.reply.has_begun() {
+                        self.suspect.examine(&mut fault, self.format, &self.ticket).await;
+                    }
                     bytes.extend(self.error_event(fault));
                     return (Ok(bytes), None);
                 }

@@ -15,10 +15,12 @@ use std::{
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::util::sync::lock;
+use crate::util::{secret::Secret, sync::lock};
 
 /// Longer than Letta waits between two tries.
 const KEPT_FOR: Duration = Duration::from_secs(120);
+/// Longer than a compaction takes.
+const INPUT_KEPT_FOR: Duration = Duration::from_secs(60 * 60);
 
 #[derive(Debug)]
 pub(super) struct Tickets {
@@ -31,6 +33,8 @@ pub(super) struct Ticket {
     pub cancelled: CancellationToken,
     /// How many requests in a row have failed and been left to Letta to try again.
     failures: AtomicU32,
+    /// The turn's input, from when Letta summarises it away until the model has been asked.
+    input: Mutex<Option<Secret>>,
 }
 
 impl Tickets {
@@ -41,13 +45,21 @@ impl Tickets {
 
     /// A request with no directive gets a ticket that nobody else has.
     pub(super) fn get(&self, name: Option<&str>) -> Arc<Ticket> {
-        let new = || Arc::new(Ticket { cancelled: self.stop.child_token(), failures: 0.into() });
+        let new = || {
+            Arc::new(Ticket {
+                cancelled: self.stop.child_token(),
+                failures: 0.into(),
+                input: Mutex::default(),
+            })
+        };
         let Some(name) = name else { return new() };
         let (mut known, now) = (lock(&self.known), Instant::now());
         // Sweeping only when the map would grow keeps an insertion constant on average.
         if known.len() == known.capacity() {
             known.retain(|_, (ticket, used)| {
-                Arc::strong_count(ticket) > 1 || now - *used < KEPT_FOR
+                let kept_for =
+                    if lock(&ticket.input).is_some() { INPUT_KEPT_FOR } else { KEPT_FOR };
+                Arc::strong_count(ticket) > 1 || now - *used < kept_for
             });
             let kept = known.len();
             known.reserve(kept);
@@ -63,9 +75,20 @@ impl Ticket {
         self.failures.load(Ordering::Relaxed)
     }
 
+    pub(super) fn keep_input(&self, input: Option<String>) {
+        *lock(&self.input) = input.map(Secret::new);
+    }
+
+    pub(super) fn input(&self) -> Option<Secret> {
+        lock(&self.input).clone()
+    }
+
     /// Notes how a request ended.
     pub(super) fn settle(&self, letta_tries_again: bool) {
         let failures = if letta_tries_again { self.failures().saturating_add(1) } else { 0 };
         self.failures.store(failures, Ordering::Relaxed);
+        if !letta_tries_again {
+            self.keep_input(None);
+        }
     }
 }

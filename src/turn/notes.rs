@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use crate::{
-    letta::protocol::note::{PICTURES_REFUSED, SENT_AT},
+    letta::protocol::note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
     store::state::records::Decided,
     tool::run::cut,
     types::message::{CallStatus, ToolCall},
@@ -27,6 +27,11 @@ pub(super) fn time(now: SystemTime) -> String {
 /// From this note on, the gateway leaves the picture out.
 pub(super) fn pictures_refused() -> String {
     format!("{PICTURES_REFUSED} in this conversation, so you can't see it.")
+}
+
+/// From this note on, the gateway leaves that message out.
+pub(super) fn input_refused() -> String {
+    format!("{INPUT_REFUSED} for you to read, and the user was told so. Don't act on it.")
 }
 
 /// What became of the calls of turns that didn't complete. Letta's own account may be wrong.

@@ -216,6 +216,8 @@ impl ConversationRecord {
             let failure = outcome.error.as_ref().and_then(Error::model_failure);
             self.refused_pictures =
                 failure.is_some_and(|failure| failure.kind == ModelFailureKind::ImageRefused);
+            self.refused_input =
+                failure.is_some_and(|failure| failure.kind == ModelFailureKind::InputTooLong);
         }
         if outcome.status == Status::Completed {
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));

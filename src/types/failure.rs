@@ -53,6 +53,8 @@ pub enum ModelFailureKind {
     EmptyReply,
     /// The provider refused a request with a picture. Later turns go without that picture.
     ImageRefused,
+    /// The turn's own input doesn't fit the model's context. Later turns go without it.
+    InputTooLong,
     /// Anything else, or a kind from a newer release.
     #[serde(other)]
     Other,

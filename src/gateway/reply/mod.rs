@@ -178,6 +178,11 @@ impl Reply {
         std::mem::take(&mut self.step.output)
     }
 
+    /// Whether the model has begun its answer.
+    pub(crate) fn has_begun(&self) -> bool {
+        self.step.has_text || !self.step.calls.is_empty()
+    }
+
     /// What the provider has billed so far, if it has said.
     pub(crate) fn usage(&self) -> Option<Usage> {
         self.step.usage.map(|usage| Usage { steps: 1, ..usage })

@@ -10,7 +10,8 @@ use super::{Pictures, json::Json};
 use crate::letta::protocol::{
     dollars,
     mark::{self, Directive, GATEWAY_TOOL},
-    note::{self, PICTURES_REFUSED, SENT_AT},
+    note::{self, INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
+    seal,
 };
 
 /// How Letta's reminders about the machine begin.
@@ -20,7 +21,9 @@ const MACHINE_REMINDERS: [&str; 4] = [
     "MCP servers with available tools",
     "Permission mode ",
 ];
-const SYSTEM_ROLES: [&str; 2] = ["system", "developer"];
+pub(super) const SYSTEM_ROLES: [&str; 2] = ["system", "developer"];
+/// How a transcript ends that Letta wants summarised.
+pub(super) const SUMMARY_WANTED: &str = ". Generate the summary.";
 const PICTURE_TYPES: [&str; 3] = ["image", "image_url", "input_image"];
 
 pub(super) fn repair(history: &mut Vec<Json<'_>>, directive: Option<&Directive>, is_summary: bool) {
@@ -29,7 +32,7 @@ pub(super) fn repair(history: &mut Vec<Json<'_>>, directive: Option<&Directive>,
             edit_texts(message, |prompt| plain_prompt(prompt, directive));
         } else if message.is("role", &["user"]) {
             edit_texts(message, |text| match is_summary {
-                true => plain_transcript(text),
+                true => seal::remove_all(&plain_transcript(text)),
                 false => mark::without_usage_marks(text),
             });
         } else {
@@ -42,6 +45,14 @@ pub(super) fn repair(history: &mut Vec<Json<'_>>, directive: Option<&Directive>,
     }
     drop_copies(history);
     drop_refused_pictures(history);
+    drop_refused_inputs(history);
+    for parts in history
+        .iter_mut()
+        .filter(|message| is_sealed(message))
+        .filter_map(|message| message.items_mut("content"))
+    {
+        parts.retain(|part| !is_seal(part));
+    }
 }
 
 /// A system prompt with memory as it was written, and without the ids and the clock at its end.
@@ -55,7 +66,7 @@ pub(super) fn plain_prompt(prompt: &str, directive: Option<&Directive>) -> Strin
 /// Whether the messages are those of a compaction: a prompt, and the transcript to summarise.
 pub(super) fn asks_for_summary(history: &[Json<'_>]) -> bool {
     let mut said = history.iter().filter(|message| !message.is("role", &SYSTEM_ROLES));
-    let asks = |message| texts(message).any(|text| text.ends_with(". Generate the summary."));
+    let asks = |message| texts(message).any(|text| text.ends_with(SUMMARY_WANTED));
     said.next().is_some_and(asks) && said.next().is_none()
 }
 
@@ -142,6 +153,30 @@ fn drop_refused_pictures(history: &mut [Json<'_>]) {
     }
 }
 
+/// Leaves out each input that the next one's note says was too long. Its own notes stay.
+fn drop_refused_inputs(history: &mut [Json<'_>]) {
+    let mut is_refused = false;
+    for message in history.iter_mut().rev().filter(|message| !message.is("role", &SYSTEM_ROLES)) {
+        if is_refused
+            && is_sealed(message)
+            && let Some(parts) = message.items_mut("content")
+        {
+            parts.retain(|part| {
+                part.text("text").is_some_and(|text| note::in_reminder(&text).is_some())
+            });
+        }
+        is_refused = note_in(message, INPUT_REFUSED).is_some();
+    }
+}
+
+pub(super) fn is_sealed(message: &Json<'_>) -> bool {
+    message.is("role", &["user"]) && message.items("content").iter().any(is_seal)
+}
+
+fn is_seal(part: &Json<'_>) -> bool {
+    part.text("text").is_some_and(|text| seal::is_seal(&text))
+}
+
 /// Visits the pictures in a message or in its tool results, and says whether there were any.
 fn visit_pictures<'a>(item: &mut Json<'a>, visit: &mut impl FnMut(&mut Json<'a>)) -> bool {
     if item.is("type", &PICTURE_TYPES) {
@@ -175,7 +210,7 @@ fn plain_transcript(transcript: &str) -> String {
 }
 
 /// The crate's note of the time, which each of its turns begins with.
-fn sent_at(message: &Json<'_>) -> Option<String> {
+pub(super) fn sent_at(message: &Json<'_>) -> Option<String> {
     note_in(message, SENT_AT)
 }
 
@@ -185,7 +220,7 @@ fn note_in(message: &Json<'_>, opening: &str) -> Option<String> {
     message.is("role", &["user"]).then(|| texts(message).find(opens))?
 }
 
-fn texts(message: &Json<'_>) -> impl Iterator<Item = String> {
+pub(super) fn texts(message: &Json<'_>) -> impl Iterator<Item = String> {
     let parts = message.items("content").iter().filter_map(|part| part.text("text"));
     message.text("content").into_iter().chain(parts)
 }

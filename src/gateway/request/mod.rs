@@ -1,6 +1,7 @@
 //! The repairs of a request to a model, as a pure function of that request.
 
 mod calls;
+mod input;
 mod json;
 mod messages;
 mod settings;
@@ -11,9 +12,13 @@ use axum::body::Bytes;
 use reqwest::header::{HeaderMap, HeaderValue};
 use serde_json::Value;
 
+pub(super) use self::input::{LongInput, without_history};
 use self::json::Json;
 use super::{format::Format, reply::Expected};
-use crate::letta::protocol::mark::{Directive, GATEWAY_TOOL};
+use crate::letta::protocol::{
+    mark::{Directive, GATEWAY_TOOL},
+    seal::Sealed,
+};
 
 /// Down to the function of a chat message's call, which is the deepest thing that is repaired.
 const LEVELS: u32 = 6;
@@ -28,6 +33,9 @@ pub(crate) struct Repaired {
     lost_all_tools: bool,
     pub ticket: Option<String>,
     pub pictures: Pictures,
+    pub long_input: LongInput,
+    /// For a compaction: the long input that it may summarise away.
+    pub summarised: Option<Sealed>,
     pub expected: Expected,
 }
 
@@ -45,10 +53,13 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
     if !matches!(request, Json::Object(_)) {
         return None;
     }
-    let list = if format == Format::Responses { "input" } else { "messages" };
+    let list = input::list_name(format);
     let is_summary =
         request.get("tools").is_none() && messages::asks_for_summary(request.items(list));
     let directive = take_directive(&mut request);
+    let long_input = input::find(request.items(list));
+    let summarised =
+        is_summary.then(|| input::in_transcript(&request, request.items(list))).flatten();
 
     let mut none = Vec::new();
     let history = request.items_mut(list).unwrap_or(&mut none);
@@ -75,6 +86,8 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
         lost_all_tools,
         ticket: directive.map(|directive| directive.ticket),
         pictures,
+        long_input,
+        summarised,
         expected: Expected { used_ids, must_answer, is_summary, output_limit, arguments },
     })
 }

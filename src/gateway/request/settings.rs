@@ -44,6 +44,15 @@ pub(super) fn mend_output_limit(
     }
 }
 
+/// Lowers the output limit for text that Letta didn't count, and returns it. Some servers refuse a
+/// request unless its limit fits the context too.
+pub(super) fn make_room(request: &mut Json<'_>, added_bytes: usize) -> Option<u64> {
+    let (field, sent) = output_limit(request)?;
+    let limit = sent.saturating_sub(added_bytes as u64 / 4).max(sent.min(SHORT_REPLY));
+    request.set(field, limit);
+    Some(limit)
+}
+
 /// The fields that Letta should have sent. The last is the first to be given up.
 pub(super) fn additions(
     request: &Json<'_>,

@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | [`Directive`] | the gateway | the description of a tool with a reserved name |
 //! | [`BrokenCall`] | the host | a call of that tool; a model's own call of it is wrapped in another |
+//! | a [seal](super::seal) | the gateway | the start of a long input |
 //! | a call's new id | the host | the id; a provider's id of the same form is wrapped in another |
 //! | [`Report`] | the host | the start of an error's text |
 //! | a summary's usage | the host | the end of the summary |

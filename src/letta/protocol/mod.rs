@@ -9,6 +9,7 @@ pub(crate) mod frame;
 pub(crate) mod mark;
 pub(crate) mod note;
 pub(crate) mod record;
+pub(crate) mod seal;
 pub(crate) mod settings;
 #[cfg(feature = "headless")]
 pub(crate) mod stdio;

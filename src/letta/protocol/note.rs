@@ -102,9 +102,10 @@ pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
     STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
 }
 
-/// How the two notes begin that the gateway acts on.
+/// How the notes begin that the gateway acts on.
 pub(crate) const SENT_AT: &str = "Sent at ";
 pub(crate) const PICTURES_REFUSED: &str = "The provider refused a picture";
+pub(crate) const INPUT_REFUSED: &str = "The last message was too long";
 
 const REMINDER_OPEN: &str = "<system-reminder>";
 pub(crate) const REMINDER_CLOSE: &str = "</system-reminder>";

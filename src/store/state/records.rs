@@ -93,6 +93,9 @@ pub(crate) struct ConversationRecord {
     /// Whether the provider refused the last turn for a picture, which the next has to leave out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub refused_pictures: bool,
+    /// Whether the last turn's input was too long for the model, which the next has to leave out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_input: bool,
 }
 
 impl ConversationRecord {
@@ -132,6 +135,7 @@ impl ConversationRecord {
             duplicates: Vec::new(),
             forgetting: false,
             refused_pictures: false,
+            refused_input: false,
         }
     }
 }

@@ -179,7 +179,7 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let ConversationRecord { untold, letta_id, refused_pictures, .. } =
+        let ConversationRecord { untold, letta_id, refused_pictures, refused_input, .. } =
             self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
@@ -187,6 +187,7 @@ impl Driver {
         if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
             content.push(reminder(&notes::time(SystemTime::now())));
             content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
+            content.extend(refused_input.then(|| reminder(&notes::input_refused())));
         }
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
