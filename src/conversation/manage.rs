@@ -167,8 +167,10 @@ impl Conversation {
                 (owner.record().await?, this.inner.runtime.link.connection().await?);
             // One that Letta finishes late would erase the turns since, so those need a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
-            let compacted =
-                connection.compact_conversation(&this.inner.scope(&record.letta_id)).await;
+            let scope = this.inner.scope(&record.letta_id);
+            let compacted = connection.compact_conversation(&scope).await;
+            // The gateway may have kept a failed turn's input, which no later turn is to get.
+            connection.drop_ticket(&scope);
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
             }

@@ -15,11 +15,17 @@ const LIMIT: Duration = Duration::from_secs(5);
 impl Connection {
     /// Cancels the conversation's ticket, if it has one, so that its next turn registers a new one.
     pub(crate) fn cancel_requests(&self, scope: &Scope, detour: Option<&Detour>) {
-        let Some(mut attachment) = self.attachment(scope) else { return };
-        if let Some((directive, detour)) = attachment.directive.take().zip(detour) {
-            self.set_attachment(attachment);
-            cancel_at_gateway(detour, &directive.ticket, &self.peer);
+        if let Some((ticket, detour)) = self.drop_ticket(scope).zip(detour) {
+            cancel_at_gateway(detour, &ticket, &self.peer);
         }
+    }
+
+    /// Takes the conversation's ticket away, and with it all that the gateway remembers of it.
+    pub(crate) fn drop_ticket(&self, scope: &Scope) -> Option<String> {
+        let mut attachment = self.attachment(scope)?;
+        let directive = attachment.directive.take()?;
+        self.set_attachment(attachment);
+        Some(directive.ticket)
     }
 }
 

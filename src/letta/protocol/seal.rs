@@ -6,8 +6,11 @@
 use serde_json::Value;
 
 use super::{command::text_part, note};
+use crate::types::ids::short_hash;
 
 const OPEN: &str = "<system-reminder>input ";
+/// Letta asks with the whole transcript first, and then with ever less of its middle.
+const CUT: &str = "\n[TRUNCATED: dropped ";
 /// A shorter input is never what fills a context.
 const LONG_INPUT_BYTES: usize = 1_000;
 
@@ -24,8 +27,8 @@ pub(crate) fn apply(content: &mut Vec<Value>, ticket: &str) {
     let texts = || content.iter().filter_map(|part| part["text"].as_str());
     let said: usize = texts().filter(|text| note::in_reminder(text).is_none()).map(str::len).sum();
     if said >= LONG_INPUT_BYTES {
-        let length: usize = texts().map(length).sum();
-        content.insert(0, text_part(&format!("{OPEN}{ticket} {length}{}", note::REMINDER_CLOSE)));
+        let digest = digest(&texts().collect::<String>());
+        content.insert(0, text_part(&format!("{OPEN}{ticket} {digest}{}", note::REMINDER_CLOSE)));
     }
 }
 
@@ -44,8 +47,8 @@ pub(crate) fn last_in(entries: &str) -> Option<Sealed> {
         .filter(|(_, last)| !last.contains('\n'))
         .map(|(before, _)| before);
     let is_whole =
-        [Some(rest), before_pictures].into_iter().flatten().any(|text| length(text) == sealed);
-    (length(rest) >= sealed).then(|| Sealed {
+        [Some(rest), before_pictures].into_iter().flatten().any(|text| digest(text) == sealed);
+    (is_whole || !entries.contains(CUT)).then(|| Sealed {
         ticket: ticket.to_owned(),
         unanswered: is_whole.then(|| rest.to_owned()),
     })
@@ -63,16 +66,16 @@ pub(crate) fn remove_all(transcript: &str) -> String {
     plain
 }
 
-/// The ticket, the input's length, and the text after the seal.
-fn read(after_open: &str) -> Option<(&str, usize, &str)> {
+/// The ticket, the input's digest, and the text after the seal.
+fn read(after_open: &str) -> Option<(&str, &str, &str)> {
     let (seal, rest) = after_open.split_once(note::REMINDER_CLOSE)?;
-    let (ticket, length) = seal.split_once(' ')?;
-    Some((ticket, length.parse().ok()?, rest))
+    let (ticket, digest) = seal.split_once(' ')?;
+    Some((ticket, digest, rest))
 }
 
 /// Without white space, which Letta adds when it joins an input's parts.
-fn length(text: &str) -> usize {
-    text.chars().filter(|c| !c.is_whitespace()).count()
+fn digest(text: &str) -> String {
+    short_hash(&text.split_whitespace().collect::<String>())
 }
 
 #[test]
@@ -85,6 +88,6 @@ fn only_a_whole_input_at_the_end_is_unanswered() {
     assert_eq!(found("\n"), Some(said.clone()));
     assert!(found(" [2 images omitted]").is_some());
     assert_eq!(found("\n[assistant] ok"), None);
-    assert_eq!(last_in(&entry[..500]), None);
+    assert_eq!(last_in(&format!("{}{CUT}9 middle chars]\nend", &entry[..500])), None);
     assert_eq!(remove_all(&entry), format!("[user] {said}"));
 }
