@@ -68,17 +68,26 @@ impl TurnQueue {
         }
         journals.sort_by_key(|(queued, _)| queued.time);
         for (queued, entries) in journals {
-            let record = owner.find_record().await;
-            let span = tracing::info_span!(
-                "recover_turn",
-                otel.name = %format_args!("recover_turn {}", self.address.agent.id),
-                gen_ai.agent.name = self.address.agent.id,
-                gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
-                gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
-            );
-            self.recover_turn(owner, &queued, &entries).instrument(span).await?;
+            self.recover_in_span(owner, &queued, &entries).await?;
         }
         Ok(())
+    }
+
+    async fn recover_in_span(
+        &self,
+        owner: &ConversationLease,
+        queued: &Queued,
+        entries: &[Entry],
+    ) -> Result<()> {
+        let record = owner.find_record().await;
+        let span = tracing::info_span!(
+            "recover_turn",
+            otel.name = %format_args!("recover_turn {}", self.address.agent.id),
+            gen_ai.agent.name = self.address.agent.id,
+            gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
+            gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
+        );
+        self.recover_turn(owner, queued, entries).instrument(span).await
     }
 
     /// Frees a turn that only waited in the queue. Any other is returned, to be settled in order.
@@ -96,7 +105,7 @@ impl TurnQueue {
             && entries.is_empty()
             && self.settled(&queued.key).await?.is_none()
         {
-            return self.free_key(owner, queued).await.map(|()| None);
+            return self.recover_in_span(owner, queued, entries).await.map(|()| None);
         }
         Ok(journal)
     }
