@@ -86,7 +86,7 @@ impl Wire {
         }
 
         let Ok(head) = serde_json::from_str::<Head<'_>>(line) else { return Vec::new() };
-        let body = || serde_json::from_str::<Value>(line).unwrap_or_default();
+        let body = || crate::types::nesting::parse_pruned(line).unwrap_or_default();
         let frames = match (head.kind, &mut self.turn) {
             ("queue_item_enqueued", Some(turn)) if !turn.begun && body()["kind"] == "message" => {
                 turn.begun = true;
