@@ -118,12 +118,13 @@ impl Conversation {
         match (self.live_record(&owner).await?, source) {
             (None, Source::Existing) => return Err(forgotten(&queue.address)),
             (None, Source::New) => {
-                creation::create(inner, &owner, &queue.address).await?;
-                self.confirm_creation(&owner).await?;
+                // If the agent was deleted meanwhile, that is the cause of any failure too.
+                let created = creation::create(inner, &owner, &queue.address).await;
+                self.confirm_creation(&owner).await.and(created)?;
             }
             (None, Source::Adopted(id)) => {
-                creation::adopt(inner, &owner, &queue.address, id).await?;
-                self.confirm_creation(&owner).await?;
+                let adopted = creation::adopt(inner, &owner, &queue.address, id).await;
+                self.confirm_creation(&owner).await.and(adopted)?;
             }
             (Some(record), Source::Adopted(id))
                 if record.adopted_from.as_ref() != Some(id) && record.letta_id != *id =>

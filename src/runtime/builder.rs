@@ -41,6 +41,7 @@ pub struct RuntimeBuilder {
     retention: Retention,
     max_failed: usize,
     audit: Audit,
+    audit_retention: Option<Duration>,
     replica: Option<String>,
     timeouts: Timeouts,
     lease_ttl: Duration,
@@ -63,6 +64,7 @@ impl RuntimeBuilder {
             retention: Retention::default(),
             max_failed: MAX_FAILED,
             audit: Audit::default(),
+            audit_retention: None,
             replica: None,
             timeouts: Timeouts {
                 request: Duration::from_secs(60),
@@ -126,6 +128,12 @@ impl RuntimeBuilder {
     /// Where the audit trail of tool calls goes. The default is [`Audit::files`].
     pub fn audit(self, audit: Audit) -> Self {
         Self { audit, ..self }
+    }
+
+    /// How long the audit trail's [files](Audit::files) are kept. A day's file is removed within an
+    /// hour of when all of it is that old. The default is for ever.
+    pub fn audit_retention(self, retention: Duration) -> Self {
+        Self { audit_retention: Some(retention), ..self }
     }
 
     /// The name that other replicas get from [`Error::owner`], such as this one's address. The
@@ -275,6 +283,9 @@ impl RuntimeBuilder {
     /// Begins the housekeeping, and returns what ends it.
     pub(crate) fn begin(&self, services: &Arc<Services>) -> Shutdown {
         sweep::start(services, self.key_retention);
+        if let Some(retention) = self.audit_retention {
+            sweep::start_on_audit(services, retention);
+        }
         Shutdown::new(self.grace)
     }
 
@@ -287,6 +298,7 @@ impl RuntimeBuilder {
         let problem = if !is_file_name {
             "the application's name must be usable as a directory name, such as \"my-app\""
         } else if spans.contains(&Duration::ZERO)
+            || self.audit_retention == Some(Duration::ZERO)
             || self.turns_in_flight == 0
             || self.queued_turns == 0
         {

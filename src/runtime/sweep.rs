@@ -1,4 +1,4 @@
-//! Removes turn keys, and what goes with them, once they have been kept long enough.
+//! Removes turn keys, what goes with them, and audit files, once they have been kept long enough.
 
 use std::{
     collections::HashSet,
@@ -33,6 +33,19 @@ pub(super) fn start(services: &Arc<Services>, retention: Duration) {
                 tracing::warn!(%error, "expired turn keys were not removed this time");
             }
             tokio::time::sleep((interval / 4).max(Duration::from_millis(100))).await;
+        }
+    }));
+}
+
+/// Each replica has audit files of its own, so this needs no lease.
+pub(super) fn start_on_audit(services: &Arc<Services>, retention: Duration) {
+    let audit = services.audit.clone();
+    tokio::spawn(services.tasks.closing.clone().run_until_cancelled_owned(async move {
+        loop {
+            if let Err(error) = audit.remove_older_than(retention).await {
+                tracing::warn!(%error, "expired audit files were not removed this time");
+            }
+            tokio::time::sleep(DAY / 24).await;
         }
     }));
 }
@@ -89,7 +102,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     .await?;
     lease.put(&keys::swept(), &Swept { time: SystemTime::now() }).await?;
     lease.release().await;
-    Ok(())
+    state.tidy().await
 }
 
 /// A record that can't be read is left for its conversation to report.

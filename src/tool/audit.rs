@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     types::{
-        error::{Error, ErrorKind},
+        error::{Error, ErrorKind, Result},
         ids::sha256_hex,
         message::{CallStatus, ToolCall},
     },
@@ -87,7 +87,7 @@ pub struct AuditRecord {
 
 pub(crate) const UNKNOWN_TOOL: &str = "unknown_tool";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct AuditTrail {
     audit: Audit,
     state_dir: PrivateDir,
@@ -98,6 +98,27 @@ pub(crate) struct AuditTrail {
 impl AuditTrail {
     pub(crate) fn new(audit: Audit, state_dir: PrivateDir) -> Self {
         Self { audit, state_dir, writing: Arc::default() }
+    }
+
+    /// Removes the file of each day that ended longer ago than `age`, and no other file.
+    pub(crate) async fn remove_older_than(&self, age: Duration) -> Result<()> {
+        let cutoff = SystemTime::now().checked_sub(age);
+        let Some(cutoff) = cutoff.and_then(|time| jiff::Timestamp::try_from(time).ok()) else {
+            return Ok(());
+        };
+        let (first_kept, dir) =
+            (jiff::tz::Offset::UTC.to_datetime(cutoff).date(), self.state_dir.clone());
+        let is_expired = move |file: &&String| {
+            let day = jiff::civil::Date::strptime("audit/%Y-%m-%d.ndjson", file);
+            day.is_ok_and(|day| day < first_kept)
+        };
+        blocking(move || {
+            dir.files_below("audit")?
+                .iter()
+                .filter(is_expired)
+                .try_for_each(|file| dir.remove(file))
+        })
+        .await
     }
 
     pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {

@@ -167,6 +167,30 @@ impl PrivateDir {
         })
     }
 
+    /// The directories with no file anywhere below them, each after those that it holds.
+    pub(crate) fn empty_dirs(&self) -> Result<Vec<String>> {
+        fn visit(root: &Path, dir: &str, empty: &mut Vec<String>) -> io::Result<bool> {
+            let mut is_empty = true;
+            for entry in missing_is_none(fs::read_dir(root.join(dir)))?.into_iter().flatten() {
+                let entry = entry?;
+                let inner = format!("{dir}{}/", entry.file_name().to_string_lossy());
+                if entry.file_type()?.is_dir() && visit(root, &inner, empty)? {
+                    empty.push(inner);
+                } else {
+                    is_empty = false;
+                }
+            }
+            Ok(is_empty)
+        }
+        let mut empty = Vec::new();
+        self.attempt("list", "", |_| visit(&self.0, "", &mut empty)).map(|_| empty)
+    }
+
+    /// Removes a directory unless it holds something, or can't be removed.
+    pub(crate) fn remove_if_empty(&self, dir: &str) {
+        let _ = self.walk(Path::new(dir), false).and_then(|()| fs::remove_dir(self.0.join(dir)));
+    }
+
     /// The files below `dir`, as sorted relative paths, without unfinished temporary ones.
     pub(crate) fn files_below(&self, dir: &str) -> Result<Vec<String>> {
         self.attempt("list", dir, |_| {

@@ -31,6 +31,8 @@ const EXTENSION: &str = ".jsonl";
 pub struct FileStateStore {
     records: PrivateDir,
     books: Arc<Mutex<Books>>,
+    /// Held while a directory is removed and while a write begins, and only on file threads.
+    layout: Arc<Mutex<()>>,
     threads: Threads,
 }
 
@@ -80,7 +82,12 @@ impl FileStateStore {
             let (held, writes, cache) = Default::default();
             let books = Books { os_lock: Some(os_lock), last_fence, held, writes, cache };
             let records = root.subdir("records")?.for_sole_writer()?;
-            Ok(Self { records, books: Arc::new(Mutex::new(books)), threads: Threads::default() })
+            Ok(Self {
+                records,
+                books: Arc::new(Mutex::new(books)),
+                layout: Arc::default(),
+                threads: Threads::default(),
+            })
         })
         .await
     }
@@ -118,6 +125,17 @@ impl FileStateStore {
         Ok(keys)
     }
 
+    /// A write that is under way may have made the directory, and be about to fill it.
+    fn remove_if_unused(&self, dir: &str) {
+        let (_layout, books) = (lock(&self.layout), lock(&self.books));
+        let is_unused =
+            books.os_lock.is_some() && !books.writes.iter().any(|write| write.key.starts_with(dir));
+        drop(books);
+        if is_unused {
+            self.records.remove_if_empty(dir);
+        }
+    }
+
     /// `exists` is whether there is such a record once `work` has succeeded.
     async fn write(
         &self,
@@ -128,7 +146,9 @@ impl FileStateStore {
     ) -> Result<()> {
         let (store, lease, key) = (self.clone(), lease.clone(), key.to_owned());
         let write = move || {
+            let layout = lock(&store.layout);
             lock(&store.books).begin_write(&lease, &key)?;
+            drop(layout);
             let written = work(&store.records, &format!("{key}{EXTENSION}"));
             lock(&store.books).end_write(&lease, &key, written.is_ok().then_some(exists));
             written
@@ -238,6 +258,17 @@ impl StateStore for FileStateStore {
 
     fn leases_expire(&self) -> bool {
         false
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        let store = self.clone();
+        let tidy = move || {
+            for dir in store.records.empty_dirs()? {
+                store.remove_if_unused(&dir);
+            }
+            Ok(())
+        };
+        self.threads.run(tidy).await
     }
 
     async fn close(&self) -> Result<()> {

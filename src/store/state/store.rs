@@ -58,6 +58,12 @@ pub trait StateStore: Debug + Send + Sync + 'static {
         true
     }
 
+    /// Clears away what deleted records leave behind, such as empty directories. A runtime calls it
+    /// after it has removed expired keys, while other calls go on.
+    async fn tidy(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Gives back whatever excludes other runtimes. A runtime calls it last when it shuts down.
     async fn close(&self) -> Result<()> {
         Ok(())
@@ -105,6 +111,10 @@ impl<S: StateStore + ?Sized> StateStore for Arc<S> {
 
     fn leases_expire(&self) -> bool {
         (**self).leases_expire()
+    }
+
+    async fn tidy(&self) -> Result<()> {
+        (**self).tidy().await
     }
 
     async fn close(&self) -> Result<()> {
