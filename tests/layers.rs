@@ -29,6 +29,10 @@ fn a_module_imports_only_from_the_layers_below_it() {
     for (level, layer) in LAYERS.iter().enumerate() {
         let mut paths = vec![source.join(layer)];
         while let Some(path) = paths.pop() {
+            // Unit tests and the `testing` feature use the crate from outside, as a host does.
+            if path.file_stem().is_some_and(|name| name == "tests" || name == "testing") {
+                continue;
+            }
             if path.is_dir() {
                 paths.extend(fs::read_dir(&path).unwrap().map(|entry| entry.unwrap().path()));
                 continue;

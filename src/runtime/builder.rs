@@ -41,12 +41,14 @@ pub struct RuntimeBuilder {
     retention: Retention,
     max_failed: usize,
     audit: Audit,
+    audit_retention: Option<Duration>,
     replica: Option<String>,
     timeouts: Timeouts,
     lease_ttl: Duration,
     grace: Duration,
     key_retention: Duration,
     turns_in_flight: usize,
+    queued_turns: usize,
 }
 
 impl RuntimeBuilder {
@@ -62,6 +64,7 @@ impl RuntimeBuilder {
             retention: Retention::default(),
             max_failed: MAX_FAILED,
             audit: Audit::default(),
+            audit_retention: None,
             replica: None,
             timeouts: Timeouts {
                 request: Duration::from_secs(60),
@@ -72,6 +75,7 @@ impl RuntimeBuilder {
             grace: Duration::from_secs(10),
             key_retention: Duration::from_secs(30 * 24 * 60 * 60),
             turns_in_flight: 100,
+            queued_turns: 50_000,
         }
     }
 
@@ -126,6 +130,12 @@ impl RuntimeBuilder {
         Self { audit, ..self }
     }
 
+    /// How long the audit trail's [files](Audit::files) are kept. A day's file is removed within an
+    /// hour of when all of it is that old. The default is for ever.
+    pub fn audit_retention(self, retention: Duration) -> Self {
+        Self { audit_retention: Some(retention), ..self }
+    }
+
     /// The name that other replicas get from [`Error::owner`], such as this one's address. The
     /// default is made of the application's name and the process id.
     pub fn replica_name(self, name: impl Into<String>) -> Self {
@@ -136,6 +146,12 @@ impl RuntimeBuilder {
     /// came, and one that waits for a person doesn't count.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
+    }
+
+    /// How many turns may be queued or running in all conversations together, 50,000 by default.
+    /// It works as [`Limits::max_queued_turns`](crate::Limits::max_queued_turns) does for one.
+    pub fn max_queued_turns(self, queued_turns: usize) -> Self {
+        Self { queued_turns, ..self }
     }
 
     /// How long a request to Letta or a store may take, 60 s by default.
@@ -277,6 +293,7 @@ impl RuntimeBuilder {
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
+            places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
             due_approvals: None,
@@ -286,6 +303,9 @@ impl RuntimeBuilder {
     /// Starts the sweep of expired keys, and returns the handle that shuts the runtime down.
     pub(crate) fn begin(&self, services: &Arc<Services>) -> Shutdown {
         sweep::start(services, self.key_retention);
+        if let Some(retention) = self.audit_retention {
+            sweep::start_on_audit(services, retention);
+        }
         Shutdown::new(self.grace)
     }
 
@@ -297,7 +317,11 @@ impl RuntimeBuilder {
             && !self.app.contains(|c: char| c.is_control() || "/\\:".contains(c));
         let problem = if !is_file_name {
             "the application's name must be usable as a directory name, such as \"my-app\""
-        } else if spans.contains(&Duration::ZERO) || self.turns_in_flight == 0 {
+        } else if spans.contains(&Duration::ZERO)
+            || self.audit_retention == Some(Duration::ZERO)
+            || self.turns_in_flight == 0
+            || self.queued_turns == 0
+        {
             "a timeout or cap of the runtime is zero; give it a positive value"
         } else if self
             .replica

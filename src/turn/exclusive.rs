@@ -91,7 +91,7 @@ impl TurnQueue {
     /// Fails with `Busy` if a turn is queued or running. Otherwise it waits for the last turn's
     /// task, which may have its outcome and still be waiting for Letta to confirm a stop.
     async fn wait_until_idle(&self, admission: &mut Admission) -> Result<()> {
-        if !self.live_turns().is_empty() {
+        if self.has_live_turns() {
             return Err(Error::busy(&self.describe(), self.services.state.holder()));
         }
         admission.wait_for_last().await;

@@ -17,6 +17,7 @@ mod feed;
 mod handle;
 pub(crate) mod input;
 mod lease;
+mod live;
 mod machine;
 mod notes;
 mod queue;
@@ -65,6 +66,8 @@ pub(crate) struct Services {
     pub tasks: Tasks,
     /// Caps the turns in flight. Its queue is first come, first served.
     pub slots: Arc<Semaphore>,
+    /// Caps the turns that are queued or running. Nobody waits for one of these.
+    pub places: Arc<Semaphore>,
     /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use futures::future::join_all;
 use tracing::Instrument;
 
 use super::{ConversationLease, TurnQueue, queue::Admission};
@@ -24,6 +25,8 @@ use crate::{
 
 const MAX_UNTOLD: usize = 100;
 const MAX_CALL_IDS: usize = 64;
+/// How many journals are looked at side by side, so that their writes share the wait for the disk.
+const RECOVERY_BATCH: usize = 16;
 
 /// Whether some of the steps may have been taken before.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,38 +50,66 @@ impl TurnQueue {
     }
 
     async fn recover_all(&self, owner: &ConversationLease) -> Result<()> {
-        let mut journals = Vec::new();
+        let mut keys = Vec::new();
         for key in self.services.state.list(&PENDING.of_conversation(&self.address)).await? {
             if key.name() != INTENT_NAME {
-                journals.extend(self.read_orphan(&key).await?);
-            } else if owner.find_record().await.is_some() && self.live_turns().is_empty() {
+                keys.push(key);
+            } else if owner.find_record().await.is_some() && !self.has_live_turns() {
                 // The conversation has a record, so this intent is stale: either its creation
                 // finished, or it is of a fork that was never recorded and is now abandoned.
                 owner.lease().delete(&key).await?;
             }
         }
+        let mut journals = Vec::new();
+        for batch in keys.chunks(RECOVERY_BATCH) {
+            // All of a batch end before an error counts, so that no write is left to land late.
+            for journal in join_all(batch.iter().map(|key| self.sift_orphan(owner, key))).await {
+                journals.extend(journal?);
+            }
+        }
         journals.sort_by_key(|(queued, _)| queued.time);
         for (queued, entries) in journals {
-            let record = owner.find_record().await;
-            let span = tracing::info_span!(
-                "recover_turn",
-                otel.name = %format_args!("recover_turn {}", self.address.agent.id),
-                gen_ai.agent.name = self.address.agent.id,
-                gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
-                gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
-            );
-            self.recover_turn(owner, &queued, &entries).instrument(span).await?;
+            self.recover_in_span(owner, &queued, &entries).await?;
         }
         Ok(())
     }
 
-    async fn read_orphan(&self, key: &Key<Entry>) -> Result<Option<(Queued, Vec<Entry>)>> {
+    async fn recover_in_span(
+        &self,
+        owner: &ConversationLease,
+        queued: &Queued,
+        entries: &[Entry],
+    ) -> Result<()> {
+        let record = owner.find_record().await;
+        let span = tracing::info_span!(
+            "recover_turn",
+            otel.name = %format_args!("recover_turn {}", self.address.agent.id),
+            gen_ai.agent.name = self.address.agent.id,
+            gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
+            gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
+        );
+        self.recover_turn(owner, queued, entries).instrument(span).await
+    }
+
+    /// Frees a turn that only waited in the queue. Any other is returned, to be settled in order.
+    async fn sift_orphan(
+        &self,
+        owner: &ConversationLease,
+        key: &Key<Entry>,
+    ) -> Result<Option<(Queued, Vec<Entry>)>> {
         // Check for a live turn before reading its journal. A turn that is live now will either
         // settle itself or be noted as an orphan, so it is safe to skip.
         if self.is_live(key.name()) {
             return Ok(None);
         }
-        journal::read(&self.services.state, key).await
+        let journal = journal::read(&self.services.state, key).await?;
+        if let Some((queued, entries)) = &journal
+            && entries.is_empty()
+            && self.settled(&queued.key).await?.is_none()
+        {
+            return self.recover_in_span(owner, queued, entries).await.map(|()| None);
+        }
+        Ok(journal)
     }
 
     async fn recover_turn(
@@ -198,6 +229,8 @@ impl ConversationRecord {
             let failure = outcome.error.as_ref().and_then(Error::model_failure);
             self.refused_pictures =
                 failure.is_some_and(|failure| failure.kind == ModelFailureKind::ImageRefused);
+            self.refused_input =
+                failure.is_some_and(|failure| failure.kind == ModelFailureKind::InputTooLong);
         }
         if outcome.status == Status::Completed {
             (self.has_history, self.restoring) = (true, false);

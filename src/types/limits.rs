@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use super::error::{Error, ErrorKind, Result};
+use super::{
+    error::{Error, ErrorKind, Result},
+    nesting::{ArgumentLimits, MAX_DEPTH, MAX_STEP_ARGUMENT_BYTES},
+};
 
 /// Letta gives up on a tool call after this long, so the crate's deadline has to come first.
 pub(crate) const LETTA_TOOL_TIMEOUT: Duration = Duration::from_secs(300);
@@ -19,8 +22,10 @@ const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
 pub struct Limits {
     pub(crate) tool_timeout: Duration,
     pub(crate) tool_calls: u32,
+    pub(crate) arguments: ArgumentLimits,
     pub(crate) tool_output_chars: usize,
     pub(crate) input_chars: usize,
+    pub(crate) queued_turns: usize,
     pub(crate) images: usize,
     pub(crate) image_bytes: usize,
     pub(crate) result_retries: u32,
@@ -39,8 +44,10 @@ impl Default for Limits {
         Self {
             tool_timeout: Duration::from_secs(30),
             tool_calls: 100,
+            arguments: ArgumentLimits::default(),
             tool_output_chars: 32_000,
             input_chars: 250_000,
+            queued_turns: 5_000,
             images: 4,
             image_bytes: 10 << 20,
             result_retries: 2,
@@ -68,8 +75,22 @@ impl Limits {
         Self { tool_calls, ..self }
     }
 
+    /// Bytes of one call's arguments, as JSON: 1 MiB by default, and at most 4 MiB, which is also
+    /// the limit for all of a step's calls together. A larger call is refused, and the model is told.
+    pub fn max_tool_argument_bytes(mut self, bytes: usize) -> Self {
+        self.arguments.bytes = bytes;
+        self
+    }
+
+    /// Levels of objects and lists in a call's arguments: 1 to 100, which is the default. A deeper
+    /// call is refused, and the model is told.
+    pub fn max_tool_argument_depth(mut self, depth: usize) -> Self {
+        self.arguments.depth = depth;
+        self
+    }
+
     /// Characters of a tool's output that the model gets: 100 to 32,000, which is the default and
-    /// Letta's own limit.
+    /// Letta's own limit. The text of a tool's error is cut there too.
     pub fn max_tool_output_chars(self, tool_output_chars: usize) -> Self {
         Self { tool_output_chars, ..self }
     }
@@ -77,6 +98,12 @@ impl Limits {
     /// Characters of text in one input, 250,000 by default.
     pub fn max_input_chars(self, input_chars: usize) -> Self {
         Self { input_chars, ..self }
+    }
+
+    /// Turns of one conversation that are queued or running, 5,000 by default. A further `send` is
+    /// [`Busy`](ErrorKind::Busy), unless its key is known. An approval's follow-up is always taken.
+    pub fn max_queued_turns(self, queued_turns: usize) -> Self {
+        Self { queued_turns, ..self }
     }
 
     /// Images in one input, 4 by default. With 0, none are taken.
@@ -152,6 +179,12 @@ impl Limits {
             "a limit on time or text is zero; give it a positive value"
         } else if !(100..=32_000).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
+        } else if !(1..=MAX_STEP_ARGUMENT_BYTES).contains(&self.arguments.bytes) {
+            "the limit on the size of arguments is out of range; use 1 byte to 4 MiB"
+        } else if !(1..=MAX_DEPTH).contains(&self.arguments.depth) {
+            "the limit on the depth of arguments is out of range; use 1 to 100 levels"
+        } else if self.queued_turns == 0 {
+            "the limit on queued turns is zero; give it a positive value"
         } else if self.image_bytes > 64 << 20 {
             "the limit on images is out of range; use up to 64 MiB"
         } else {

@@ -16,11 +16,17 @@ impl Connection {
     /// Has the gateway close the conversation's model requests, which it knows by their ticket. The
     /// ticket is forgotten, so the next turn registers a new one.
     pub(crate) fn cancel_requests(&self, scope: &Scope, detour: Option<&Detour>) {
-        let Some(mut attachment) = self.attachment(scope) else { return };
-        if let Some((directive, detour)) = attachment.directive.take().zip(detour) {
-            self.set_attachment(attachment);
-            cancel_at_gateway(detour, &directive.ticket, &self.peer);
+        if let Some((ticket, detour)) = self.drop_ticket(scope).zip(detour) {
+            cancel_at_gateway(detour, &ticket, &self.peer);
         }
+    }
+
+    /// Takes the conversation's ticket away, and with it all that the gateway remembers of it.
+    pub(crate) fn drop_ticket(&self, scope: &Scope) -> Option<String> {
+        let mut attachment = self.attachment(scope)?;
+        let directive = attachment.directive.take()?;
+        self.set_attachment(attachment);
+        Some(directive.ticket)
     }
 }
 

@@ -107,6 +107,9 @@ pub(crate) struct ConversationRecord {
     /// Set from a rebuild until a turn has completed after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restoring: bool,
+    /// Whether the last turn's input was too long for the model, which the next has to leave out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub refused_input: bool,
 }
 
 impl ConversationRecord {
@@ -162,6 +165,7 @@ impl ConversationRecord {
             former_ids: Vec::new(),
             has_history: false,
             restoring: false,
+            refused_input: false,
         }
     }
 }

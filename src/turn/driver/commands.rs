@@ -183,7 +183,7 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let ConversationRecord { untold, letta_id, refused_pictures, restoring, .. } =
+        let ConversationRecord { untold, letta_id, refused_pictures, refused_input, restoring, .. } =
             self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
@@ -191,6 +191,7 @@ impl Driver {
         if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
             content.push(reminder(&notes::time(SystemTime::now())));
             content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
+            content.extend(refused_input.then(|| reminder(&notes::input_refused())));
         }
         self.is_rebuilt |= restoring;
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
