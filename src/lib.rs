@@ -24,6 +24,8 @@
 mod agent;
 mod approval;
 mod conversation;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod gateway;
 #[cfg(any(doc, doctest))]
 pub mod guide;

@@ -7,6 +7,8 @@
 
 mod fault;
 pub(crate) mod format;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 pub(crate) mod private;
 mod relay;
 mod reply;

@@ -4,6 +4,8 @@
 //! every turn, in the same [`Message`] type that [`project`] gives.
 
 mod cursor;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod page;
 mod projection;
 mod reader;

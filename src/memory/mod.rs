@@ -2,6 +2,8 @@
 
 mod change;
 mod frontmatter;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod path;
 pub(crate) mod tools;
 

@@ -17,6 +17,8 @@
 
 mod builder;
 mod database;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod import;
 mod migrate;
 mod records;

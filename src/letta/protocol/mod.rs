@@ -6,6 +6,8 @@ pub(crate) mod command;
 pub(crate) mod detour;
 pub(crate) mod dollars;
 pub(crate) mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 pub(crate) mod mark;
 pub(crate) mod note;
 pub(crate) mod record;

@@ -1,3 +1,6 @@
+#[cfg(fuzzing)]
+pub(super) mod fuzz;
+
 use std::{
     collections::HashMap,
     fs::File,

@@ -2,6 +2,8 @@
 
 mod cache;
 mod file;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 pub(crate) mod journal;
 pub(crate) mod keys;
 mod lease;

@@ -2,6 +2,8 @@
 
 mod file;
 mod format;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod memory;
 mod store;
 #[cfg(test)]

@@ -1,5 +1,7 @@
 //! Pictures for a turn, checked before anything is recorded or sent.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 mod loader;
 
 use std::{fmt, path::Path, sync::Arc};
