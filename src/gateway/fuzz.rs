@@ -69,6 +69,8 @@ fn without_random_ids(output: &[u8]) -> String {
 fn arguments_in(format: Format, mut output: &[u8]) -> Vec<String> {
     let (mut parser, mut calls) = (SseDecoder::new(), Vec::<(Value, String)>::new());
     let mut add = |index: &Value, begins: bool, piece: &Value| {
+        // JavaScript has one kind of number.
+        let index = &index.as_f64().map_or_else(|| index.clone(), Value::from);
         let piece = piece.as_str().unwrap_or_default();
         match calls.iter_mut().find(|(known, _)| known == index) {
             Some((_, arguments)) => arguments.push_str(piece),

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{
     Dialect, Step, Stop,
     calls::{Call, as_text},
-    refusal,
+    read_index, refusal,
     sse::{Event, write_typed},
 };
 use crate::gateway::fault::Fault;
@@ -25,7 +25,8 @@ pub(super) struct Messages {
 impl Dialect for Messages {
     fn read(&mut self, event: Event, step: &mut Step) -> Result<(), Fault> {
         let Event { name, data, bytes } = event;
-        let (kind, index) = (data["type"].as_str().unwrap_or_default(), data["index"].as_u64());
+        let (kind, index) =
+            (data["type"].as_str().unwrap_or_default(), read_index(&data["index"])?);
         self.free_index = self.free_index.max(index.unwrap_or(0).saturating_add(1));
         let (block, delta) = (&data["content_block"], &data["delta"]);
         match kind {

@@ -246,3 +246,14 @@ pub(super) fn error_event(format: Format, text: &str) -> Vec<u8> {
 fn count(value: &serde_json::Value) -> u64 {
     value.as_u64().unwrap_or(0)
 }
+
+/// The index of a block or an item, as JavaScript reads it: `1.0` is `1`.
+fn read_index(value: &serde_json::Value) -> Result<Option<u64>, Fault> {
+    match value.as_f64() {
+        // Calls that are written anew take the indexes above it, and those have to stay distinct.
+        Some(index) if index > f64::from(u32::MAX) => {
+            Err(Fault::passing("the provider sent an index that is out of range"))
+        }
+        index => Ok(index.filter(|n| *n >= 0.0 && n.fract() == 0.0).map(|n| n as u64)),
+    }
+}

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{
     Dialect, Step, Stop,
     calls::{Call, as_text},
-    count,
+    count, read_index,
     sse::{DONE, Event, write_typed},
 };
 use crate::{gateway::fault::Fault, types::event::Usage};
@@ -19,7 +19,7 @@ pub(super) struct Responses {
 impl Dialect for Responses {
     fn read(&mut self, event: Event, step: &mut Step) -> Result<(), Fault> {
         let Event { data, bytes, .. } = event;
-        let (index, item) = (data["output_index"].as_u64(), &data["item"]);
+        let (index, item) = (read_index(&data["output_index"])?, &data["item"]);
         self.free_index = self.free_index.max(index.unwrap_or(0).saturating_add(1));
         let kind = data["type"].as_str().unwrap_or_default();
         match kind.strip_prefix("response.").unwrap_or(kind) {

@@ -307,3 +307,26 @@ fn a_cut_reply_stays_cut_when_the_provider_says_stop_afterwards() {
     let (output, _) = relay(Format::Chat, &[finish("length"), finish("stop")].concat(), &[64]);
     assert!(output.contains("length") && !output.contains("stop"), "{output}");
 }
+
+#[test]
+fn calls_that_are_written_anew_never_share_an_index() {
+    for format in [Format::Messages, Format::Responses] {
+        for huge in [1 << 53, u64::MAX] {
+            let sent = stream(format, &["{".to_owned(), "{}".to_owned()], false)
+                .replace("index\":3", &format!("index\":{huge}"));
+            let (output, ended) = relay(format, sent.as_bytes(), &[64]);
+            assert_eq!((calls_in(&output), ended.unwrap_err().nature), (vec![], Nature::Passing));
+        }
+    }
+}
+
+#[test]
+fn arguments_under_another_spelling_of_an_index_are_checked_too() {
+    let delta = json!({"type": "input_json_delta", "partial_json": "{"});
+    let more = json!({"type": "content_block_delta", "index": 2.0, "delta": delta});
+    let (more, stop) = (sse::write_typed(&more), "event: content_block_stop");
+    let sent = stream(Format::Messages, &[String::new()], false)
+        .replace(stop, &(String::from_utf8(more).unwrap() + stop));
+    let (output, _) = relay(Format::Messages, sent.as_bytes(), &[64]);
+    assert_eq!(calls_in(&output)[0].0, GATEWAY_TOOL);
+}
