@@ -67,13 +67,26 @@ pub(super) fn project_text(records: &[Record]) -> Vec<Message> {
 }
 
 /// How many of the last messages stay the same whatever records come before these.
+///
+/// The first message from a user may be a [copy](is_copy) of one that has yet to be read. A turn
+/// surely begins only at a message that differs from the one of its kind before it.
 pub(super) fn whole_messages(records: &[Record]) -> usize {
-    let begins_turn =
-        |record: &Record| matches!(&record.body, Body::User(user) if user.sent_by_crate());
-    match records.iter().position(begins_turn).and_then(|first| records.get(first..)) {
-        Some(turns) => project_text(turns).len(),
-        None => project_text(records).len().saturating_sub(1),
-    }
+    let (mut crates_id, mut others_content) = (None, None);
+    let first = records.iter().position(|record| match &record.body {
+        Body::User(user) if user.sent_by_crate() => {
+            others_content = None;
+            crates_id.replace(&user.otid).is_some_and(|earlier| *earlier != user.otid)
+        }
+        Body::User(user) if shows(user) => {
+            others_content.replace(&user.content).is_some_and(|earlier| *earlier != user.content)
+        }
+        _ => false,
+    });
+    first.and_then(|first| records.get(first..)).map_or(0, |turns| project_text(turns).len())
+}
+
+fn shows(user: &UserBody) -> bool {
+    user.content.iter().any(|content| Projector::default().part(content, user).is_some())
 }
 
 fn recheck(stored: &StoredImage) -> Option<Image> {

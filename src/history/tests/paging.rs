@@ -72,6 +72,24 @@ async fn the_tail_holds_all_of_a_long_reply() {
 }
 
 #[tokio::test]
+async fn the_tail_is_the_same_when_a_page_begins_among_the_copies_of_a_message() {
+    let request = user("go");
+    for copy in [foreign("go"), request.clone()] {
+        // The first page holds 100 records, so each length puts its start somewhere else.
+        for length in 95..=100 {
+            let mut rows = vec![user("hi"), assistant("hello"), request.clone()];
+            rows.extend([assistant("lost"), copy.clone(), assistant("lost"), copy.clone()]);
+            rows.extend(vec![assistant("x"); length]);
+            let (history, _) = serve(numbered(rows));
+            let all = crate::history::project(&history.load().await.unwrap().records);
+            for count in 1..=3 {
+                assert_eq!(history.tail(count).await.unwrap(), all[all.len() - count..]);
+            }
+        }
+    }
+}
+
+#[tokio::test]
 async fn heavy_pages_shrink() {
     let picture = user_with("la-1", json!([image_part(150_000)]));
     let (history, pager) =
