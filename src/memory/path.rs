@@ -31,7 +31,13 @@ pub(super) fn refusal(message: impl Into<String>) -> Error {
 
 /// Text without a byte-order mark, and with the line ends that memory files have.
 pub(super) fn plain_text(text: &str) -> String {
-    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+    let lines = text.trim_start_matches('\u{feff}').split_inclusive('\n');
+    // Text that was converted twice has more than one carriage return in a line end.
+    let pieces = lines.flat_map(|line| match line.strip_suffix('\n') {
+        Some(line) => [line.trim_end_matches('\r'), "\n"],
+        None => [line, ""],
+    });
+    pieces.collect()
 }
 
 impl MemoryPath {
@@ -105,4 +111,12 @@ impl MemoryPath {
         }
         Ok(())
     }
+}
+
+#[test]
+fn a_file_that_is_read_and_written_again_stays_the_same() {
+    let path = MemoryPath::new("tea.md", Layout::Indexed).unwrap();
+    let stored = path.complete("Green.\r\r\nBlack.\r\nA\rB\r").unwrap();
+    assert!(stored.ends_with("---\nGreen.\nBlack.\nA\rB\r"), "{stored:?}");
+    assert_eq!(path.complete(&stored), Ok(stored));
 }
