@@ -2,6 +2,7 @@
 
 use std::{error::Error as _, path::PathBuf};
 
+use percent_encoding::percent_decode_str;
 use tokio_postgres::{Config, config::SslMode};
 
 use super::tls::{Check, Security};
@@ -34,17 +35,19 @@ impl Target {
         let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
 
         // The driver knows neither `sslrootcert` nor the modes that verify.
-        let (mut mode, mut root_file, mut others) = ("prefer", None, Vec::new());
+        let (mut mode, mut root_file, mut others) = ("prefer".to_owned(), None, Vec::new());
         let mut wants_system_roots = false;
         for option in query.split('&').filter(|option| !option.is_empty()) {
-            match option.split_once('=') {
-                Some(("sslmode", value)) => mode = value,
-                Some(("sslrootcert", "system")) => wants_system_roots = true,
-                Some(("sslrootcert", _)) => root_file = decoded_value(option).map(PathBuf::from),
+            match option.split_once('=').map(|(name, value)| (decoded(name), decoded(value))) {
+                Some((name, value)) if name == "sslmode" => mode = value,
+                Some((name, value)) if name == "sslrootcert" => match value.as_str() {
+                    "system" => wants_system_roots = true,
+                    path => root_file = Some(PathBuf::from(path)),
+                },
                 _ => others.push(option),
             }
         }
-        let (ssl_mode, check) = match mode {
+        let (ssl_mode, check) = match mode.as_str() {
             "disable" => (SslMode::Disable, Check::IssuerIfKnown),
             "verify-full" => (SslMode::Require, Check::IssuerAndName),
             "allow" | "prefer" | "require" | "verify-ca" if wants_system_roots => {
@@ -77,8 +80,17 @@ impl Target {
     }
 }
 
-fn decoded_value(option: &str) -> Option<String> {
-    // Only in a form does `+` stand for a space.
-    let url = reqwest::Url::parse(&format!("postgres:?{}", option.replace('+', "%2B"))).ok()?;
-    url.query_pairs().next().map(|(_, value)| value.into_owned())
+/// As in libpq, names are encoded too, and neither `+` nor `#` means anything.
+fn decoded(text: &str) -> String {
+    percent_decode_str(text).decode_utf8_lossy().into_owned()
+}
+
+#[test]
+fn the_tls_options_are_decoded_like_all_others() {
+    let parse = |query| Target::parse(&Secret::new(format!("postgres://host?{query}"))).unwrap();
+    for query in ["ssl%6dode=require", "sslmode=%72equire", "sslrootcer%74=%73ystem"] {
+        assert_eq!(parse(query).config.get_ssl_mode(), SslMode::Require, "{query}");
+    }
+    let root_file = parse("sslrootcert=/a+b%20c\t#1.pem").security.root_file;
+    assert_eq!(root_file, Some("/a+b c\t#1.pem".into()));
 }
