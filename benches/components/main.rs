@@ -8,9 +8,13 @@ mod frames;
 use std::time::Duration;
 
 use criterion::{BenchmarkId, Criterion, Throughput};
-/// Where the decoder, which is compiled in here, looks for its `Usage`.
+#[allow(dead_code)]
+#[path = "../../src/types/nesting.rs"]
+mod nesting;
+
+/// Where the decoder, which is compiled in here, looks for what it imports.
 mod types {
-    pub use crate::frames::event;
+    pub(crate) use crate::{frames::event, nesting};
 }
 use letta_agent::{
     Acquired, FileStateStore, FileTranscriptStore, StateStore, TranscriptStore, Transcripts,

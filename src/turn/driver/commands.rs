@@ -183,8 +183,9 @@ impl Driver {
             return Ok(vec![reminder(notes::RESULT_MISSING)]);
         }
         let mut content = Vec::new();
-        let ConversationRecord { untold, letta_id, refused_pictures, refused_input, restoring, .. } =
-            self.recorder.owner.record().await?;
+        let ConversationRecord {
+            untold, letta_id, refused_pictures, refused_input, restoring, ..
+        } = self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
