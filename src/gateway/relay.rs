@@ -180,8 +180,8 @@ async fn complete(relay: &Relay, mut target: Target, format: Format, body: Bytes
     match answered.unwrap_or_else(|| Err((cancelled(), false))) {
         Ok(response) => {
             let reply = Reply::new(format, request.expected);
-            let stream =
-                Stream { response, reply, format, ticket, keys, suspect, written: Instant::now() };
+            let (turn, written) = (request.turn, Instant::now());
+            let stream = Stream { response, reply, format, ticket, keys, suspect, turn, written };
             let chunks =
                 stream::unfold(Some(stream), |stream| async { Some(stream?.next().await) });
             ([(header::CONTENT_TYPE, "text/event-stream")], Body::from_stream(chunks))
@@ -294,6 +294,7 @@ struct Stream {
     ticket: Arc<Ticket>,
     keys: Vec<Secret>,
     suspect: Suspect,
+    turn: Option<String>,
     written: Instant,
 }
 
@@ -312,6 +313,9 @@ impl Stream {
             let mut bytes = self.reply.take_output();
             match ended {
                 Some(Ok(())) => {
+                    if let Some(turn) = self.turn.take().filter(|_| self.reply.has_calls()) {
+                        self.ticket.note_call(turn);
+                    }
                     self.ticket.settle(false);
                     // Reading a reply to its end is what lets its connection be used again.
                     tokio::spawn(timeout(Duration::from_secs(1), async move {

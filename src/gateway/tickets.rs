@@ -35,6 +35,8 @@ pub(super) struct Ticket {
     failures: AtomicU32,
     /// The turn's input, from when Letta summarises it away until the model has been asked.
     input: Mutex<Option<Secret>>,
+    /// The note of time that tells apart the last turn in which the model made a call.
+    acted_in: Mutex<Option<String>>,
 }
 
 impl Tickets {
@@ -50,6 +52,7 @@ impl Tickets {
                 cancelled: self.stop.child_token(),
                 failures: 0.into(),
                 input: Mutex::default(),
+                acted_in: Mutex::default(),
             })
         };
         let Some(name) = name else { return new() };
@@ -75,8 +78,16 @@ impl Ticket {
         self.failures.load(Ordering::Relaxed)
     }
 
+    /// A transcript for a summary leaves out a call that is under way, so its input can look
+    /// unanswered. Putting that input back would ask the model to make the call again.
     pub(super) fn keep_input(&self, input: Option<String>) {
+        let acted_in = lock(&self.acted_in).clone();
+        let input = input.filter(|input| acted_in.is_none_or(|turn| !input.contains(&turn)));
         *lock(&self.input) = input.map(Secret::new);
+    }
+
+    pub(super) fn note_call(&self, turn: String) {
+        *lock(&self.acted_in) = Some(turn);
     }
 
     pub(super) fn input(&self) -> Option<Secret> {

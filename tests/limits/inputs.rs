@@ -1,7 +1,7 @@
 //! An input that is too long for the model fails its turn, and nothing else does.
 
 use letta_agent::{
-    Conversation, ModelFailureKind, ModelSettings, Status,
+    Conversation, Input, ModelFailureKind, ModelSettings, Permission, Status, Tool,
     testing::{ModelRequest, Reply, ScriptedModel},
 };
 use serde_json::json;
@@ -95,5 +95,28 @@ async fn only_the_providers_refusal_of_the_input_itself_fails_a_turn() {
     chat.compact().await.unwrap();
     assert_eq!(run(&chat, "next").await.text, "ok");
     assert!(!last_request(&model).mentions("stale"));
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_input_that_the_model_has_acted_on_is_not_put_back_after_a_summary() {
+    let model = ScriptedModel::start(|request| match request.user_text() {
+        text if text.ends_with("Generate the summary.") => Reply::text("Summary."),
+        // The step's usage makes Letta compact at once, and the large result does so again.
+        text if text.contains("fetch") && request.tool_results().is_empty() => {
+            Reply::call("read", json!({})).usage(7_900, 0, 10)
+        }
+        _ => Reply::text("ok"),
+    });
+    let model = model.await.unwrap();
+    let runtime = start_all_formats(&model).await;
+    let read = Tool::new("read", "Read", |(), _| async { Ok("page ".repeat(6_000)) });
+    let settings = ModelSettings::default().context_window(8192);
+    let definition = define("reader").model_settings(settings).tool(read, Permission::Allow);
+    let outcome =
+        run(&chat(&runtime, definition).await, Input::text(words("fetch", 2_000)).max_steps(4))
+            .await;
+    let summaries = model.requests().iter().filter(|it| it.tool_names().is_empty()).count();
+    assert_eq!((outcome.status, outcome.tool_calls.len(), summaries), (Status::Completed, 1, 2));
     runtime.shutdown().await.unwrap();
 }

@@ -183,6 +183,10 @@ impl Reply {
         self.step.has_text || !self.step.calls.is_empty()
     }
 
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.step.calls.is_empty()
+    }
+
     /// What the provider has billed so far, if it has said.
     pub(crate) fn usage(&self) -> Option<Usage> {
         self.step.usage.map(|usage| Usage { steps: 1, ..usage })

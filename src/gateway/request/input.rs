@@ -65,6 +65,11 @@ pub(super) fn in_transcript(request: &Json<'_>, history: &[Json<'_>]) -> Option<
         .find_map(|text| seal::last_in(text.strip_suffix(SUMMARY_WANTED)?))
 }
 
+/// The note of when a turn was sent, out of an input or a part of one. No other turn has the same.
+pub(super) fn turn_of(input: &str) -> Option<String> {
+    input.get(input.find(note::SENT_AT)?..)?.lines().next().map(|line| line.trim().to_owned())
+}
+
 /// The request with no history before its input.
 pub(crate) fn without_history(format: Format, body: &[u8]) -> Option<Bytes> {
     let mut request = Json::open(serde_json::from_slice(body).ok()?, LEVELS);
@@ -92,9 +97,15 @@ impl Repaired {
         let message = Json::New(json!({"role": "user", "content": parts}));
         request.items_mut(list_name(format))?.push(message);
         if format == Format::Chat {
-            self.expected.output_limit = settings::make_room(&mut request, input.len());
+            self.expected.output_limit = settings::make_room(
+                &mut request,
+                self.body.len(),
+                input.len(),
+                self.context_window,
+            );
         }
         self.body = serde_json::to_vec(&request).ok()?.into();
+        self.turn = turn_of(input);
         (self.long_input, self.expected.must_answer) = (LongInput::Alone, true);
         Some(())
     }

@@ -32,6 +32,9 @@ pub(crate) struct Repaired {
     /// Whether the reserved tool was the only one.
     lost_all_tools: bool,
     pub ticket: Option<String>,
+    /// What tells its turn from others, if it still holds the turn's input.
+    pub turn: Option<String>,
+    context_window: Option<u32>,
     pub pictures: Pictures,
     pub long_input: LongInput,
     /// For a compaction: the long input that it may summarise away.
@@ -58,6 +61,7 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
         request.get("tools").is_none() && messages::asks_for_summary(request.items(list));
     let directive = take_directive(&mut request);
     let long_input = input::find(request.items(list));
+    let turn = request.items(list).iter().rev().find_map(messages::sent_at);
     let summarised =
         is_summary.then(|| input::in_transcript(&request, request.items(list))).flatten();
 
@@ -84,6 +88,8 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
         additions: settings::additions(&request, format, directive.as_ref()),
         body: serde_json::to_vec(&request).ok()?.into(),
         lost_all_tools,
+        turn: turn.as_deref().and_then(input::turn_of),
+        context_window: directive.as_ref().and_then(|directive| directive.context_window),
         ticket: directive.map(|directive| directive.ticket),
         pictures,
         long_input,

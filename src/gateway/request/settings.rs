@@ -10,6 +10,7 @@ const LIMIT_FIELDS: [&str; 3] = ["max_tokens", "max_completion_tokens", "max_out
 const LETTA_RESERVE: u64 = 4096;
 /// The least that a reply may have when the window is not known.
 const SHORT_REPLY: u64 = 1024;
+const USUAL_CAP: u64 = 16_384;
 
 /// The field that holds a request's output limit, and that limit.
 pub(super) fn output_limit(request: &Json<'_>) -> Option<(&'static str, u64)> {
@@ -46,9 +47,20 @@ pub(super) fn mend_output_limit(
 
 /// Lowers the output limit for text that Letta didn't count, and returns it. Some servers refuse a
 /// request unless its limit fits the context too.
-pub(super) fn make_room(request: &mut Json<'_>, added_bytes: usize) -> Option<u64> {
+pub(super) fn make_room(
+    request: &mut Json<'_>,
+    bytes: usize,
+    added_bytes: usize,
+    window: Option<u32>,
+) -> Option<u64> {
     let (field, sent) = output_limit(request)?;
-    let limit = sent.saturating_sub(added_bytes as u64 / 4).max(sent.min(SHORT_REPLY));
+    let room = match window {
+        Some(window) => u64::from(window).saturating_sub((bytes + added_bytes) as u64 / 4),
+        // A limit that is this low is a cap, and not what is left of the window.
+        None if sent <= USUAL_CAP => sent,
+        None => sent.saturating_sub(added_bytes as u64 / 4).max(USUAL_CAP),
+    };
+    let limit = sent.min(room.max(SHORT_REPLY));
     request.set(field, limit);
     Some(limit)
 }
@@ -75,4 +87,13 @@ pub(super) fn additions(
     };
     wanted.retain(|(field, value)| !value.is_null() && request.get(field).is_none());
     wanted
+}
+
+#[test]
+fn a_restored_input_lowers_the_output_limit_only_where_the_window_is_short() {
+    let limit = |window| {
+        let body = serde_json::from_str(r#"{"max_tokens":8192}"#).unwrap();
+        make_room(&mut Json::open(body, 1), 4_000, 60_000, window)
+    };
+    assert_eq!([Some(64_000), None, Some(20_000)].map(limit), [8192, 8192, 4000].map(Some));
 }

@@ -22,11 +22,13 @@ pub(crate) struct Sealed {
     pub unanswered: Option<String>,
 }
 
-/// Seals an input in which a user says much.
+/// Seals an input in which a user says much. If the crate's notes say more, as a recap can, an
+/// overflow is no fault of the input's, and Letta is left to compact.
 pub(crate) fn apply(content: &mut Vec<Value>, ticket: &str) {
     let texts = || content.iter().filter_map(|part| part["text"].as_str());
     let said: usize = texts().filter(|text| note::in_reminder(text).is_none()).map(str::len).sum();
-    if said >= LONG_INPUT_BYTES {
+    let notes = texts().map(str::len).sum::<usize>() - said;
+    if said >= LONG_INPUT_BYTES.max(notes) {
         let digest = digest(&texts().collect::<String>());
         content.insert(0, text_part(&format!("{OPEN}{ticket} {digest}{}", note::REMINDER_CLOSE)));
     }
@@ -90,4 +92,12 @@ fn only_a_whole_input_at_the_end_is_unanswered() {
     assert_eq!(found("\n[assistant] ok"), None);
     assert_eq!(last_in(&format!("{}{CUT}9 middle chars]\nend", &entry[..500])), None);
     assert_eq!(remove_all(&entry), format!("[user] {said}"));
+}
+
+#[test]
+fn an_input_that_the_crates_notes_outweigh_is_not_sealed() {
+    let mut content =
+        vec![text_part(&note::reminder(&"recap ".repeat(999))), text_part(&"a".repeat(2_000))];
+    apply(&mut content, "t1");
+    assert_eq!(content.len(), 2);
 }
