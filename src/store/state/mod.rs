@@ -106,7 +106,8 @@ impl State {
             let batch: Vec<_> = keys.by_ref().take(READ_BATCH).collect();
             let read = self.read_batch(batch.iter().map(|key| key.as_str().to_owned()).collect());
             for (key, lines) in batch.iter().zip(read.await?) {
-                records.extend(lines.last().map(|line| self.decode(key, line)).transpose()?);
+                let entries = lines.iter().map(|line| self.decode(key, line));
+                records.extend(entries.collect::<Result<Vec<T>>>()?.pop());
             }
         }
         Ok(records)
