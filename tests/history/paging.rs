@@ -156,6 +156,8 @@ async fn opening_a_long_conversation_reads_only_its_tail() {
     // Each call makes two records, so these fill more than a first page.
     model.push([(0..50).fold(Reply::new(), |reply, n| reply.and_call("pay", json!({"cents": n})))]);
     run(&long, "pay everyone").await;
+    // A tail reads one message further, to be sure that its first isn't a copy of that.
+    run(&long, "lately").await;
     run(&long, "the newest words").await;
     runtime.shutdown().await.unwrap();
 
@@ -170,7 +172,7 @@ async fn opening_a_long_conversation_reads_only_its_tail() {
 
     let whole = from_history(&long).await;
     assert!(has_sent("the oldest words"));
-    assert_eq!((whole.len(), whole[3].tool_calls().count()), (8, 50));
-    assert_eq!(long.history().tail(5).await.unwrap(), whole[3..]);
+    assert_eq!((whole.len(), whole[3].tool_calls().count()), (10, 50));
+    assert_eq!(long.history().tail(7).await.unwrap(), whole[3..]);
     runtime.shutdown().await.unwrap();
 }
