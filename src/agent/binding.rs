@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{deletion, durability, model::check_model};
 use crate::{
+    conversation::resuming,
     conversation::{
         decisions,
         inner::{AgentInner, RuntimeInner, missing_in_letta},
@@ -68,6 +69,7 @@ pub(crate) async fn open(
     if record.changing_file.is_some() {
         inner.memory.recover().await?;
     }
+    resuming::watch_agent(&inner).await?;
     decisions::resume(&inner).await?;
     Ok(inner)
 }

@@ -5,7 +5,7 @@ use crate::{
     letta::client::Tagged,
     store::state::{
         IdentityLease,
-        keys::{self, CONVERSATIONS, PENDING},
+        keys::{self, CONVERSATIONS, EFFECTS, PENDING},
         records::{AgentRecord, Intent},
     },
     turn::Mode,
@@ -57,6 +57,7 @@ pub(super) async fn finish(
         }
     }
     remove_from_letta(runtime, letta_id, duplicates).await?;
+    lease.0.delete_all(&EFFECTS.of_agent(address)).await?;
     lease.0.delete_all(&PENDING.of_agent(address)).await?;
     lease.0.delete(&keys::agent(address)).await
 }

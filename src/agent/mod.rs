@@ -13,6 +13,7 @@ mod model;
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use crate::{
+    approval::effect::EffectName,
     conversation::{Conversation, Source, decisions, inner::AgentInner, manage::ConversationInfo},
     history::{self, Search, SearchResults, Target},
     memory::Memory,
@@ -235,7 +236,7 @@ impl Agent {
 
     /// Decides a parked call, and returns the follow-up turn that tells the model.
     ///
-    /// An approved call runs first, at most once and with exactly the parked arguments, unless its
+    /// An approved call runs first, at most once and with exactly the approved arguments, unless its
     /// tool has since been removed or denied or its schema no longer fits. The first decision wins:
     /// a repeat, even one that disagrees, returns the same turn, and
     /// [`Runtime::approval`](crate::Runtime::approval) says which won.
@@ -254,13 +255,32 @@ impl Agent {
     /// # Errors
     ///
     /// - [`NotFound`](ErrorKind::NotFound), if this agent has no such approval.
-    /// - [`InvalidInput`](ErrorKind::InvalidInput), if the decision has no name, or its name or
-    ///   reason is too long.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), if the decision has no name, its name or
+    ///   reason is too long, or its [arguments](Decision::arguments) don't fit the tool.
     /// - [`Archived`](ErrorKind::Archived), if the call's conversation is archived.
     /// - [`BudgetExhausted`](ErrorKind::BudgetExhausted), if the decision's budget is used up.
     /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation.
     pub async fn resolve(&self, approval_id: &str, decision: Decision) -> Result<Turn> {
         decisions::resolve(&self.inner, approval_id, Some(decision)).await
+    }
+
+    /// Frees an [effect's name](crate::Tool::once_per), so that the next call with it runs. Returns
+    /// whether any call had the name. That call will have the same idempotency key as the last.
+    ///
+    /// ```
+    /// # async fn example(agent: letta_agent::Agent) -> letta_agent::Result<()> {
+    /// // The bank says that the first payment never arrived.
+    /// agent.free_effect("refund:1042").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Busy`](ErrorKind::Busy), while a call with that name is running or at a live prompt.
+    pub async fn free_effect(&self, name: &str) -> Result<bool> {
+        let (name, state) =
+            (EffectName::new(&self.inner.address, name), self.inner.state().clone());
+        self.inner.runtime.services.tasks.finish(async move { name.free(&state).await }).await
     }
 
     /// Waits for its [`IdentityLease`]. Changes to its memory and definition wait while it is held,

@@ -5,4 +5,5 @@
 //! conversation. Deciding them is in `conversation::decisions`, because that starts a turn.
 
 pub(crate) mod broker;
+pub(crate) mod effect;
 pub(crate) mod parking;

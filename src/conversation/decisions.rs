@@ -10,7 +10,7 @@ use crate::{
     approval::parking,
     store::state::{
         State,
-        keys::{self, DECIDED, Key, PARKED},
+        keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
     turn::{ConversationLease, Exclusive, Mode, Turn, archived, request::TurnRequest},
@@ -18,7 +18,9 @@ use crate::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
         error::{Error, ErrorKind, Result},
+        ids::TurnKey,
         message::{CallStatus, ToolCall},
+        outcome::Outcome,
         time::until,
     },
 };
@@ -44,6 +46,7 @@ pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<A
     let mut pending = Vec::new();
     for parked in state.get_all(prefix).await? {
         if !parked.has_expired()
+            && parked.joins.is_none()
             && state.get(&parked.decision_key()).await?.is_none()
             && state
                 .get(&keys::conversation(&parked.address))
@@ -73,9 +76,7 @@ pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>>
     {
         decision = state.get(key).await?;
     }
-    Ok(decision.map(|Decided { parked, approved, by, reason, time }| {
-        describe(parked, Some(Resolution { approved, by, reason, time }))
-    }))
+    Ok(decision.map(|decided| describe(decided.parked.clone(), Some(decided.resolution()))))
 }
 
 /// Records the decision unless one is already stored, and returns the follow-up turn. The
@@ -88,16 +89,34 @@ pub(crate) async fn resolve(
     let max_chars = inner.definition.0.limits.response_chars;
     decision.iter().try_for_each(|decision| decision.validate(max_chars))?;
     let parked = find(inner, id).await?;
+    if parked.joins.is_some() {
+        return Err(parking::not_found(id));
+    }
+    follow_up(inner, parked, Verdict::Own(decision)).await
+}
+
+/// Where the decision on a parked call comes from, if none is stored.
+enum Verdict {
+    /// A person, or its expiry.
+    Own(Option<Decision>),
+    /// The call that it joined.
+    Shared(Box<Decided>),
+}
+
+async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, verdict: Verdict) -> Result<Turn> {
     let conversation = Conversation::new(inner, &parked.address);
-    let decide = |conversation: Conversation, owner: Exclusive| async move {
+    let record = |conversation: Conversation, owner: Exclusive| async move {
         let inner = &conversation.inner;
         // Check now that the agent still exists. The follow-up runs the approved call before it
         // contacts Letta, so it would notice a deleted agent too late.
         inner.record().await?;
-        let budget = decision.as_ref().and_then(|decision| decision.budget.clone());
+        let budget = match &verdict {
+            Verdict::Own(Some(decision)) => decision.budget.clone(),
+            _ => None,
+        };
         let decided = match inner.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None => match record_decision(inner, &owner, &parked.id, decision).await {
+            None => match record_decision(inner, &owner, &parked.id, verdict).await {
                 Ok(decided) => decided,
                 Err(error) => {
                     if may_pass(&error) {
@@ -117,7 +136,7 @@ pub(crate) async fn resolve(
         watch(inner, &parked, true);
         Ok(turn)
     };
-    conversation.exclusive(Mode::Wait, decide).await?.map_err(|error| {
+    conversation.exclusive(Mode::Wait, record).await?.map_err(|error| {
         if error.kind() == ErrorKind::NotFound {
             return error;
         }
@@ -132,29 +151,49 @@ async fn record_decision(
     inner: &AgentInner,
     owner: &ConversationLease,
     id: &str,
-    decision: Option<Decision>,
+    verdict: Verdict,
 ) -> Result<Decided> {
     // Found again under the lease, since its conversation may have been forgotten meanwhile.
     let parked = find(inner, id).await?;
     if owner.record().await?.archived {
         return Err(archived(&parked.address));
     }
-    let decision = decision.filter(|_| !parked.has_expired());
-    decision.iter().flat_map(|decision| &decision.budget).try_for_each(Budget::check)?;
-    let decided = Decided {
-        approved: decision.as_ref().is_some_and(|decision| decision.approved),
-        by: decision.as_ref().map(|decision| decision.by.clone()),
-        reason: decision.and_then(|decision| decision.reason),
-        time: SystemTime::now(),
-        parked,
+    let decided = match verdict {
+        Verdict::Own(decision) => decide(inner, parked, decision)?,
+        Verdict::Shared(shared) => *shared,
     };
     owner.lease().put(&decided.parked.decision_key(), &decided).await?;
-    if !decided.approved {
+    if !decided.approved && decided.parked.joins.is_none() {
         let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
         let code = if decided.by.is_some() { "denied" } else { "expired" };
         inner.runtime.services.audit.record(&inner.address.id, &call, code, Duration::ZERO).await;
     }
     Ok(decided)
+}
+
+fn decide(inner: &AgentInner, mut parked: Parked, decision: Option<Decision>) -> Result<Decided> {
+    let mut decision = decision.filter(|_| !parked.has_expired());
+    decision.iter().flat_map(|decision| &decision.budget).try_for_each(Budget::check)?;
+    let changed = decision.as_mut().and_then(|decision| decision.arguments.take());
+    let mut asked = None;
+    if let Some(changed) = changed.filter(|changed| *changed != parked.call.arguments) {
+        let tool = inner.tools.get(&parked.call.name).ok_or_else(|| "the tool is gone".to_owned());
+        let limits = inner.definition.0.limits.arguments;
+        tool.and_then(|tool| tool.check_changed(&changed, limits)).map_err(|why| {
+            Error::invalid_input(format!("the decision's arguments don't fit ({why}); mend them"))
+        })?;
+        asked = Some(std::mem::replace(&mut parked.call.arguments, changed));
+        // The warning was about the model's arguments.
+        parked.warning = None;
+    }
+    Ok(Decided {
+        approved: decision.as_ref().is_some_and(|decision| decision.approved),
+        by: decision.as_ref().map(|decision| decision.by.clone()),
+        reason: decision.and_then(|decision| decision.reason),
+        time: SystemTime::now(),
+        parked,
+        asked,
+    })
 }
 
 async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
@@ -175,7 +214,9 @@ async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
 /// their expiry for the others.
 pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
     for parked in inner.state().get_all(&PARKED.of_agent(&inner.address)).await? {
-        watch(inner, &parked, inner.state().get(&parked.decision_key()).await?.is_some());
+        let decision = DECIDED.named(&inner.address, parked.approval_id());
+        watch(inner, &parked, inner.state().get(&decision).await?.is_some());
+        parked.joins.iter().for_each(|_| watch(inner, &parked, true));
     }
     Ok(())
 }
@@ -204,12 +245,72 @@ async fn has_decision(inner: &Arc<AgentInner>, parked: &Parked) -> Result<bool> 
 
 /// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
 pub(crate) async fn take_up(inner: &Arc<AgentInner>, id: &str) -> Result<()> {
-    let Some(parked) = parking::find(inner.state(), &inner.address, id).await? else {
-        return Ok(());
-    };
-    if !parked.has_expired() && !has_decision(inner, &parked).await? {
-        return Ok(());
+    match parking::find(inner.state(), &inner.address, id).await? {
+        Some(parked) if parked.joins.is_some() => {
+            let Some(shared) = shared_decision(inner, &parked).await? else { return Ok(()) };
+            let turn = follow_up(inner, parked, Verdict::Shared(Box::new(shared))).await?;
+            return ended(turn).await.map(drop);
+        }
+        Some(parked) if !parked.has_expired() && !has_decision(inner, &parked).await? => {
+            return Ok(());
+        }
+        Some(_) => drop(ended(resolve(inner, id, None).await?).await?),
+        None => {}
     }
-    let outcome = resolve(inner, id, None).await?.outcome().await;
-    outcome.error.filter(|_| !outcome.sent).map_or(Ok(()), Err)
+    watch_joiners(inner, id).await
+}
+
+async fn ended(turn: Turn) -> Result<Outcome> {
+    let outcome = turn.outcome().await;
+    match outcome.error.clone() {
+        Some(error) if outcome.will_resume => Err(error.retryable(true)),
+        Some(error) if !outcome.sent => Err(error),
+        _ => Ok(outcome),
+    }
+}
+
+async fn watch_joiners(inner: &AgentInner, id: &str) -> Result<()> {
+    if inner.tools.iter().any(|tool| tool.effect.once_per.is_some()) {
+        let all = inner.state().get_all(&PARKED.of_agent(&inner.address)).await?;
+        let joiners = all.iter().filter(|parked| parked.joins.as_deref() == Some(id));
+        joiners.for_each(|joiner| watch(inner, joiner, true));
+    }
+    Ok(())
+}
+
+/// The decision on the call that `joiner` joined, with what became of that call. `None` while it
+/// is undecided.
+async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Option<Decided>> {
+    let (parked, time) = (joiner.clone(), SystemTime::now());
+    let lapsed = Decided { parked, asked: None, approved: false, by: None, reason: None, time };
+    let first = match find(inner, joiner.approval_id()).await {
+        // Its conversation was forgotten, and the approval with it.
+        Err(gone) if gone.kind() == ErrorKind::NotFound => return Ok(Some(lapsed)),
+        first => first?,
+    };
+    if !first.has_expired() && !inner.state().has(&first.decision_key()).await? {
+        return Ok(None);
+    }
+    let outcome = ended(resolve(inner, &first.id, None).await?).await?;
+    let Some(decided) = inner.state().get(&first.decision_key()).await? else {
+        return Ok(Some(lapsed));
+    };
+    let ran = outcome.tool_calls.into_iter().find(|call| call.key() == first.call.key());
+    let call = ran.unwrap_or(decided.parked.call);
+    Ok(Some(Decided { parked: Parked { call, ..lapsed.parked }, time, ..decided }))
+}
+
+/// The approved calls whose follow-up turn has yet to begin.
+pub(crate) async fn approved_but_waiting(state: &State) -> Result<Vec<Decided>> {
+    let mut waiting = Vec::new();
+    for parked in state.get_all(&PARKED.all()).await? {
+        let key = TurnKey::new(&parking::follow_up_key(&parked.id))?;
+        if let Some(decided) = state.get(&parked.decision_key()).await?.filter(Decided::runs_call)
+            && !state.has(&PENDING.of_turn(&parked.address, &key)).await?
+            && !state.has(&SETTLED.of_turn(&parked.address, &key)).await?
+        {
+            waiting.push(decided);
+        }
+    }
+    Ok(waiting)
 }

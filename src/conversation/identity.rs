@@ -30,6 +30,7 @@ use crate::{
     },
     types::{
         error::{Error, ErrorKind, Result},
+        ids::TurnId,
         message::{Part, Role, Status},
     },
 };
@@ -200,6 +201,29 @@ fn judge(turn: &TranscriptTurn, reply: &[Record]) -> Trace {
     } else {
         Trace::Cut
     }
+}
+
+/// Whether the newest input that Letta has stored is this turn's.
+pub(super) async fn has_input(
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+    turn: &TurnId,
+    was_answered: bool,
+) -> Result<bool> {
+    let history = history_of(connection, record);
+    let mut records = newest_first(&history);
+    while let Some(record) = records.try_next().await? {
+        match &record.body {
+            Body::User(user) if user.sent_by_crate() => {
+                return Ok(user.turn_id() == Some(turn.as_str()));
+            }
+            // Compaction has erased the ids. An input that the model never answered is sent again,
+            // since a summary can't stand in for it.
+            Body::Summary(_) => return Ok(was_answered),
+            _ => {}
+        }
+    }
+    Ok(false)
 }
 
 fn is_unreadable(error: &Error) -> bool {

@@ -226,7 +226,10 @@ impl Conversation {
     /// Letta can't delete one conversation, so **its messages stay there**, archived. Deleting the
     /// agent removes them.
     pub async fn forget(&self) -> Result<()> {
-        self.exclusive(Mode::Removal, |this, owner| async move { this.remove(&owner).await }).await
+        self.exclusive(Mode::Removal, |this, owner| async move { this.remove(&owner).await })
+            .await?;
+        // Calls of other conversations may have joined one that was parked here.
+        decisions::resume(&self.inner).await
     }
 
     pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {

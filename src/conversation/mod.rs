@@ -12,6 +12,7 @@ pub(crate) mod manage;
 mod pager;
 mod rebuild;
 mod replay;
+pub(crate) mod resuming;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
@@ -77,7 +78,9 @@ pub(crate) enum Source {
 
 impl Conversation {
     pub(crate) fn new(inner: &Arc<AgentInner>, address: &ConversationAddress) -> Self {
-        Self { inner: Arc::clone(inner), queue: inner.runtime.services.queue(address) }
+        let this = Self { inner: Arc::clone(inner), queue: inner.runtime.services.queue(address) };
+        this.queue.set_template(this.job(TurnRequest::default()));
+        this
     }
 
     /// Opens the conversation, provided that its remembered directory is still allowed.

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, inner::AgentInner, rebuild, replay};
+use super::{creation, identity, inner::AgentInner, rebuild, replay};
 use crate::{
     letta::{
         client::ConversationChange,
@@ -26,7 +26,7 @@ use crate::{
     turn::{ConversationLease, Transport},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::random_id,
+        ids::{TurnId, random_id},
         limits::Limits,
         settings::Dreaming,
     },
@@ -70,6 +70,16 @@ impl Transport for AppServer {
             return Err(socket.connection.cause());
         }
         Ok(Box::new(socket))
+    }
+
+    async fn has_input(
+        &self,
+        owner: &ConversationLease,
+        turn: &TurnId,
+        was_answered: bool,
+    ) -> Result<bool> {
+        let (connection, record) = (self.0.connection().await?, owner.record().await?);
+        identity::has_input(&connection, &record, turn, was_answered).await
     }
 
     async fn check_disk(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::user_text;
 use crate::{
     letta::protocol::{
-        mark, note,
+        account, mark, note,
         record::{Body, Call, CallResult, Content, Record, StoredImage, UserBody},
     },
     types::{
@@ -27,7 +27,8 @@ const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale
 /// Each turn gives one message from the user, with text and images, and one from the assistant,
 /// with text and the application's tool calls that have a result. All text is
 /// [sanitised](crate::sanitize). Reasoning, memory calls, summaries, hidden notes and the copies
-/// that Letta stores when it retries a turn of this crate's are left out.
+/// that Letta stores when it retries a turn of this crate's are left out. A parked call shows what
+/// became of it, if its follow-up turn is among the records.
 ///
 /// The newest 48 MiB of images come with their data. Older ones have none, and one that fails the
 /// checks of [`Image`] has an empty hash too. Decoding them takes time: on an async runtime,
@@ -73,6 +74,7 @@ pub(super) fn project_text(records: &[Record]) -> Vec<Message> {
 pub(super) fn whole_messages(records: &[Record]) -> usize {
     let (mut crates_id, mut others_content) = (None, None);
     let first = records.iter().position(|record| match &record.body {
+        Body::User(user) if user.is_resumption() => false,
         Body::User(user) if user.sent_by_crate() => {
             others_content = None;
             crates_id.replace(&user.otid).is_some_and(|earlier| *earlier != user.otid)
@@ -101,11 +103,39 @@ struct Projector<'a> {
     /// The message that began the current turn, and the reply so far.
     request: Option<&'a UserBody>,
     reply: Vec<(&'a Record, Piece<'a>)>,
+    /// Whether `messages` has a parked call.
+    has_pending: bool,
 }
 
 enum Piece<'a> {
     Text(&'a str),
-    Call(&'a Call, Option<&'a CallResult>),
+    Call(Box<Asked<'a>>),
+}
+
+struct Asked<'a> {
+    call: &'a Call,
+    result: Option<&'a CallResult>,
+    /// What became of it, by the note with which its turn resumed.
+    account: Option<ToolCall>,
+    /// Whether the model may still ask for it again, which makes no second call.
+    may_repeat: bool,
+}
+
+impl<'a> Piece<'a> {
+    fn asked(&mut self) -> Option<&mut Asked<'a>> {
+        match self {
+            Self::Call(asked) => Some(asked),
+            Self::Text(_) => None,
+        }
+    }
+}
+
+impl Asked<'_> {
+    fn shown(self) -> Option<ToolCall> {
+        let result = self.result.filter(|result| self.account.is_none() || !is_cut_off(result));
+        let call = result.map(|result| finished_call(self.call, result));
+        call.or(self.account.map(sanitize_call)).filter(|call| !note::is_hidden_tool(&call.name))
+    }
 }
 
 impl<'a> Projector<'a> {
@@ -115,11 +145,7 @@ impl<'a> Projector<'a> {
             match &record.body {
                 Body::User(user) => projector.user(user, record.time()),
                 Body::Assistant(text) => projector.reply.push((record, Piece::Text(text))),
-                Body::Calls(calls) => {
-                    projector
-                        .reply
-                        .extend(calls.iter().map(|call| (record, Piece::Call(call, None))));
-                }
+                Body::Calls(calls) => calls.iter().for_each(|call| projector.call(record, call)),
                 Body::Results(results) => {
                     results.iter().for_each(|result| projector.result(result))
                 }
@@ -131,7 +157,12 @@ impl<'a> Projector<'a> {
     }
 
     fn user(&mut self, user: &'a UserBody, time: Option<SystemTime>) {
-        let answered = |(_, piece): &(_, Piece)| matches!(piece, Piece::Call(_, Some(_)));
+        if user.is_resumption() {
+            self.resume(user);
+            self.request = Some(user);
+            return;
+        }
+        let answered = |(_, piece): &(_, Piece)| matches!(piece, Piece::Call(asked) if asked.result.is_some() || asked.account.is_some());
         let settled = self.reply.iter().rposition(answered).map_or(0, |last| last + 1);
         if self.request.is_some_and(|request| is_copy(user, request, settled > 0)) {
             self.reply.truncate(settled);
@@ -144,8 +175,70 @@ impl<'a> Projector<'a> {
         }
         self.end_turn();
         self.request = Some(user);
+        for (call, reference) in user.own_texts().into_iter().filter_map(account::read_decision) {
+            self.decide(&sanitize_call(call), reference);
+        }
         if !parts.is_empty() {
             self.messages.push(Message { role: Role::User, parts, time });
+        }
+    }
+
+    /// Takes back what the turn took back, and lets the note's accounts stand for Letta's.
+    fn resume(&mut self, user: &UserBody) {
+        for told in user.own_texts().into_iter().filter_map(account::read_call) {
+            let mut calls = self.reply.iter_mut().rev().filter_map(|(_, piece)| piece.asked());
+            let is_it = |asked: &&mut Asked| {
+                mark::provider_id(&asked.call.id) == told.id
+                    || asked.account.as_ref().is_some_and(|earlier| earlier.id == told.id)
+            };
+            if let Some(asked) = calls.find(is_it) {
+                asked.may_repeat = told.status != CallStatus::Unknown;
+                asked.account = Some(told);
+            }
+        }
+        self.reply.retain_mut(|(_, piece)| {
+            piece.asked().is_none_or(|asked| {
+                asked.account.is_some() || asked.result.is_some_and(|result| !is_cut_off(result))
+            })
+        });
+        let whole = self.reply.iter_mut().rposition(|(_, piece)| piece.asked().is_some());
+        self.reply.truncate(whole.map_or(0, |last| last + 1));
+    }
+
+    /// Shows what became of a parked call, wherever the model asked for it.
+    fn decide(&mut self, decided: &ToolCall, reference: Option<&str>) {
+        if !self.has_pending {
+            return;
+        }
+        self.has_pending = false;
+        for part in self.messages.iter_mut().flat_map(|message| &mut message.parts) {
+            let Part::ToolCall { call } = part else { continue };
+            if call.status != CallStatus::Pending {
+                continue;
+            }
+            let output = call.output.as_deref().unwrap_or_default();
+            if reference.is_some_and(|reference| output.contains(reference))
+                || call.fingerprint() == decided.fingerprint()
+            {
+                *call = ToolCall { id: std::mem::take(&mut call.id), ..decided.clone() };
+            }
+            self.has_pending |= call.status == CallStatus::Pending;
+        }
+    }
+
+    fn call(&mut self, record: &'a Record, call: &'a Call) {
+        let is_repeat = |asked: &&mut Asked| {
+            let told = asked.account.iter().map(|told| &told.arguments);
+            asked.may_repeat
+                && asked.call.name == call.name
+                && told.chain([&asked.call.arguments]).any(|earlier| *earlier == call.arguments)
+        };
+        match self.reply.iter_mut().filter_map(|(_, piece)| piece.asked()).find(is_repeat) {
+            Some(asked) => (asked.call, asked.result, asked.may_repeat) = (call, None, false),
+            None => {
+                let asked = Asked { call, result: None, account: None, may_repeat: false };
+                self.reply.push((record, Piece::Call(Box::new(asked))));
+            }
         }
     }
 
@@ -163,13 +256,11 @@ impl<'a> Projector<'a> {
 
     /// Providers reuse ids, so a result belongs to the latest open call with its id.
     fn result(&mut self, result: &'a CallResult) {
-        for (_, piece) in self.reply.iter_mut().rev() {
-            if let Piece::Call(call, open @ None) = piece
-                && call.id == result.call_id
-            {
-                *open = Some(result);
-                return;
-            }
+        let mut calls = self.reply.iter_mut().rev().filter_map(|(_, piece)| piece.asked());
+        if let Some(asked) =
+            calls.find(|asked| asked.result.is_none() && asked.call.id == result.call_id)
+        {
+            asked.result = Some(result);
         }
     }
 
@@ -186,10 +277,11 @@ impl<'a> Projector<'a> {
                         last_step = step;
                     }
                 }
-                Piece::Call(call, result) => {
+                Piece::Call(asked) => {
                     last_step = None;
-                    if let Some(result) = result.filter(|_| !note::is_hidden_tool(&call.name)) {
-                        parts.push(Part::ToolCall { call: finished_call(call, result) });
+                    if let Some(call) = asked.shown() {
+                        self.has_pending |= call.status == CallStatus::Pending;
+                        parts.push(Part::ToolCall { call });
                     }
                 }
             }
@@ -218,23 +310,33 @@ fn push_text(parts: &mut Vec<Part>, new: &str, same_step: bool) -> bool {
     true
 }
 
+fn is_cut_off(result: &CallResult) -> bool {
+    let text = result.output.trim();
+    CUT_OFF.contains(&text) || text.starts_with(CLOSED_AS_STALE)
+}
+
 fn finished_call(call: &Call, result: &CallResult) -> ToolCall {
     let (status, output) = note::unmark_output(&result.output).unwrap_or_else(|| {
-        let status = match result.output.trim() {
-            text if CUT_OFF.contains(&text) || text.starts_with(CLOSED_AS_STALE) => {
-                CallStatus::Unknown
-            }
-            _ if result.is_error => CallStatus::Failed,
-            _ => CallStatus::Succeeded,
+        let status = match result.is_error {
+            _ if is_cut_off(result) => CallStatus::Unknown,
+            true => CallStatus::Failed,
+            false => CallStatus::Succeeded,
         };
         (status, &result.output)
     });
-    let call = ToolCall::new(
-        sanitize(&mark::provider_id(&call.id)),
-        sanitize(&call.name),
-        sanitize_json(&call.arguments),
-    );
-    ToolCall { status, output: Some(sanitize(output)), ..call }
+    let arguments = account::changed_arguments(output).unwrap_or_else(|| call.arguments.clone());
+    let call = ToolCall::new(mark::provider_id(&call.id), call.name.clone(), arguments);
+    sanitize_call(ToolCall { status, output: Some(output.to_owned()), ..call })
+}
+
+fn sanitize_call(call: ToolCall) -> ToolCall {
+    ToolCall {
+        id: sanitize(&call.id),
+        name: sanitize(&call.name),
+        arguments: sanitize_json(&call.arguments),
+        output: call.output.as_deref().map(sanitize),
+        ..call
+    }
 }
 
 // serde_json's parser bounds the depth.

@@ -2,7 +2,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::Semaphore;
 
-use super::{Runtime, Shutdown, follow_ups, sweep};
+use super::{Runtime, Shutdown, background, sweep};
 use crate::{
     approval::broker::ToolInteractions,
     conversation::inner::RuntimeInner,
@@ -217,9 +217,9 @@ impl RuntimeBuilder {
     pub async fn start(self) -> Result<Runtime> {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);
-        let (scheduler, due_approvals) = tokio::sync::mpsc::unbounded_channel();
+        let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();
         let services = self.services(dir.clone(), &server).await?;
-        let services = Arc::new(Services { due_approvals: Some(scheduler), ..services });
+        let services = Arc::new(Services { due: Some(scheduler), ..services });
         let accepts_server_settings = server.accept_settings;
         let mut backend = Backend::new(server.clone(), dir).await?;
         if let Backend::Started(launcher) = &mut backend
@@ -245,7 +245,7 @@ impl RuntimeBuilder {
             checked_memories: Default::default(),
         };
         let (inner, agents) = (Arc::new(runtime), Arc::default());
-        follow_ups::start(&inner, Arc::clone(&agents), due_approvals);
+        background::start(&inner, Arc::clone(&agents), due);
         Ok(Runtime { inner, agents, shutdown })
     }
 
@@ -296,7 +296,7 @@ impl RuntimeBuilder {
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
-            due_approvals: None,
+            due: None,
         })
     }
 

@@ -1,10 +1,10 @@
 //! The root handle: it opens the stores and the link, and owns the background work.
 //!
-//! That work is the scheduler of follow-up turns and the sweep of expired keys. Neither keeps a
+//! That work is the scheduler of follow-up and resumed turns, and the sweep of expired keys. Neither keeps a
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
+mod background;
 mod builder;
-mod follow_ups;
 mod registry;
 mod scheduler;
 mod shutdown;

@@ -19,6 +19,10 @@ impl OpenAgents {
         self.0.insert(&agent.address, agent);
     }
 
+    pub(super) fn all(&self) -> Vec<Arc<AgentInner>> {
+        self.0.values()
+    }
+
     /// The agent with this definition: the open one, or else one made from its record without
     /// asking Letta. `None` if it has been deleted.
     pub(super) async fn get(

@@ -6,12 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Runtime;
 use crate::{
+    approval::parking,
+    conversation::decisions,
     store::state::{
         journal,
         keys::{INTENT_NAME, PENDING, UNFINISHED},
-        records::Unfinished,
+        records::{Bounds, Unfinished},
     },
-    turn::{Mode, Services},
+    turn::{Mode, Services, input::Input},
     types::{
         error::{ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
@@ -19,7 +21,7 @@ use crate::{
     },
 };
 
-/// A turn that was interrupted or never sent.
+/// A turn that was interrupted or never sent, or that left an approved call unrun.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct UnfinishedTurn {
@@ -28,16 +30,44 @@ pub struct UnfinishedTurn {
     pub origin: Origin,
     /// The text of its input. Images are not stored.
     pub text: String,
-    /// If set, it was interrupted: its key returns that outcome, and it is never sent again.
-    /// Otherwise it never left the host, and its key is free to be sent.
+    /// If set, it has ended: its key returns that outcome, and it is never sent again. Otherwise it
+    /// never left the host.
     pub sent: bool,
     /// When the host sent it.
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
+    /// The [approval](Runtime::approval) that it follows up. Such a turn that wasn't sent begins by
+    /// itself once its agent is open and its conversation takes turns, and can't be dismissed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bounds: Option<Bounds>,
+}
+
+impl UnfinishedTurn {
+    /// The input to send for a turn that never left the host, with its key, context, tool subset
+    /// and caps.
+    ///
+    /// It is `None` for any other turn, and for one that can't be made again from what is stored:
+    /// a follow-up, a round of a run, or an input with images or a typed result.
+    pub fn input(&self) -> Option<Input> {
+        let Bounds { only_tools, max_steps, max_tokens } =
+            self.bounds.clone().filter(|_| !self.sent)?;
+        let input = Input::text(&self.text).key(&self.origin.turn).context(&self.origin.context);
+        let input = only_tools.into_iter().fold(input, Input::only_tools);
+        let input = max_steps.into_iter().fold(input, Input::max_steps);
+        Some(max_tokens.into_iter().fold(input, Input::max_tokens))
+    }
+
+    fn new(Unfinished { origin, text, sent, time, bounds }: Unfinished) -> Self {
+        let approval_id = parking::follows_up(&origin.turn).map(str::to_owned);
+        Self { origin, text, sent, time, approval_id, bounds }
+    }
 }
 
 impl Runtime {
-    /// The turns of all agents that were interrupted or never sent, oldest first.
+    /// The turns of all agents that were interrupted or never sent, and the follow-ups whose
+    /// approved call hasn't run, oldest first. A turn that will resume isn't among them.
     ///
     /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
     /// was never sent, its key is sent again.
@@ -68,10 +98,19 @@ impl Runtime {
 pub(crate) async fn list(services: &Arc<Services>) -> Result<Vec<UnfinishedTurn>> {
     let owned = Arc::clone(services);
     services.tasks.finish(async move { settle_orphans(&owned).await }).await?;
-    let stored = services.state.get_all(&UNFINISHED.all()).await?;
-    let mut turns: Vec<_> = (stored.into_iter())
-        .map(|Unfinished { origin, text, sent, time }| UnfinishedTurn { origin, text, sent, time })
-        .collect();
+    let mut stored = services.state.get_all(&UNFINISHED.all()).await?;
+    for decided in decisions::approved_but_waiting(&services.state).await? {
+        let origin =
+            Origin { turn: parking::follow_up_key(&decided.parked.id), ..decided.parked.origin };
+        stored.push(Unfinished {
+            origin,
+            text: String::new(),
+            sent: false,
+            time: decided.time,
+            bounds: None,
+        });
+    }
+    let mut turns: Vec<_> = stored.into_iter().map(UnfinishedTurn::new).collect();
     turns.sort_by_key(|turn| turn.time);
     Ok(turns)
 }

@@ -42,6 +42,7 @@ pub async fn call_tool(tool: &Tool, arguments: Value, context: Value) -> Result<
         idempotency_key: random_id(),
         origin: Arc::new(origin),
         cancel: Default::default(),
+        approval: None,
     };
     (tool.handler)(arguments, cx).await
 }

@@ -86,6 +86,39 @@ impl TestRuntime {
         Ok(())
     }
 
+    /// Cuts the next turn off at its step `step`, counted from 0, as if the host had crashed there.
+    ///
+    /// There is a step before and after each write of the turn's records. From that step on the
+    /// turn writes nothing, so whoever looks its key up gets what a restarted host would: the turn
+    /// resumed from its journal, or else its recorded outcome. Run one turn at a time.
+    ///
+    /// ```no_run
+    /// # use letta_agent::{Conversation, Input, testing::TestRuntime};
+    /// # async fn example(runtime: TestRuntime, chat: Conversation) -> letta_agent::Result<()> {
+    /// for step in 0.. {
+    ///     let input = Input::text(format!("Refund order {step}")).key(step.to_string());
+    ///     runtime.cut_off_at(step);
+    ///     if let Ok(turn) = chat.send(input.clone()).await {
+    ///         turn.outcome().await;
+    ///     }
+    ///     if !runtime.was_cut_off() {
+    ///         break;
+    ///     }
+    ///     let outcome = chat.send(input).await?.outcome().await;
+    ///     // Check here that the order was refunded once.
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn cut_off_at(&self, step: usize) {
+        self.runtime.inner.state().tripwire().set(step);
+    }
+
+    /// Whether a turn came to the step of [`cut_off_at`](Self::cut_off_at). If none did, no later
+    /// one will be cut off.
+    pub fn was_cut_off(&self) -> bool {
+        self.runtime.inner.state().tripwire().remove()
+    }
+
     /// The temporary state directory.
     pub fn state_dir(&self) -> &Path {
         self.dir.path()

@@ -131,7 +131,7 @@ impl AuditTrail {
             status: call.status,
             code: code.to_owned(),
             duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
-            call_sha256: sha256_hex(call.key()),
+            call_sha256: sha256_hex(call.tool_key()),
         };
         let (target, dir, writing) =
             (self.audit.0.clone(), self.state_dir.clone(), Arc::clone(&self.writing));

@@ -5,6 +5,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::types::{
+    approval::Resolution,
     error::{Error, Result},
     interaction::Origin,
 };
@@ -24,13 +25,25 @@ pub struct ToolContext {
     pub(crate) idempotency_key: String,
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
+    pub(crate) approval: Option<Resolution>,
 }
 
 impl ToolContext {
-    /// Unique to this call, and in the turn's outcome even after a crash. Pass it to the system
-    /// that the tool acts on, so that you can ask later whether the effect took place.
+    /// Unique to this call or to its [named effect](crate::Tool::once_per), and in the turn's
+    /// outcome even after a crash. Pass it to the system that the tool acts on, so that you can
+    /// [ask later](crate::Tool::reconcile) whether the effect took place.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
+    }
+
+    /// Who approved this call, and why. `None` if nobody had to.
+    pub fn approval(&self) -> Option<&Resolution> {
+        self.approval.as_ref()
+    }
+
+    /// The same call, with a signal of its own.
+    pub(crate) fn afresh(&self) -> Self {
+        Self { cancel: CancellationToken::new(), ..self.clone() }
     }
 
     /// The agent definition's id.

@@ -1,7 +1,7 @@
 //! Host tools: their schemas, permissions, execution and audit trail.
 //!
 //! This module runs a call when it is told to; `turn` decides whether and when. Each call is a task
-//! of its own with a deadline, and is never retried. The model sees only the part of an error that
+//! of its own with a deadline, and starts again only if its tool proves that it had no effect. The model sees only the part of an error that
 //! the tool marked for it.
 
 pub(crate) mod audit;
@@ -9,6 +9,7 @@ mod context;
 mod error;
 mod portable;
 pub(crate) mod question;
+pub(crate) mod reconcile;
 pub(crate) mod run;
 pub(crate) mod schema;
 pub(crate) mod set;
@@ -45,8 +46,9 @@ pub enum Permission {
 
 /// A function of the host that the model can call.
 ///
-/// The crate starts each call at most once and never retries it. A model can ask for the same
-/// action again, though; see [`Permission::Allow`] and [`ToolContext::idempotency_key`].
+/// The crate starts each call at most once, unless [`reconcile`](Self::reconcile) proves that it
+/// had no effect. A model can ask for the same action again, though; [`once_per`](Self::once_per)
+/// keeps that from running.
 ///
 /// Each call runs as a task of its own, so it must not block its thread. A string result reaches
 /// the model as it is, and any other as JSON.
@@ -68,6 +70,8 @@ pub struct Tool {
     pub(crate) timeout: Option<Duration>,
     pub(crate) idempotent: bool,
     pub(crate) handler: Callback<String>,
+    pub(crate) reconcile: Option<Callback<Option<String>>>,
+    pub(crate) once_per: Option<Callback<String>>,
 }
 
 impl Tool {
@@ -156,6 +160,8 @@ impl Tool {
             schema: Schema::new::<A>(schema),
             timeout: None,
             idempotent: false,
+            reconcile: None,
+            once_per: None,
             handler: callback(move |args, cx| run(args, cx).map(|output| encode(&output?))),
         }
     }
@@ -169,6 +175,66 @@ impl Tool {
     /// again without approval.
     pub fn idempotent(self) -> Self {
         Self { idempotent: true, ..self }
+    }
+
+    /// Lets the crate find out whether a call whose effect is unknown had it, after a crash, a
+    /// timeout, a panic or an error that says [`effect_unknown`](ToolError::effect_unknown).
+    ///
+    /// The check gets the call's arguments and idempotency key, and the tool's timeout.
+    ///
+    /// | It returns | The call |
+    /// |---|---|
+    /// | `Ok(Some(output))` | succeeded with that output |
+    /// | `Ok(None)` | had no effect. If the check still says so once the call's deadline has passed, the call starts again under the same key. |
+    /// | an error | stays [unknown](crate::CallStatus::Unknown) |
+    ///
+    /// A wrong `None` repeats the effect, so read [when to trust it](crate::guide::effects).
+    ///
+    /// ```
+    /// # use letta_agent::{Tool, ToolContext};
+    /// # #[derive(serde::Deserialize, schemars::JsonSchema)] struct Refund { order: u64 }
+    /// # async fn pay(_: u64, _: &str) -> std::io::Result<String> { Ok("paid".into()) }
+    /// # async fn find_payment(_: &str) -> std::io::Result<Option<String>> { Ok(None) }
+    /// let refund = Tool::new("refund", "Refund an order", |args: Refund, cx| async move {
+    ///     Ok(pay(args.order, cx.idempotency_key()).await?)
+    /// })
+    /// .reconcile(|_: Refund, cx: ToolContext| async move {
+    ///     Ok(find_payment(cx.idempotency_key()).await?)
+    /// });
+    /// ```
+    pub fn reconcile<A, O, F, Fut>(self, check: F) -> Self
+    where
+        A: DeserializeOwned,
+        O: Serialize,
+        F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<Option<O>, ToolError>> + Send + 'static,
+    {
+        let check =
+            move |args, cx| check(args, cx).map(|found| found?.as_ref().map(encode).transpose());
+        Self { reconcile: Some(callback(check)), ..self }
+    }
+
+    /// Names each call's effect by its arguments, so that the effect happens once in the agent,
+    /// whichever turn, conversation, tool or replica asks for it.
+    ///
+    /// A later call with the same name runs nothing and asks nobody. It waits for the first, or
+    /// joins it if that is parked, and gets its result. A denial or a clear failure leaves the name
+    /// free. Otherwise it is kept until the agent is deleted or you
+    /// [free it](crate::Agent::free_effect). See [the manual](crate::guide::effects).
+    ///
+    /// ```
+    /// # use letta_agent::Tool;
+    /// # #[derive(serde::Deserialize, schemars::JsonSchema)] struct Refund { order: u64 }
+    /// let refund = Tool::new("refund", "Refund an order", |_: Refund, _cx| async { Ok("paid") })
+    ///     .once_per(|args: Refund| format!("refund:{}", args.order));
+    /// ```
+    pub fn once_per<A, F>(self, name: F) -> Self
+    where
+        A: DeserializeOwned,
+        F: Fn(A) -> String + Send + Sync + 'static,
+    {
+        let name = move |args, _| std::future::ready(Ok(name(args)));
+        Self { once_per: Some(callback(name)), ..self }
     }
 
     /// The name that the model calls it by.

@@ -9,7 +9,8 @@ use tracing::Instrument;
 use super::{Callback, ToolContext, ToolError};
 use crate::types::message::CallStatus;
 
-const WIND_UP: Duration = Duration::from_secs(1);
+/// How long a tool goes on after it is signalled.
+pub(crate) const WIND_UP: Duration = Duration::from_secs(1);
 
 /// How a call ended.
 #[derive(Clone, Debug, PartialEq)]

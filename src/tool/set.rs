@@ -17,6 +17,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
+        nesting::{ArgumentLimits, depth},
     },
 };
 
@@ -30,6 +31,21 @@ pub(crate) struct RegisteredTool {
     pub action: Action,
     pub rule: Rule,
     pub idempotent: bool,
+    pub effect: EffectRules,
+}
+
+/// What a host's tool knows of its own effects.
+#[derive(Clone, Default)]
+pub(crate) struct EffectRules {
+    pub reconcile: Option<Callback<Option<String>>>,
+    pub once_per: Option<Callback<String>>,
+}
+
+impl EffectRules {
+    /// Whether there is a way to learn more of a call whose effect is unknown.
+    pub(crate) fn can_tell(&self) -> bool {
+        self.reconcile.is_some() || self.once_per.is_some()
+    }
 }
 
 #[derive(Clone)]
@@ -61,6 +77,7 @@ impl RegisteredTool {
             action: Action::Host { handler: tool.handler, timeout: tool.timeout },
             rule,
             idempotent: tool.idempotent,
+            effect: EffectRules { reconcile: tool.reconcile, once_per: tool.once_per },
         })
     }
 
@@ -73,6 +90,7 @@ impl RegisteredTool {
             action: Action::Builtin,
             rule,
             idempotent,
+            effect: EffectRules::default(),
         }
     }
 
@@ -97,12 +115,35 @@ impl RegisteredTool {
             action,
             rule: Rule::Always(Permission::Allow),
             idempotent: true,
+            effect: EffectRules::default(),
         }
     }
 
     pub(crate) fn is_always_allowed(&self) -> bool {
         matches!(self.rule, Rule::Always(Permission::Allow))
             && !matches!(self.action, Action::AskUser)
+    }
+
+    pub(crate) fn timeout(&self, limits: &Limits) -> Duration {
+        match self.action {
+            Action::Host { timeout: Some(timeout), .. } => timeout,
+            _ => limits.tool_timeout,
+        }
+    }
+
+    /// What is wrong with the arguments that a person put in place of the model's.
+    pub(crate) fn check_changed(
+        &self,
+        arguments: &Value,
+        limits: ArgumentLimits,
+    ) -> Result<(), String> {
+        let Some(schema) = &self.schema else {
+            return Err("those of a built-in tool can't be changed".to_owned());
+        };
+        if depth(arguments) > limits.depth || arguments.to_string().len() > limits.bytes {
+            return Err("they are too large or too deeply nested".to_owned());
+        }
+        schema.check(arguments)
     }
 
     pub(crate) fn is_builtin(&self) -> bool {
@@ -187,6 +228,15 @@ impl fmt::Debug for Action {
             Self::AskUser => "AskUser",
             Self::SubmitResult(_) => "SubmitResult",
         })
+    }
+}
+
+impl fmt::Debug for EffectRules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EffectRules")
+            .field("reconcile", &self.reconcile.is_some())
+            .field("once_per", &self.once_per.is_some())
+            .finish()
     }
 }
 

@@ -49,6 +49,7 @@ pub(crate) struct Definition {
     pub settings: ModelSettings,
     pub limits: Limits,
     pub revision: u64,
+    pub resumes: bool,
 }
 
 impl AgentDefinition {
@@ -67,6 +68,7 @@ impl AgentDefinition {
             settings: ModelSettings::default(),
             limits: Limits::default(),
             revision: 0,
+            resumes: false,
         };
         AgentDefinitionBuilder { draft, tools: Vec::new(), ask_user: false }
     }
@@ -212,6 +214,28 @@ impl AgentDefinitionBuilder {
     /// seen still opens it, but leaves its name, model, instructions and dreaming as they are.
     pub fn revision(mut self, revision: u64) -> Self {
         self.draft.revision = revision;
+        self
+    }
+
+    /// Makes a turn go on, under its key and to one outcome, after a crash, a lost link, a restart
+    /// of Letta or a shutdown. Without this, such a turn ends as
+    /// [`Interrupted`](crate::Status::Interrupted).
+    ///
+    /// It goes on by itself once the agent is open, on any replica, and so do the turns that were
+    /// queued behind it. No call starts twice because of it. See
+    /// [the manual](crate::guide::resuming).
+    ///
+    /// ```
+    /// # fn main() -> letta_agent::Result<()> {
+    /// let desk = letta_agent::AgentDefinition::builder("desk")
+    ///     .model("anthropic/claude-haiku-4-5")
+    ///     .instructions("Help with refunds.")
+    ///     .resume_after_crash()
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn resume_after_crash(mut self) -> Self {
+        self.draft.resumes = true;
         self
     }
 

@@ -45,7 +45,7 @@ pub(crate) struct Exclusive {
 
 impl TurnQueue {
     /// Runs `work` while no turn is admitted and no other replica can touch the conversation.
-    /// Before that, it settles whatever an earlier owner left unfinished.
+    /// Before that, it settles or resumes whatever an earlier owner left unfinished.
     ///
     /// Two conversations are always taken in the order of their keys.
     pub(crate) async fn exclusive<T, Work: Future<Output = Result<T>>>(
@@ -67,7 +67,7 @@ impl TurnQueue {
     }
 
     pub(super) async fn claim(
-        &self,
+        self: &Arc<Self>,
         admission: &mut Admission,
         mode: Mode,
     ) -> Result<ConversationLease> {
@@ -84,6 +84,10 @@ impl TurnQueue {
         if mode != Mode::Removal {
             self.open_transcript(&lease).await?;
             self.recover(&lease, admission).await?;
+        }
+        if mode == Mode::Idle {
+            // Recovery may have resumed a turn.
+            self.wait_until_idle(admission).await?;
         }
         Ok(lease)
     }

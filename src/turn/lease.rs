@@ -6,6 +6,7 @@ use std::sync::{
 };
 
 use tokio::sync::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use crate::{
     store::state::{LeaseGuard, State, keys, records::ConversationRecord},
@@ -29,6 +30,9 @@ pub(super) struct Owned {
     orphaned: AtomicU64,
     /// The value that `orphaned` had when the last successful recovery began.
     recovered: AtomicU64,
+    /// Set once a turn is left to resume from its journal. No turn may run before it does, so none
+    /// runs under this grant of the lease any more.
+    suspended: CancellationToken,
 }
 
 impl ConversationLease {
@@ -45,6 +49,7 @@ impl ConversationLease {
             // Start with recovery due, since the lease's last holder may have left journals.
             orphaned: 1.into(),
             recovered: 0.into(),
+            suspended: CancellationToken::new(),
         })))
     }
 
@@ -53,11 +58,24 @@ impl ConversationLease {
     }
 
     pub(super) fn from_shared(shared: &Weak<Owned>) -> Option<Self> {
-        shared.upgrade().map(Self)
+        shared.upgrade().filter(|owned| !owned.suspended.is_cancelled()).map(Self)
     }
 
     pub(crate) fn lease(&self) -> &LeaseGuard {
         &self.0.lease
+    }
+
+    pub(super) fn suspend(&self) {
+        self.0.suspended.cancel();
+    }
+
+    pub(super) async fn suspended(&self) -> Error {
+        self.0.suspended.cancelled().await;
+        suspension()
+    }
+
+    pub(super) fn check_not_suspended(&self) -> Result<()> {
+        if self.0.suspended.is_cancelled() { Err(suspension()) } else { Ok(()) }
     }
 
     pub(super) fn has_orphans(&self) -> bool {
@@ -138,6 +156,10 @@ impl ConversationLease {
             owned.lease.release().await;
         }
     }
+}
+
+fn suspension() -> Error {
+    Error::new(ErrorKind::Interrupted, "a turn of the conversation has to resume first; try again")
 }
 
 pub(crate) fn forgotten(address: &ConversationAddress) -> Error {

@@ -7,11 +7,13 @@
 //! - Sending an input and starting a tool are journalled before they happen, so neither is repeated
 //!   after a crash.
 //! - A turn runs only under its conversation's lease.
+//! - A turn that resumes does so before any later turn of its conversation runs.
 //! - Every admitted turn gives its watchers exactly one outcome.
 
 mod clock;
 pub(crate) mod definition;
 mod driver;
+mod effects;
 mod exclusive;
 mod feed;
 mod handle;
@@ -23,11 +25,15 @@ mod notes;
 mod queue;
 pub(crate) mod recap;
 pub(crate) mod request;
+mod resume;
 mod review;
 pub(crate) mod run;
 mod settle;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
@@ -47,7 +53,7 @@ use crate::{
     tool::{audit::AuditTrail, set::Toolset},
     types::{
         error::Result,
-        ids::{AgentAddress, ConversationAddress, TurnKey},
+        ids::{AgentAddress, ConversationAddress, TurnId, TurnKey, random_id},
         limits::Limits,
     },
     util::{
@@ -72,20 +78,32 @@ pub(crate) struct Services {
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
-    pub due_approvals: Option<UnboundedSender<DueApproval>>,
+    pub due: Option<UnboundedSender<Due>>,
 }
 
-/// A parked call whose follow-up turn has to begin at some time, with no help from the host.
+/// Work that has to begin at some time, with no help from the host.
 #[derive(Debug)]
-pub(crate) struct DueApproval {
-    pub id: String,
+pub(crate) struct Due {
+    pub work: Work,
     pub agent: AgentAddress,
-    /// The definition to run the follow-up with. It is carried here because the host may have
-    /// dropped all its handles of the agent by the time that the call is due.
+    /// The definition to do it with. It is carried here because the host may have dropped all its
+    /// handles of the agent by the time that the work is due.
     pub definition: AgentDefinition,
     pub time: SystemTime,
-    pub is_decided: bool,
 }
+
+/// The scheduler drops work that equals some that it has already.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    /// A decision must not wait behind the same approval's expiry, so the two differ.
+    FollowUp { approval: String, is_decided: bool },
+    /// Recover a conversation's journals. `occasion` keeps a look that is under way, and may be too
+    /// early, from standing in for this one.
+    Resume { conversation: ConversationAddress, occasion: Option<String> },
+}
+
+/// How long a turn that was suspended leaves its store to get well.
+const RESUME_DELAY: Duration = Duration::from_secs(2);
 
 impl Services {
     pub(crate) fn queue(self: &Arc<Self>, address: &ConversationAddress) -> Arc<TurnQueue> {
@@ -95,11 +113,31 @@ impl Services {
     /// Has the call followed up in the background: now if it is decided, or else when it expires.
     pub(crate) fn schedule(&self, definition: &AgentDefinition, parked: &Parked, is_decided: bool) {
         let time = if is_decided { Some(SystemTime::now()) } else { parked.expires };
-        if let (Some(time), Some(scheduler)) = (time, &self.due_approvals) {
-            let (id, agent) = (parked.id.clone(), parked.address.agent.clone());
-            let definition = definition.clone();
-            // If the scheduler has stopped, the next runtime to open the agent takes the call up.
-            let _ = scheduler.send(DueApproval { id, agent, definition, time, is_decided });
+        let work = Work::FollowUp { approval: parked.id.clone(), is_decided };
+        time.into_iter()
+            .for_each(|time| self.plan(definition, &parked.address.agent, work.clone(), time));
+    }
+
+    fn resume_soon(&self, definition: &AgentDefinition, address: &ConversationAddress) {
+        let work = Work::Resume { conversation: address.clone(), occasion: Some(random_id()) };
+        self.plan(definition, &address.agent, work, SystemTime::now() + RESUME_DELAY);
+    }
+
+    pub(crate) fn plan(
+        &self,
+        definition: &AgentDefinition,
+        agent: &AgentAddress,
+        work: Work,
+        time: SystemTime,
+    ) {
+        if let Some(scheduler) = &self.due {
+            // If the scheduler has stopped, the next runtime to open the agent takes the work up.
+            let _ = scheduler.send(Due {
+                work,
+                agent: agent.clone(),
+                definition: definition.clone(),
+                time,
+            });
         }
     }
 
@@ -127,6 +165,17 @@ pub(crate) trait Transport: Send + Sync {
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>>;
+
+    /// Whether Letta has the input of this turn, from an earlier attempt. `was_answered` if the
+    /// model is known to have seen it.
+    async fn has_input(
+        &self,
+        _owner: &ConversationLease,
+        _turn: &TurnId,
+        _was_answered: bool,
+    ) -> Result<bool> {
+        Ok(false)
+    }
 
     /// An error if the disk under Letta is known to be full.
     async fn check_disk(&self) -> Result<()> {

@@ -3,13 +3,17 @@
 use std::time::SystemTime;
 
 use crate::{
-    letta::protocol::note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
+    letta::protocol::{
+        account::{self, DECIDED, RESUMED, TELL_THE_USER},
+        note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
+    },
     store::state::records::Decided,
     tool::run::cut,
-    types::message::{CallStatus, ToolCall},
+    types::message::ToolCall,
 };
 
-const BRIEF: usize = 2_000;
+/// How much of a call's arguments or output a passing mention has.
+pub(super) const BRIEF: usize = 2_000;
 
 pub(super) const RESULT_WANTED: &str =
     "This turn needs a structured result. Hand it in by calling the `submit_result` tool.";
@@ -20,8 +24,33 @@ pub(super) const RESULT_MISSING: &str =
 /// Tells the model the time, since the time that Letta shows it goes stale. The gateway also uses
 /// this note to tell turns apart, which is why it has milliseconds.
 pub(super) fn time(now: SystemTime) -> String {
-    let now = jiff::Timestamp::try_from(now).unwrap_or_default();
-    format!("{SENT_AT}{}.", now.strftime("%Y-%m-%dT%H:%M:%S%.3fZ, a %A"))
+    format!("{SENT_AT}{}.", spell(now))
+}
+
+fn spell(time: SystemTime) -> String {
+    let time = jiff::Timestamp::try_from(time).unwrap_or_default();
+    time.strftime("%Y-%m-%dT%H:%M:%S%.3fZ, a %A").to_string()
+}
+
+/// Makes the model go on with a turn whose input it has had.
+pub(super) fn resumed(now: SystemTime) -> String {
+    format!(
+        "{RESUMED}, and it is now {}. Go on with the turn. The user has seen nothing that you \
+         wrote since your last tool call, or in this turn at all if you made none, so write that \
+         again if it is still needed. Where a note here says what became of a call, that is true, \
+         whatever the conversation says. Don't repeat a call that finished or whose effect is \
+         unknown, and don't mention the interruption.",
+        spell(now)
+    )
+}
+
+/// Goes before the calls of a turn whose input has to be sent again.
+pub(super) const BEGUN_BEFORE: &str = "You began on the following message before, and were cut \
+    off. Don't repeat a call that finished, or one whose effect is unknown.";
+
+/// What became of one call of a turn that resumes.
+pub(super) fn call(call: &ToolCall) -> String {
+    account::of_call(&call.id, &describe(call, usize::MAX))
 }
 
 /// Tells the model that the provider refused a picture. The gateway leaves that picture out of the
@@ -63,25 +92,16 @@ pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
         (Some(by), false) => format!("was denied by {by}"),
         (None, _) => "expired with no decision, and so was denied".to_owned(),
     };
+    let changed = if decided.asked.is_some() { ", who changed its arguments" } else { "" };
     let reason =
         decided.reason.as_ref().map(|reason| format!(" Reason: {reason}")).unwrap_or_default();
-    format!(
-        "A tool call that awaited a decision {verdict}.{reason}\n{}\nTell the user, and don't make \
-         the call again.",
-        describe(call, usize::MAX)
-    )
+    // History takes the second line for the call.
+    let verdict = format!("{verdict}{changed}.{reason}").replace('\n', " ");
+    let reference = account::reference(decided.parked.approval_id());
+    format!("{DECIDED} {reference} {verdict}\n{}{TELL_THE_USER}", describe(call, usize::MAX))
 }
 
 pub(super) fn describe(call: &ToolCall, limit: usize) -> String {
     let output = cut(call.output.clone().unwrap_or_default(), limit);
-    let fate = match call.status {
-        CallStatus::Succeeded => format!("finished with the result: {output}"),
-        CallStatus::Failed => format!("finished with the error: {output}"),
-        CallStatus::Unknown => "started, and its effect is unknown".to_owned(),
-        CallStatus::Pending => "has not run, and awaits a decision".to_owned(),
-        CallStatus::NotStarted | CallStatus::Denied | CallStatus::Refused => {
-            format!("did not run. {output}")
-        }
-    };
-    format!("{} {} {}", call.name, cut(call.arguments.to_string(), limit), fate.trim_end())
+    account::describe(&call.name, &cut(call.arguments.to_string(), limit), call.status, &output)
 }

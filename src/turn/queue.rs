@@ -51,13 +51,21 @@ pub(crate) struct Job {
     pub definition: Option<AgentDefinition>,
 }
 
-#[derive(Debug)]
+impl Job {
+    pub(super) fn resumes(&self) -> bool {
+        self.definition.as_ref().is_some_and(|definition| definition.0.resumes)
+    }
+}
+
 pub(crate) struct TurnQueue {
     pub services: Arc<Services>,
     pub address: ConversationAddress,
     admission: Arc<tokio::sync::Mutex<Admission>>,
     live: Mutex<LiveTurns>,
     transcript_opened: AtomicBool,
+    /// A job with no request, from the definition that the conversation was last opened with.
+    /// Recovery needs one to resume a turn or to ask a tool.
+    pub(super) template: Mutex<Option<Job>>,
 }
 
 /// What the admission lock guards. Whoever holds that lock is the only one in this runtime who
@@ -69,6 +77,8 @@ pub(super) struct Admission {
     /// Closes when the most recently admitted turn, and every turn before it, has finished. The
     /// next turn waits for it.
     last: Option<oneshot::Receiver<()>>,
+    /// That of the last turn that can resume.
+    pub position: u64,
 }
 
 impl Admission {
@@ -100,7 +110,29 @@ impl TurnQueue {
             admission: Arc::default(),
             live: Mutex::default(),
             transcript_opened: AtomicBool::new(false),
+            template: Mutex::default(),
         }
+    }
+
+    pub(crate) fn set_template(&self, job: Job) {
+        // The old one holds host code, which must not be dropped under the lock.
+        let _old = lock(&self.template).replace(job);
+    }
+
+    pub(super) fn span(&self, job: &Job) -> tracing::Span {
+        tracing::info_span!(
+            "invoke_agent",
+            otel.name = %format_args!("invoke_agent {}", self.address.agent.id),
+            gen_ai.operation.name = "invoke_agent",
+            gen_ai.agent.name = self.address.agent.id,
+            gen_ai.agent.id = Empty,
+            gen_ai.conversation.id = Empty,
+            gen_ai.request.model = job.model,
+            gen_ai.usage.input_tokens = Empty,
+            gen_ai.usage.output_tokens = Empty,
+            letta_agent.status = Empty,
+            "error.type" = Empty,
+        )
     }
 
     pub(super) async fn admission(&self) -> AdmissionGuard {
@@ -135,19 +167,7 @@ impl TurnQueue {
             )));
         }
         job.tools = job.request.tools(&job.tools)?;
-        let span = tracing::info_span!(
-            "invoke_agent",
-            otel.name = %format_args!("invoke_agent {}", self.address.agent.id),
-            gen_ai.operation.name = "invoke_agent",
-            gen_ai.agent.name = self.address.agent.id,
-            gen_ai.agent.id = Empty,
-            gen_ai.conversation.id = Empty,
-            gen_ai.request.model = job.model,
-            gen_ai.usage.input_tokens = Empty,
-            gen_ai.usage.output_tokens = Empty,
-            letta_agent.status = Empty,
-            "error.type" = Empty,
-        );
+        let span = self.span(&job);
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
@@ -188,16 +208,25 @@ impl TurnQueue {
             }
             claimed => claimed?,
         };
+        // Recovery may have resumed this very turn. If that has been cut off again since, its
+        // journal is still there, and must not be begun afresh.
+        if let Some(feed) = self.live_feed(&key) {
+            return same_input(&feed.digest).map(|()| Admitted::Known(Turn::watching(&feed)));
+        }
+        owner.check_not_suspended()?;
         let queued = Arc::new(Queued {
             id: TurnId::random(),
             address: self.address.clone(),
             key: key.clone(),
             digest: digest.clone(),
-            message: message.clone(),
+            message,
             context: job.request.context.clone(),
             model: job.model.clone(),
             time: SystemTime::now(),
             approval: job.request.decided().map(|decided| decided.parked.id.clone()),
+            runs_approved: job.request.decided().is_some_and(|decided| decided.runs_call()),
+            bounds: job.request.bounds(),
+            resumable: admission.terms_of_resuming(&job)?,
         });
         let (place, allowed) = match self.take_place(&job) {
             Ok(place) => (place, job.request.caps.check(0, 0)),
@@ -209,6 +238,10 @@ impl TurnQueue {
         let known = owner.lease().in_a_row(record.boxed()).await;
         // A refusal leaves no journal, and must not set off a look at all the others.
         if known.is_err() && may_write {
+            if queued.resumable.is_some() {
+                // The caller is told that it failed, so it shouldn't run later if that can be helped.
+                let _ = owner.lease().delete(&PENDING.of_turn(&self.address, &key)).await;
+            }
             owner.note_orphan();
         }
         if let Some(settled) = known? {
@@ -216,19 +249,24 @@ impl TurnQueue {
             return replay(settled);
         }
 
-        let feed = FeedWriter::new(key.to_string(), digest, Some(message));
-        lock(&self.live).add(&key, Arc::clone(feed.feed()), place);
+        Ok(Admitted::New(self.enqueue(&mut admission, owner, job, queued, place)))
+    }
+
+    /// Makes a journalled turn live, behind those that are.
+    pub(super) fn enqueue(
+        self: &Arc<Self>,
+        admission: &mut Admission,
+        owner: ConversationLease,
+        job: Job,
+        queued: Arc<Queued>,
+        place: Option<OwnedSemaphorePermit>,
+    ) -> Box<Ticket> {
+        let Queued { key, digest, message, .. } = &*queued;
+        let feed = FeedWriter::new(key.to_string(), digest.clone(), Some(message.clone()));
+        lock(&self.live).add(key, Arc::clone(feed.feed()), place);
         let (done, last) = oneshot::channel();
-        let previous = admission.last.replace(last);
-        Ok(Admitted::New(Box::new(Ticket {
-            queue: self,
-            owner,
-            job,
-            queued,
-            feed,
-            previous,
-            done,
-        })))
+        let (queue, previous) = (Arc::clone(self), admission.last.replace(last));
+        Box::new(Ticket { queue, owner, job, queued, recovered: None, feed, previous, done })
     }
 
     /// Fails if the conversation or the runtime has too many turns. A decision stands once it is
@@ -291,13 +329,18 @@ impl TurnQueue {
     }
 
     /// The turn with this key, whether it is queued, running or ended.
-    pub(crate) async fn find(&self, key: &TurnKey) -> Result<Option<Turn>> {
+    pub(crate) async fn find(self: &Arc<Self>, key: &TurnKey) -> Result<Option<Turn>> {
         let mut admission = self.admission().await;
         if let Some(feed) = self.live_feed(key) {
             return Ok(Some(Turn::watching(&feed)));
         }
         if !self.services.state.entries(&PENDING.of_turn(&self.address, key)).await?.is_empty() {
-            self.claim(&mut admission, Mode::Wait).await?.release().await;
+            let owner = self.claim(&mut admission, Mode::Wait).await?;
+            if let Some(feed) = self.live_feed(key) {
+                return Ok(Some(Turn::watching(&feed)));
+            }
+            owner.check_not_suspended()?;
+            owner.release().await;
         }
         Ok(self.settled(key).await?.map(|settled| Turn::recorded(settled.outcome)))
     }
@@ -334,6 +377,12 @@ impl TurnQueue {
 
     pub(super) async fn settled(&self, key: &TurnKey) -> Result<Option<Settled>> {
         self.services.state.get(&SETTLED.of_turn(&self.address, key)).await
+    }
+}
+
+impl std::fmt::Debug for TurnQueue {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TurnQueue").field("address", &self.address).finish_non_exhaustive()
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::{
     approval::parking,
     letta::protocol::{command, note},
-    store::state::records::Decided,
+    store::state::records::{Bounds, Decided},
     tool::{
         schema::ResultSchema,
         set::{RegisteredTool, Toolset},
@@ -23,7 +23,7 @@ use crate::{
 
 /// All that it takes to run a turn, apart from its agent's definition.
 ///
-/// It can be serialised, so that a process other than the one that accepted it could run it. Two
+/// It is stored, so that a process other than the one that accepted it can run it. Two
 /// things live only in this process and are left behind: a shared budget, and the check that a
 /// typed result fits its Rust type as well as its schema.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -98,10 +98,34 @@ impl TurnRequest {
                 format!("the agent has no tool {name:?} to allow; name only its own tools");
             return Err(Error::invalid_input(message));
         }
+        Ok(self.remaining_tools(all))
+    }
+
+    /// The same for a turn that was accepted before, and goes on with the tools that are left.
+    pub(super) fn remaining_tools(&self, all: &Toolset) -> Toolset {
         let tools = self.allowed_tools().map_or_else(|| all.clone(), |only| all.only(only));
-        Ok(match &self.result {
+        match &self.result {
             Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
             None => tools,
+        }
+    }
+
+    /// The request as it is stored, with what is left of its budget as a cap.
+    pub(crate) fn to_stored(&self) -> Result<String> {
+        let caps = Caps { tokens: self.caps.tokens_without_budget(0), ..self.caps.clone() };
+        serde_json::to_string(&Self { caps, ..self.clone() })
+            .map_err(|error| Error::invalid_input(format!("the input can't be stored: {error}")))
+    }
+
+    /// `None` unless the message's text, key and context are all else that there is to it.
+    pub(super) fn bounds(&self) -> Option<Bounds> {
+        let is_plain = matches!(self.kind, Kind::Message)
+            && self.result.is_none()
+            && self.pieces.iter().all(|piece| matches!(piece, Piece::Text(_)));
+        is_plain.then(|| Bounds {
+            only_tools: self.only_tools.clone(),
+            max_steps: self.caps.steps,
+            max_tokens: self.caps.tokens_without_budget(0),
         })
     }
 

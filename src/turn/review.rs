@@ -1,36 +1,48 @@
 //! Decides whether a call may run: by its permission, or by asking a person.
 
-use std::sync::Arc;
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
+use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
 use super::{
     TurnQueue,
     clock::Clock,
-    machine::{Review, ReviewStage, Verdict},
+    effects::Claim,
+    machine::{ReviewStage, Verdict},
 };
 use crate::{
-    approval::{broker::Asked, parking},
-    store::state::records::Parked,
+    approval::{
+        broker::{Asked, Terms},
+        effect::HeldName,
+        parking,
+    },
+    store::state::records::{Grant, Parked},
     tool::{
         Permission, ToolContext,
         question::Question,
         run::{self, CallEnd},
         schema,
-        set::{Action, RegisteredTool, Rule},
+        set::{Action, RegisteredTool, Rule, Toolset},
     },
     types::{
+        approval::Resolution,
         error::Result,
         event::Event,
         ids::random_id,
         interaction::{InteractionKind, InteractionRequest, Origin, Reply},
-        limits::Limits,
+        limits::{LETTA_TOOL_TIMEOUT, Limits},
         message::{CallStatus, ToolCall},
         sanitize::sanitize,
         time::FOREVER,
     },
 };
+
+const RENDERER_POLL: Duration = Duration::from_millis(100);
 
 const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown. \
                               Running it again may repeat that effect.";
@@ -41,7 +53,25 @@ pub(super) enum Ruling {
     /// turn stops, which could cut the write short.
     Park {
         warning: Option<String>,
+        /// Another conversation's call with the same effect name.
+        joins: Option<Box<Parked>>,
     },
+}
+
+/// A call under review, with what the review has found or changed.
+pub(super) struct Case {
+    pub tool: Arc<RegisteredTool>,
+    pub call: ToolCall,
+    pub stage: ReviewStage,
+    /// An identical call's effect is unknown.
+    pub repeats_unknown: bool,
+    pub grant: Option<Grant>,
+    pub held: Option<HeldName>,
+    /// Whether it may wait for its effect's name. A turn that holds another name must not, or two
+    /// turns could wait for each other.
+    pub may_wait: bool,
+    /// How long a prompt waits for a renderer. A turn that resumes may be ahead of the host's.
+    pub renderer_patience: Duration,
 }
 
 #[derive(Clone)]
@@ -51,62 +81,111 @@ pub(super) struct Reviewer {
     pub prompts: UnboundedSender<Event>,
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
+    pub tools: Toolset,
     pub limits: Limits,
     /// The call that this turn follows up.
     pub parked: Option<Arc<Parked>>,
+    pub is_resumable: bool,
 }
 
 impl Reviewer {
-    pub(super) fn context(&self, call: &ToolCall) -> ToolContext {
+    pub(super) fn context(&self, call: &ToolCall, grant: Option<&Grant>) -> ToolContext {
         // An approved call gets the origin of the turn that parked it, which is what the approver
         // saw, and not that of the follow-up turn.
-        let parked = self.parked.as_ref().filter(|parked| parked.call.key() == call.key());
-        ToolContext {
-            idempotency_key: call.key().to_owned(),
-            origin: parked
-                .map_or_else(|| Arc::clone(&self.origin), |parked| Arc::new(parked.origin.clone())),
-            cancel: CancellationToken::new(),
+        let origin = self.parked_as(call).map(|parked| Arc::new(parked.origin.clone()));
+        context(call, origin.unwrap_or_else(|| Arc::clone(&self.origin)), grant)
+    }
+
+    /// The call's parked record, if it is the one that this turn follows up.
+    pub(super) fn parked_as(&self, call: &ToolCall) -> Option<&Parked> {
+        self.parked.as_deref().filter(|parked| parked.call.key() == call.key())
+    }
+
+    pub(super) async fn review(&self, case: &mut Case) -> Result<Ruling> {
+        loop {
+            if let Some(ruling) = self.rule(case).await? {
+                return Ok(ruling);
+            }
+            if let Some(held) = case.held.take() {
+                held.lease.release().await;
+            }
         }
     }
 
-    pub(super) async fn review(self, tool: Arc<RegisteredTool>, review: Review) -> Result<Ruling> {
-        let Review { call, stage, repeats_unknown, .. } = review;
-        let permission = match (&tool.action, self.permission(&tool, &call).await) {
+    /// `None` if a person changed the arguments, which then go through the same steps.
+    async fn rule(&self, case: &mut Case) -> Result<Option<Ruling>> {
+        let name = match self.name_effect(&case.tool, &case.call).await {
+            Ok(name) => name,
+            Err(end) => return Ok(Some(Ruling::Final(Verdict::Reject(end)))),
+        };
+        name.iter().for_each(|name| case.call.share_key(name.idempotency_key()));
+        let permission = match (&case.tool.action, self.permission(case).await) {
             (Action::AskUser, _) => Permission::Ask,
-            (_, Permission::Allow) if repeats_unknown => Permission::Ask,
+            (_, Permission::Allow) if case.repeats_unknown => Permission::Ask,
             (_, permission) => permission,
         };
         if permission == Permission::Deny {
-            return Ok(denied("denied", "The application does not permit this call."));
+            return Ok(Some(denied("denied", "The application does not permit this call.")));
         }
-        if stage == ReviewStage::Decided {
-            let warned = self.parked.as_ref().is_some_and(|parked| parked.warning.is_some());
-            return Ok(Ruling::Final(Verdict::Run { warned }));
+        if let Some(name) = name {
+            let wait_for_person = self.limits.prompt_expiry.unwrap_or(FOREVER);
+            let patience = wait_for_person.saturating_add(LETTA_TOOL_TIMEOUT);
+            let patience = if case.may_wait { patience } else { Duration::ZERO };
+            let claim = self.off_the_clock(self.claim(&name, &case.call, patience)).await?;
+            if let Some(ruling) = self.rule_by_claim(claim, case) {
+                return Ok(Some(ruling));
+            }
         }
-        let queue = &self.queue;
-        if let Some(parked) =
-            parking::find_identical(&queue.services.state, &queue.address, &call).await?
+        let (state, address) = (&self.queue.services.state, &self.queue.address);
+        if self.parked_as(&case.call).is_none()
+            && let Some(parked) = parking::find_identical(state, address, &case.call).await?
         {
-            return Ok(Ruling::Final(Verdict::Parked { id: parked.id }));
+            return Ok(Some(Ruling::Final(Verdict::Parked {
+                id: parked.approval_id().to_owned(),
+            })));
         }
-        let warning = repeats_unknown.then(|| REPEAT_WARNING.to_owned());
-        Ok(match permission {
+        if let Some(grant) = &case.grant {
+            return Ok(Some(Ruling::Final(Verdict::Run { warned: grant.warned })));
+        }
+        let warning = case.repeats_unknown.then(|| REPEAT_WARNING.to_owned());
+        Ok(Some(match permission {
             Permission::Allow => Ruling::Final(Verdict::Run { warned: false }),
-            Permission::Defer => Ruling::Park { warning },
-            _ if stage == ReviewStage::Unapproved => refused(
+            Permission::Defer => Ruling::Park { warning, joins: None },
+            _ if case.stage == ReviewStage::Unapproved => refused(
                 "unapproved",
                 "The call needs a person, and Letta's settings skipped that step.",
             ),
-            _ if matches!(tool.action, Action::AskUser) => self.ask_question(&call).await,
-            _ => self.ask_approval(&tool, call, warning).await,
-        })
+            _ if matches!(case.tool.action, Action::AskUser) => self.ask_question(case).await,
+            _ => return Ok(self.ask_approval(case, warning).await),
+        }))
     }
 
-    async fn permission(&self, tool: &RegisteredTool, call: &ToolCall) -> Permission {
+    /// `None` if the effect is this call's to have.
+    fn rule_by_claim(&self, claim: Claim, case: &mut Case) -> Option<Ruling> {
+        Some(Ruling::Final(match claim {
+            Claim::Free(held) => {
+                case.held = Some(held);
+                return None;
+            }
+            Claim::Ended(end) if end.status == CallStatus::Succeeded => Verdict::Answer(end),
+            Claim::Ended(end) => Verdict::Reject(end),
+            Claim::Parked(first, _) if first.address == self.queue.address => {
+                Verdict::Parked { id: first.id }
+            }
+            Claim::Parked(first, held) => {
+                // Holding the name keeps the first call from running before this one has joined.
+                case.held = Some(held);
+                return Some(Ruling::Park { warning: None, joins: Some(first) });
+            }
+            Claim::Taken => Verdict::Follow,
+        }))
+    }
+
+    async fn permission(&self, Case { tool, call, grant, .. }: &Case) -> Permission {
         match &tool.rule {
             Rule::Always(permission) => *permission,
             Rule::Check(check) => {
-                let (arguments, cx) = (call.arguments.clone(), self.context(call));
+                let (arguments, cx) = (call.arguments.clone(), self.context(call, grant.as_ref()));
                 let checked =
                     run::call(Arc::clone(check), arguments, cx, self.limits.tool_timeout).await;
                 checked.unwrap_or_else(|_| {
@@ -117,55 +196,65 @@ impl Reviewer {
         }
     }
 
-    async fn ask_approval(
-        &self,
-        tool: &RegisteredTool,
-        call: ToolCall,
-        warning: Option<String>,
-    ) -> Ruling {
-        let text = approval_text(&call, warning.as_deref());
+    async fn ask_approval(&self, case: &mut Case, warning: Option<String>) -> Option<Ruling> {
+        let text = approval_text(&case.call, warning.as_deref());
         let kind = InteractionKind::Approval {
-            tool: call.name,
-            arguments: call.arguments,
+            tool: case.call.name.clone(),
+            arguments: case.call.arguments.clone(),
             warning: warning.clone(),
         };
-        match self.ask(text, kind).await {
-            Ok(Reply::Approve) => Ruling::Final(Verdict::Run { warned: warning.is_some() }),
-            Ok(Reply::Defer)
-                if !tool.is_builtin() && self.queue.services.due_approvals.is_some() =>
-            {
-                Ruling::Park { warning }
+        Some(match self.ask(case, text, kind).await {
+            Ok(Reply::Approve) => return case.approve(None, None, None),
+            Ok(Reply::ApproveAs { by, reason, arguments }) => {
+                return case.approve(Some(by), reason, arguments);
+            }
+            Ok(Reply::Defer) if !case.tool.is_builtin() && self.queue.services.due.is_some() => {
+                Ruling::Park { warning, joins: None }
             }
             Ok(Reply::Deny { reason }) => {
                 denied("denied", format!("A person denied the call. {reason}").trim_end())
             }
             Ok(_) => denied("cancelled", "The request for approval was closed without a decision."),
             Err(unanswered) => unanswered,
-        }
+        })
     }
 
-    async fn ask_question(&self, call: &ToolCall) -> Ruling {
+    async fn ask_question(&self, case: &Case) -> Ruling {
         let question =
-            schema::parse::<Question>(&call.arguments).map_err(|_| "The question is invalid.");
+            schema::parse::<Question>(&case.call.arguments).map_err(|_| "The question is invalid.");
         let (text, kind) = match question.and_then(Question::into_prompt) {
             Ok(prompt) => prompt,
             Err(problem) => return refused("invalid_arguments", problem),
         };
-        match self.ask(text, kind).await {
+        match self.ask(case, text, kind).await {
             Ok(Reply::Answer(answer)) => {
-                Ruling::Final(Verdict::Answer(serde_json::json!(answer).to_string()))
+                Ruling::Final(Verdict::Answer(CallEnd::ok(serde_json::json!(answer).to_string())))
             }
             Ok(_) => denied("cancelled", "The user did not answer the question."),
             Err(unanswered) => unanswered,
         }
     }
 
-    async fn ask(&self, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
+    async fn ask(&self, case: &Case, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
+        let services = &self.queue.services;
+        let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
+        if !services.broker.has_renderer() {
+            let connected = async {
+                while !services.broker.has_renderer() {
+                    tokio::time::sleep(RENDERER_POLL).await;
+                }
+            };
+            let patience = case.renderer_patience.min(expiry);
+            let _ = self.off_the_clock(tokio::time::timeout(patience, connected)).await;
+        }
         let request =
             InteractionRequest { id: random_id(), origin: (*self.origin).clone(), text, kind };
-        let Some(asked) =
-            self.queue.services.broker.ask(request.clone(), self.limits.response_chars)
-        else {
+        let terms = Terms {
+            max_chars: self.limits.response_chars,
+            arguments: Some((Arc::clone(&case.tool), self.limits.arguments)),
+        };
+        let Some(asked) = services.broker.ask(request.clone(), terms) else {
+            self.outlast_shutdown().await;
             return Err(denied(
                 "no_renderer",
                 "The call needs a person, and nobody is there to ask.",
@@ -174,12 +263,65 @@ impl Reviewer {
         let mut shown = Shown { asked, prompts: &self.prompts };
         let _ = self.prompts.send(Event::PromptOpened { request: Box::new(request) });
         self.clock.pause();
-        let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
         let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
         let reply = reply.or_else(|| shown.asked.expire());
         drop(shown);
+        if reply == Some(Reply::Cancel) {
+            self.outlast_shutdown().await;
+        }
         self.clock.run().await;
         reply.ok_or_else(|| denied("expired", "Nobody answered in time, and the request expired."))
+    }
+
+    /// A renderer that goes away in a shutdown hasn't said no. If the turn can resume, the review
+    /// waits for the end of the grace period to stop it, and the prompt comes back later.
+    async fn outlast_shutdown(&self) {
+        if self.is_resumable && self.queue.services.tasks.closing.is_cancelled() {
+            std::future::pending().await
+        }
+    }
+
+    /// Unless `wait` ends at once, the turn gives up its slot and its time limits stand still.
+    pub(super) async fn off_the_clock<T>(&self, wait: impl Future<Output = T>) -> T {
+        const BRIEF_WAIT: Duration = Duration::from_millis(100);
+        let mut wait = Box::pin(wait);
+        if let Ok(done) = tokio::time::timeout(BRIEF_WAIT, &mut wait).await {
+            return done;
+        }
+        self.clock.pause();
+        let done = wait.await;
+        self.clock.run().await;
+        done
+    }
+}
+
+impl Case {
+    /// `None` if the arguments are new.
+    fn approve(
+        &mut self,
+        by: Option<String>,
+        reason: Option<String>,
+        arguments: Option<Value>,
+    ) -> Option<Ruling> {
+        let changed = arguments.filter(|arguments| *arguments != self.call.arguments);
+        // The warning was about the model's arguments.
+        let warned = self.repeats_unknown && changed.is_none();
+        let resolution = Resolution { approved: true, by, reason, time: SystemTime::now() };
+        self.grant = Some(Grant { resolution, warned, changed: changed.is_some() });
+        match changed {
+            Some(arguments) => self.call.arguments = arguments,
+            None => return Some(Ruling::Final(Verdict::Run { warned })),
+        }
+        None
+    }
+}
+
+pub(super) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant>) -> ToolContext {
+    ToolContext {
+        idempotency_key: call.tool_key().to_owned(),
+        origin,
+        cancel: CancellationToken::new(),
+        approval: grant.map(|grant| grant.resolution.clone()),
     }
 }
 

@@ -1,16 +1,19 @@
 //! Makes a turn's end durable. A live turn and recovery take the same steps, each safe to repeat.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission};
+use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect};
 use crate::{
     approval::parking,
     store::{
         state::{
-            journal::{self, Entry, Queued, Recovery},
+            journal::{self, Course, Entry, Queued, Recovery},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
             records::{ConversationRecord, Health, Settled},
         },
@@ -18,6 +21,7 @@ use crate::{
     },
     types::{
         error::{Error, Result},
+        event::Event,
         failure::ModelFailureKind,
         message::{CallStatus, Status},
     },
@@ -36,20 +40,37 @@ pub(super) enum Pass {
 }
 
 impl TurnQueue {
-    /// Settles the journals that no running turn looks after.
+    /// Settles or resumes the journals that no running turn looks after.
     pub(super) async fn recover(
-        &self,
+        self: &Arc<Self>,
         owner: &ConversationLease,
-        _held: &mut Admission,
+        admission: &mut Admission,
     ) -> Result<()> {
         if !owner.has_orphans() {
             return Ok(());
         }
         let succeeded = owner.begin_recovery();
-        self.recover_all(owner).await.map(|()| succeeded())
+        let mut journals = self.orphans(owner).await?;
+        journals.sort_by_key(|(queued, _)| queued.time);
+        let (mut resumed, mut is_complete) = (Vec::new(), true);
+        for (queued, entries) in journals {
+            let has_outcome = self.settled(&queued.key).await?.is_some();
+            match self.prospect(owner, &queued, &entries).await {
+                Prospect::Resume(job) if !has_outcome => resumed.push(((queued, entries), *job)),
+                Prospect::Leave if !has_outcome => is_complete = false,
+                _ => self.recover_in_span(owner, &queued, &entries).await?,
+            }
+        }
+        if is_complete {
+            succeeded();
+        }
+        resumed
+            .sort_by_key(|((queued, _), _)| queued.resumable.as_ref().map(|terms| terms.position));
+        resumed.into_iter().for_each(|(journal, job)| self.resume(admission, owner, journal, job));
+        Ok(())
     }
 
-    async fn recover_all(&self, owner: &ConversationLease) -> Result<()> {
+    async fn orphans(&self, owner: &ConversationLease) -> Result<Vec<(Queued, Vec<Entry>)>> {
         let mut keys = Vec::new();
         for key in self.services.state.list(&PENDING.of_conversation(&self.address)).await? {
             if key.name() != INTENT_NAME {
@@ -67,11 +88,7 @@ impl TurnQueue {
                 journals.extend(journal?);
             }
         }
-        journals.sort_by_key(|(queued, _)| queued.time);
-        for (queued, entries) in journals {
-            self.recover_in_span(owner, &queued, &entries).await?;
-        }
-        Ok(())
+        Ok(journals)
     }
 
     async fn recover_in_span(
@@ -105,6 +122,7 @@ impl TurnQueue {
         let journal = journal::read(&self.services.state, key).await?;
         if let Some((queued, entries)) = &journal
             && entries.is_empty()
+            && queued.resumable.is_none()
             && self.settled(&queued.key).await?.is_none()
         {
             return self.recover_in_span(owner, queued, entries).await.map(|()| None);
@@ -121,7 +139,16 @@ impl TurnQueue {
         if let Some(settled) = self.settled(&queued.key).await? {
             return self.conclude(owner, queued, &settled, Pass::Recovery).await;
         }
-        match journal::recover(queued, entries, SystemTime::now()) {
+        let mut entries = entries.to_vec();
+        if let Some(job) = self.template() {
+            let mut course = Course::of(queued, &entries);
+            let ended = |call| Event::ToolResult { call: Box::new(call) };
+            course.cut_off_calls().into_iter().for_each(|call| course.add(&ended(call)));
+            let settled = self.settle_doubts(&job, queued, &course).await;
+            let events = settled.into_iter().map(ended).collect();
+            entries.push(Entry::Progress { events, starting: None, marks: Vec::new() });
+        }
+        match journal::recover(queued, &entries, SystemTime::now()) {
             Recovery::NeverSent => self.free_key(owner, queued).await,
             Recovery::Interrupted { settled, cut_off } => {
                 tracing::warn!(unknown_calls = cut_off.len(), "settling an interrupted turn");
@@ -181,7 +208,10 @@ impl TurnQueue {
                 Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
             }
         }
-        if outcome.status == Status::Interrupted {
+        // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
+        let approved_in_vain = queued.runs_approved
+            && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
+        if outcome.status == Status::Interrupted || approved_in_vain {
             lease
                 .put(&UNFINISHED.of_turn(&self.address, &queued.key), &queued.unfinished(true))
                 .await?;
@@ -194,8 +224,7 @@ impl TurnQueue {
 
     /// Ends a turn that never left the host.
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
-        // A follow-up turn isn't listed as unfinished, because the scheduler starts it again from
-        // the stored decision.
+        // The scheduler starts a follow-up turn again from its decision, which also gets it listed.
         if queued.approval.is_none() {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
             owner.lease().put(&key, &queued.unfinished(false)).await?;

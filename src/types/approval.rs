@@ -36,13 +36,13 @@ pub struct Approval {
     pub resolution: Option<Resolution>,
 }
 
-/// How an [`Approval`] was decided.
+/// How an [`Approval`] or a prompt was decided.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Resolution {
     /// Whether the call may run.
     pub approved: bool,
-    /// Who decided. `None` if it expired.
+    /// Who decided. `None` if it expired, or a live prompt was approved with no name.
     pub by: Option<String>,
     /// Why.
     pub reason: Option<String>,
@@ -51,7 +51,10 @@ pub struct Resolution {
     pub time: SystemTime,
 }
 
-/// A person's decision on an [`Approval`]. The model is told their name and reason.
+/// A person's decision on an [`Approval`], or on a [live prompt](crate::Prompt::decide).
+///
+/// The tool [sees](crate::ToolContext::approval) their name and reason. So does the model, if the
+/// call was parked.
 ///
 /// ```
 /// # use letta_agent::{Agent, Decision};
@@ -67,22 +70,35 @@ pub struct Decision {
     pub(crate) by: String,
     pub(crate) reason: Option<String>,
     pub(crate) budget: Option<Budget>,
+    pub(crate) arguments: Option<Value>,
 }
 
 impl Decision {
     /// The person with this name lets the call run.
     pub fn approved_by(name: impl Into<String>) -> Self {
-        Self { approved: true, by: name.into(), reason: None, budget: None }
+        Self { approved: true, by: name.into(), reason: None, budget: None, arguments: None }
     }
 
     /// The person with this name refuses the call.
     pub fn denied_by(name: impl Into<String>) -> Self {
-        Self { approved: false, by: name.into(), reason: None, budget: None }
+        Self { approved: false, ..Self::approved_by(name) }
     }
 
     /// Why, within [`max_response_chars`](crate::Limits::max_response_chars).
     pub fn reason(self, reason: impl Into<String>) -> Self {
         Self { reason: Some(reason.into()), ..self }
+    }
+
+    /// Lets the call run with these arguments in place of the model's. They go through the same
+    /// schema, limits and permission check, and the model is told of them. A denial ignores them.
+    ///
+    /// ```
+    /// # use letta_agent::Decision;
+    /// let half = serde_json::json!({"order": 1042, "cents": 2_500});
+    /// let decision = Decision::approved_by("Dana").arguments(half).reason("Only one was broken.");
+    /// ```
+    pub fn arguments(self, arguments: Value) -> Self {
+        Self { arguments: Some(arguments).filter(|_| self.approved), ..self }
     }
 
     /// Draws the follow-up turn's tokens from a budget. One that is used up refuses the decision.

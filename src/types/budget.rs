@@ -66,6 +66,12 @@ pub(crate) struct Caps {
 }
 
 impl Caps {
+    /// The token cap of a turn that has used `tokens` and has to go on without its budget.
+    pub(crate) fn tokens_without_budget(&self, tokens: u64) -> Option<u64> {
+        let allowed = self.budget.as_ref().map(|budget| budget.remaining().saturating_add(tokens));
+        self.tokens.into_iter().chain(allowed).min()
+    }
+
     /// Whether a turn that has used this much may take another step.
     pub(crate) fn check(&self, steps: u64, tokens: u64) -> Result<()> {
         let reached = |kind, cap, unit, option| {

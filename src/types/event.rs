@@ -52,10 +52,11 @@ pub enum Event {
         /// The request's id.
         id: String,
     },
-    /// The model failed and Letta is trying again.
+    /// The model failed and Letta is trying again, or the turn was cut off and
+    /// [resumes](crate::AgentDefinitionBuilder::resume_after_crash).
     #[non_exhaustive]
     Retry {
-        /// Which retry this is, from 1.
+        /// Which retry or resumption this is, from 1.
         attempt: u32,
         /// What went wrong.
         reason: String,

@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::error::{Error, ErrorKind, Result};
+use super::{
+    approval::Decision,
+    error::{Error, ErrorKind, Result},
+};
 
 /// An approval or a question that waits for a person.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -95,6 +98,13 @@ pub struct InteractionResponse {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(crate) enum Reply {
     Approve,
+    /// Never read from JSON, or a browser could name the approver and change the arguments.
+    #[serde(skip_deserializing)]
+    ApproveAs {
+        by: String,
+        reason: Option<String>,
+        arguments: Option<Value>,
+    },
     Deny {
         #[serde(default)]
         reason: String,
@@ -115,6 +125,16 @@ impl InteractionResponse {
         Self { id: id.into(), reply: Reply::Deny { reason: reason.into() } }
     }
 
+    /// Approves or denies in a person's name, perhaps with [other arguments](Decision::arguments).
+    /// Only the host's code can make such an approval: it doesn't deserialise.
+    pub fn decide(id: impl Into<String>, decision: Decision) -> Self {
+        let Decision { approved, by, reason, arguments, .. } = decision;
+        match approved {
+            true => Self { id: id.into(), reply: Reply::ApproveAs { by, reason, arguments } },
+            false => Self::deny(id, reason.unwrap_or_default()),
+        }
+    }
+
     /// Parks the call, to be [resolved](crate::Agent::resolve) later.
     pub fn defer(id: impl Into<String>) -> Self {
         Self { id: id.into(), reply: Reply::Defer }
@@ -132,7 +152,7 @@ impl InteractionResponse {
 
     /// Whether it lets a call run, for a host that checks who may say so.
     pub fn is_approval(&self) -> bool {
-        self.reply == Reply::Approve
+        matches!(self.reply, Reply::Approve | Reply::ApproveAs { .. })
     }
 }
 
@@ -182,6 +202,11 @@ impl InteractionRequest {
             (InteractionKind::Approval { .. }, Reply::Answer(_)) => {
                 Some("an approval needs a yes or a no; approve or deny it")
             }
+            (InteractionKind::Approval { .. }, Reply::ApproveAs { by, .. })
+                if by.trim().is_empty() || by.chars().count() > max_chars =>
+            {
+                Some("the approver's name is blank or too long; give their name")
+            }
             (InteractionKind::Approval { .. }, _) | (_, Reply::Cancel) => None,
             (
                 InteractionKind::Question { options, free_text, multi_select },
@@ -208,6 +233,7 @@ impl Reply {
     fn text(&self) -> Option<&str> {
         match self {
             Self::Deny { reason } => Some(reason),
+            Self::ApproveAs { reason, .. } => reason.as_deref(),
             Self::Answer(answer) => answer.text.as_deref(),
             Self::Approve | Self::Defer | Self::Cancel => None,
         }

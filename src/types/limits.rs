@@ -7,9 +7,9 @@ use super::{
 
 /// Letta gives up on a tool call after this long, so the crate's deadline has to come first.
 pub(crate) const LETTA_TOOL_TIMEOUT: Duration = Duration::from_secs(300);
-const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
+pub(crate) const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
 
-/// Bounds on an agent's turns. None of the time limits counts the wait for a person.
+/// Bounds on an agent's turns. No timeout counts the wait for a person.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -37,6 +37,8 @@ pub struct Limits {
     pub(crate) cancel: Duration,
     pub(crate) prompt_expiry: Option<Duration>,
     pub(crate) parked_expiry: Option<Duration>,
+    pub(crate) resumes: u32,
+    pub(crate) resume_within: Duration,
 }
 
 impl Default for Limits {
@@ -59,6 +61,8 @@ impl Default for Limits {
             cancel: Duration::from_secs(5),
             prompt_expiry: None,
             parked_expiry: None,
+            resumes: 3,
+            resume_within: Duration::from_secs(24 * 60 * 60),
         }
     }
 }
@@ -165,12 +169,24 @@ impl Limits {
         Self { parked_expiry: Some(expiry), ..self }
     }
 
+    /// How often one turn may [resume](crate::AgentDefinitionBuilder::resume_after_crash). The
+    /// default is 3.
+    pub fn max_resumes(self, resumes: u32) -> Self {
+        Self { resumes, ..self }
+    }
+
+    /// How long after it was sent a turn may still resume. The default is a day.
+    pub fn resume_within(self, resume_within: Duration) -> Self {
+        Self { resume_within, ..self }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         check_tool_timeout(self.tool_timeout)?;
         let spans = [
             Some(self.idle),
             Some(self.total),
             Some(self.cancel),
+            Some(self.resume_within),
             self.prompt_expiry,
             self.parked_expiry,
         ];

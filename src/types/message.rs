@@ -107,7 +107,8 @@ pub struct ImageRef {
 pub struct ToolCall {
     /// The id that the model's provider chose. Providers may reuse ids.
     pub id: String,
-    /// The key that the tool was given, unique to this call. Letta's history doesn't have it.
+    /// The key that the tool was given. It is unique to this call, unless the tool
+    /// [names its effects](crate::Tool::once_per). Letta's history doesn't have it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub idempotency_key: Option<String>,
     /// The tool's name.
@@ -126,6 +127,9 @@ pub struct ToolCall {
     /// For a call that was parked, the id to resolve it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
+    /// What tells it from other calls, where the idempotency key is its effect's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) own_key: Option<String>,
 }
 
 impl ToolCall {
@@ -139,6 +143,7 @@ impl ToolCall {
             output: None,
             error: None,
             approval_id: None,
+            own_key: None,
         }
     }
 
@@ -162,8 +167,20 @@ impl ToolCall {
         }
     }
 
-    pub(crate) fn key(&self) -> &str {
+    /// What tells this call from the turn's others. It is the same in all the call's events, so
+    /// use it to pair a result with its call.
+    pub fn key(&self) -> &str {
+        self.own_key.as_deref().unwrap_or(self.tool_key())
+    }
+
+    pub(crate) fn tool_key(&self) -> &str {
         self.idempotency_key.as_deref().unwrap_or(&self.id)
+    }
+
+    /// Gives the call its effect's idempotency key, and keeps its identity.
+    pub(crate) fn share_key(&mut self, effect_key: String) {
+        self.own_key = Some(self.key().to_owned());
+        self.idempotency_key = Some(effect_key);
     }
 }
 
@@ -174,7 +191,8 @@ impl ToolCall {
 pub enum CallStatus {
     /// It has no result yet. In an outcome, it never started and had no effect.
     NotStarted,
-    /// It ran and returned a result.
+    /// It ran and returned a result, or got that of the call that
+    /// [had its effect](crate::Tool::once_per).
     Succeeded,
     /// It ran and returned an error.
     Failed,
@@ -192,6 +210,11 @@ impl CallStatus {
     /// Whether the tool's code began to run.
     pub fn started(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Unknown)
+    }
+
+    /// Whether the call has had an effect, may have, or still can.
+    pub(crate) fn may_take_effect(self) -> bool {
+        self.started() || self == Self::Pending
     }
 }
 

@@ -41,8 +41,8 @@ pub struct Outcome {
     /// Whether it may have reached Letta or started a tool. If not, and unless it was cancelled,
     /// its key is free to be sent again.
     pub sent: bool,
-    /// Whether a retry under a new key is safe and worth it: the cause is transient, and no tool
-    /// started.
+    /// Whether a retry under a new key is safe and worth it: the cause is transient, no tool
+    /// started, no call was parked, and the turn won't resume.
     pub retryable: bool,
     /// The typed result, if the input [asked for one](crate::Input::returning).
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "even_null")]
@@ -52,6 +52,11 @@ pub struct Outcome {
     /// each turn that is sent until one has completed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rebuilt: bool,
+    /// Whether this is only where the handle stopped following a turn that
+    /// [goes on later](crate::AgentDefinitionBuilder::resume_after_crash). It isn't recorded: the
+    /// turn's key finds the real outcome.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub will_resume: bool,
 }
 
 // `null` is a valid result for an `Option<T>`, and differs from having none.
@@ -189,7 +194,7 @@ impl Tally {
             key: key.to_string(),
             status,
             text: self.text,
-            retryable: transient && !tool_calls.iter().any(|call| call.status.started()),
+            retryable: transient && !tool_calls.iter().any(|call| call.status.may_take_effect()),
             tool_calls,
             message: self.message,
             usage: self.usage,
@@ -197,6 +202,14 @@ impl Tally {
             sent,
             value: None,
             rebuilt: false,
+            will_resume: false,
         }
+    }
+
+    /// What a handle gets that can't follow its turn any further.
+    pub(crate) fn into_suspension(self, key: &TurnKey, cause: &Error) -> Outcome {
+        let message = format!("the turn will resume, so look it up by its key later: {cause}");
+        let error = Error::new(ErrorKind::Interrupted, message).retryable(false);
+        Outcome { will_resume: true, ..self.into_outcome(key, Ending::Interrupted(error), true) }
     }
 }

@@ -32,6 +32,10 @@ impl<K: Clone + Eq + Hash, V> Registry<K, V> {
         lock(&self.0).get(key).and_then(Weak::upgrade)
     }
 
+    pub(crate) fn values(&self) -> Vec<Arc<V>> {
+        lock(&self.0).values().filter_map(Weak::upgrade).collect()
+    }
+
     pub(crate) fn insert(&self, key: &K, value: &Arc<V>) {
         Self::put(&mut lock(&self.0), key, value);
     }
@@ -76,6 +80,11 @@ impl Tasks {
         }
         tokio::spawn(work);
         Ok(())
+    }
+
+    /// For work that has to run in order to end in good order.
+    pub(crate) fn spawn_while_closing(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.tracker.spawn(work);
     }
 
     /// Runs `work` to its end even if the caller stops waiting, so that no change is left half made.

@@ -15,10 +15,12 @@ use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use crate::{
+    tool::set::RegisteredTool,
     types::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,
         interaction::{InteractionRequest, InteractionResponse, Reply},
+        nesting::ArgumentLimits,
     },
     util::sync::lock,
 };
@@ -54,9 +56,17 @@ struct Admission {
     open: Vec<OpenPrompt>,
 }
 
+/// What a response to a prompt has to keep to.
+#[derive(Default)]
+pub(crate) struct Terms {
+    pub max_chars: usize,
+    /// The tool and limits that changed arguments have to fit.
+    pub arguments: Option<(Arc<RegisteredTool>, ArgumentLimits)>,
+}
+
 struct OpenPrompt {
     request: Arc<InteractionRequest>,
-    max_chars: usize,
+    terms: Terms,
     delivered: bool,
     reply: oneshot::Sender<Reply>,
     /// Tells the host's [`Prompt`] when this entry goes.
@@ -115,11 +125,12 @@ impl ToolInteractions {
     ///   stays open.
     /// - [`NotFound`](ErrorKind::NotFound), if the prompt has closed.
     pub fn respond(&self, response: InteractionResponse) -> Result<()> {
+        self.check_arguments(&response)?;
         let mut admission = lock(&self.0);
         let found =
             admission.open.iter().enumerate().find(|(_, open)| open.request.id == response.id);
         let Some((index, open)) = found else { return Err(not_open()) };
-        open.request.check(&response, open.max_chars)?;
+        open.request.check(&response, open.terms.max_chars)?;
         admission.open.remove(index).reply.send(response.reply).map_err(|_| not_open())
     }
 
@@ -134,7 +145,7 @@ impl ToolInteractions {
     }
 
     /// Opens a prompt whose response may have `max_chars` of text. `None` if there is nobody to ask.
-    pub(crate) fn ask(&self, request: InteractionRequest, max_chars: usize) -> Option<Asked> {
+    pub(crate) fn ask(&self, request: InteractionRequest, terms: Terms) -> Option<Asked> {
         let (sender, reply) = oneshot::channel();
         let id = request.id.clone();
         let mut admission = lock(&self.0);
@@ -143,7 +154,7 @@ impl ToolInteractions {
         }
         admission.open.push(OpenPrompt {
             request: Arc::new(request),
-            max_chars,
+            terms,
             delivered: false,
             reply: sender,
             gone: CancellationToken::new().drop_guard(),
@@ -161,6 +172,27 @@ impl ToolInteractions {
         let renderer = admission.renderer.take();
         drop(admission);
         renderer.into_iter().for_each(Waker::wake);
+    }
+
+    pub(crate) fn has_renderer(&self) -> bool {
+        lock(&self.0).connected
+    }
+
+    /// This runs the host's `Deserialize`, so it is done outside the lock.
+    fn check_arguments(&self, response: &InteractionResponse) -> Result<()> {
+        let Reply::ApproveAs { arguments: Some(arguments), .. } = &response.reply else {
+            return Ok(());
+        };
+        let terms = (lock(&self.0).open.iter())
+            .find(|open| open.request.id == response.id)
+            .and_then(|open| open.terms.arguments.clone());
+        terms.map_or(Ok(()), |(tool, limits)| tool.check_changed(arguments, limits)).map_err(
+            |why| {
+                let message =
+                    format!("invalid response: its arguments don't fit ({why}); mend them");
+                Error::new(ErrorKind::InvalidResponse, message)
+            },
+        )
     }
 
     fn disconnect(&self) {
@@ -184,7 +216,7 @@ impl ToolInteractions {
         };
         open.delivered = true;
         let (request, gone) = (Arc::clone(&open.request), open.gone.token().clone());
-        Poll::Ready(Some(Prompt::new(self.clone(), request, open.max_chars, gone)))
+        Poll::Ready(Some(Prompt::new(self.clone(), request, open.terms.max_chars, gone)))
     }
 }
 

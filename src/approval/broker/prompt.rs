@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::ToolInteractions;
 use crate::types::{
+    approval::Decision,
     error::Result,
     interaction::{Answer, InteractionRequest, InteractionResponse},
 };
@@ -66,7 +67,7 @@ impl Prompt {
 
     /// Lets the call run, and says whether the prompt was still open. It cancels a question.
     pub fn approve(self) -> bool {
-        self.decide(InteractionResponse::approve(&self.request.id))
+        self.close_with(InteractionResponse::approve(&self.request.id))
     }
 
     /// Refuses the call, and says whether the prompt was still open. It cancels a question.
@@ -75,7 +76,7 @@ impl Prompt {
     /// [`max_response_chars`](crate::Limits::max_response_chars).
     pub fn deny(self, reason: impl Into<String>) -> bool {
         let reason: String = reason.into().chars().take(self.max_chars).collect();
-        self.decide(InteractionResponse::deny(&self.request.id, reason))
+        self.close_with(InteractionResponse::deny(&self.request.id, reason))
     }
 
     /// Parks the call in the store, and says whether the prompt was still open. It cancels a
@@ -84,7 +85,7 @@ impl Prompt {
     /// The turn goes on without the call, which can be [resolved](crate::Agent::resolve) later by
     /// any process.
     pub fn defer(self) -> bool {
-        self.decide(InteractionResponse::defer(&self.request.id))
+        self.close_with(InteractionResponse::defer(&self.request.id))
     }
 
     /// Answers a question. An answer that doesn't fit is an error, and leaves the prompt open.
@@ -94,6 +95,16 @@ impl Prompt {
     /// Those of [`ToolInteractions::respond`].
     pub fn answer(&self, answer: impl Into<Answer>) -> Result<()> {
         self.respond(InteractionResponse::answer(&self.request.id, answer))
+    }
+
+    /// Approves or denies in a person's name, perhaps with [other arguments](Decision::arguments).
+    ///
+    /// # Errors
+    ///
+    /// Those of [`respond`](Self::respond). Arguments that don't fit the tool are an
+    /// [`InvalidResponse`](crate::ErrorKind::InvalidResponse), and the prompt stays open.
+    pub fn decide(&self, decision: Decision) -> Result<()> {
+        self.respond(InteractionResponse::decide(&self.request.id, decision))
     }
 
     /// Gives any response. One that doesn't fit is an error, and leaves the prompt open.
@@ -112,7 +123,7 @@ impl Prompt {
         self.gone.clone().cancelled_owned()
     }
 
-    fn decide(&self, response: InteractionResponse) -> bool {
+    fn close_with(&self, response: InteractionResponse) -> bool {
         let id = &self.request.id;
         self.respond(response).or_else(|_| self.respond(InteractionResponse::cancel(id))).is_ok()
     }

@@ -61,7 +61,7 @@ fn a_response_is_checked_against_its_request_and_a_bad_one_leaves_it_open() {
         );
         let broker = ToolInteractions::new();
         let mut prompts = broker.connect().unwrap();
-        let _asked = broker.ask(request, 2000).unwrap();
+        let _asked = broker.ask(request, terms()).unwrap();
         let prompt = prompts.next().now_or_never().flatten().unwrap();
         let result = prompt.respond(response.clone()).map_err(|error| error.kind());
         assert_eq!(
@@ -118,7 +118,7 @@ proptest! {
                     prop_assert!(renderer.replace(prompts).is_none(), "two renderers at once");
                 },
                 Action::Disconnect => renderer = None,
-                Action::Ask => turns.extend(broker.ask(approval(turns.len()), 2000).map(|asked| (asked, None, 0))),
+                Action::Ask => turns.extend(broker.ask(approval(turns.len()), terms()).map(|asked| (asked, None, 0))),
                 Action::Take => if let Some(prompt) = renderer.as_mut().and_then(|r| r.next().now_or_never()).flatten() {
                     prop_assert!(last_shown.replace(index(&prompt)) < Some(index(&prompt)), "out of order");
                     shown.push_back(prompt);
@@ -145,4 +145,8 @@ proptest! {
             prop_assert_eq!(approvals, u32::from(reply == Reply::Approve));
         }
     }
+}
+
+fn terms() -> Terms {
+    Terms { max_chars: 2000, ..Terms::default() }
 }

@@ -1,5 +1,6 @@
 //! The App Server's wire format.
 
+pub(crate) mod account;
 pub(crate) mod builtin;
 pub(crate) mod catalog;
 pub(crate) mod command;

@@ -5,7 +5,7 @@ use std::{fmt, time::SystemTime};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{mark, note};
+use super::{account, mark, note};
 
 /// One entry of Letta's history. To show some, pass them to [`project`](crate::history::project).
 #[derive(Clone)]
@@ -56,6 +56,16 @@ impl UserBody {
     /// The id of the turn that sent it, if the crate did.
     pub(crate) fn turn_id(&self) -> Option<&str> {
         Some(self.otid.as_ref()?.strip_prefix(note::CLIENT_ID_PREFIX)?.rsplit_once('-')?.0)
+    }
+
+    /// Its texts, if the crate sent it and so its notes can be believed.
+    pub(crate) fn own_texts(&self) -> Vec<&str> {
+        if self.sent_by_crate() { texts(&self.content) } else { Vec::new() }
+    }
+
+    /// Whether it makes a turn go on that was cut off, and so begins none.
+    pub(crate) fn is_resumption(&self) -> bool {
+        self.own_texts().into_iter().any(account::is_resumption)
     }
 
     pub(crate) fn sent_by_crate(&self) -> bool {

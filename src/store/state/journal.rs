@@ -1,5 +1,6 @@
 //! A turn's journal, and recovery as a pure function of it.
 
+mod course;
 #[cfg(test)]
 mod tests;
 
@@ -8,18 +9,19 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub(crate) use self::course::{Course, Mark, Receipt};
 use super::{
     State,
     keys::Key,
-    records::{Health, Settled, Unfinished},
+    records::{Bounds, Health, Settled, Unfinished},
 };
 use crate::types::{
     error::{Error, ErrorKind, Result},
     event::Event,
     ids::{ConversationAddress, TurnId, TurnKey},
     interaction::Origin,
-    message::{CallStatus, Message, ToolCall},
-    outcome::{Ending, Tally},
+    message::{Message, ToolCall},
+    outcome::Ending,
 };
 
 /// What the model and the host are told of a call that was running when its turn ended.
@@ -38,6 +40,9 @@ pub(crate) enum Entry {
         events: Vec<Event>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         starting: Option<String>,
+        /// Each with the number of these events that came before it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        marks: Vec<(usize, Mark)>,
     },
 }
 
@@ -56,6 +61,31 @@ pub(crate) struct Queued {
     pub time: SystemTime,
     /// The parked approval that this turn follows up.
     pub approval: Option<String>,
+    /// Whether it is to run that call first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub runs_approved: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bounds: Option<Bounds>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resumable: Option<Resumable>,
+}
+
+/// What a turn needs in order to go on in another process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Resumable {
+    /// The whole request. As text, its depth doesn't add to the entry's.
+    pub request: String,
+    /// Rises within a conversation's queue, even if the clock is set back.
+    pub position: u64,
+    pub max_resumes: u32,
+    #[serde(with = "crate::types::time")]
+    pub until: SystemTime,
+}
+
+impl Resumable {
+    pub(crate) fn allows(&self, course: &Course, now: SystemTime) -> bool {
+        !course.is_cancelled && course.resumes < self.max_resumes && now < self.until
+    }
 }
 
 impl Queued {
@@ -70,11 +100,12 @@ impl Queued {
     }
 
     pub(crate) fn unfinished(&self, sent: bool) -> Unfinished {
-        Unfinished { origin: self.origin(), text: self.message.text(), sent, time: self.time }
+        let (origin, bounds) = (self.origin(), self.bounds.clone());
+        Unfinished { origin, text: self.message.text(), sent, time: self.time, bounds }
     }
 }
 
-/// What to do about a journal whose turn has no outcome.
+/// What to do about a journal whose turn has no outcome, and doesn't resume.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Recovery {
     /// Nothing left the host, so the key is free.
@@ -94,41 +125,26 @@ pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queu
 }
 
 pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
-    let mut tally = Tally::new(queued.time);
-    let (mut sending, mut started) = (false, Vec::new());
-    for entry in entries {
-        match entry {
-            Entry::Queued(_) => {}
-            Entry::Sending => sending = true,
-            Entry::Progress { events, starting } => {
-                events.iter().for_each(|event| tally.add(event));
-                started.extend(starting.as_deref());
-            }
-        }
-    }
-    if !sending && started.is_empty() {
+    let mut course = Course::of(queued, entries);
+    if !course.is_committed() && !course.is_cancelled {
         return Recovery::NeverSent;
     }
-    let cut_off: Vec<_> = (tally.message.tool_calls())
-        .filter(|call| call.status == CallStatus::NotStarted && started.contains(&call.key()))
-        .map(|call| ToolCall {
-            status: CallStatus::Unknown,
-            output: Some(CUT_OFF.to_owned()),
-            ..call.clone()
-        })
-        .collect();
+    let cut_off = course.cut_off_calls();
     for call in &cut_off {
-        tally.add(&Event::ToolResult { call: Box::new(call.clone()) });
+        course.add(&Event::ToolResult { call: Box::new(call.clone()) });
     }
     let message = "the host stopped in the middle of the turn; look at its tool calls, and use a \
                    new key to go on";
-    let ending = Ending::Interrupted(Error::new(ErrorKind::Interrupted, message));
-    let outcome = tally.into_outcome(&queued.key, ending, true);
+    let ending = match course.is_cancelled {
+        true => Ending::Cancelled,
+        false => Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)),
+    };
+    let outcome = course.outcome(&queued.key, ending);
     let settled = Settled {
         id: queued.id.clone(),
         digest: queued.digest.clone(),
         time: now,
-        health: if sending { Health::Unconfirmed } else { Health::Ready },
+        health: if course.is_sent { Health::Unconfirmed } else { Health::Ready },
         told: Vec::new(),
         call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
         outcome,

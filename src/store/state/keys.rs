@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData};
 use super::{
     journal::Entry,
     records::{
-        AgentRecord, ConversationRecord, Decided, Intent, Parked, RunEntry, Settled, Swept,
+        AgentRecord, ConversationRecord, Decided, Effect, Intent, Parked, RunEntry, Settled, Swept,
         Unfinished,
     },
 };
@@ -47,6 +47,7 @@ pub(crate) const UNFINISHED: Table<Unfinished> = Table("unfinished", PhantomData
 pub(crate) const PARKED: Table<Parked> = Table("approvals", PhantomData);
 pub(crate) const DECIDED: Table<Decided> = Table("decisions", PhantomData);
 pub(crate) const RUNS: Table<RunEntry> = Table("runs", PhantomData);
+pub(crate) const EFFECTS: Table<Effect> = Table("effects", PhantomData);
 
 pub(crate) const INTENT_NAME: &str = "intent";
 
@@ -90,6 +91,11 @@ pub(crate) fn agent_intent(agent: &AgentAddress) -> Key<Intent> {
 
 pub(crate) fn conversation(conversation: &ConversationAddress) -> Key<ConversationRecord> {
     CONVERSATIONS.named(&conversation.agent, &conversation.key.file_name())
+}
+
+/// The same by the conversation's [path](ConversationAddress::path).
+pub(crate) fn conversation_at(path: &str) -> Key<ConversationRecord> {
+    Key::new(CONVERSATIONS.all().0 + path)
 }
 
 pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Intent> {

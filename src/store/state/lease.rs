@@ -41,6 +41,8 @@ pub(crate) struct LeaseGuard {
     in_doubt: AtomicBool,
     stop: DropGuard,
     keeper: JoinHandle<()>,
+    #[cfg(feature = "testing")]
+    cuts_before: u64,
 }
 
 impl State {
@@ -78,6 +80,23 @@ impl State {
         }
     }
 
+    /// Takes a lease if nobody has it, in this runtime or another. It may be dropped at any point.
+    pub(crate) async fn try_lease(&self, name: String) -> Result<Option<LeaseGuard>> {
+        let turnstile = self.0.turnstiles.get_or_insert(&name, Default::default);
+        let Ok(pass) = turnstile.try_lock_owned() else { return Ok(None) };
+        let state = self.clone();
+        // In a task of its own, a grant that nobody waits for any more is still given back.
+        let acquire = tokio::spawn(async move {
+            let (expiry, Shared { store, holder, lease_ttl, .. }) =
+                (state.next_expiry(), &*state.0);
+            Ok(match state.bounded(store.acquire(&name, holder, *lease_ttl)).await? {
+                Acquired::Granted(lease) => Some(state.hold(lease, expiry, pass)),
+                Acquired::HeldBy(_) => None,
+            })
+        });
+        acquire.await.unwrap_or_else(|_| Err(Error::shut_down()))
+    }
+
     /// When a lease that is granted or renewed now would expire. Call it before asking the store,
     /// so that the local expiry is never later than the store's.
     fn next_expiry(&self) -> Instant {
@@ -103,6 +122,8 @@ impl State {
             in_doubt: false.into(),
             stop: stop.drop_guard(),
             keeper,
+            #[cfg(feature = "testing")]
+            cuts_before: self.0.tripwire.cuts(),
         }
     }
 
@@ -163,16 +184,16 @@ impl DialLock for State {
 impl LeaseGuard {
     pub(crate) async fn put<T: Serialize>(&self, key: &Key<T>, record: &T) -> Result<()> {
         let entry = encode(record)?;
-        self.write(self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
+        self.write(key.as_str(), self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
     }
 
     pub(crate) async fn append<T: Serialize>(&self, key: &Key<T>, entry: &T) -> Result<()> {
         let entry = encode(entry)?;
-        self.write(self.state.0.store.append(&self.lease, key.as_str(), &entry)).await
+        self.write(key.as_str(), self.state.0.store.append(&self.lease, key.as_str(), &entry)).await
     }
 
     pub(crate) async fn delete<T>(&self, key: &Key<T>) -> Result<()> {
-        self.write(self.state.0.store.delete(&self.lease, key.as_str())).await
+        self.write(key.as_str(), self.state.0.store.delete(&self.lease, key.as_str())).await
     }
 
     /// Runs several store operations in sequence. With the file store they all run on one file
@@ -195,8 +216,11 @@ impl LeaseGuard {
     /// Makes a write, unless an earlier one under this lease got no answer. That one could still
     /// land and overwrite this one. The next grant of the lease fences it off, and reads the store
     /// afresh.
-    async fn write(&self, write: impl Future<Output = Result<()>>) -> Result<()> {
+    #[cfg_attr(not(feature = "testing"), expect(unused_variables))]
+    async fn write(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
         self.check_no_doubt()?;
+        #[cfg(feature = "testing")]
+        let write = self.state.0.tripwire.around(key, self.cuts_before, write);
         self.doubting(write).await
     }
 

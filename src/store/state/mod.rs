@@ -9,6 +9,8 @@ pub(crate) mod keys;
 mod lease;
 pub(crate) mod records;
 mod store;
+#[cfg(feature = "testing")]
+mod tripwire;
 
 use std::{sync::Arc, time::Duration};
 
@@ -45,6 +47,8 @@ struct Shared {
     /// Lines up this runtime's own waiters for a lease, so that they don't poll the store.
     turnstiles: Registry<String, tokio::sync::Mutex<()>>,
     threads: Threads,
+    #[cfg(feature = "testing")]
+    tripwire: tripwire::Tripwire,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,11 +71,24 @@ impl State {
             timeout,
             turnstiles: Registry::default(),
             threads: Threads::default(),
+            #[cfg(feature = "testing")]
+            tripwire: Default::default(),
         }))
     }
 
     pub(crate) fn holder(&self) -> &str {
         &self.0.holder
+    }
+
+    #[cfg(feature = "testing")]
+    pub(crate) fn tripwire(&self) -> &tripwire::Tripwire {
+        &self.0.tripwire
+    }
+
+    /// How soon the work of a replica that has died can be taken over. `None` if there are no
+    /// other replicas.
+    pub(crate) fn takeover_time(&self) -> Option<Duration> {
+        self.0.store.leases_expire().then_some(self.0.lease_ttl)
     }
 
     /// A record that has one entry.

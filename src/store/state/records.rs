@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::types::{
+    approval::Resolution,
     ids::{
         AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey,
         short_hash,
@@ -206,6 +207,19 @@ pub(crate) struct Unfinished {
     pub sent: bool,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bounds: Option<Bounds>,
+}
+
+/// What a message of plain text was limited to, so that it can be sent again as it was.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Bounds {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only_tools: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_steps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<u64>,
 }
 
 /// A call that awaits a decision. It is stored under its slot, which identical calls share.
@@ -225,18 +239,67 @@ pub(crate) struct Parked {
     pub time: SystemTime,
     #[serde(with = "crate::types::time::option")]
     pub expires: Option<SystemTime>,
+    /// The approval in another conversation whose effect has the same name. This call never runs
+    /// and is in no list: it is only followed up with that one's result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub joins: Option<String>,
+}
+
+impl Parked {
+    /// The id by which a person decides it.
+    pub(crate) fn approval_id(&self) -> &str {
+        self.joins.as_deref().unwrap_or(&self.id)
+    }
 }
 
 /// The first decision on a parked call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Decided {
+    /// Its call has the arguments that were approved.
     pub parked: Parked,
+    /// The model's arguments, if the approver changed them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub asked: Option<Value>,
     pub approved: bool,
     /// `None` if it expired.
     pub by: Option<String>,
     pub reason: Option<String>,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
+}
+
+impl Decided {
+    pub(crate) fn resolution(&self) -> Resolution {
+        let Self { approved, by, reason, time, .. } = self.clone();
+        Resolution { approved, by, reason, time }
+    }
+
+    /// Whether its follow-up turn runs the call.
+    pub(crate) fn runs_call(&self) -> bool {
+        self.approved && self.parked.joins.is_none()
+    }
+}
+
+/// A person's approval of exactly one call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Grant {
+    pub resolution: Resolution,
+    /// Whether they knew of an identical call with an unknown effect.
+    pub warned: bool,
+    /// Whether they changed its arguments on a live prompt, which its result has to say.
+    pub changed: bool,
+}
+
+/// The call that has a named effect. It is stored under a hash of the name, and changes only under
+/// the name's lease.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Effect {
+    /// It is `Pending` while it is parked, and `Unknown` from just before it starts until it ends.
+    pub call: ToolCall,
+    pub origin: Origin,
+    /// When a call that started has surely stopped.
+    #[serde(with = "crate::types::time::option")]
+    pub deadline: Option<SystemTime>,
 }
 
 /// The journal of a `run_until`.

@@ -1,15 +1,13 @@
 //! Takes one admitted turn from its place in the queue to its recorded outcome.
 
+mod attempts;
+mod calls;
 mod commands;
+mod delivery;
 mod outcome_guard;
 mod recorder;
 
-use std::{
-    collections::HashMap,
-    future::pending,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
@@ -17,29 +15,24 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::{outcome_guard::OutcomeGuard, recorder::Recorder};
+use self::{calls::Ran, outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
     clock::Clock,
     feed::FeedWriter,
     machine::{CallIndex, Machine, Plan},
-    review::{Reviewer, Ruling},
-    settle::Pass,
+    review::{Case, Reviewer, Ruling},
 };
 use crate::{
+    approval::effect::HeldName,
     letta::protocol::{
         Channel,
         frame::{Delta, Frame},
     },
-    store::state::{
-        journal::Queued,
-        records::{Health, Settled},
-    },
-    tool::run::CallEnd,
+    store::state::journal::{Course, Mark, Queued},
     types::{
         error::{Error, ErrorKind, Result},
-        event::Event,
-        message::{Status, ToolCall},
+        message::Status,
         outcome::{Ending, Outcome},
         time::after,
     },
@@ -55,11 +48,15 @@ pub(super) struct Ticket {
     pub owner: ConversationLease,
     pub job: Job,
     pub queued: Arc<Queued>,
+    /// How far the turn had got, if it was taken up from its journal.
+    pub recovered: Option<Course>,
     pub feed: FeedWriter,
     pub previous: Option<oneshot::Receiver<()>>,
     /// Dropping it lets the next turn begin.
     pub done: oneshot::Sender<()>,
 }
+
+type Reviewed = (CallIndex, Box<Case>, Result<Ruling>);
 
 struct Driver {
     job: Job,
@@ -67,12 +64,20 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
-    /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost lease or a time limit.
+    /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost or suspended lease or a time limit.
     /// It is fused, so it resolves only once.
     stop: BoxFuture<'static, Ending>,
-    review: Option<BoxFuture<'static, (CallIndex, ToolCall, Result<Ruling>)>>,
-    tools: FuturesUnordered<BoxFuture<'static, (CallIndex, CallEnd)>>,
+    review: Option<BoxFuture<'static, Reviewed>>,
+    tools: FuturesUnordered<BoxFuture<'static, (CallIndex, Result<Ran>)>>,
     started_at: HashMap<String, Instant>,
+    /// The effect names of the calls that may run or are running, by their keys.
+    names: HashMap<String, HeldName>,
+    /// Why Letta can't be reached, if the turn could resume once it can.
+    lost_letta: Option<Error>,
+    is_recovered: bool,
+    /// Whether an earlier attempt may have left something in Letta, and the record doesn't say so.
+    left_unconfirmed: bool,
+    began: Instant,
     abort_again_at: Option<Instant>,
     /// The keys of the earlier calls that the input told the model of.
     told: Vec<String>,
@@ -81,21 +86,24 @@ struct Driver {
 }
 
 pub(super) async fn run(ticket: Box<Ticket>) {
-    let Ticket { queue, owner, job, queued, feed, mut previous, done } = *ticket;
+    let Ticket { queue, owner, job, queued, recovered, feed, mut previous, done } = *ticket;
     let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
-    let mut driver = Driver::new(&queue, owner, job, queued, guard);
+    let mut driver = Driver::new(&queue, owner, job, queued, recovered, guard);
 
     let front = driver.reach_front(&mut previous).await;
     match front {
-        Ok(()) => driver.drive().await,
-        Err(ending) => driver.stop_in_queue(ending),
+        Ok(()) => {
+            driver.drive().await;
+            while Box::pin(driver.try_again()).await {
+                driver.drive().await;
+            }
+        }
+        Err(ending) => driver.machine.stop(ending),
     }
     driver.reviewer.clock.pause();
-    let (outcome, concluded) = driver.settle().await;
-    if let Err(error) = &concluded {
-        tracing::error!(%error, "can't finish recording a turn; recovery will");
-    }
-    driver.recorder.guard.retire(concluded.is_ok());
+    driver.names.clear();
+    let (outcome, journal_is_gone) = Box::pin(driver.settle()).await;
+    driver.recorder.guard.retire(journal_is_gone);
     record_in_span(&outcome);
 
     let is_unconfirmed = driver.machine.health().is_none();
@@ -121,31 +129,15 @@ impl Driver {
         owner: ConversationLease,
         job: Job,
         queued: Arc<Queued>,
+        recovered: Option<Course>,
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
         let clock = Arc::new(Clock::new(Arc::clone(&queue.services.slots), &job.limits));
-        let stop = {
-            let (cancel, aborting) =
-                (guard.feed.feed().cancel.clone(), queue.services.tasks.aborting.clone());
-            let (clock, owner) = (Arc::clone(&clock), owner.clone());
-            async move {
-                tokio::select! {
-                    biased;
-                    () = cancel.cancelled() => Ending::Cancelled,
-                    () = aborting.cancelled() => shutting_down(),
-                    cause = owner.lease().lost() => Ending::Interrupted(cause),
-                    cause = clock.expired() => Ending::Failed(cause),
-                }
-            }
-        };
-        let plan = Plan {
-            id: queued.id.clone(),
-            tools: job.tools.clone(),
-            limits: job.limits.clone(),
-            caps: job.request.caps.clone(),
-            output_limit: job.output_limit,
-        };
+        let is_recovered = recovered.is_some();
+        let course = recovered.unwrap_or_else(|| Course::new(queued.time));
+        let stop = stop_signal(queue, &guard, &clock, &owner);
+        let machine = Machine::new(plan(&job, &queued));
         let origin = Arc::new(queued.origin());
         Self {
             reviewer: Reviewer {
@@ -153,17 +145,24 @@ impl Driver {
                 prompts,
                 clock,
                 origin,
+                tools: job.tools.clone(),
                 limits: job.limits.clone(),
+                is_resumable: queued.resumable.is_some(),
                 parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
-            recorder: Recorder::new(owner, queued, guard, prompt_events),
-            machine: Machine::new(plan),
+            left_unconfirmed: course.is_sent,
+            recorder: Recorder::new(owner, queued, course, guard, prompt_events),
+            machine,
             job,
             channel: None,
-            stop: stop.fuse().boxed(),
+            stop,
             review: None,
             tools: FuturesUnordered::new(),
             started_at: HashMap::new(),
+            names: HashMap::new(),
+            lost_letta: None,
+            is_recovered,
+            began: Instant::now(),
             abort_again_at: None,
             told: Vec::new(),
             is_rebuilt: false,
@@ -176,63 +175,20 @@ impl Driver {
         self.recorder
     }
 
-    /// Waits for the turns ahead and for a slot, and then begins.
-    async fn reach_front(
-        &mut self,
-        previous: &mut Option<oneshot::Receiver<()>>,
-    ) -> Result<(), Ending> {
-        let Reviewer { queue, clock, .. } = &self.reviewer;
-        let wait = async {
-            if let Some(ahead) = previous {
-                let _ = ahead.await;
-                *previous = None;
-            }
-            clock.run().await;
-        };
-        tokio::select! {
-            biased;
-            ending = &mut self.stop => return Err(ending),
-            () = wait => {}
-        }
-        let owner = &self.recorder.owner;
-        if owner.has_orphans() {
-            // Recovery needs the admission lock, but its holder may have cancelled this turn and be
-            // waiting for it to end. So the wait gives way to a stop, or the two would deadlock.
-            let mut admission = tokio::select! {
-                ending = &mut self.stop => return Err(ending),
-                admission = queue.admission() => admission,
-            };
-            Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
-        }
-        self.job.request.caps.check(0, 0).map_err(Ending::Failed)?;
-        let record = owner.record().await.map_err(Ending::Failed)?;
-        let span = tracing::Span::current();
-        span.record("gen_ai.agent.id", record.letta_agent.as_str());
-        span.record("gen_ai.conversation.id", record.letta_id.as_str());
-        self.machine.begin(record.unknown, record.call_ids, self.approved_call());
-        Ok(())
-    }
-
-    /// Stops a turn that never reached the front of the queue. If it follows up an approved call,
-    /// the call is added to the outcome as not started, so that the model is told later.
-    fn stop_in_queue(&mut self, ending: Ending) {
-        if let Some(call) = self.approved_call() {
-            self.recorder.add(Event::ToolCall { call: Box::new(call) });
-            self.recorder.publish();
-        }
-        self.machine.stop(ending);
-    }
-
-    fn approved_call(&self) -> Option<ToolCall> {
-        let approved = self.job.request.decided().filter(|decided| decided.approved);
-        approved.map(|decided| decided.parked.call.clone())
-    }
-
     /// Runs until Letta reports the end, or fails to confirm a stop in time.
     async fn drive(&mut self) {
         let mut give_up = None;
         loop {
+            if self.recorder.course.is_cancelled && give_up.is_none() {
+                // The cancel has to outlast a crash during the wait for Letta.
+                self.checkpoint_cancel().await;
+            }
             self.carry_out_commands().await;
+            // Tools that are running get to finish first, so that their results are known.
+            if let Some(cause) = self.lost_letta.clone().filter(|_| self.tools.is_empty()) {
+                self.machine.lost(cause);
+                self.carry_out_commands().await;
+            }
             if self.machine.health().is_some() {
                 return;
             }
@@ -253,13 +209,17 @@ impl Driver {
         let frames = channel.as_mut().map(|channel| channel.frames().recv());
         tokio::select! {
             biased;
-            Some((index, end)) = self.tools.next() => self.machine.ran(index, end),
+            Some((index, ran)) = self.tools.next() => match ran {
+                Ok(Ran::Ended(end)) => self.machine.ran(index, end),
+                Ok(Ran::NoEffect) => self.machine.had_no_effect(index),
+                Err(error) => self.stop_for(Ending::Interrupted(error)),
+            },
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
             Some(event) = self.recorder.prompts.recv() => self.recorder.show(event),
-            (index, call, ruling) = or_never(review.as_mut()) => {
+            (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
-                Box::pin(self.apply_ruling(index, call, ruling)).await;
+                Box::pin(self.apply_ruling(index, *case, ruling)).await;
             }
             () = until(self.recorder.checkpoint_at) => self.checkpoint().await,
             () = until(self.abort_again_at) => {
@@ -274,7 +234,14 @@ impl Driver {
 
     fn on_frames(&mut self, first: Option<Box<Frame>>) {
         let Some(channel) = &mut self.channel else { return };
-        let Some(first) = first else { return self.machine.lost(channel.cause()) };
+        let Some(first) = first else {
+            let cause = channel.cause();
+            if self.recorder.queued.resumable.is_none() || self.machine.ending().is_some() {
+                return self.machine.lost(cause);
+            }
+            (self.channel, self.lost_letta) = (None, Some(cause));
+            return;
+        };
         let is_guarded = channel.is_guarded();
         let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
         for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
@@ -303,49 +270,19 @@ impl Driver {
     /// Stops the turn. If the lease is lost, no abort is sent to Letta, because it could hit the
     /// turn of the conversation's next owner.
     fn stop_for(&mut self, ending: Ending) {
+        if ending == Ending::Cancelled && self.machine.ending().is_none() {
+            self.recorder.mark(Mark::Cancelled);
+        }
         match self.recorder.owner.lease().check() {
             Ok(()) => self.machine.stop(ending),
             Err(lost) => self.machine.lost(lost),
         }
     }
 
-    /// Records the outcome, and says whether the journal is gone. An outcome that can't be recorded
-    /// becomes `Interrupted`.
-    async fn settle(&mut self) -> (Outcome, Result<()>) {
-        let (queue, recorder) = (&self.reviewer.queue, &self.recorder);
-        let (owner, queued) = (&recorder.owner, &recorder.queued);
-        let outcome =
-            |ending| recorder.tally.clone().into_outcome(&queued.key, ending, recorder.committed);
-        let mut ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
-        // Letta reports a write that failed as if the model had.
-        if let Ending::Failed(error) = &mut ending
-            && matches!(error.kind(), ErrorKind::Model | ErrorKind::Server | ErrorKind::Timeout)
-            && let Err(full) = self.job.transport.check_disk().await
-        {
-            *error = full;
+    async fn checkpoint_cancel(&mut self) {
+        if self.recorder.queued.resumable.is_some() {
+            self.checkpoint().await;
         }
-        if !recorder.committed && ending != Ending::Cancelled {
-            return (outcome(ending), Box::pin(queue.free_key(owner, queued)).await);
-        }
-        let mut settled = Settled {
-            id: queued.id.clone(),
-            digest: queued.digest.clone(),
-            time: SystemTime::now(),
-            health: self.machine.health().unwrap_or(Health::Stuck),
-            call_ids: self.machine.call_ids(),
-            told: self.told.clone(),
-            outcome: outcome(ending),
-        };
-        settled.outcome.rebuilt = self.is_rebuilt;
-        settled.outcome.value = self.machine.value().cloned();
-        let (queue, kept, queued) = (queue.clone(), owner.clone(), queued.clone());
-        let steps = async move {
-            queue.record_outcome(&kept, &queued, &settled).await?;
-            let concluded = queue.conclude(&kept, &queued, &settled, Pass::First).await;
-            Ok((settled.outcome, concluded))
-        };
-        let recorded = owner.lease().in_a_row(steps.boxed()).await;
-        recorded.unwrap_or_else(|error| (outcome(Ending::Interrupted(error.clone())), Err(error)))
     }
 
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
@@ -362,6 +299,38 @@ impl Driver {
             let _ = self.recorder.owner.update_record(|record| record.health = health).await;
         }
     }
+}
+
+fn plan(job: &Job, queued: &Queued) -> Plan {
+    Plan {
+        id: queued.id.clone(),
+        tools: job.tools.clone(),
+        limits: job.limits.clone(),
+        caps: job.request.caps.clone(),
+        output_limit: job.output_limit,
+    }
+}
+
+fn stop_signal(
+    queue: &TurnQueue,
+    guard: &OutcomeGuard,
+    clock: &Arc<Clock>,
+    owner: &ConversationLease,
+) -> BoxFuture<'static, Ending> {
+    let (cancel, aborting) =
+        (guard.feed.feed().cancel.clone(), queue.services.tasks.aborting.clone());
+    let (clock, owner) = (Arc::clone(clock), owner.clone());
+    let stop = async move {
+        tokio::select! {
+            biased;
+            () = cancel.cancelled() => Ending::Cancelled,
+            () = aborting.cancelled() => shutting_down(),
+            cause = owner.lease().lost() => Ending::Interrupted(cause),
+            cause = owner.suspended() => Ending::Interrupted(cause),
+            cause = clock.expired() => Ending::Failed(cause),
+        }
+    };
+    stop.fuse().boxed()
 }
 
 fn shutting_down() -> Ending {

@@ -43,12 +43,19 @@ impl Drop for OutcomeGuard {
         if self.feed.feed().has_ended() {
             return;
         }
+        let is_resumable = self.queued.resumable.is_some();
+        if is_resumable {
+            self.owner.iter().for_each(ConversationLease::suspend);
+        }
         self.retire(false);
         let mut tally = Tally::new(self.queued.time);
         self.feed.feed().for_each_event(|event| tally.add(event));
         // A tool may have started that no event tells of, so the error doesn't invite a retry.
         let message = "the turn's task ended early; send its key again for the recorded outcome";
         let cause = Error::new(ErrorKind::Interrupted, message).retryable(false);
-        self.feed.end(|| tally.into_outcome(&self.queued.key, Ending::Interrupted(cause), true));
+        self.feed.end(|| match is_resumable {
+            true => tally.into_suspension(&self.queued.key, &cause),
+            false => tally.into_outcome(&self.queued.key, Ending::Interrupted(cause), true),
+        });
     }
 }

@@ -1,4 +1,4 @@
-//! Passes a turn's events to its watchers, its journal and its tally.
+//! Passes a turn's events to its watchers, its journal and its course.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,11 +8,15 @@ use tokio::{sync::mpsc::UnboundedReceiver, time::Instant};
 use super::outcome_guard::OutcomeGuard;
 use crate::{
     store::state::{
-        journal::{Entry, Queued},
+        journal::{Course, Entry, Mark, Queued},
         keys::PENDING,
     },
     turn::{ConversationLease, TurnQueue},
-    types::{error::Result, event::Event, outcome::Tally, time::after},
+    types::{
+        error::{Error, ErrorKind, Result},
+        event::Event,
+        time::after,
+    },
 };
 
 /// How much of a streaming reply a crash can lose.
@@ -21,16 +25,15 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct Recorder {
     pub owner: ConversationLease,
     pub queued: Arc<Queued>,
-    pub tally: Tally,
-    /// Whether the journal may say that the input was sent or a tool started. From then on, the
-    /// turn's key can't be freed for another attempt.
-    pub committed: bool,
+    pub course: Course,
     pub checkpoint_at: Option<Instant>,
     pub guard: OutcomeGuard,
     /// The openings and closings of prompts, which the reviewer reports. They aren't journalled.
     pub prompts: UnboundedReceiver<Event>,
     unjournalled: Vec<Event>,
+    marks: Vec<(usize, Mark)>,
     unpublished: Vec<Event>,
+    has_gap: bool,
     closed: bool,
 }
 
@@ -38,19 +41,21 @@ impl Recorder {
     pub(super) fn new(
         owner: ConversationLease,
         queued: Arc<Queued>,
+        course: Course,
         guard: OutcomeGuard,
         prompts: UnboundedReceiver<Event>,
     ) -> Self {
         Self {
             owner,
-            tally: Tally::new(queued.time),
             queued,
-            committed: false,
+            course,
             checkpoint_at: None,
             guard,
             prompts,
             unjournalled: Vec::new(),
+            marks: Vec::new(),
             unpublished: Vec::new(),
+            has_gap: false,
             closed: false,
         }
     }
@@ -60,8 +65,9 @@ impl Recorder {
             return;
         }
         self.take_prompts();
-        self.tally.add(&event);
-        match (&event, self.unjournalled.last_mut()) {
+        self.course.add(&event);
+        let follows_mark = self.marks.last().is_some_and(|(at, _)| *at == self.unjournalled.len());
+        match (&event, self.unjournalled.last_mut().filter(|_| !follows_mark)) {
             (Event::Reasoning { .. }, _) => {}
             (Event::Text { text: more }, Some(Event::Text { text })) => text.push_str(more),
             _ => {
@@ -70,6 +76,15 @@ impl Recorder {
             }
         }
         self.unpublished.push(event);
+    }
+
+    /// Adds to what the next flush makes durable.
+    pub(super) fn mark(&mut self, mark: Mark) {
+        self.course.mark(&mark);
+        if !self.closed && (self.queued.resumable.is_some() || mark.affects_outcome()) {
+            self.marks.push((self.unjournalled.len(), mark));
+            self.checkpoint_at.get_or_insert_with(|| after(CHECKPOINT_INTERVAL));
+        }
     }
 
     /// Passes an event to the watchers alone.
@@ -98,15 +113,21 @@ impl Recorder {
     /// Makes the events so far durable, with the key of a call that is about to start.
     pub(super) async fn flush(&mut self, starting: Option<String>) -> Result<()> {
         self.checkpoint_at = None;
-        if self.unjournalled.is_empty() && starting.is_none() {
+        if self.has_gap {
+            return Err(Error::new(ErrorKind::Store, "an earlier write to the journal failed"));
+        }
+        if self.unjournalled.is_empty() && self.marks.is_empty() && starting.is_none() {
             return Ok(());
         }
-        let commits = starting.is_some();
-        let events = std::mem::take(&mut self.unjournalled);
+        let (events, marks) =
+            (std::mem::take(&mut self.unjournalled), std::mem::take(&mut self.marks));
+        let entry = Entry::Progress { events, starting: starting.clone(), marks };
         let journal = PENDING.of_turn(&self.queued.address, &self.queued.key);
-        Box::pin(self.owner.lease().append(&journal, &Entry::Progress { events, starting }))
-            .await?;
-        self.committed |= commits;
+        let written = Box::pin(self.owner.lease().append(&journal, &entry)).await;
+        // A turn resumes from its journal, so that must have no gap.
+        self.has_gap |= written.is_err() && self.queued.resumable.is_some();
+        written?;
+        starting.iter().for_each(|key| self.course.note_start(key));
         Ok(())
     }
 
@@ -127,7 +148,7 @@ impl Recorder {
             Ok(())
         };
         self.owner.lease().in_a_row(steps.boxed()).await?;
-        self.committed = true;
+        self.course.note_sending();
         Ok(())
     }
 
@@ -137,5 +158,6 @@ impl Recorder {
         self.closed = true;
         self.checkpoint_at = None;
         self.unjournalled.clear();
+        self.marks.clear();
     }
 }

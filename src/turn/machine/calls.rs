@@ -1,145 +1,32 @@
 //! The life of a tool call within the machine: announced, checked, reviewed, run and ended.
 
-use std::{collections::HashSet, sync::Arc};
+use std::sync::Arc;
 
 use serde_json::{Value, json};
 
-use super::{CallIndex, Command, Delivery, Machine, Phase, Review, ReviewStage, Verdict};
+use super::{
+    CallIndex, Command, Machine, Phase, Review, ReviewStage, Verdict,
+    call_list::{Call, Fragment, Stage, Waiter, storable},
+};
 use crate::{
     letta::protocol::{
-        builtin,
+        account, builtin,
         command::Outbound,
         frame::CallRequest,
-        mark::{self, BrokenCall, Flaw, GATEWAY_TOOL},
+        mark::{self, BrokenCall, Flaw},
         note,
     },
-    store::state::journal::CUT_OFF,
+    store::state::journal::{CUT_OFF, Mark},
     tool::{
         run::{CallEnd, cut},
         set::{Action, RegisteredTool},
     },
+    turn::notes::BRIEF,
     types::{
         event::Event,
         message::{CallStatus, ToolCall},
-        nesting::{MAX_DEPTH, depth},
     },
 };
-
-#[derive(Debug, Default)]
-pub(super) struct Calls {
-    pub(super) all: Vec<Call>,
-    /// Where the current step's calls begin. A provider's id counts only among those.
-    pub(super) step_start: usize,
-    /// The current step's calls, while their arguments stream in.
-    fragments: Vec<Fragment>,
-    requests_seen: HashSet<String>,
-}
-
-#[derive(Debug)]
-struct Fragment {
-    id: String,
-    name: String,
-    arguments: String,
-}
-
-#[derive(Debug)]
-pub(super) struct Call {
-    pub(super) call: ToolCall,
-    /// What Letta knows it by, which the gateway may have changed from the provider's id.
-    letta_id: String,
-    /// Why it must not run, if its arguments are not what the model meant to say.
-    pub(super) flaw: Option<Flaw>,
-    pub(super) stage: Stage,
-    waiter: Option<Waiter>,
-    /// Letta drops the result of a call whose id it has seen before, so the model asks again.
-    pub(super) result_is_dropped: bool,
-}
-
-#[derive(Debug, PartialEq)]
-pub(super) enum Stage {
-    Announced,
-    AwaitingReview(ReviewStage),
-    InReview,
-    Approved {
-        warned: bool,
-    },
-    /// The crate has the result already, and waits for Letta to ask for it.
-    Answered(String),
-    Running,
-    Ended,
-}
-
-/// The request that Letta wants answered next.
-#[derive(Debug)]
-enum Waiter {
-    Approval(String),
-    Result(String),
-}
-
-impl Call {
-    fn new(call: ToolCall, letta_id: String) -> Self {
-        Self {
-            call,
-            letta_id,
-            flaw: None,
-            stage: Stage::Announced,
-            waiter: None,
-            result_is_dropped: false,
-        }
-    }
-
-    fn is_named(&self, name: &str) -> bool {
-        self.call.name == name || self.flaw.is_some() && name == GATEWAY_TOOL
-    }
-
-    /// Takes the arguments that Letta asks about. Those of a broken call are only the mark.
-    fn take_arguments(&mut self, arguments: Value) {
-        if self.flaw.is_none() {
-            self.call.arguments = storable(arguments);
-        }
-    }
-}
-
-impl Calls {
-    pub(super) fn begin_step(&mut self) {
-        self.step_start = self.all.len();
-        self.fragments.clear();
-    }
-
-    pub(super) fn none_in_step(&self) -> bool {
-        self.step_start == self.all.len()
-    }
-
-    /// A fragment with no id continues the last call.
-    pub(super) fn add_fragment(&mut self, id: String, name: &str, arguments: &str) {
-        match self.fragments.iter_mut().rfind(|known| id.is_empty() || known.id == id) {
-            Some(known) => {
-                known.arguments.push_str(arguments);
-                if known.name.is_empty() {
-                    name.clone_into(&mut known.name);
-                }
-            }
-            None => {
-                self.fragments.push(Fragment { id, name: name.into(), arguments: arguments.into() })
-            }
-        }
-    }
-
-    fn find(&self, id: &str) -> Option<CallIndex> {
-        (self.step_start..self.all.len())
-            .find(|&index| self.all[index].letta_id == id)
-            .map(CallIndex)
-    }
-
-    // Only this file makes an index, and calls are never removed.
-    pub(super) fn get(&mut self, index: CallIndex) -> &mut Call {
-        &mut self.all[index.0]
-    }
-
-    fn indices(&self) -> impl Iterator<Item = CallIndex> + use<> {
-        (self.step_start..self.all.len()).map(CallIndex)
-    }
-}
 
 impl Machine {
     /// The provider's ids of all the turn's calls.
@@ -153,6 +40,14 @@ impl Machine {
         step.any(|entry| entry.stage == Stage::Running && entry.call.name == builtin::BASH)
     }
 
+    /// Takes over what the review changed: the arguments, or the idempotency key.
+    pub(crate) fn revise(&mut self, index: CallIndex, call: ToolCall, is_changed: bool) {
+        let entry = self.calls.get(index);
+        if entry.stage == Stage::InReview {
+            (entry.call, entry.is_changed) = (call, is_changed);
+        }
+    }
+
     pub(crate) fn reviewed(&mut self, index: CallIndex, verdict: Verdict) {
         if self.calls.get(index).stage != Stage::InReview {
             return;
@@ -161,11 +56,21 @@ impl Machine {
         match verdict {
             Verdict::Run { warned } => self.approve(index, Stage::Approved { warned }),
             Verdict::Answer(answer) => self.approve(index, Stage::Answered(answer)),
+            Verdict::Follow => self.approve(index, Stage::Following),
             Verdict::Reject(end) => self.end_call(index, end),
             Verdict::Parked { id } => {
+                let shared = match self.calls.get(index).call.own_key {
+                    Some(_) => {
+                        " If an earlier call for the same effect is waiting, this one has joined it, and its own arguments won't be used."
+                    }
+                    None => "",
+                };
+                let output = format!(
+                    "The call has not run. It awaits a person's decision {}, and you will be told \
+                     the result in a later message. Don't call it again.{shared}",
+                    account::reference(&id)
+                );
                 self.calls.get(index).call.approval_id = Some(id);
-                let output = "The call has not run. It awaits a person's decision, and you will be \
-                              told the result in a later message. Don't call it again.";
                 self.end_call(index, CallEnd::new(CallStatus::Pending, "parked", output));
             }
         }
@@ -173,21 +78,19 @@ impl Machine {
     }
 
     pub(crate) fn ran(&mut self, index: CallIndex, end: CallEnd) {
-        if self.calls.get(index).stage == Stage::Running {
+        if matches!(self.calls.get(index).stage, Stage::Running | Stage::Following) {
             self.end_call(index, end);
         }
-    }
-
-    /// Takes up a parked call, under the key that it had then.
-    pub(super) fn resume(&mut self, call: ToolCall) {
-        let letta_id = call.id.clone();
-        let index = self.add_call(Call::new(call, letta_id));
-        self.check(index, ReviewStage::Decided);
     }
 
     /// Turns the step's fragments into calls, now that their arguments are whole.
     pub(super) fn announce_calls(&mut self) {
         let fragments = std::mem::take(&mut self.calls.fragments);
+        if !fragments.is_empty() {
+            self.mark(Mark::Stepped {
+                token_cap: self.plan.caps.tokens_without_budget(self.tokens),
+            });
+        }
         // With no gateway, Letta hides that a step was cut. Only its length can suggest it.
         let reached = |limit: u32| self.step.output_tokens >= u64::from(limit);
         let may_be_cut = !self.is_guarded && self.plan.output_limit.is_some_and(reached);
@@ -214,12 +117,13 @@ impl Machine {
                 None => (name, arguments, (may_be_cut && position == last).then_some(Flaw::Cut)),
             };
             let mut call = ToolCall::new(mark::provider_id(&id), name, arguments);
-            call.idempotency_key = Some(format!("{}-{}", self.plan.id, self.calls.all.len() + 1));
-            self.add_call(Call {
-                flaw,
-                result_is_dropped: reused && !self.is_guarded,
-                ..Call::new(call, id)
-            });
+            call.idempotency_key = Some(self.numbered(self.calls.all.len() + 1));
+            let entry =
+                Call { flaw, result_is_dropped: reused && !self.is_guarded, ..Call::new(call, id) };
+            match self.as_repeat(entry) {
+                (repeat, true) => self.calls.all.push(repeat),
+                (new, false) => drop(self.add_call(new)),
+            }
         }
     }
 
@@ -230,7 +134,7 @@ impl Machine {
         }
     }
 
-    fn add_call(&mut self, entry: Call) -> CallIndex {
+    pub(super) fn add_call(&mut self, entry: Call) -> CallIndex {
         if !note::is_hidden_tool(&entry.call.name) {
             self.emit(Event::ToolCall { call: Box::new(entry.call.clone()) });
         }
@@ -284,7 +188,7 @@ impl Machine {
             Stage::AwaitingReview(_) | Stage::InReview => {
                 self.refuse(index, "unapproved", "The call was not approved by the application.");
             }
-            _ if entry.call.arguments != request.arguments => {
+            _ if entry.asked != request.arguments => {
                 let output =
                     "The arguments differ from those that were approved. Send a JSON object.";
                 self.refuse(index, "arguments_changed", output);
@@ -412,19 +316,27 @@ impl Machine {
 
     fn start(&mut self, index: CallIndex) {
         match std::mem::replace(&mut self.calls.get(index).stage, Stage::Announced) {
-            Stage::Answered(answer) => self.end_call(index, CallEnd::ok(answer)),
+            Stage::Answered(end) => self.end_call(index, end),
+            Stage::Following => {
+                let entry = self.calls.get(index);
+                entry.stage = Stage::Following;
+                self.commands.push_back(Command::Follow(index, entry.call.clone()));
+            }
             // Two identical calls of one step are both approved before the first one runs.
             Stage::Approved { warned: false } if self.repeats_unknown(index) => {
                 let output =
                     "An identical call's effect is unknown, so this one needs approval. Ask again.";
                 self.refuse(index, "repeats_unknown", output);
             }
-            _ => {
-                self.mark_started(index);
-                let call = self.calls.get(index).call.clone();
-                self.commands.push_back(Command::Run(index, call));
-            }
+            _ => self.run(index),
         }
+    }
+
+    pub(super) fn run(&mut self, index: CallIndex) {
+        self.mark_started(index);
+        let entry = self.calls.get(index);
+        entry.starts += 1;
+        self.commands.push_back(Command::Run(index, entry.call.clone()));
     }
 
     fn mark_started(&mut self, index: CallIndex) {
@@ -442,10 +354,18 @@ impl Machine {
         self.end_call(index, CallEnd::new(CallStatus::Refused, code, output));
     }
 
-    fn end_call(&mut self, index: CallIndex, CallEnd { status, code, output, error }: CallEnd) {
-        let limit = self.plan.limits.tool_output_chars;
+    pub(super) fn end_call(&mut self, index: CallIndex, end: CallEnd) {
+        let CallEnd { status, code, mut output, error } = end;
+        let (limit, entry) = (self.plan.limits.tool_output_chars, self.calls.get(index));
+        if entry.is_echo {
+            self.reply(index, status, &output);
+            return self.leave_review(index);
+        }
+        if entry.is_changed {
+            let arguments = cut(entry.call.arguments.to_string(), BRIEF);
+            output = account::with_changed_arguments(&arguments, &output);
+        }
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
-        let entry = self.calls.get(index);
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
         let call = entry.call.clone();
         call.track_unknown(&mut self.unknown);
@@ -453,7 +373,7 @@ impl Machine {
         self.reply(index, status, &output);
         self.leave_review(index);
         if self.phase == Phase::Local && self.ending.is_none() {
-            self.deliver(Delivery::Input);
+            self.leave_backlog(index);
         }
     }
 
@@ -471,9 +391,4 @@ impl Machine {
             })
         }));
     }
-}
-
-/// Arguments too deep to read back from the journal become `null`, which no schema accepts.
-fn storable(arguments: Value) -> Value {
-    if depth(&arguments) <= MAX_DEPTH { arguments } else { Value::Null }
 }

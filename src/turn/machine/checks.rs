@@ -1,9 +1,10 @@
 //! What a call has to pass before any host code or person sees it.
 
-use super::{CallIndex, Machine, ReviewStage, calls::Stage, failure};
+use super::{CallIndex, Machine, ReviewStage, call_list::Stage, failure};
 use crate::{
     letta::protocol::{builtin, mark::Flaw, note},
-    tool::{audit::UNKNOWN_TOOL, set::Action},
+    store::state::journal::Mark,
+    tool::{audit::UNKNOWN_TOOL, run::CallEnd, set::Action},
     types::{
         error::{Error, ErrorKind},
         failure::{ModelFailure, ModelFailureKind},
@@ -24,6 +25,9 @@ impl Machine {
         if let Err(error) = self.check_for_runaway(index) {
             return self.stop(Ending::Failed(error));
         }
+        if self.calls.get(index).is_echo {
+            return self.echo(index);
+        }
         let limit = self.plan.limits.tool_calls;
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
@@ -40,10 +44,13 @@ impl Machine {
         };
         match (&tool.action, problem) {
             (Action::SubmitResult(_), None) => {
-                self.value = self.value.take().or(value);
+                if let Some(value) = value.filter(|_| self.value.is_none()) {
+                    self.mark(Mark::Value { value: value.clone() });
+                    self.value = Some(value);
+                }
                 self.approve(
                     index,
-                    Stage::Answered("The result is recorded. End your turn.".into()),
+                    Stage::Answered(CallEnd::ok("The result is recorded. End your turn.")),
                 );
             }
             (Action::SubmitResult(_), Some(problem)) => match self.spend_result_attempt(&problem) {
@@ -121,7 +128,9 @@ impl Machine {
 
     pub(super) fn repeats_unknown(&self, index: CallIndex) -> bool {
         !self.unknown.is_empty()
-            && self.tool(index).is_some_and(|tool| !tool.idempotent)
+            && self
+                .tool(index)
+                .is_some_and(|tool| !tool.idempotent && tool.effect.once_per.is_none())
             && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
     }
 }

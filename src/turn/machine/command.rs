@@ -3,6 +3,7 @@
 use super::CallIndex;
 use crate::{
     letta::protocol::command::Outbound,
+    store::state::journal::Mark,
     tool::run::CallEnd,
     types::{event::Event, message::ToolCall},
 };
@@ -17,13 +18,18 @@ pub(crate) enum Command {
     },
     Send(Outbound),
     Emit(Event),
+    Mark(Mark),
     /// Decide whether the call may run, and answer with `Machine::reviewed`.
     Review(Review),
     DropReview,
     /// Journal that the call is about to start.
     MarkStarted(ToolCall),
-    /// Run the host's tool, and answer with `Machine::ran`.
+    /// Run the host's tool, and answer with `Machine::ran` or `Machine::had_no_effect`.
     Run(CallIndex, ToolCall),
+    /// Find out whether a call of an earlier attempt had its effect, and answer the same way.
+    Reconcile(CallIndex, ToolCall),
+    /// Wait for the call that has this one's effect name, and answer with `Machine::ran`.
+    Follow(CallIndex, ToolCall),
     /// Journal, audit and announce how the call ended.
     Record {
         call: ToolCall,
@@ -35,7 +41,7 @@ pub(crate) enum Command {
 
 #[derive(Debug, PartialEq)]
 pub(crate) enum Delivery {
-    /// The turn's own input.
+    /// The turn's own input or, if Letta has that from an earlier attempt, a note to go on.
     Input,
     /// The same in a fork, since Letta refused it unread: the conversation is stuck.
     InputInFork,
@@ -54,12 +60,10 @@ pub(crate) struct Review {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ReviewStage {
-    /// Letta's approval step, which has no timer, so a person can be asked.
+    /// No timer of Letta's runs, so a person can be asked.
     Approval,
     /// The call skipped that step, and now nobody can be asked.
     Unapproved,
-    /// A person approved it while it was parked.
-    Decided,
 }
 
 #[derive(Debug, PartialEq)]
@@ -68,8 +72,10 @@ pub(crate) enum Verdict {
     Run {
         warned: bool,
     },
-    /// The person's answer to `ask_user`.
-    Answer(String),
+    /// It succeeds without running: with a person's answer, or another call's result.
+    Answer(CallEnd),
+    /// Another call has its effect's name, and the review can't wait for that one to end.
+    Follow,
     Reject(CallEnd),
     Parked {
         id: String,

@@ -1,9 +1,12 @@
 //! A turn as a state machine with no I/O: frames and verdicts go in, commands come out.
 
+mod call_list;
 mod calls;
 mod checks;
 mod command;
 mod failure;
+mod frames;
+mod resume;
 #[cfg(test)]
 mod tests;
 
@@ -14,24 +17,22 @@ use std::{
 
 use serde_json::Value;
 
-use self::calls::Calls;
-pub(crate) use self::command::{Command, Delivery, Review, ReviewStage, Verdict};
+use self::call_list::Calls;
+pub(crate) use self::{
+    call_list::CallIndex,
+    command::{Command, Delivery, Review, ReviewStage, Verdict},
+    resume::Start,
+};
 use crate::{
-    letta::protocol::{
-        command::Outbound,
-        frame::{Delta, Frame, Runs, StopReason},
-        mark::{self, Report},
-        note::{CLIENT_ID_PREFIX, STEP_SEPARATOR, SUBMIT_RESULT},
-    },
-    store::state::records::Health,
+    letta::protocol::{command::Outbound, frame::Runs, mark::Report, note::CLIENT_ID_PREFIX},
+    store::state::{journal::Mark, records::Health},
     tool::set::Toolset,
     types::{
         budget::Caps,
         error::{Error, ErrorKind},
-        event::{Event, Usage},
+        event::Event,
         ids::TurnId,
         limits::Limits,
-        message::ToolCall,
         outcome::Ending,
     },
 };
@@ -46,13 +47,9 @@ pub(crate) struct Plan {
     pub output_limit: Option<u32>,
 }
 
-/// The position of a call within its turn.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct CallIndex(usize);
-
 #[derive(Debug, PartialEq)]
 enum Phase {
-    /// Nothing is with Letta: the turn hasn't begun, or a parked call is being run first.
+    /// Nothing is with Letta: the turn hasn't begun, or calls from before are being seen to first.
     Local,
     /// An input is sent, but Letta may still be busy with someone else's.
     Sent,
@@ -69,6 +66,10 @@ pub(crate) struct Machine {
     /// Set by the first stop, or by Letta's report of the end.
     ending: Option<Ending>,
     commands: VecDeque<Command>,
+    /// How often the turn has resumed.
+    resumes: u32,
+    /// The calls from before that have yet to be seen to, in order.
+    backlog: VecDeque<CallIndex>,
     deliveries: u32,
     /// Of the last input that was delivered.
     client_id: Arc<str>,
@@ -113,6 +114,8 @@ impl Machine {
             phase: Phase::Local,
             ending: None,
             commands: VecDeque::new(),
+            resumes: 0,
+            backlog: VecDeque::new(),
             deliveries: 0,
             client_id: Arc::default(),
             foreign_runs: HashSet::new(),
@@ -133,20 +136,6 @@ impl Machine {
             failed_results: 0,
             broken_steps: 0,
             value: None,
-        }
-    }
-
-    /// Begins the turn, after running a parked call that was approved, if there is one.
-    pub(crate) fn begin(
-        &mut self,
-        unknown: Vec<String>,
-        used_ids: Vec<String>,
-        approved: Option<ToolCall>,
-    ) {
-        (self.unknown, self.used_ids) = (unknown, used_ids);
-        match approved {
-            Some(call) => self.resume(call),
-            None => self.deliver(Delivery::Input),
         }
     }
 
@@ -193,6 +182,8 @@ impl Machine {
                 Command::Review(_)
                     | Command::MarkStarted(_)
                     | Command::Run(..)
+                    | Command::Reconcile(..)
+                    | Command::Follow(..)
                     | Command::Send(Outbound::Approve { .. } | Outbound::ApproveWith { .. })
             )
         });
@@ -229,52 +220,10 @@ impl Machine {
         }
     }
 
-    pub(crate) fn on_frame(&mut self, frame: Frame) {
-        let own_id = Arc::clone(&self.client_id);
-        let is_ours = |client_id: &String| **client_id == *own_id;
-        match frame {
-            Frame::Call(request) => self.on_call(request),
-            _ if !matches!(self.phase, Phase::Sent | Phase::Running) => {}
-            Frame::Accepted { client_id, started: true } if is_ours(&client_id) => self.started(),
-            Frame::Rejected { client_id, error } if is_ours(&client_id) => {
-                let message = format!("Letta refused the input: {error}");
-                self.finish(Ending::Failed(Error::new(ErrorKind::Server, message)));
-            }
-            Frame::Status { runs, .. } if runs == self.last_runs => {}
-            Frame::Status { runs, .. } => {
-                for (run, is_ours) in runs.serving(&own_id) {
-                    if is_ours {
-                        self.foreign_runs.remove(run);
-                        self.started();
-                    } else if !self.foreign_runs.contains(run) {
-                        self.foreign_runs.insert(run.to_owned());
-                    }
-                }
-                self.last_runs = runs;
-            }
-            Frame::Delta { run, seq, delta } => {
-                match &delta {
-                    Delta::Echo { client_id } if is_ours(client_id) => self.started(),
-                    Delta::Error { client_ids, .. } if client_ids.iter().any(is_ours) => {
-                        self.started()
-                    }
-                    _ => {}
-                }
-                if self.owns(run.as_deref()) && self.is_new(run, seq) {
-                    self.on_delta(delta);
-                }
-            }
-            Frame::Approval(request) if self.phase == Phase::Running => self.on_approval(request),
-            Frame::Finished { run, stop_reason, error } if self.owns(run.as_deref()) => {
-                self.on_finished(run.is_some(), stop_reason, error);
-            }
-            _ => {}
-        }
-    }
-
     fn deliver(&mut self, what: Delivery) {
         self.deliveries += 1;
-        self.client_id = format!("{CLIENT_ID_PREFIX}{}-{}", self.plan.id, self.deliveries).into();
+        self.client_id =
+            format!("{CLIENT_ID_PREFIX}{}", self.numbered(self.deliveries as usize)).into();
         self.phase = Phase::Sent;
         self.step.ended = true;
         self.last_runs = Runs::default();
@@ -282,117 +231,12 @@ impl Machine {
         self.commands.push_back(Command::Deliver { client_id: self.client_id.to_string(), what });
     }
 
-    fn started(&mut self) {
-        if self.phase == Phase::Sent {
-            self.phase = Phase::Running;
-            self.abort_again();
+    /// An id that no other attempt at the turn has used.
+    fn numbered(&self, number: usize) -> String {
+        match self.resumes {
+            0 => format!("{}-{number}", self.plan.id),
+            resumes => format!("{}-r{resumes}n{number}", self.plan.id),
         }
-    }
-
-    /// Letta runs one turn at a time, so once this one has begun, every new run is its own.
-    fn owns(&self, run: Option<&str>) -> bool {
-        self.phase == Phase::Running && run.is_none_or(|run| !self.foreign_runs.contains(run))
-    }
-
-    fn is_new(&mut self, run: Option<String>, seq: Option<u64>) -> bool {
-        let (Some(run), Some(seq)) = (run, seq) else { return true };
-        let last = self.last_seq.entry(run).or_default();
-        let is_new = seq >= *last;
-        *last = seq.saturating_add(1).max(*last);
-        is_new
-    }
-
-    fn on_delta(&mut self, delta: Delta) {
-        let stopping = self.ending.is_some();
-        match delta {
-            Delta::Usage(usage) => {
-                self.step.output_tokens = usage.output_tokens;
-                self.count(usage);
-            }
-            Delta::Summary(summary) if self.is_guarded => {
-                let billed = mark::summary_usage(&summary).filter(|usage| usage.steps > 0);
-                billed.into_iter().for_each(|usage| self.count(usage));
-            }
-            Delta::Report(report) => {
-                if self.reports_seen.insert(report.id.clone()) {
-                    report.usage.into_iter().for_each(|usage| self.count(usage));
-                    self.report = Some(*report);
-                }
-            }
-            _ if stopping => {}
-            Delta::Overflow if !self.step.ended && !self.step.text.is_empty() => {
-                self.on_retry(1, "the model's context was full".to_owned());
-            }
-            Delta::Text(text) => self.on_text(text),
-            Delta::Reasoning(text) => {
-                self.enter_step();
-                self.emit(Event::Reasoning { text });
-            }
-            Delta::CallFragment { call_id, name, arguments } => {
-                self.enter_step();
-                self.calls.add_fragment(call_id, &name, &arguments);
-            }
-            Delta::CallStarted { call_id } => self.on_call_started(&call_id),
-            Delta::CallReturned { call_id, ok, output } => {
-                self.on_call_returned(&call_id, ok, output)
-            }
-            Delta::StepEnded { wants_tools } => {
-                // A step that failed before it said anything must not stand for the one before.
-                self.enter_step();
-                self.step.ended = true;
-                self.steps += 1;
-                if wants_tools {
-                    self.announce_calls();
-                    self.stop_at_caps();
-                    self.stop_at_broken_steps();
-                }
-            }
-            Delta::Retry { id, attempt, reason } => {
-                if id.is_empty() || self.retries_seen.insert(id) {
-                    self.on_retry(attempt, reason);
-                }
-            }
-            Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
-            Delta::Echo { .. } | Delta::Summary(_) | Delta::Overflow => {}
-        }
-    }
-
-    fn count(&mut self, usage: Usage) {
-        self.tokens = self.tokens.saturating_add(usage.total_tokens());
-        self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
-        self.emit(Event::Usage { usage });
-    }
-
-    fn enter_step(&mut self) {
-        if self.step.ended {
-            self.has_text |= !self.step.text.is_empty();
-            self.step = Step::default();
-            self.calls.begin_step();
-        }
-    }
-
-    fn on_text(&mut self, mut text: String) {
-        self.enter_step();
-        if self.step.text.is_empty() {
-            if text.trim_start().is_empty() {
-                return;
-            }
-            let separator = if self.has_text { STEP_SEPARATOR } else { "" };
-            text = format!("{separator}{}", text.trim_start());
-        }
-        self.step.text.push_str(&text);
-        self.emit(Event::Text { text });
-    }
-
-    fn on_retry(&mut self, attempt: u32, reason: String) {
-        // A step whose calls were announced is whole; the retry is of the request after it.
-        if !self.calls.none_in_step() {
-            self.enter_step();
-        }
-        self.calls.begin_step();
-        (self.model_error_is_transient, self.report) = (false, None);
-        let discarded = std::mem::take(&mut self.step.text);
-        self.emit(Event::Retry { attempt, reason, discarded });
     }
 
     fn stop_at_caps(&mut self) {
@@ -404,38 +248,6 @@ impl Machine {
             } else {
                 Ending::Failed(reached)
             });
-        }
-    }
-
-    fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
-        let is_stuck =
-            error.as_deref().is_some_and(|error| error.contains("already has an active run"));
-        match stop_reason {
-            StopReason::AwaitsApproval => {}
-            _ if self.ending.is_some() => self.phase = Phase::Over { health: Health::Ready },
-            _ if is_stuck && !ran && self.deliveries == 1 && self.last_seq.is_empty() => {
-                self.deliver(Delivery::InputInFork);
-            }
-            StopReason::Completed
-                if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() =>
-            {
-                let may_go_on = self.plan.caps.check(self.steps, self.tokens);
-                match self.spend_result_attempt("it answered in plain text").and(may_go_on) {
-                    Ok(()) => self.deliver(Delivery::Nudge),
-                    Err(error) => self.finish(Ending::Failed(error)),
-                }
-            }
-            StopReason::Completed => self.finish(Ending::Completed),
-            StopReason::Cancelled => self.finish(Ending::Cancelled),
-            StopReason::OutputLimit => self.finish(Ending::Failed(failure::output_limit())),
-            StopReason::Failed { name, may_pass } => {
-                let transient = self.model_error_is_transient || may_pass;
-                let error = match self.report.take() {
-                    Some(report) => failure::reported(report),
-                    None => failure::unreported(error.as_deref().unwrap_or(&name), transient),
-                };
-                self.finish(Ending::Failed(error));
-            }
         }
     }
 
@@ -455,6 +267,10 @@ impl Machine {
             self.failed_results
         );
         Err(Error::new(ErrorKind::InvalidResult, message))
+    }
+
+    fn mark(&mut self, mark: Mark) {
+        self.commands.push_back(Command::Mark(mark));
     }
 
     fn emit(&mut self, event: Event) {

@@ -7,7 +7,8 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    letta::protocol::frame::Envelope,
+    letta::protocol::{frame::Envelope, note::STEP_SEPARATOR},
+    store::state::journal::Course,
     tool::{
         Permission, Tool,
         run::CallEnd,
@@ -147,7 +148,7 @@ impl Bench {
             output_limit: None,
         };
         let mut machine = Machine::new(plan);
-        machine.begin(Vec::new(), Vec::new(), None);
+        machine.begin(Start::default(), &Course::new(std::time::SystemTime::UNIX_EPOCH));
         let Some(Command::Deliver { client_id, .. }) = machine.next_command() else {
             panic!("no input")
         };
@@ -207,7 +208,8 @@ impl Bench {
                     self.ran.push(call.arguments);
                     self.running = Some(index);
                 }
-                Command::DropReview | Command::SignalTools => {}
+                Command::Reconcile(..) | Command::Follow(..) => panic!("no call is in doubt"),
+                Command::Mark(_) | Command::DropReview | Command::SignalTools => {}
             }
         }
     }

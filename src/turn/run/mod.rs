@@ -128,8 +128,8 @@ async fn finish(turn: &Turn, stop: impl Future<Output = RunEnd>) -> Result<Outco
         _ = stop => turn.cancel().await,
     };
     // A round that was never sent is returned as an error and doesn't count. Its key is still free,
-    // so resuming the run sends it.
-    if outcome.sent || outcome.status == Status::Cancelled {
+    // so resuming the run sends it. Nor does one count that has yet to end.
+    if outcome.sent && !outcome.will_resume || outcome.status == Status::Cancelled {
         Ok(outcome)
     } else {
         outcome.into_result()

@@ -6,7 +6,7 @@ use super::*;
 use crate::types::{
     ids::{AgentAddress, ConversationKey},
     message::{
-        CallStatus::{Denied, NotStarted, Succeeded, Unknown},
+        CallStatus::{self, Denied, NotStarted, Succeeded, Unknown},
         Role, Status,
     },
 };
@@ -25,6 +25,9 @@ fn queued() -> Queued {
         model: "provider/model".into(),
         time: SystemTime::UNIX_EPOCH,
         approval: None,
+        runs_approved: false,
+        bounds: None,
+        resumable: None,
     }
 }
 
@@ -51,7 +54,11 @@ fn says(text: &str) -> Event {
 }
 
 fn progress<const N: usize>(events: [Event; N], starting: Option<&str>) -> Entry {
-    Entry::Progress { events: events.into(), starting: starting.map(str::to_owned) }
+    Entry::Progress {
+        events: events.into(),
+        starting: starting.map(str::to_owned),
+        marks: Vec::new(),
+    }
 }
 
 fn interrupted(entries: &[Entry]) -> (Settled, Vec<ToolCall>) {

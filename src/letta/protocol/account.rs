@@ -1,0 +1,104 @@
+//! How the model is told what became of a call, when the call's own result can't say so. History
+//! reads these words back, so they are stored data.
+
+use serde_json::Value;
+
+use super::note;
+use crate::types::{
+    ids::short_hash,
+    message::{CallStatus, ToolCall},
+};
+
+/// Begins the input with which a turn goes on after it was cut off.
+pub(crate) const RESUMED: &str = "You were cut off in the middle of this turn";
+/// Begins the note of a decision on a parked call.
+pub(crate) const DECIDED: &str = "A tool call that awaited a decision";
+/// Ends that note.
+pub(crate) const TELL_THE_USER: &str = "\nTell the user, and don't make the call again.";
+
+const YOUR_CALL: &str = "What became of your call ";
+const CHANGED: &str = "A person changed the arguments to ";
+const FATES: [(CallStatus, &str); 5] = [
+    (CallStatus::Succeeded, "finished with the result:"),
+    (CallStatus::Failed, "finished with the error:"),
+    (CallStatus::Unknown, "started, and its effect is unknown"),
+    (CallStatus::Pending, "has not run, and awaits a decision"),
+    (CallStatus::NotStarted, "did not run."),
+];
+
+/// One line, unless the output has more.
+pub(crate) fn describe(name: &str, arguments: &str, status: CallStatus, output: &str) -> String {
+    let fate = FATES.iter().find(|(known, _)| *known == status).or(FATES.last());
+    let output =
+        if matches!(status, CallStatus::Unknown | CallStatus::Pending) { "" } else { output };
+    let fate = fate.map_or("", |(_, words)| words);
+    format!("{name} {arguments} {fate} {output}").trim_end().to_owned()
+}
+
+/// Undoes [`describe`], unless the arguments were shortened.
+fn read(id: &str, description: &str) -> Option<ToolCall> {
+    let (name, rest) = description.split_once(' ')?;
+    let (arguments, rest) = leading_json(rest)?;
+    let told = |(status, words): &(CallStatus, &str)| {
+        Some((*status, rest.trim_start().strip_prefix(words)?.trim_start()))
+    };
+    let (status, output) = FATES.iter().find_map(told)?;
+    let call = ToolCall::new(id.to_owned(), name.to_owned(), arguments);
+    Some(ToolCall { status, output: Some(output.to_owned()), ..call })
+}
+
+fn leading_json(text: &str) -> Option<(Value, &str)> {
+    let mut values = serde_json::Deserializer::from_str(text).into_iter();
+    Some((values.next()?.ok()?, text.get(values.byte_offset()..)?))
+}
+
+fn body(part: &str) -> Option<&str> {
+    Some(note::in_reminder(part)?.trim_end().strip_suffix(note::REMINDER_CLOSE)?.trim_end())
+}
+
+/// The note of one call of a turn that resumes.
+pub(crate) fn of_call(id: &str, description: &str) -> String {
+    format!("{YOUR_CALL}{}:\n{description}", Value::from(id))
+}
+
+pub(crate) fn read_call(part: &str) -> Option<ToolCall> {
+    let (id, rest) = leading_json(body(part)?.strip_prefix(YOUR_CALL)?)?;
+    read(id.as_str()?, rest.strip_prefix(":\n")?)
+}
+
+pub(crate) fn is_resumption(part: &str) -> bool {
+    note::in_reminder(part).is_some_and(|body| body.starts_with(RESUMED))
+}
+
+/// Ties a parked call's result to the note of its decision. It is not the approval's id, which the
+/// model could pass on to the user.
+pub(crate) fn reference(approval_id: &str) -> String {
+    format!("(reference {})", short_hash(approval_id).get(..8).unwrap_or_default())
+}
+
+/// A decided call, with its [`reference`] if the note has one.
+pub(crate) fn read_decision(part: &str) -> Option<(ToolCall, Option<&str>)> {
+    let told = body(part)?.strip_prefix(DECIDED)?.strip_suffix(TELL_THE_USER)?;
+    let (verdict, description) = told.split_once('\n')?;
+    let (reference, verdict) = match verdict.trim_start().split_inclusive(')').next() {
+        Some(first) if first.starts_with("(reference ") => {
+            (Some(first), verdict.trim_start().get(first.len()..)?)
+        }
+        _ => (None, verdict),
+    };
+    let mut call = read("", description)?;
+    if call.status == CallStatus::NotStarted {
+        let was_approved = verdict.trim_start().starts_with("was approved");
+        call.status = if was_approved { CallStatus::Refused } else { CallStatus::Denied };
+    }
+    Some((call, reference))
+}
+
+/// The result of a call whose arguments a person changed.
+pub(crate) fn with_changed_arguments(arguments: &str, output: &str) -> String {
+    format!("{CHANGED}{arguments}\n{output}")
+}
+
+pub(crate) fn changed_arguments(output: &str) -> Option<Value> {
+    Some(leading_json(output.strip_prefix(CHANGED)?)?.0)
+}

@@ -1,0 +1,266 @@
+//! How far a turn has got: the sum of its journal. A live turn keeps the same sum as it writes, so
+//! it resumes the same way whether it lost its link or its process.
+
+use std::{collections::HashMap, time::SystemTime};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{CUT_OFF, Entry, Queued};
+use crate::{
+    store::state::records::Grant,
+    types::{
+        event::Event,
+        ids::TurnKey,
+        message::{CallStatus, ToolCall},
+        outcome::{Ending, Outcome, Tally},
+    },
+};
+
+/// What the journal knows beyond the events that watchers see. `key` is a call's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Mark {
+    /// Another attempt begins.
+    Resumed,
+    /// The model ended a step with calls, so its text so far stands.
+    Stepped {
+        token_cap: Option<u64>,
+    },
+    /// The call is whole and valid. `attended` if a renderer was there to be asked.
+    Checked {
+        key: String,
+        attended: bool,
+    },
+    Approved {
+        key: String,
+        grant: Grant,
+    },
+    /// The call as it will run, where that differs from its announcement.
+    Revised {
+        call: Box<ToolCall>,
+    },
+    /// When the call that is about to start will surely have stopped.
+    Deadline {
+        key: String,
+        #[serde(with = "crate::types::time")]
+        time: SystemTime,
+    },
+    /// A call is about to be parked.
+    Parking,
+    /// The model asked for the call again, and is given its recorded result.
+    Repeated {
+        key: String,
+    },
+    /// The typed result.
+    Value {
+        value: Value,
+    },
+    Cancelled,
+}
+
+impl Mark {
+    /// Whether it matters to a turn that can't resume.
+    pub(crate) fn affects_outcome(&self) -> bool {
+        matches!(self, Self::Revised { .. } | Self::Deadline { .. } | Self::Parking)
+    }
+}
+
+/// Whether the model has had a call's result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Receipt {
+    /// The model has said nothing since, so it may not have.
+    #[default]
+    InDoubt,
+    /// It was in doubt when the turn resumed, so the model may ask for it once more.
+    Owed,
+    Had,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct CallFacts {
+    /// The fingerprint of the call as the model made it.
+    pub asked: String,
+    pub is_checked: bool,
+    pub was_attended: bool,
+    pub grant: Option<Grant>,
+    pub deadline: Option<SystemTime>,
+    pub receipt: Receipt,
+    has_started: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Course {
+    pub tally: Tally,
+    /// Whether an input may have left the host.
+    pub is_sent: bool,
+    pub is_cancelled: bool,
+    pub resumes: u32,
+    /// The steps that ended with calls.
+    pub steps: u64,
+    pub token_cap: Option<u64>,
+    pub value: Option<Value>,
+    has_started_tool: bool,
+    may_have_parked: bool,
+    /// How much of the text belongs to those steps, in bytes.
+    whole_text: usize,
+    calls: HashMap<String, CallFacts>,
+    /// Whether any receipt could change, which spares most pieces of text a look at every call.
+    has_open_calls: bool,
+}
+
+impl Course {
+    pub(crate) fn of(queued: &Queued, entries: &[Entry]) -> Self {
+        let mut course = Self::new(queued.time);
+        for entry in entries {
+            match entry {
+                Entry::Queued(_) => {}
+                Entry::Sending => course.note_sending(),
+                Entry::Progress { events, starting, marks } => {
+                    let mut marks = marks.iter().peekable();
+                    for (position, event) in events.iter().enumerate() {
+                        while let Some((_, mark)) = marks.next_if(|(at, _)| *at <= position) {
+                            course.mark(mark);
+                        }
+                        course.add(event);
+                    }
+                    marks.for_each(|(_, mark)| course.mark(mark));
+                    starting.iter().for_each(|key| course.note_start(key));
+                }
+            }
+        }
+        course
+    }
+
+    pub(crate) fn new(time: SystemTime) -> Self {
+        Self {
+            tally: Tally::new(time),
+            is_sent: false,
+            is_cancelled: false,
+            resumes: 0,
+            steps: 0,
+            token_cap: None,
+            value: None,
+            has_started_tool: false,
+            may_have_parked: false,
+            whole_text: 0,
+            calls: HashMap::new(),
+            has_open_calls: false,
+        }
+    }
+
+    pub(crate) fn add(&mut self, event: &Event) {
+        self.tally.add(event);
+        match event {
+            Event::Text { .. } => self.note_model_went_on(),
+            Event::ToolCall { call } => self.facts_mut(call.key()).asked = call.fingerprint(),
+            Event::ToolResult { call } => self.facts_mut(call.key()).receipt = Receipt::InDoubt,
+            _ => {}
+        }
+    }
+
+    pub(crate) fn mark(&mut self, mark: &Mark) {
+        match mark {
+            Mark::Resumed => {
+                self.resumes = self.resumes.saturating_add(1);
+                self.owe_results();
+            }
+            Mark::Stepped { token_cap } => {
+                self.note_model_went_on();
+                self.steps = self.steps.saturating_add(1);
+                (self.whole_text, self.token_cap) = (self.tally.text.len(), *token_cap);
+            }
+            Mark::Checked { key, attended } => {
+                let facts = self.facts_mut(key);
+                (facts.is_checked, facts.receipt) = (true, Receipt::InDoubt);
+                facts.was_attended |= attended;
+            }
+            Mark::Approved { key, grant } => self.facts_mut(key).grant = Some(grant.clone()),
+            Mark::Revised { call } => self.tally.add(&Event::ToolCall { call: call.clone() }),
+            Mark::Deadline { key, time } => self.facts_mut(key).deadline = Some(*time),
+            Mark::Parking => self.may_have_parked = true,
+            Mark::Repeated { key } => self.facts_mut(key).receipt = Receipt::InDoubt,
+            Mark::Value { value } => self.value = Some(value.clone()),
+            Mark::Cancelled => self.is_cancelled = true,
+        }
+    }
+
+    pub(crate) fn note_sending(&mut self) {
+        self.is_sent = true;
+        if self.resumes > 0 {
+            // These results travel in a note, and not as answers to the calls.
+            self.owe_results();
+        }
+    }
+
+    pub(crate) fn note_start(&mut self, key: &str) {
+        self.has_started_tool = true;
+        self.facts_mut(key).has_started = true;
+    }
+
+    /// Whether the input may have been sent or a tool started. From then on, the turn's key can't
+    /// be freed.
+    pub(crate) fn is_committed(&self) -> bool {
+        self.is_sent || self.has_started_tool
+    }
+
+    /// Whether the model is known to have seen the input.
+    pub(crate) fn was_answered(&self) -> bool {
+        self.steps > 0 || self.tally.usage.steps > 0 || !self.tally.text.is_empty()
+    }
+
+    pub(crate) fn facts(&self, call: &ToolCall) -> Option<&CallFacts> {
+        self.calls.get(call.key())
+    }
+
+    /// The text of a step that never got to its calls or to the turn's end.
+    pub(crate) fn unfinished_text(&self) -> &str {
+        self.tally.text.get(self.whole_text..).unwrap_or_default()
+    }
+
+    /// The calls that started and have no result, each with the result that says so.
+    pub(crate) fn cut_off_calls(&self) -> Vec<ToolCall> {
+        let has_started = |call| self.facts(call).is_some_and(|facts| facts.has_started);
+        (self.tally.message.tool_calls())
+            .filter(|call| call.status == CallStatus::NotStarted && has_started(call))
+            .map(|call| ToolCall {
+                status: CallStatus::Unknown,
+                output: Some(CUT_OFF.to_owned()),
+                ..call.clone()
+            })
+            .collect()
+    }
+
+    pub(crate) fn outcome(&self, key: &TurnKey, ending: Ending) -> Outcome {
+        let mut outcome = self.tally.clone().into_outcome(key, ending, self.is_committed());
+        outcome.retryable &= !self.may_have_parked;
+        outcome.value.clone_from(&self.value);
+        outcome
+    }
+
+    fn facts_mut(&mut self, key: &str) -> &mut CallFacts {
+        self.has_open_calls = true;
+        self.calls.entry(key.to_owned()).or_default()
+    }
+
+    fn owe_results(&mut self) {
+        for call in self.tally.message.tool_calls() {
+            let is_finished = !matches!(call.status, CallStatus::NotStarted | CallStatus::Unknown);
+            match self.calls.get_mut(call.key()) {
+                Some(facts) if is_finished && facts.receipt == Receipt::InDoubt => {
+                    facts.receipt = Receipt::Owed;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// The model has acted on what it was told of the calls so far, so none of them may start now.
+    fn note_model_went_on(&mut self) {
+        if std::mem::take(&mut self.has_open_calls) {
+            let in_doubt =
+                self.calls.values_mut().filter(|facts| facts.receipt == Receipt::InDoubt);
+            in_doubt.for_each(|facts| facts.receipt = Receipt::Had);
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Gets the conversation ready, and sends Letta an input with the notes that go with it.
+
+use std::time::SystemTime;
+
+use serde_json::Value;
+
+use super::Driver;
+use crate::{
+    approval::parking,
+    letta::protocol::{
+        command::{Outbound, text_part},
+        note,
+    },
+    store::state::{
+        journal::Receipt,
+        records::{ConversationRecord, Health},
+    },
+    tool::set::RegisteredTool,
+    turn::{machine::Delivery, notes},
+    types::{
+        error::{ErrorKind, Result},
+        message::ToolCall,
+        outcome::Ending,
+    },
+};
+
+fn reminder(text: &str) -> Value {
+    text_part(&note::reminder(text))
+}
+
+impl Driver {
+    pub(super) async fn deliver(
+        &mut self,
+        client_id: String,
+        what: Delivery,
+    ) -> Result<(), Ending> {
+        if let Some(ending) = self.machine.ending() {
+            return Err(ending.clone());
+        }
+        self.recorder.publish();
+        if what == Delivery::InputInFork {
+            let stuck = self.recorder.owner.update_record(|record| record.health = Health::Stuck);
+            stuck.await.map_err(Ending::Interrupted)?;
+        }
+        let content = match what {
+            Delivery::Nudge => vec![reminder(notes::RESULT_MISSING)],
+            _ => {
+                let has_input = self.prepare().await?;
+                self.content(has_input).await.map_err(Ending::Failed)?
+            }
+        };
+        self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
+        let transcript = (what == Delivery::Input).then_some(&self.reviewer.queue);
+        self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
+        let tools = &self.job.tools;
+        let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
+        self.send(Outbound::Input { client_id, content, tools, builtins })
+            .map_err(Ending::Interrupted)?;
+        if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
+        {
+            // The follow-up is sent, so free the call's slot: the model may ask for the same call
+            // again in this turn. If this fails, settling the turn does it.
+            let (queue, lease) = (&self.reviewer.queue, self.recorder.owner.lease());
+            if let Err(error) =
+                parking::retire(&queue.services.state, lease, &queue.address.agent, id).await
+            {
+                tracing::warn!(%error, "can't retire a decided call yet");
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the
+    /// turn is stopped. Returns whether Letta has the turn's input from an earlier attempt.
+    async fn prepare(&mut self) -> Result<bool, Ending> {
+        self.channel = None;
+        let (job, owner) = (&self.job, &self.recorder.owner);
+        let (id, course) = (&self.recorder.queued.id, &self.recorder.course);
+        let is_resumed = course.resumes > 0;
+        if is_resumed {
+            // Letta may be away for longer than a turn may be silent.
+            self.reviewer.clock.progress(true);
+        }
+        let once = async || {
+            let channel = job.transport.prepare(owner, &job.tools, &job.limits).await?;
+            let may_have_it = is_resumed && course.is_sent;
+            let has_input =
+                may_have_it && job.transport.has_input(owner, id, course.was_answered()).await?;
+            Result::<_>::Ok((channel, has_input))
+        };
+        let prepare = async {
+            loop {
+                match once().await {
+                    Err(error) if error.kind() == ErrorKind::Disconnected => {
+                        tokio::task::yield_now().await
+                    }
+                    prepared => return prepared,
+                }
+            }
+        };
+        let prepared = tokio::select! {
+            biased;
+            ending = &mut self.stop => return Err(ending),
+            prepared = prepare => prepared,
+        };
+        if is_resumed {
+            self.reviewer.clock.progress(false);
+        }
+        match prepared {
+            Ok((channel, has_input)) => {
+                self.machine.set_guarded(self.channel.insert(channel).is_guarded());
+                Ok(has_input)
+            }
+            Err(error) if is_resumed && error.is_retryable() => {
+                self.lost_letta = Some(error.clone());
+                Err(Ending::Interrupted(error))
+            }
+            Err(error) => Err(Ending::Failed(error)),
+        }
+    }
+
+    async fn content(&mut self, has_input: bool) -> Result<Vec<Value>> {
+        let mut content = Vec::new();
+        let ConversationRecord {
+            untold, letta_id, refused_pictures, refused_input, restoring, ..
+        } = self.recorder.owner.record().await?;
+        // Recorded again, since getting ready may have moved the conversation to a fork.
+        tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
+        self.told = untold.iter().map(|call| call.key().to_owned()).collect();
+        self.is_rebuilt |= restoring;
+        if has_input {
+            let mut content = vec![reminder(&notes::resumed(SystemTime::now()))];
+            content.extend(self.earlier_calls(|receipt| receipt != Receipt::Had));
+            return Ok(content);
+        }
+        if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
+            content.push(reminder(&notes::time(SystemTime::now())));
+            content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
+            content.extend(refused_input.then(|| reminder(&notes::input_refused())));
+        }
+        let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
+        content.extend(recap.as_deref().map(reminder));
+        if !untold.is_empty() {
+            content.push(reminder(&notes::untold(&untold)));
+        }
+        if let Some(decided) = self.job.request.decided() {
+            let mut calls = self.recorder.course.tally.message.tool_calls();
+            let ran = calls.find(|call| call.key() == decided.parked.call.key());
+            content.push(reminder(&notes::decision(decided, ran.unwrap_or(&decided.parked.call))));
+        }
+        if self.recorder.course.steps > 0 {
+            content.push(reminder(notes::BEGUN_BEFORE));
+            content.extend(self.earlier_calls(|_| true));
+        }
+        content.extend(self.job.request.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
+        content.extend(self.job.request.content());
+        Ok(content)
+    }
+
+    fn earlier_calls(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = Value> {
+        let course = &self.recorder.course;
+        let is_wanted = move |call: &&ToolCall| {
+            course.facts(call).is_some_and(|facts| is_wanted(facts.receipt))
+        };
+        course.tally.message.tool_calls().filter(is_wanted).map(|call| reminder(&notes::call(call)))
+    }
+}

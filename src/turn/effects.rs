@@ -1,0 +1,157 @@
+//! Finds out whether a call's effect is still to be had, by its name or by the tool's own check.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Job, TurnQueue,
+    notes::BRIEF,
+    review::{Reviewer, context},
+};
+use crate::{
+    approval::{
+        effect::{EffectName, HeldName},
+        parking,
+    },
+    store::state::{
+        journal::{CUT_OFF, Course, Queued, Receipt},
+        records::{Effect, Parked},
+    },
+    tool::{
+        reconcile::{Doubt, Finding, NO_EFFECT},
+        run::{self, CallEnd, cut},
+        set::RegisteredTool,
+    },
+    types::{
+        error::Result,
+        message::{CallStatus, ToolCall},
+    },
+};
+
+/// What a call finds under its effect's name.
+pub(super) enum Claim {
+    /// No call has had the effect.
+    Free(HeldName),
+    /// One has, or may have. This is what the claiming call is told.
+    Ended(CallEnd),
+    Parked(Box<Parked>, HeldName),
+    /// One is still running, or waiting for a person.
+    Taken,
+}
+
+impl Reviewer {
+    /// A call that can't be named must not run, since it might be a second one.
+    pub(super) async fn name_effect(
+        &self,
+        tool: &RegisteredTool,
+        call: &ToolCall,
+    ) -> Result<Option<EffectName>, CallEnd> {
+        let Some(namer) = tool.effect.once_per.clone() else { return Ok(None) };
+        let (arguments, cx) = (call.arguments.clone(), self.context(call, None));
+        let error = match run::call(namer, arguments, cx, self.limits.tool_timeout).await {
+            Ok(name) if name.trim().is_empty() => Some("`once_per` gave a blank name".to_owned()),
+            Ok(name) => return Ok(Some(EffectName::new(&self.queue.address.agent, &name))),
+            Err(failure) => CallEnd::from(Err::<String, _>(failure)).error,
+        };
+        let output = "The application could not name this call's effect, so nothing ran.";
+        Err(CallEnd { error, ..CallEnd::new(CallStatus::Refused, "unnamed_effect", output) })
+    }
+
+    /// It may be dropped at any point: whatever it writes is true without the rest.
+    pub(super) async fn claim(
+        &self,
+        name: &EffectName,
+        call: &ToolCall,
+        patience: Duration,
+    ) -> Result<Claim> {
+        let (state, agent) = (&self.queue.services.state, &self.queue.address.agent);
+        let Some(held) = name.hold(state, patience).await? else { return Ok(Claim::Taken) };
+        let Some(mut effect) = state.get(&name.key()).await? else { return Ok(Claim::Free(held)) };
+        let is_own = effect.call.key() == call.key();
+        match (effect.call.status, &effect.call.approval_id) {
+            (CallStatus::Pending, _) if self.parked_as(call).is_some() && is_own => {
+                return Ok(Claim::Free(held));
+            }
+            (CallStatus::Pending, Some(id)) => {
+                return Ok(match parking::find(state, agent, id).await? {
+                    Some(first) => Claim::Parked(Box::new(first), held),
+                    None => Claim::Free(held),
+                });
+            }
+            (CallStatus::Unknown, _) => match self.check_effect(&effect).await {
+                Finding::Happened(output) => {
+                    effect.call.status = CallStatus::Succeeded;
+                    effect.call.output = Some(cut(output, self.limits.tool_output_chars));
+                    held.store(&effect).await?;
+                }
+                Finding::NoEffect => {
+                    held.lease.delete(&name.key()).await?;
+                    return Ok(Claim::Free(held));
+                }
+                Finding::Unknown => {}
+            },
+            (CallStatus::Succeeded, _) => {}
+            _ if is_own => {}
+            _ => return Ok(Claim::Free(held)),
+        }
+        held.lease.release().await;
+        Ok(Claim::Ended(result_of(effect.call, is_own)))
+    }
+
+    async fn check_effect(&self, Effect { call, origin, deadline }: &Effect) -> Finding {
+        let Some(tool) = self.tools.get(&call.name) else { return Finding::Unknown };
+        let cx = context(call, Arc::new(origin.clone()), None);
+        let (limits, arguments) = (&self.limits, &call.arguments);
+        Doubt { tool, limits, arguments, cx, deadline: *deadline }.settle().await
+    }
+}
+
+fn result_of(first: ToolCall, is_own: bool) -> CallEnd {
+    let output = first.output.as_deref().unwrap_or(CUT_OFF);
+    if is_own {
+        return CallEnd {
+            error: first.error.clone(),
+            ..CallEnd::new(first.status, "reconciled", output)
+        };
+    }
+    let output = format!(
+        "This call did not run, and its arguments were not used: the same effect was asked for \
+         earlier, as {} {}. That call's result: {output}",
+        first.name,
+        cut(first.arguments.to_string(), BRIEF)
+    );
+    CallEnd::new(first.status, "once_per", output)
+}
+
+impl TurnQueue {
+    /// For a turn that ends as interrupted: those of its unknown calls that their tools can settle
+    /// at once, with their real results.
+    pub(super) async fn settle_doubts(
+        &self,
+        job: &Job,
+        queued: &Queued,
+        course: &Course,
+    ) -> Vec<ToolCall> {
+        let mut settled = Vec::new();
+        let unknown =
+            course.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
+        for call in unknown.collect::<Vec<_>>() {
+            let facts = course.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
+            let Some((tool, facts)) = job.tools.get(&call.name).zip(facts) else { continue };
+            let cx = context(call, Arc::new(queued.origin()), facts.grant.as_ref());
+            let (limits, arguments) = (&job.limits, &call.arguments);
+            let doubt = Doubt { tool, limits, arguments, cx, deadline: facts.deadline };
+            let finding = self.services.tasks.closing.run_until_cancelled(doubt.settle_now()).await;
+            let (status, output) = match finding {
+                Some(Finding::Happened(output)) => (CallStatus::Succeeded, output),
+                Some(Finding::NoEffect) => (CallStatus::Failed, NO_EFFECT.to_owned()),
+                Some(Finding::Unknown) | None => continue,
+            };
+            let output = Some(cut(output, limits.tool_output_chars));
+            let call = ToolCall { status, output, ..call.clone() };
+            let audit = &self.services.audit;
+            audit.record(&self.address.agent.id, &call, "reconciled", Duration::ZERO).await;
+            settled.push(call);
+        }
+        settled
+    }
+}

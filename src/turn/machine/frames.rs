@@ -1,0 +1,208 @@
+//! What Letta's frames mean for the turn: whose they are, its text, its steps and its end.
+
+use std::sync::Arc;
+
+use super::{Delivery, Machine, Phase, Step, failure};
+use crate::{
+    letta::protocol::{
+        frame::{Delta, Frame, StopReason},
+        mark,
+        note::{STEP_SEPARATOR, SUBMIT_RESULT},
+    },
+    store::state::records::Health,
+    types::{
+        error::{Error, ErrorKind},
+        event::{Event, Usage},
+        outcome::Ending,
+    },
+};
+
+impl Machine {
+    pub(crate) fn on_frame(&mut self, frame: Frame) {
+        let own_id = Arc::clone(&self.client_id);
+        let is_ours = |client_id: &String| **client_id == *own_id;
+        match frame {
+            Frame::Call(request) => self.on_call(request),
+            _ if !matches!(self.phase, Phase::Sent | Phase::Running) => {}
+            Frame::Accepted { client_id, started: true } if is_ours(&client_id) => self.started(),
+            Frame::Rejected { client_id, error } if is_ours(&client_id) => {
+                let message = format!("Letta refused the input: {error}");
+                self.finish(Ending::Failed(Error::new(ErrorKind::Server, message)));
+            }
+            Frame::Status { runs, .. } if runs == self.last_runs => {}
+            Frame::Status { runs, .. } => {
+                for (run, is_ours) in runs.serving(&own_id) {
+                    if is_ours {
+                        self.foreign_runs.remove(run);
+                        self.started();
+                    } else if !self.foreign_runs.contains(run) {
+                        self.foreign_runs.insert(run.to_owned());
+                    }
+                }
+                self.last_runs = runs;
+            }
+            Frame::Delta { run, seq, delta } => {
+                match &delta {
+                    Delta::Echo { client_id } if is_ours(client_id) => self.started(),
+                    Delta::Error { client_ids, .. } if client_ids.iter().any(is_ours) => {
+                        self.started()
+                    }
+                    _ => {}
+                }
+                if self.owns(run.as_deref()) && self.is_new(run, seq) {
+                    self.on_delta(delta);
+                }
+            }
+            Frame::Approval(request) if self.phase == Phase::Running => self.on_approval(request),
+            Frame::Finished { run, stop_reason, error } if self.owns(run.as_deref()) => {
+                self.on_finished(run.is_some(), stop_reason, error);
+            }
+            _ => {}
+        }
+    }
+
+    fn started(&mut self) {
+        if self.phase == Phase::Sent {
+            self.phase = Phase::Running;
+            self.abort_again();
+        }
+    }
+
+    /// Letta runs one turn at a time, so once this one has begun, every new run is its own.
+    fn owns(&self, run: Option<&str>) -> bool {
+        self.phase == Phase::Running && run.is_none_or(|run| !self.foreign_runs.contains(run))
+    }
+
+    fn is_new(&mut self, run: Option<String>, seq: Option<u64>) -> bool {
+        let (Some(run), Some(seq)) = (run, seq) else { return true };
+        let last = self.last_seq.entry(run).or_default();
+        let is_new = seq >= *last;
+        *last = seq.saturating_add(1).max(*last);
+        is_new
+    }
+
+    fn on_delta(&mut self, delta: Delta) {
+        let stopping = self.ending.is_some();
+        match delta {
+            Delta::Usage(usage) => {
+                self.step.output_tokens = usage.output_tokens;
+                self.count(usage);
+            }
+            Delta::Summary(summary) if self.is_guarded => {
+                let billed = mark::summary_usage(&summary).filter(|usage| usage.steps > 0);
+                billed.into_iter().for_each(|usage| self.count(usage));
+            }
+            Delta::Report(report) => {
+                if self.reports_seen.insert(report.id.clone()) {
+                    report.usage.into_iter().for_each(|usage| self.count(usage));
+                    self.report = Some(*report);
+                }
+            }
+            _ if stopping => {}
+            Delta::Overflow if !self.step.ended && !self.step.text.is_empty() => {
+                self.on_retry(1, "the model's context was full".to_owned());
+            }
+            Delta::Text(text) => self.on_text(text),
+            Delta::Reasoning(text) => {
+                self.enter_step();
+                self.emit(Event::Reasoning { text });
+            }
+            Delta::CallFragment { call_id, name, arguments } => {
+                self.enter_step();
+                self.calls.add_fragment(call_id, &name, &arguments);
+            }
+            Delta::CallStarted { call_id } => self.on_call_started(&call_id),
+            Delta::CallReturned { call_id, ok, output } => {
+                self.on_call_returned(&call_id, ok, output)
+            }
+            Delta::StepEnded { wants_tools } => {
+                // A step that failed before it said anything must not stand for the one before.
+                self.enter_step();
+                self.step.ended = true;
+                self.steps += 1;
+                if wants_tools {
+                    self.announce_calls();
+                    self.stop_at_caps();
+                    self.stop_at_broken_steps();
+                }
+            }
+            Delta::Retry { id, attempt, reason } => {
+                if id.is_empty() || self.retries_seen.insert(id) {
+                    self.on_retry(attempt, reason);
+                }
+            }
+            Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
+            Delta::Echo { .. } | Delta::Summary(_) | Delta::Overflow => {}
+        }
+    }
+
+    fn count(&mut self, usage: Usage) {
+        self.tokens = self.tokens.saturating_add(usage.total_tokens());
+        self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
+        self.emit(Event::Usage { usage });
+    }
+
+    fn enter_step(&mut self) {
+        if self.step.ended {
+            self.has_text |= !self.step.text.is_empty();
+            self.step = Step::default();
+            self.calls.begin_step();
+        }
+    }
+
+    fn on_text(&mut self, mut text: String) {
+        self.enter_step();
+        if self.step.text.is_empty() {
+            if text.trim_start().is_empty() {
+                return;
+            }
+            let separator = if self.has_text { STEP_SEPARATOR } else { "" };
+            text = format!("{separator}{}", text.trim_start());
+        }
+        self.step.text.push_str(&text);
+        self.emit(Event::Text { text });
+    }
+
+    fn on_retry(&mut self, attempt: u32, reason: String) {
+        // A step whose calls were announced is whole; the retry is of the request after it.
+        if !self.calls.none_in_step() {
+            self.enter_step();
+        }
+        self.calls.begin_step();
+        (self.model_error_is_transient, self.report) = (false, None);
+        let discarded = std::mem::take(&mut self.step.text);
+        self.emit(Event::Retry { attempt, reason, discarded });
+    }
+
+    fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
+        let is_stuck =
+            error.as_deref().is_some_and(|error| error.contains("already has an active run"));
+        match stop_reason {
+            StopReason::AwaitsApproval => {}
+            _ if self.ending.is_some() => self.phase = Phase::Over { health: Health::Ready },
+            _ if is_stuck && !ran && self.deliveries == 1 && self.last_seq.is_empty() => {
+                self.deliver(Delivery::InputInFork);
+            }
+            StopReason::Completed
+                if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() =>
+            {
+                let may_go_on = self.plan.caps.check(self.steps, self.tokens);
+                match self.spend_result_attempt("it answered in plain text").and(may_go_on) {
+                    Ok(()) => self.deliver(Delivery::Nudge),
+                    Err(error) => self.finish(Ending::Failed(error)),
+                }
+            }
+            StopReason::Completed => self.finish(Ending::Completed),
+            StopReason::Cancelled => self.finish(Ending::Cancelled),
+            StopReason::OutputLimit => self.finish(Ending::Failed(failure::output_limit())),
+            StopReason::Failed { name, may_pass } => {
+                let transient = self.model_error_is_transient || may_pass;
+                let error = match self.report.take() {
+                    Some(report) => failure::reported(report),
+                    None => failure::unreported(error.as_deref().unwrap_or(&name), transient),
+                };
+                self.finish(Ending::Failed(error));
+            }
+        }
+    }
+}

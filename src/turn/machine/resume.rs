@@ -1,0 +1,164 @@
+//! Begins an attempt at a turn. Calls from before, approved while parked or cut off with an earlier
+//! attempt, are seen to one by one before Letta is given anything.
+
+use super::{
+    CallIndex, Command, Delivery, Machine, ReviewStage,
+    call_list::{Call, Stage},
+};
+use crate::{
+    store::state::{
+        journal::{Course, Mark, Receipt},
+        records::Grant,
+    },
+    tool::{reconcile::NO_EFFECT, run::CallEnd},
+    types::{
+        message::{CallStatus, ToolCall},
+        outcome::Ending,
+    },
+};
+
+/// How often one attempt starts a call that keeps having no effect.
+const MAX_STARTS: u32 = 3;
+
+/// What an attempt takes over from the conversation.
+#[derive(Debug, Default)]
+pub(crate) struct Start {
+    /// Fingerprints of the calls whose effect is unknown.
+    pub unknown: Vec<String>,
+    pub used_ids: Vec<String>,
+    /// The parked call that the turn follows up, if it is to run.
+    pub approved: Option<(ToolCall, Grant)>,
+}
+
+impl Machine {
+    pub(crate) fn begin(&mut self, start: Start, course: &Course) {
+        (self.unknown, self.used_ids) = (start.unknown, start.used_ids);
+        (self.resumes, self.steps) = (course.resumes, course.steps);
+        self.tokens = course.tally.usage.total_tokens();
+        self.has_text = !course.tally.text.is_empty();
+        self.value.clone_from(&course.value);
+        course.tally.message.tool_calls().for_each(|call| self.restore(call, course));
+        if let Some((call, grant)) = start.approved.filter(|(call, _)| course.facts(call).is_none())
+        {
+            let key = call.key().to_owned();
+            let index = self.add_call(Call::new(call.clone(), call.id));
+            self.mark(Mark::Approved { key, grant });
+            self.backlog.push_back(index);
+        }
+        self.take_from_backlog();
+    }
+
+    fn restore(&mut self, call: &ToolCall, course: &Course) {
+        let index = CallIndex(self.calls.all.len());
+        self.calls
+            .all
+            .push(Call { stage: Stage::Ended, ..Call::new(call.clone(), call.id.clone()) });
+        let Some(facts) = course.facts(call) else { return };
+        let (tool, is_open) = (self.tool(index), facts.receipt == Receipt::InDoubt);
+        let entry = self.calls.get(index);
+        entry.is_changed = facts.grant.as_ref().is_some_and(|grant| grant.changed);
+        entry.repeatable_as = Some(facts.asked.clone());
+        match call.status {
+            // These go first, since each may show that an identical call repeats an unknown one.
+            CallStatus::Unknown
+                if is_open && tool.as_ref().is_some_and(|tool| tool.effect.can_tell()) =>
+            {
+                self.backlog.push_front(index);
+            }
+            // One that was never checked may not be what the model meant, and only Letta can run a
+            // built-in. Those wait for the model to ask again.
+            CallStatus::NotStarted => {
+                let can_run = facts.is_checked && tool.is_none_or(|tool| !tool.is_builtin());
+                self.backlog.extend((is_open && can_run).then_some(index));
+            }
+            _ => {
+                entry.repeatable_as.take_if(|_| facts.receipt != Receipt::Owed);
+                call.track_unknown(&mut self.unknown);
+            }
+        }
+    }
+
+    /// A call of the backlog has ended.
+    pub(super) fn leave_backlog(&mut self, index: CallIndex) {
+        let entry = self.calls.get(index);
+        if self.resumes == 0 || entry.call.status == CallStatus::Unknown {
+            entry.repeatable_as = None;
+        } else {
+            entry.repeatable_as.get_or_insert_with(|| entry.call.fingerprint());
+        }
+        self.take_from_backlog();
+    }
+
+    fn take_from_backlog(&mut self) {
+        let Some(index) = self.backlog.pop_front() else {
+            return match self.plan.caps.check(self.steps, self.tokens) {
+                Err(_) if self.value.is_some() => self.stop(Ending::Completed),
+                Err(reached) if self.resumes > 0 => self.stop(Ending::Failed(reached)),
+                _ => self.deliver(Delivery::Input),
+            };
+        };
+        let entry = self.calls.get(index);
+        if entry.call.status == CallStatus::Unknown {
+            entry.stage = Stage::Running;
+            self.commands.push_back(Command::Reconcile(index, entry.call.clone()));
+        } else {
+            self.check(index, ReviewStage::Approval);
+        }
+    }
+
+    /// The call's own tool has proved that it had no effect, so it may start again.
+    pub(crate) fn had_no_effect(&mut self, index: CallIndex) {
+        let entry = self.calls.get(index);
+        if entry.stage != Stage::Running {
+            return;
+        }
+        match entry.starts {
+            // It is from an earlier attempt, and its permission may have changed since.
+            0 => {
+                let call = &mut entry.call;
+                (call.status, call.output, call.error) = (CallStatus::NotStarted, None, None);
+                entry.stage = Stage::Announced;
+                self.check(index, ReviewStage::Approval);
+            }
+            1..MAX_STARTS => self.run(index),
+            _ => self.end_call(index, CallEnd::new(CallStatus::Failed, "no_effect", NO_EFFECT)),
+        }
+    }
+
+    /// Says whether the model is asking again for a call of an earlier attempt, and if so gives the
+    /// new one that call's identity.
+    pub(super) fn as_repeat(&mut self, mut new: Call) -> (Call, bool) {
+        if self.resumes == 0 || new.flaw.is_some() {
+            return (new, false);
+        }
+        let wanted = new.call.fingerprint();
+        let is_it = |old: &&mut Call| {
+            let is_asked = |asked: &String| *asked == wanted || old.call.fingerprint() == wanted;
+            old.repeatable_as.as_ref().is_some_and(is_asked)
+        };
+        let Some(old) = self.calls.all.iter_mut().find(is_it) else { return (new, false) };
+        old.repeatable_as = None;
+        new.is_echo = old.call.status != CallStatus::NotStarted;
+        new.call = match new.is_echo {
+            true => old.call.clone(),
+            false => {
+                ToolCall { id: new.call.id, arguments: new.call.arguments, ..old.call.clone() }
+            }
+        };
+        (new, true)
+    }
+
+    /// Answers a repeat with the recorded result.
+    pub(super) fn echo(&mut self, index: CallIndex) {
+        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
+        let call = &self.calls.get(index).call;
+        let end = CallEnd::new(call.status, "repeat", call.output.clone().unwrap_or_default());
+        let key = call.key().to_owned();
+        self.mark(Mark::Repeated { key });
+        // Letta would run a built-in that was approved, so that gets its result in a refusal.
+        match end.status == CallStatus::Succeeded && !is_builtin {
+            true => self.approve(index, Stage::Answered(end)),
+            false => self.end_call(index, end),
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! Puts turns that were cut off back in their conversation's queue.
+
+use std::{sync::Arc, time::SystemTime};
+
+use futures::{FutureExt, future::BoxFuture};
+use tracing::Instrument;
+
+use super::{
+    ConversationLease, Job, TurnQueue,
+    driver::{self, Ticket},
+    queue::Admission,
+    request::TurnRequest,
+};
+use crate::{
+    store::state::journal::{Course, Entry, Queued, Resumable},
+    types::{error::Result, time::FOREVER},
+    util::sync::lock,
+};
+
+/// What recovery does about a journal with no outcome.
+pub(super) enum Prospect {
+    Settle,
+    /// It could resume, but no definition is at hand.
+    Leave,
+    Resume(Box<(Job, Course)>),
+}
+
+impl Admission {
+    pub(super) fn terms_of_resuming(&mut self, job: &Job) -> Result<Option<Resumable>> {
+        if !job.resumes() {
+            return Ok(None);
+        }
+        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        self.position = self.position.saturating_add(1).max(micros.try_into().unwrap_or(0));
+        Ok(Some(Resumable {
+            request: job.request.to_stored()?,
+            position: self.position,
+            max_resumes: job.limits.resumes,
+            until: SystemTime::now() + job.limits.resume_within.min(FOREVER),
+        }))
+    }
+}
+
+impl TurnQueue {
+    pub(super) fn template(&self) -> Option<Job> {
+        lock(&self.template).clone()
+    }
+
+    pub(super) async fn prospect(
+        &self,
+        owner: &ConversationLease,
+        queued: &Queued,
+        entries: &[Entry],
+    ) -> Prospect {
+        let Some(terms) = &queued.resumable else { return Prospect::Settle };
+        let course = Course::of(queued, entries);
+        if !terms.allows(&course, SystemTime::now()) || owner.record().await.is_err() {
+            return Prospect::Settle;
+        }
+        let Some(template) = self.template() else { return Prospect::Leave };
+        match serde_json::from_str::<TurnRequest>(&terms.request) {
+            Ok(mut request) if template.resumes() => {
+                request.caps.tokens = request.caps.tokens.into_iter().chain(course.token_cap).min();
+                let tools = request.remaining_tools(&template.tools);
+                Prospect::Resume(Box::new((Job { request, tools, ..template }, course)))
+            }
+            _ => Prospect::Settle,
+        }
+    }
+
+    pub(super) fn resume(
+        self: &Arc<Self>,
+        admission: &mut Admission,
+        owner: &ConversationLease,
+        (queued, entries): (Queued, Vec<Entry>),
+        (job, course): (Job, Course),
+    ) {
+        let position = queued.resumable.as_ref().map_or(0, |terms| terms.position);
+        admission.position = admission.position.max(position);
+        let (span, place) =
+            (self.span(&job), Arc::clone(&self.services.places).try_acquire_owned());
+        let mut ticket = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());
+        ticket.recovered = Some(course);
+        // A handle that joins gets the turn's events from its start.
+        ticket.feed.push(entries.into_iter().flat_map(|entry| match entry {
+            Entry::Progress { events, .. } => events,
+            Entry::Queued(_) | Entry::Sending => Vec::new(),
+        }));
+        self.services.tasks.spawn_while_closing(run(ticket).instrument(span));
+    }
+}
+
+/// Boxed, since a turn that runs can set off a recovery that resumes others.
+fn run(ticket: Box<Ticket>) -> BoxFuture<'static, ()> {
+    driver::run(ticket).boxed()
+}
