@@ -89,6 +89,11 @@ fn shows(user: &UserBody) -> bool {
     user.content.iter().any(|content| Projector::default().part(content, user).is_some())
 }
 
+fn has_tool_images(user: &UserBody) -> bool {
+    let mark = Content::Text(note::reminder(note::TOOL_IMAGES));
+    user.sent_by_crate() && user.content.contains(&mark)
+}
+
 fn recheck(stored: &StoredImage) -> Option<Image> {
     Image::from_base64(&stored.base64).ok()?.check_type(&stored.media_type).ok()
 }
@@ -152,6 +157,7 @@ impl<'a> Projector<'a> {
     fn part(&mut self, content: &'a Content, user: &UserBody) -> Option<Part> {
         match content {
             Content::Text(text) => user_text::visible(text, user.sent_by_crate()).map(Part::text),
+            Content::Image(_) if has_tool_images(user) => None,
             Content::Image(stored) => {
                 self.images.push(stored);
                 let media_type = sanitize(&stored.media_type);

@@ -38,10 +38,5 @@ pub async fn call_tool(tool: &Tool, arguments: Value, context: Value) -> Result<
     let name = || "test".to_owned();
     let origin =
         Origin { agent: name(), tenant: None, conversation: name(), turn: name(), context };
-    let cx = ToolContext {
-        idempotency_key: random_id(),
-        origin: Arc::new(origin),
-        cancel: Default::default(),
-    };
-    (tool.handler)(arguments, cx).await
+    (tool.handler)(arguments, ToolContext::new(random_id(), Arc::new(origin))).await
 }

@@ -1,12 +1,15 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::types::{
-    error::{Error, Result},
-    interaction::Origin,
+use crate::{
+    types::{
+        error::{Error, Result},
+        interaction::Origin,
+    },
+    util::{image::Image, sync::lock},
 };
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
@@ -24,9 +27,14 @@ pub struct ToolContext {
     pub(crate) idempotency_key: String,
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
+    pub(crate) images: Arc<Mutex<Vec<Image>>>,
 }
 
 impl ToolContext {
+    pub(crate) fn new(idempotency_key: String, origin: Arc<Origin>) -> Self {
+        Self { idempotency_key, origin, cancel: CancellationToken::new(), images: Arc::default() }
+    }
+
     /// Unique to this call, and in the turn's outcome even after a crash. Pass it to the system
     /// that the tool acts on, so that you can ask later whether the effect took place.
     pub fn idempotency_key(&self) -> &str {
@@ -69,6 +77,22 @@ impl ToolContext {
                 "the turn's context doesn't fit ({error}); set it with `Input::context`"
             ))
         })
+    }
+
+    /// Adds an image to the call's result. The model gets it after the text, if the call succeeds.
+    ///
+    /// Each result may have as many images as [one input](crate::Limits::max_images). Those past
+    /// the limits are left out, and the model is told so.
+    ///
+    /// ```
+    /// # use letta_agent::{Image, Tool, ToolContext};
+    /// let look = Tool::new("look", "Look at the front door", |(), cx: ToolContext| async move {
+    ///     cx.attach_image(Image::from_file("door.jpg").await?);
+    ///     Ok("The front door, just now.")
+    /// });
+    /// ```
+    pub fn attach_image(&self, image: Image) {
+        lock(&self.images).push(image);
     }
 
     /// Resolves when the call times out or its turn is stopped. The tool then has one second to

@@ -7,7 +7,10 @@ use serde_json::Value;
 use tracing::Instrument;
 
 use super::{Callback, ToolContext, ToolError};
-use crate::types::message::CallStatus;
+use crate::{
+    types::{limits::Limits, message::CallStatus},
+    util::image::Image,
+};
 
 const WIND_UP: Duration = Duration::from_secs(1);
 
@@ -21,15 +24,37 @@ pub(crate) struct CallEnd {
     pub output: String,
     /// For the host.
     pub error: Option<String>,
+    /// For the model, and never stored.
+    pub images: Vec<Image>,
 }
 
 impl CallEnd {
     pub(crate) fn new(status: CallStatus, code: &'static str, output: impl Into<String>) -> Self {
-        Self { status, code, output: output.into(), error: None }
+        Self { status, code, output: output.into(), error: None, images: Vec::new() }
     }
 
     pub(crate) fn ok(output: impl Into<String>) -> Self {
         Self::new(CallStatus::Succeeded, "ok", output)
+    }
+
+    /// Takes the images that fit the limits. Only a success has any, since Anthropic refuses an
+    /// error that holds one.
+    pub(crate) fn with_images(mut self, attached: &[Image], limits: &Limits) -> Self {
+        if self.status != CallStatus::Succeeded {
+            return self;
+        }
+        for image in attached {
+            if Image::check_turn(self.images.iter().chain([image]), limits).is_ok() {
+                self.images.push(image.clone());
+            }
+        }
+        if self.images.len() < attached.len() {
+            let (shown, all) = (self.images.len(), attached.len());
+            let note = format!("\n[images over the limit: {shown} of {all} shown]");
+            let room = limits.tool_output_chars.saturating_sub(note.len());
+            self.output = cut(self.output, room) + &note;
+        }
+        self
     }
 }
 
@@ -97,7 +122,7 @@ impl From<Result<String, Failure>> for CallEnd {
                 (CallStatus::Unknown, "timeout", unknown("The tool timed out."), error)
             }
         };
-        Self { status, code, output, error: Some(error) }
+        Self { error: Some(error), ..Self::new(status, code, output) }
     }
 }
 

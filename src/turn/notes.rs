@@ -2,11 +2,17 @@
 
 use std::time::SystemTime;
 
+use serde_json::Value;
+
 use crate::{
-    letta::protocol::note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
+    letta::protocol::{
+        command::{image_part, text_part},
+        note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT, TOOL_IMAGES, reminder},
+    },
     store::state::records::Decided,
     tool::run::cut,
     types::message::{CallStatus, ToolCall},
+    util::image::Image,
 };
 
 const BRIEF: usize = 2_000;
@@ -70,6 +76,16 @@ pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
          the call again.",
         describe(call, usize::MAX)
     )
+}
+
+/// The parts of an input that show a tool's images, after the note by which history hides them.
+pub(super) fn tool_images<'a>(images: impl Iterator<Item = &'a Image>) -> Vec<Value> {
+    let mut parts: Vec<_> =
+        images.map(|image| image_part(image.media_type(), &image.to_base64())).collect();
+    if !parts.is_empty() {
+        parts.insert(0, text_part(&reminder(TOOL_IMAGES)));
+    }
+    parts
 }
 
 pub(super) fn describe(call: &ToolCall, limit: usize) -> String {

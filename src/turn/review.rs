@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use tokio::sync::mpsc::UnboundedSender;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     TurnQueue,
@@ -61,12 +60,9 @@ impl Reviewer {
         // An approved call gets the origin of the turn that parked it, which is what the approver
         // saw, and not that of the follow-up turn.
         let parked = self.parked.as_ref().filter(|parked| parked.call.key() == call.key());
-        ToolContext {
-            idempotency_key: call.key().to_owned(),
-            origin: parked
-                .map_or_else(|| Arc::clone(&self.origin), |parked| Arc::new(parked.origin.clone())),
-            cancel: CancellationToken::new(),
-        }
+        let origin = parked
+            .map_or_else(|| Arc::clone(&self.origin), |parked| Arc::new(parked.origin.clone()));
+        ToolContext::new(call.key().to_owned(), origin)
     }
 
     pub(super) async fn review(self, tool: Arc<RegisteredTool>, review: Review) -> Result<Ruling> {

@@ -6,7 +6,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::mark::{Directive, GATEWAY_TOOL};
-use crate::types::ids::{LettaAgentId, LettaConversationId};
+use crate::{
+    types::ids::{LettaAgentId, LettaConversationId},
+    util::image::Image,
+};
 
 /// One conversation of one agent, as commands name it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -40,6 +43,7 @@ pub(crate) enum Outbound {
         request_id: String,
         call_id: String,
         text: String,
+        images: Vec<Image>,
         is_error: bool,
     },
     Abort,
@@ -72,8 +76,8 @@ impl Outbound {
             Self::Deny { request_id, message } => {
                 decide(request_id, json!({"behavior": "deny", "message": message}))
             }
-            Self::CallResult { request_id, text, is_error, .. } => {
-                call_result(&request_id, &text, is_error)
+            Self::CallResult { request_id, text, images, is_error, .. } => {
+                call_result(&request_id, result_content(&text, &images), is_error)
             }
             Self::Abort => {
                 json!({"type": "abort_message", "request_id": "abort", "runtime": runtime})
@@ -82,12 +86,20 @@ impl Outbound {
     }
 }
 
-pub(crate) fn call_result(request_id: &str, text: &str, is_error: bool) -> Value {
+pub(crate) fn call_result(request_id: &str, content: Vec<Value>, is_error: bool) -> Value {
     json!({
         "type": "external_tool_call_response",
         "request_id": request_id,
-        "result": {"content": [text_part(text)], "is_error": is_error},
+        "result": {"content": content, "is_error": is_error},
     })
+}
+
+/// The parts of a call's result. Letta silently drops an image in the form that an input has.
+pub(crate) fn result_content(text: &str, images: &[Image]) -> Vec<Value> {
+    // Providers refuse a blank text beside an image.
+    let text = (images.is_empty() || !text.trim().is_empty()).then(|| text_part(text));
+    let part = |image: &Image| json!({"type": "image", "mimeType": image.media_type(), "data": image.to_base64()});
+    text.into_iter().chain(images.iter().map(part)).collect()
 }
 
 /// Replaces the host tools that this connection offers in `runtimes`. None unregisters them.

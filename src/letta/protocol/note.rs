@@ -107,6 +107,9 @@ pub(crate) const SENT_AT: &str = "Sent at ";
 pub(crate) const PICTURES_REFUSED: &str = "The provider refused a picture";
 pub(crate) const INPUT_REFUSED: &str = "The last message was too long";
 
+/// Marks an input whose images are a tool's, and not the user's.
+pub(crate) const TOOL_IMAGES: &str = "That call's result has these images.";
+
 const REMINDER_OPEN: &str = "<system-reminder>";
 pub(crate) const REMINDER_CLOSE: &str = "</system-reminder>";
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 
 use super::{
-    command::{Outbound, text_part},
+    command::{Outbound, result_content, text_part},
     frame::{CallRequest, Delta, Frame, call_request, decode_delta, plain_error},
 };
 
@@ -61,11 +61,11 @@ impl Wire {
                 decision(&request_id, json!({"behavior": "allow", "updatedInput": arguments}))
             }
             Outbound::Deny { request_id, message } => match held(&request_id) {
-                Some(call) => call_result(&request_id, &call.call_id, &message, true),
+                Some(call) => call_result(&request_id, &call.call_id, vec![text_part(&message)], true),
                 None => decision(&request_id, json!({"behavior": "deny", "message": message})),
             },
-            Outbound::CallResult { request_id, call_id, text, is_error } => {
-                call_result(&request_id, &call_id, &text, is_error)
+            Outbound::CallResult { request_id, call_id, text, images, is_error } => {
+                call_result(&request_id, &call_id, result_content(&text, &images), is_error)
             }
             Outbound::Abort => {
                 // After an interrupt, every later turn of the process fails.
@@ -205,12 +205,12 @@ fn decision(request_id: &str, decision: Value) -> Value {
     json!({"type": "control_response", "response": response})
 }
 
-fn call_result(request_id: &str, call_id: &str, text: &str, is_error: bool) -> Value {
+fn call_result(request_id: &str, call_id: &str, content: Vec<Value>, is_error: bool) -> Value {
     let response = json!({
         "subtype": "external_tool_result",
         "request_id": request_id,
         "tool_call_id": call_id,
-        "content": [text_part(text)],
+        "content": content,
         "is_error": is_error,
     });
     json!({"type": "control_response", "response": response})

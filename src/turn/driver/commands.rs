@@ -34,6 +34,7 @@ use crate::{
         outcome::Ending,
         time::FOREVER,
     },
+    util::sync::lock,
 };
 
 impl Driver {
@@ -205,6 +206,7 @@ impl Driver {
                 self.recorder.tally.message.tool_calls().next().unwrap_or(&decided.parked.call);
             content.push(reminder(&notes::decision(decided, call)));
         }
+        content.extend(notes::tool_images(self.machine.unsent_images()));
         content.extend(self.job.request.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
         content.extend(self.job.request.content());
         Ok(content)
@@ -275,9 +277,10 @@ impl Driver {
         );
         let (cx, deadline) =
             (self.reviewer.context(&call), timeout.unwrap_or(self.job.limits.tool_timeout));
+        let (images, limits) = (Arc::clone(&cx.images), self.job.limits.clone());
         let running = run::call(Arc::clone(handler), call.arguments, cx, deadline);
         let ended = running.map(move |result| {
-            let end = CallEnd::from(result);
+            let end = CallEnd::from(result).with_images(&lock(&images), &limits);
             if end.status != CallStatus::Succeeded {
                 tracing::Span::current().record("error.type", end.code);
             }

@@ -23,6 +23,7 @@ use crate::{
         message::{CallStatus, ToolCall},
         nesting::{MAX_DEPTH, depth},
     },
+    util::image::Image,
 };
 
 #[derive(Debug, Default)]
@@ -53,6 +54,8 @@ pub(super) struct Call {
     waiter: Option<Waiter>,
     /// Letta drops the result of a call whose id it has seen before, so the model asks again.
     pub(super) result_is_dropped: bool,
+    /// Its result's images, until Letta is given them.
+    pub(super) images: Vec<Image>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -85,6 +88,7 @@ impl Call {
             stage: Stage::Announced,
             waiter: None,
             result_is_dropped: false,
+            images: Vec::new(),
         }
     }
 
@@ -145,6 +149,11 @@ impl Machine {
     /// The provider's ids of all the turn's calls.
     pub(crate) fn call_ids(&self) -> Vec<String> {
         self.calls.all.iter().map(|call| call.call.id.clone()).collect()
+    }
+
+    /// The images of a call that ran before the input, and so has no result in Letta to hold them.
+    pub(crate) fn unsent_images(&self) -> impl Iterator<Item = &Image> {
+        self.calls.all.iter().flat_map(|call| &call.images)
     }
 
     /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
@@ -271,7 +280,7 @@ impl Machine {
         let Some(index) = index else {
             let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
             let CallRequest { request_id, call_id, .. } = request;
-            let refusal = Outbound::CallResult { request_id, call_id, text, is_error: true };
+            let refusal = Outbound::CallResult { request_id, call_id, text, images: Vec::new(), is_error: true };
             return self.commands.push_back(Command::Send(refusal));
         };
         let entry = self.calls.get(index);
@@ -442,11 +451,13 @@ impl Machine {
         self.end_call(index, CallEnd::new(CallStatus::Refused, code, output));
     }
 
-    fn end_call(&mut self, index: CallIndex, CallEnd { status, code, output, error }: CallEnd) {
+    fn end_call(&mut self, index: CallIndex, end: CallEnd) {
+        let CallEnd { status, code, output, error, images } = end;
         let limit = self.plan.limits.tool_output_chars;
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
         let entry = self.calls.get(index);
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
+        entry.images = images;
         let call = entry.call.clone();
         call.track_unknown(&mut self.unknown);
         self.commands.push_back(Command::Record { call, code });
@@ -466,7 +477,8 @@ impl Machine {
                 Waiter::Result(request_id) => {
                     let (call_id, is_error) =
                         (entry.letta_id.clone(), status != CallStatus::Succeeded);
-                    Outbound::CallResult { request_id, call_id, text, is_error }
+                    let images = std::mem::take(&mut entry.images);
+                    Outbound::CallResult { request_id, call_id, text, images, is_error }
                 }
             })
         }));
