@@ -18,6 +18,12 @@ pub mod turns {}
 #[doc = include_str!("../docs/tools.md")]
 pub mod tools {}
 
+#[cfg(any(not(doctest), feature = "mcp"))]
+#[doc = "[tools page]: crate::guide::tools"]
+#[doc = ""]
+#[doc = include_str!("../docs/mcp.md")]
+pub mod mcp {}
+
 #[doc = include_str!("../docs/approvals.md")]
 pub mod approvals {}
 

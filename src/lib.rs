@@ -3,6 +3,7 @@
 #![doc = "[Gateway]: guide::gateway"]
 #![doc = "[Turns]: guide::turns"]
 #![doc = "[Tools]: guide::tools"]
+#![doc = "[MCP]: guide::mcp"]
 #![doc = "[Approvals]: guide::approvals"]
 #![doc = "[Memory]: guide::memory"]
 #![doc = "[Recovery]: guide::recovery"]
@@ -33,6 +34,8 @@ pub mod guide;
 pub mod headless;
 pub mod history;
 mod letta;
+#[cfg(feature = "mcp")]
+pub mod mcp;
 mod memory;
 #[cfg(feature = "postgres")]
 pub mod postgres;

@@ -97,6 +97,15 @@ send! {
     headless::Session::turn(_, "");
 }
 
+#[cfg(feature = "mcp")]
+send! {
+    mcp::McpClient::call(_, _, _);
+    mcp::McpClient::close(_);
+    mcp::McpClient::list_tools(_);
+    mcp::McpServer::connect(_);
+    mcp::McpServer::from_config_file("");
+}
+
 #[cfg(feature = "postgres")]
 send! {
     postgres::PostgresStore::connect("");

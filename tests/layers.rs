@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "types",
     "util",
     "letta",
@@ -18,6 +18,7 @@ const LAYERS: [&str; 16] = [
     "agent",
     "runtime",
     "headless",
+    "mcp",
     "postgres",
     "testing",
 ];

@@ -28,11 +28,20 @@ pub struct ToolContext {
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
     pub(crate) images: Arc<Mutex<Vec<Image>>>,
+    /// Whether the call was parked, and so was approved for its tool as that was then.
+    #[cfg_attr(not(feature = "mcp"), expect(dead_code, reason = "only MCP tools can change"))]
+    pub(crate) was_parked: bool,
 }
 
 impl ToolContext {
     pub(crate) fn new(idempotency_key: String, origin: Arc<Origin>) -> Self {
-        Self { idempotency_key, origin, cancel: CancellationToken::new(), images: Arc::default() }
+        Self {
+            idempotency_key,
+            origin,
+            cancel: CancellationToken::new(),
+            images: Arc::default(),
+            was_parked: false,
+        }
     }
 
     /// Unique to this call, and in the turn's outcome even after a crash. Pass it to the system

@@ -12,6 +12,7 @@ pub(crate) mod question;
 pub(crate) mod run;
 pub(crate) mod schema;
 pub(crate) mod set;
+pub(crate) mod source;
 
 use std::{fmt, sync::Arc, time::Duration};
 

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use serde_json::{Map, Value};
 
 use super::{
     Callback, Permission, Tool,
     question::Question,
     schema::{ResultSchema, Schema},
+    source::ToolSource,
 };
 use crate::{
     letta::protocol::{
@@ -30,6 +32,8 @@ pub(crate) struct RegisteredTool {
     pub action: Action,
     pub rule: Rule,
     pub idempotent: bool,
+    /// For a tool from a [`ToolSource`]: a digest of how the source describes it.
+    pub revision: Option<String>,
 }
 
 #[derive(Clone)]
@@ -61,6 +65,7 @@ impl RegisteredTool {
             action: Action::Host { handler: tool.handler, timeout: tool.timeout },
             rule,
             idempotent: tool.idempotent,
+            revision: None,
         })
     }
 
@@ -73,6 +78,7 @@ impl RegisteredTool {
             action: Action::Builtin,
             rule,
             idempotent,
+            revision: None,
         }
     }
 
@@ -97,6 +103,7 @@ impl RegisteredTool {
             action,
             rule: Rule::Always(Permission::Allow),
             idempotent: true,
+            revision: None,
         }
     }
 
@@ -119,11 +126,15 @@ pub(crate) struct Toolset {
     tools: Arc<[Arc<RegisteredTool>]>,
     /// Changes when the registration does.
     digest: Arc<str>,
+    /// Their tools join the others in [`current`](Self::current), and nowhere else.
+    sources: Vec<Arc<dyn ToolSource>>,
+    /// The subset that the sources' tools are limited to.
+    only: Option<Vec<String>>,
 }
 
 impl FromIterator<Arc<RegisteredTool>> for Toolset {
     fn from_iter<I: IntoIterator<Item = Arc<RegisteredTool>>>(tools: I) -> Self {
-        let mut set = Self { tools: tools.into_iter().collect(), digest: Arc::default() };
+        let mut set = Self { tools: tools.into_iter().collect(), ..Self::default() };
         set.digest = crate::types::ids::json_hash(set.registration().into()).into();
         set
     }
@@ -139,15 +150,44 @@ impl Toolset {
     }
 
     pub(crate) fn with(&self, more: impl IntoIterator<Item = RegisteredTool>) -> Self {
-        self.iter().cloned().chain(more.into_iter().map(Arc::new)).collect()
+        let tools = self.iter().cloned().chain(more.into_iter().map(Arc::new));
+        Self { only: self.only.clone(), ..Self::from_iter(tools).with_sources(&self.sources) }
+    }
+
+    pub(crate) fn with_sources(self, sources: &[Arc<dyn ToolSource>]) -> Self {
+        Self { sources: sources.to_vec(), ..self }
+    }
+
+    /// Whether it has the tool, or one of its sources had.
+    pub(crate) fn knows(&self, name: &str) -> bool {
+        self.get(name).is_some() || self.sources.iter().any(|source| source.lists(name))
+    }
+
+    /// A fixed set, with the tools that the sources have now. None takes another tool's name.
+    pub(crate) async fn current(&self) -> Self {
+        if self.sources.is_empty() {
+            return self.clone();
+        }
+        let mut tools = self.tools.to_vec();
+        let offered = join_all(self.sources.iter().map(|source| source.tools())).await;
+        for tool in offered.into_iter().flatten() {
+            if tools.iter().any(|known| known.name == tool.name) {
+                tracing::warn!(tool = tool.name, "a server's tool is left out: its name is taken");
+            } else if self.only.as_ref().is_none_or(|only| only.contains(&tool.name)) {
+                tools.push(tool);
+            }
+        }
+        tools.into_iter().collect()
     }
 
     /// The named tools, and the crate's own hidden ones.
     pub(crate) fn only(&self, names: &[String]) -> Self {
-        self.iter()
-            .filter(|tool| names.contains(&tool.name) || is_hidden_tool(&tool.name))
-            .cloned()
-            .collect()
+        let kept =
+            self.iter().filter(|tool| names.contains(&tool.name) || is_hidden_tool(&tool.name));
+        Self {
+            only: Some(names.to_vec()),
+            ..Self::from_iter(kept.cloned()).with_sources(&self.sources)
+        }
     }
 
     pub(crate) fn names(&self, filter: impl Fn(&RegisteredTool) -> bool) -> Vec<String> {

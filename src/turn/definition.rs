@@ -9,6 +9,7 @@ use crate::{
     tool::{
         Permission, Tool, ToolContext, ToolError, callback,
         set::{RegisteredTool, Rule, Toolset, invalid_tool},
+        source::ToolSource,
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -68,7 +69,7 @@ impl AgentDefinition {
             limits: Limits::default(),
             revision: 0,
         };
-        AgentDefinitionBuilder { draft, tools: Vec::new(), ask_user: false }
+        AgentDefinitionBuilder { draft, tools: Vec::new(), sources: Vec::new(), ask_user: false }
     }
 
     /// The logical id.
@@ -98,6 +99,8 @@ impl AgentDefinition {
 pub struct AgentDefinitionBuilder {
     draft: Definition,
     tools: Vec<Result<RegisteredTool>>,
+    /// Each with its name, which no other may have.
+    pub(crate) sources: Vec<(String, Result<Arc<dyn ToolSource>>)>,
     ask_user: bool,
 }
 
@@ -230,7 +233,9 @@ impl AgentDefinitionBuilder {
         }
         self.draft.limits.validate()?;
         self.tools.extend(self.ask_user.then(|| RegisteredTool::ask_user(&self.draft.limits)));
-        self.draft.tools = expose(self.tools)?;
+        let tools = expose(self.tools)?;
+        let sources = check_sources(self.sources, &tools)?;
+        self.draft.tools = tools.with_sources(&sources);
         Ok(AgentDefinition(Arc::new(self.draft)))
     }
 }
@@ -287,6 +292,27 @@ fn builtin_tool(name: String, permission: Permission) -> Result<RegisteredTool> 
         ));
     }
     Ok(RegisteredTool::builtin(name, Rule::Always(permission)))
+}
+
+/// The sources, if all are valid and no name of a source or of a tool is used twice.
+fn check_sources(
+    named: Vec<(String, Result<Arc<dyn ToolSource>>)>,
+    tools: &Toolset,
+) -> Result<Vec<Arc<dyn ToolSource>>> {
+    let (mut names, mut sources) = (HashSet::new(), Vec::new());
+    for (name, source) in named {
+        if let Some(twice) = names.replace(name) {
+            let message =
+                format!("the server {twice:?} is added twice; give each a name of its own");
+            return Err(Error::new(ErrorKind::InvalidDefinition, message));
+        }
+        let source = source?;
+        if let Some(taken) = tools.iter().find(|tool| source.lists(&tool.name)) {
+            return Err(invalid_tool(&taken.name, "a server's tool has that name; choose another"));
+        }
+        sources.push(source);
+    }
+    Ok(sources)
 }
 
 /// The tools that the model is shown, if all are valid and no two share a name.

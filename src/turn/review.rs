@@ -62,11 +62,18 @@ impl Reviewer {
         let parked = self.parked.as_ref().filter(|parked| parked.call.key() == call.key());
         let origin = parked
             .map_or_else(|| Arc::clone(&self.origin), |parked| Arc::new(parked.origin.clone()));
-        ToolContext::new(call.key().to_owned(), origin)
+        ToolContext {
+            was_parked: parked.is_some(),
+            ..ToolContext::new(call.key().to_owned(), origin)
+        }
     }
 
     pub(super) async fn review(self, tool: Arc<RegisteredTool>, review: Review) -> Result<Ruling> {
         let Review { call, stage, repeats_unknown, .. } = review;
+        let has_changed = |parked: &Arc<Parked>| parked.revision != tool.revision;
+        if stage == ReviewStage::Decided && self.parked.as_ref().is_some_and(has_changed) {
+            return Ok(refused("tool_changed", "The tool has changed since the call was made."));
+        }
         let permission = match (&tool.action, self.permission(&tool, &call).await) {
             (Action::AskUser, _) => Permission::Ask,
             (_, Permission::Allow) if repeats_unknown => Permission::Ask,

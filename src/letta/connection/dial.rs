@@ -2,7 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
-use reqwest::{Client, RequestBuilder, Response, StatusCode, Url, header};
+use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode, Url, header};
 use serde::Deserialize;
 use tokio_tungstenite::{
     WebSocketStream,
@@ -192,11 +192,13 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
 
 /// A client for `url`. It follows no redirects, and uses no proxy for loopback.
 pub(crate) async fn http_client(url: &Url, connect_timeout: Duration) -> Result<Client> {
-    let loopback = is_loopback(url);
-    let mut builder = Client::builder()
-        .http1_only()
-        .redirect(reqwest::redirect::Policy::none())
-        .connect_timeout(connect_timeout);
+    let builder = Client::builder().redirect(reqwest::redirect::Policy::none());
+    build_client(builder.connect_timeout(connect_timeout), url).await
+}
+
+/// Finishes a client for `url`. It uses no proxy for loopback.
+pub(crate) async fn build_client(builder: ClientBuilder, url: &Url) -> Result<Client> {
+    let (mut builder, loopback) = (builder.http1_only(), is_loopback(url));
     if loopback {
         builder = builder.no_proxy();
     }

@@ -8,6 +8,8 @@ mod switchboard;
 
 use std::time::Duration;
 
+#[cfg(feature = "mcp")]
+pub(crate) use dial::build_client;
 pub(crate) use dial::{Endpoint, dial, http_client, is_loopback, root_cause};
 pub(crate) use switchboard::{Attachment, Connection, Route};
 

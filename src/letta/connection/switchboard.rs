@@ -389,7 +389,11 @@ impl Switchboard {
     fn refuse(&self, frame: &Frame) {
         if let Frame::Call(call) = frame {
             let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
-            self.send(&command::call_result(&call.request_id, vec![command::text_part(&text)], true));
+            self.send(&command::call_result(
+                &call.request_id,
+                vec![command::text_part(&text)],
+                true,
+            ));
         }
     }
 

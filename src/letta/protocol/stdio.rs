@@ -61,7 +61,9 @@ impl Wire {
                 decision(&request_id, json!({"behavior": "allow", "updatedInput": arguments}))
             }
             Outbound::Deny { request_id, message } => match held(&request_id) {
-                Some(call) => call_result(&request_id, &call.call_id, vec![text_part(&message)], true),
+                Some(call) => {
+                    call_result(&request_id, &call.call_id, vec![text_part(&message)], true)
+                }
                 None => decision(&request_id, json!({"behavior": "deny", "message": message})),
             },
             Outbound::CallResult { request_id, call_id, text, images, is_error } => {

@@ -217,6 +217,9 @@ pub(crate) struct Parked {
     pub origin: Origin,
     pub call: ToolCall,
     pub warning: Option<String>,
+    /// Its tool's revision at the time, if the tool is one that can change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
     /// The bounds of the turn that parked it, which its follow-up keeps.
     pub only_tools: Option<Vec<String>>,
     pub max_steps: Option<u64>,

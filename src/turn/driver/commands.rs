@@ -242,6 +242,7 @@ impl Driver {
             id: parking::new_id(address, &call),
             address: address.clone(),
             origin: (*self.reviewer.origin).clone(),
+            revision: self.job.tools.get(&call.name).and_then(|tool| tool.revision.clone()),
             call,
             warning,
             only_tools: self.job.request.allowed_tools().map(<[_]>::to_vec),

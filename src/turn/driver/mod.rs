@@ -205,6 +205,12 @@ impl Driver {
             Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
         self.job.request.caps.check(0, 0).map_err(Ending::Failed)?;
+        self.job.tools = tokio::select! {
+            biased;
+            ending = &mut self.stop => return Err(ending),
+            tools = self.job.tools.current() => tools,
+        };
+        self.machine.set_tools(self.job.tools.clone());
         let record = owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", record.letta_agent.as_str());

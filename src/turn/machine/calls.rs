@@ -280,7 +280,13 @@ impl Machine {
         let Some(index) = index else {
             let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
             let CallRequest { request_id, call_id, .. } = request;
-            let refusal = Outbound::CallResult { request_id, call_id, text, images: Vec::new(), is_error: true };
+            let refusal = Outbound::CallResult {
+                request_id,
+                call_id,
+                text,
+                images: Vec::new(),
+                is_error: true,
+            };
             return self.commands.push_back(Command::Send(refusal));
         };
         let entry = self.calls.get(index);

@@ -150,6 +150,10 @@ impl Machine {
         }
     }
 
+    pub(crate) fn set_tools(&mut self, tools: Toolset) {
+        self.plan.tools = tools;
+    }
+
     pub(crate) fn set_guarded(&mut self, is_guarded: bool) {
         self.is_guarded = is_guarded;
     }
