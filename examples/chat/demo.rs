@@ -6,7 +6,7 @@ use letta_agent::testing::{ModelRequest, Reply};
 use serde_json::json;
 
 pub const SUGGESTIONS: &str = "Try: \"remember that I like tea\", \"what do you remember?\", \"what time is it?\", \
-                               \"read Cargo.toml\", \"ask me something\" or \"count\".";
+                               \"read Cargo.toml\", \"ask me something\", \"count\" or \"call TOOL {JSON}\".";
 
 const FACT: &str = "- The user said: ";
 
@@ -26,7 +26,13 @@ pub fn reply(request: &ModelRequest) -> Reply {
             stream(&format!("The tool said: {first_line}"))
         };
     }
-    if lower.starts_with("remember ") {
+    if lower.starts_with("call ") {
+        let (tool, arguments) = rest.split_once(' ').unwrap_or((rest, "{}"));
+        match serde_json::from_str(arguments) {
+            Ok(arguments) => Reply::call(tool, arguments),
+            Err(error) => stream(&format!("Those arguments are not JSON: {error}")),
+        }
+    } else if lower.starts_with("remember ") {
         facts.push(rest.trim_start_matches("that "));
         let content: String = facts.iter().map(|fact| format!("{FACT}{fact}\n")).collect();
         Reply::call("memory_write", json!({"path": "user.md", "content": content}))

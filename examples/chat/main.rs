@@ -2,6 +2,8 @@
 
 mod commands;
 mod demo;
+#[cfg(feature = "mcp")]
+mod mcp;
 #[path = "../support/mod.rs"]
 mod support;
 mod terminal;
@@ -9,8 +11,8 @@ mod terminal;
 use clap::Parser;
 use futures::StreamExt;
 use letta_agent::{
-    Agent, AgentDefinition, Answer, Conversation, Image, Input, InteractionKind, Permission,
-    Prompt, Prompts, Runtime, Status, Tool, ToolError, Turn,
+    Agent, AgentDefinition, AgentDefinitionBuilder, Answer, Conversation, Image, Input,
+    InteractionKind, Permission, Prompt, Prompts, Runtime, Status, Tool, ToolError, Turn,
 };
 use tokio::io::AsyncReadExt;
 
@@ -22,6 +24,9 @@ struct Options {
     /// The conversation to resume or start.
     #[arg(long, default_value = "main")]
     conversation: String,
+    /// An `mcpServers` JSON file, whose servers' tools the agent gets. Needs `--features mcp`.
+    #[arg(long, value_name = "FILE")]
+    mcp_config: Option<std::path::PathBuf>,
     #[command(flatten)]
     model: support::ModelOptions,
 }
@@ -32,7 +37,7 @@ struct ReadFile {
     path: String,
 }
 
-fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
+fn assistant() -> AgentDefinitionBuilder {
     let clock = Tool::new("clock", "The date and time now, in UTC", |(), _| async {
         Ok(jiff::Timestamp::now().strftime("%A %F %R UTC").to_string())
     });
@@ -46,12 +51,10 @@ fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
             Ok(String::from_utf8_lossy(&start).into_owned())
         });
     AgentDefinition::builder("assistant")
-        .model(model)
         .instructions("You are a helpful assistant in a terminal. Be brief, and remember what you learn of the user.")
         .tool(clock.idempotent(), Permission::Allow)
         .tool(read_text.idempotent(), Permission::Ask)
         .ask_user()
-        .build()
 }
 
 struct Session {
@@ -66,9 +69,16 @@ struct Session {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
+    let assistant = match &options.mcp_config {
+        None => assistant(),
+        #[cfg(feature = "mcp")]
+        Some(config) => mcp::add_tools(assistant(), config).await?,
+        #[cfg(not(feature = "mcp"))]
+        Some(_) => anyhow::bail!("--mcp-config needs a build with `--features mcp`"),
+    };
     let setup = options.model.start(Runtime::builder("letta-agent-chat"), demo::reply).await?;
     let result = async {
-        let agent = setup.runtime.open(definition(&setup.model)?).await?;
+        let agent = setup.runtime.open(assistant.model(&setup.model).build()?).await?;
         let chat = agent.conversation(&options.conversation).await?;
         let prompts = setup.runtime.interactions().connect()?;
         let mut session =

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use rmcp::ServiceError;
 use serde_json::Value;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -50,7 +51,7 @@ struct Inner {
 
 #[derive(Default)]
 struct Link {
-    /// Every clone but this one belongs to a call.
+    /// Each call holds a clone while it runs.
     connection: Option<Arc<Connection>>,
     /// Why the last check failed.
     failure: Option<Error>,
@@ -89,7 +90,7 @@ impl McpClient {
         name::shown(self.name(), tool)
     }
 
-    /// Asks the server for its tools, and returns them by name as it describes them.
+    /// Asks the server for its tools, and returns them as it describes them, sorted by name.
     ///
     /// # Errors
     ///
@@ -186,7 +187,7 @@ impl Inner {
             let is_in_use = Arc::strong_count(connection) > 1;
             let is_child = connection.child.is_some();
             // A program may be silent because it is busy with a call, which a restart would cut off.
-            if is_in_use && is_child && !connection.peer.is_transport_closed() {
+            if is_in_use && is_child && kind != ErrorKind::Disconnected {
                 return Err(self.server.error(kind, what));
             }
             // A call keeps its HTTP session, which ends when the call drops it.
@@ -209,7 +210,13 @@ impl Inner {
             .await
             .map_err(|_| (ErrorKind::Timeout, format!("didn't list its tools within {limit:?}")))?
             .map_err(|error| {
-                (ErrorKind::Disconnected, format!("didn't list its tools ({})", cause(&error)))
+                let kind = match error {
+                    ServiceError::TransportClosed | ServiceError::TransportSend(_) => {
+                        ErrorKind::Disconnected
+                    }
+                    _ => ErrorKind::Server,
+                };
+                (kind, format!("didn't list its tools ({})", cause(&error)))
             })?;
         let mut known = lock(&self.listing);
         if **known != listing {

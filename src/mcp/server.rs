@@ -28,7 +28,7 @@ pub struct McpServer {
     pub(super) excluded: Vec<String>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub(super) enum Way {
     Stdio(PathBuf),
     Http(Address),
@@ -127,6 +127,7 @@ impl McpServer {
     /// - [`StartFailed`](ErrorKind::StartFailed), if the program can't be run, or ends at once.
     /// - [`Unauthorized`](ErrorKind::Unauthorized), if the server refuses the headers.
     /// - [`Disconnected`](ErrorKind::Disconnected), if it can't be reached or doesn't speak MCP.
+    /// - [`Server`](ErrorKind::Server), if it refuses to list its tools.
     /// - [`Timeout`](ErrorKind::Timeout), if it doesn't answer in time.
     pub async fn connect(self) -> Result<McpClient> {
         if let Some(problem) = self.problem() {
@@ -178,12 +179,9 @@ impl McpServer {
     }
 }
 
-// Arguments are left out, since a database's URL is often among them.
+// Only the name, since a command line or a URL often holds a key.
 impl fmt::Debug for McpServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("McpServer")
-            .field("name", &self.name)
-            .field("way", &self.way)
-            .finish_non_exhaustive()
+        f.debug_struct("McpServer").field("name", &self.name).finish_non_exhaustive()
     }
 }

@@ -106,13 +106,13 @@ impl Limits {
         Self { queued_turns, ..self }
     }
 
-    /// Images in one input, 4 by default. With 0, none are taken.
+    /// Images in one input or one tool's result, 4 by default. With 0, none are taken.
     pub fn max_images(self, images: usize) -> Self {
         Self { images, ..self }
     }
 
-    /// Bytes of all the images in one input: 10 MiB by default, and at most 64 MiB, since Letta
-    /// closes the link at a larger message. [`ImageLoader`](crate::ImageLoader) limits each one.
+    /// Bytes of all the images in one input or result: 10 MiB by default, and at most 64 MiB, since
+    /// Letta closes the link at a larger message. [`ImageLoader`](crate::ImageLoader) limits each.
     pub fn max_total_image_bytes(self, image_bytes: usize) -> Self {
         Self { image_bytes, ..self }
     }

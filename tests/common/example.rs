@@ -12,6 +12,13 @@ pub async fn command(name: &str, home: &Path) -> Command {
     // `cargo test` builds the examples, but not when it is asked for one test target.
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--quiet", "--message-format=json", "--example", name]);
+    // With the test's own features, the library isn't built a second time.
+    let features = [
+        ("headless", cfg!(feature = "headless")),
+        ("mcp", cfg!(feature = "mcp")),
+        ("postgres", cfg!(feature = "postgres")),
+    ];
+    build.args(features.iter().filter(|(_, is_on)| *is_on).flat_map(|(name, _)| ["-F", name]));
     // Cargo sets these for a test, and some build scripts would take them as a reason to run again.
     for (name, _) in std::env::vars_os() {
         if name.to_str().is_some_and(|name| {

@@ -24,7 +24,7 @@ const PLACES: [&str; 6] =
     ["/mcpServers", "/mcp_servers", "/context_servers", "/mcp/servers", "/servers", "/mcp"];
 
 impl McpServer {
-    /// The servers in an `mcpServers` JSON text, by name, without those that it disables. The
+    /// The servers that an `mcpServers` JSON text doesn't disable, sorted by name. The
     /// [guide](crate::guide::mcp#config-files) lists what is read.
     ///
     /// **It names programs to run, and variables to give them**, so trust it as you would a script.
@@ -99,7 +99,7 @@ fn entries(root: &Value) -> Result<&Map<String, Value>, String> {
         (Some((_, Value::Object(entries))), _) if !entry::is_entry(entries) => Ok(entries),
         // The entries alone, as a plugin's file has them.
         (_, Value::Object(entries))
-            if has_entry(entries) && found.is_none_or(|(place, _)| *place != PLACES[0]) =>
+            if has_entry(entries) && !entries.contains_key("mcpServers") =>
         {
             Ok(entries)
         }

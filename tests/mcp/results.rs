@@ -1,0 +1,131 @@
+//! What the model gets of a result, from an MCP tool and from the host's own.
+
+use letta_agent::{
+    CallStatus, Decision, Image, Limits, Part, Permission, Status, Tool, ToolContext, ToolError,
+    testing::{Reply, ScriptedModel, TestRuntime},
+};
+use serde_json::{Value, json};
+
+use crate::{
+    call,
+    common::{files::mentions, *},
+    servers::Bank,
+};
+
+/// A square of 8 by 8 pixels.
+const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAACXBIWXMAAAPoAAAD6AG1e1JrAAAAEklEQVR4nGP4z8CAFWEXHbQSACj/P8Fu7N9hAAAAAElFTkSuQmCC";
+
+fn images_seen(model: &ScriptedModel) -> usize {
+    last_request(model).json().to_string().matches(PNG).count()
+}
+
+#[tokio::test]
+async fn every_kind_of_result_has_its_status_and_its_text() {
+    let ((model, runtime), bank) = (pool::start().await, Bank::new(&["reply", "long"]));
+    let chat =
+        chat(&runtime, define("desk").mcp(bank.connect().await.tools(Permission::Allow))).await;
+    let text = |text: &str| json!({"type": "text", "text": text});
+    let parts = json!([
+        {"type": "resource", "resource": {"uri": "a://b", "text": "B"}},
+        {"type": "resource_link", "uri": "a://c", "name": "C"},
+        {"type": "audio", "mimeType": "audio/wav", "data": ""},
+        {"type": "image", "mimeType": "image/svg+xml", "data": "PHN2Zy8+"},
+    ]);
+    let lines = "[resource a://b]\nB\n[link to C: a://c]\n[audio was left out: audio/wav]\n[an image was left out";
+    let error = |code: i32| json!({"error": {"code": code, "message": "inner workings"}});
+    use CallStatus::*;
+    for (reply, status, begins) in [
+        (
+            json!({"result": {"content": [text("1"), text("2")], "structuredContent": {}}}),
+            Succeeded,
+            "1\n2",
+        ),
+        (
+            json!({"result": {"content": [], "structuredContent": {"a": 1}}}),
+            Succeeded,
+            r#"{"a":1}"#,
+        ),
+        (json!({"result": {"content": parts}}), Succeeded, lines),
+        (json!({"result": {"content": [text("No funds")], "isError": true}}), Failed, "No funds"),
+        (error(-32602), Failed, "The tool's server refused"),
+        (error(-32603), Unknown, "The tool failed. Its effect is unknown"),
+        (json!({"result": {"content": "odd"}}), Unknown, "The tool failed. Its effect is unknown"),
+    ] {
+        let ended = call(&model, &chat, "bank__reply", reply.clone()).await;
+        let output = ended.output.unwrap();
+        assert!(ended.status == status && output.starts_with(begins), "{reply}: {output}");
+        assert!(!output.contains("inner workings"));
+        assert_eq!(
+            reply["error"].is_object(),
+            ended.error.unwrap_or_default().contains("inner workings")
+        );
+    }
+    let long = call(&model, &chat, "bank__long", json!({"length": 17_000_000})).await;
+    let output = long.output.unwrap();
+    assert!(
+        long.status == Succeeded
+            && output.len() <= 32_000
+            && output.ends_with("[output truncated]")
+    );
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_hosts_tool_returns_images_within_the_limits_in_every_format() {
+    let model = model().await;
+    let providers = [model.vision_provider(), model.anthropic_provider(), model.openai_provider()];
+    let runtime = TestRuntime::start_with(&model, |builder| {
+        providers.into_iter().fold(builder, |builder, provider| builder.provider(provider))
+    });
+    let runtime = runtime.await.unwrap();
+    let look =
+        Tool::with_schema("look", "Look", json!({}), |args: Value, cx: ToolContext| async move {
+            for _ in 0..args["images"].as_u64().unwrap() {
+                cx.attach_image(Image::from_base64(args["data"].as_str().unwrap_or(PNG))?);
+            }
+            args["say"].as_str().map(str::to_owned).ok_or(ToolError::for_model("Too dark"))
+        });
+    let desk = |id: &str, name: &str, permission| {
+        define(id)
+            .model(name)
+            .limits(Limits::default().max_images(2))
+            .tool(look.clone(), permission)
+    };
+    let names =
+        [ScriptedModel::VISION_MODEL, ScriptedModel::ANTHROPIC_MODEL, ScriptedModel::OPENAI_MODEL];
+    for (index, name) in names.into_iter().enumerate() {
+        let chat = chat(&runtime, desk(&format!("desk-{index}"), name, Permission::Allow)).await;
+        call(&model, &chat, "look", json!({"images": 1})).await;
+        assert_eq!(images_seen(&model), 0, "a failure has none");
+        call(&model, &chat, "look", json!({"images": 1, "say": ""})).await;
+        assert_eq!(images_seen(&model), 1, "{name}");
+        let many = call(&model, &chat, "look", json!({"images": 3, "say": "Doors"})).await;
+        assert_eq!(many.output.unwrap(), "Doors\n[images over the limit: 2 of 3 shown]");
+        assert!(images_seen(&model) == 3 && last_request(&model).mentions("Doors"), "{name}");
+    }
+
+    let agent =
+        runtime.open(desk("parks", names[0], Permission::Defer).build().unwrap()).await.unwrap();
+    let parks = agent.conversation("main").await.unwrap();
+    let id = call(&model, &parks, "look", json!({"images": 1, "say": "Door"}))
+        .await
+        .approval_id
+        .unwrap();
+    within(agent.resolve(&id, Decision::approved_by("ada")).await.unwrap().text()).await.unwrap();
+    assert_eq!(images_seen(&model), 1);
+    let history = parks.history().tail(10).await.unwrap();
+    let mut parts = history.iter().flat_map(|message| &message.parts);
+    assert!(!parts.any(|part| matches!(part, Part::Image { .. })), "the user sent no image");
+    for store in ["records", "transcripts"] {
+        assert!(!mentions(&runtime.state_dir().join(store), PNG));
+    }
+
+    // Only Letta decodes an image, so a damaged one costs its turn, and no more than that.
+    let chat = chat(&runtime, desk("damaged", names[0], Permission::Allow)).await;
+    model.push([Reply::call("look", json!({"images": 1, "say": "Door", "data": &PNG[..60]}))]);
+    let error = run(&chat, "Look").await.error.unwrap();
+    assert!(error.to_string().contains("Failed to prepare image"), "{error}");
+    assert_eq!(run(&chat, "Again").await.status, Status::Completed);
+    assert!(last_request(&model).reminders().contains("finished with the result: Door"));
+    runtime.shutdown().await.unwrap();
+}
