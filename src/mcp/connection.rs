@@ -182,14 +182,15 @@ async fn http(server: &McpServer, url: &Address) -> Result<StreamableHttpClientT
 fn headers(server: &McpServer) -> Result<HashMap<HeaderName, HeaderValue>> {
     let mut headers = HashMap::new();
     for (name, value) in &server.headers {
-        let (Ok(parsed), Ok(mut value)) =
-            (HeaderName::try_from(name.trim()), HeaderValue::try_from(value.expose().trim()))
-        else {
+        // A no-break space from a web page would otherwise be sent, and look like a wrong key.
+        let text = Some(value.expose().trim()).filter(|text| text.is_ascii());
+        let value = text.and_then(|text| HeaderValue::try_from(text).ok());
+        let (Ok(parsed), Some(mut value)) = (HeaderName::try_from(name.trim()), value) else {
             // The value may have been written into the name.
             let name = name.split(':').next().unwrap_or_default();
-            return Err(
-                server.invalid(&format!("its header {name:?} has a character that HTTP forbids"))
-            );
+            return Err(server.invalid(&format!(
+                "its header {name:?} has a character that can't be sent; retype it"
+            )));
         };
         value.set_sensitive(true);
         // People copy these from `curl` lines, and the transport sets them itself.

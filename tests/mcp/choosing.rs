@@ -1,6 +1,6 @@
 //! Which tools the model is shown, and what happens when they change.
 
-use std::time::Duration;
+use std::{fs, time::Duration};
 
 use letta_agent::{
     CallStatus, Decision, ErrorKind, Input, Permission, Tool,
@@ -38,8 +38,15 @@ async fn odd_names_are_mended_and_a_bad_schema_costs_only_its_tool() {
         json!({"other bank": {"command": "node", "args": [crate::servers::SCRIPT, other.dir()]}});
     let second = letta_agent::mcp::McpServer::from_config(&config.to_string()).unwrap().remove(0);
     let second = second.connect().await.unwrap();
-    let desk =
-        define("desk").mcp(first.tools(Permission::Allow)).mcp(second.tools(Permission::Allow));
+    let log = bank.dir().join("warnings");
+    let subscriber = tracing_subscriber::fmt().with_writer(fs::File::create(&log).unwrap());
+    let desk = tracing::subscriber::with_default(subscriber.finish(), || {
+        define("desk").mcp(first.tools(Permission::Allow)).mcp(second.tools(Permission::Allow))
+    });
+    let warnings = fs::read_to_string(log).unwrap();
+    for tool in ["no_schema", "null", "text", "invalid", "dangling"] {
+        assert!(warnings.contains(&format!("tool={tool:?}")), "{warnings}");
+    }
     let chat = chat(&runtime, desk).await;
 
     let mut names = Vec::new();

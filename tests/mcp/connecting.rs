@@ -37,6 +37,7 @@ async fn a_server_that_cannot_be_used_says_why_and_shows_no_secret() {
         (http(&format!("{url}/sse?key=secret"), token), Disconnected, "404"),
         (http("localhost:1/mcp", token), InvalidConfig, "not an http:// or https:// URL"),
         (http(&url, "secret\nsecret"), InvalidConfig, "header \"Authorization\""),
+        (http(&url, "Bearer\u{a0}secret"), InvalidConfig, "retype it"),
         (bank.http().args(["--key", "secret"]), InvalidConfig, "only a program takes"),
     ] {
         let described = format!("{server:?}");

@@ -40,7 +40,7 @@ async fn a_cancel_and_a_deadline_reach_the_server() {
         let _serving = if is_http { Some(bank.serve().await) } else { None };
         let server = if is_http { bank.http() } else { bank.stdio() };
         let tools = server.connect().await.unwrap().tools(Permission::Allow);
-        let tools = tools.adjust("pay", |tool| tool.timeout(Duration::from_secs(3)));
+        let tools = tools.adjust("pay", |tool| tool.timeout(LIMIT));
         let chat = chat(&runtime, define(&format!("desk-{is_http}")).mcp(tools)).await;
 
         let turn = held_payment(&model, &chat, &bank, 1).await;
@@ -52,7 +52,9 @@ async fn a_cancel_and_a_deadline_reach_the_server() {
         );
         bank.wait_for("cancelled", 1).await;
 
-        let outcome = within(held_payment(&model, &chat, &bank, 2).await.outcome()).await;
+        let turn = held_payment(&model, &chat, &bank, 2).await;
+        skip(LIMIT).await;
+        let outcome = within(turn.outcome()).await;
         assert_eq!(outcome.tool_calls[0].error.as_deref(), Some("the tool passed its deadline"));
         bank.wait_for("cancelled", 2).await;
         assert_eq!((bank.cents(), bank.noted("start").len()), (vec![1, 2], 1));
