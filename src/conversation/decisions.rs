@@ -159,7 +159,7 @@ async fn record_decision(
         return Err(archived(&parked.address));
     }
     let decided = match verdict {
-        Verdict::Own(decision) => decide(inner, parked, decision)?,
+        Verdict::Own(decision) => decide(inner, parked, decision).await?,
         Verdict::Shared(shared) => *shared,
     };
     owner.lease().put(&decided.parked.decision_key(), &decided).await?;
@@ -171,13 +171,18 @@ async fn record_decision(
     Ok(decided)
 }
 
-fn decide(inner: &AgentInner, mut parked: Parked, decision: Option<Decision>) -> Result<Decided> {
+async fn decide(
+    inner: &AgentInner,
+    mut parked: Parked,
+    decision: Option<Decision>,
+) -> Result<Decided> {
     let mut decision = decision.filter(|_| !parked.has_expired());
     decision.iter().flat_map(|decision| &decision.budget).try_for_each(Budget::check)?;
     let changed = decision.as_mut().and_then(|decision| decision.arguments.take());
     let mut asked = None;
     if let Some(changed) = changed.filter(|changed| *changed != parked.call.arguments) {
-        let tool = inner.tools.get(&parked.call.name).ok_or_else(|| "the tool is gone".to_owned());
+        let tools = inner.tools.current().await;
+        let tool = tools.get(&parked.call.name).ok_or_else(|| "the tool is gone".to_owned());
         let limits = inner.definition.0.limits.arguments;
         tool.and_then(|tool| tool.check_changed(&changed, limits)).map_err(|why| {
             Error::invalid_input(format!("the decision's arguments don't fit ({why}); mend them"))
@@ -270,7 +275,9 @@ async fn ended(turn: Turn) -> Result<Outcome> {
 }
 
 async fn watch_joiners(inner: &AgentInner, id: &str) -> Result<()> {
-    if inner.tools.iter().any(|tool| tool.effect.once_per.is_some()) {
+    let decided = inner.state().get(&DECIDED.named(&inner.address, id)).await?;
+    // Only a call with a named effect can be joined.
+    if decided.is_some_and(|decided| decided.parked.call.own_key.is_some()) {
         let all = inner.state().get_all(&PARKED.of_agent(&inner.address)).await?;
         let joiners = all.iter().filter(|parked| parked.joins.as_deref() == Some(id));
         joiners.for_each(|joiner| watch(inner, joiner, true));

@@ -1,13 +1,16 @@
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
-use crate::types::{
-    approval::Resolution,
-    error::{Error, Result},
-    interaction::Origin,
+use crate::{
+    types::{
+        approval::Resolution,
+        error::{Error, Result},
+        interaction::Origin,
+    },
+    util::{image::Image, sync::lock},
 };
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
@@ -26,9 +29,24 @@ pub struct ToolContext {
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
     pub(crate) approval: Option<Resolution>,
+    pub(crate) images: Arc<Mutex<Vec<Image>>>,
+    /// Whether the call was parked, and so was approved for its tool as that was then.
+    #[cfg_attr(not(feature = "mcp"), expect(dead_code, reason = "only MCP tools can change"))]
+    pub(crate) was_parked: bool,
 }
 
 impl ToolContext {
+    pub(crate) fn new(idempotency_key: String, origin: Arc<Origin>) -> Self {
+        Self {
+            idempotency_key,
+            origin,
+            cancel: CancellationToken::new(),
+            images: Arc::default(),
+            was_parked: false,
+            approval: None,
+        }
+    }
+
     /// Unique to this call or to its [named effect](crate::Tool::once_per), and in the turn's
     /// outcome even after a crash. Pass it to the system that the tool acts on, so that you can
     /// [ask later](crate::Tool::reconcile) whether the effect took place.
@@ -41,9 +59,9 @@ impl ToolContext {
         self.approval.as_ref()
     }
 
-    /// The same call, with a signal of its own.
+    /// The same call, with a signal and images of its own.
     pub(crate) fn afresh(&self) -> Self {
-        Self { cancel: CancellationToken::new(), ..self.clone() }
+        Self { cancel: CancellationToken::new(), images: Arc::default(), ..self.clone() }
     }
 
     /// The agent definition's id.
@@ -82,6 +100,22 @@ impl ToolContext {
                 "the turn's context doesn't fit ({error}); set it with `Input::context`"
             ))
         })
+    }
+
+    /// Adds an image to the call's result. The model gets it after the text, if the call succeeds.
+    ///
+    /// Each result may have as many images as [one input](crate::Limits::max_images). Those past
+    /// the limits are left out, and the model is told so.
+    ///
+    /// ```
+    /// # use letta_agent::{Image, Tool, ToolContext};
+    /// let look = Tool::new("look", "Look at the front door", |(), cx: ToolContext| async move {
+    ///     cx.attach_image(Image::from_file("door.jpg").await?);
+    ///     Ok("The front door, just now.")
+    /// });
+    /// ```
+    pub fn attach_image(&self, image: Image) {
+        lock(&self.images).push(image);
     }
 
     /// Resolves when the call times out or its turn is stopped. The tool then has one second to

@@ -13,6 +13,7 @@ pub(crate) mod reconcile;
 pub(crate) mod run;
 pub(crate) mod schema;
 pub(crate) mod set;
+pub(crate) mod source;
 
 use std::{fmt, sync::Arc, time::Duration};
 

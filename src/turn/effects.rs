@@ -134,9 +134,14 @@ impl TurnQueue {
         let mut settled = Vec::new();
         let unknown =
             course.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
-        for call in unknown.collect::<Vec<_>>() {
+        let unknown: Vec<_> = unknown.collect();
+        if unknown.is_empty() {
+            return settled;
+        }
+        let tools = job.tools.current().await;
+        for call in unknown {
             let facts = course.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
-            let Some((tool, facts)) = job.tools.get(&call.name).zip(facts) else { continue };
+            let Some((tool, facts)) = tools.get(&call.name).zip(facts) else { continue };
             let cx = context(call, Arc::new(queued.origin()), facts.grant.as_ref());
             let (limits, arguments) = (&job.limits, &call.arguments);
             let doubt = Doubt { tool, limits, arguments, cx, deadline: facts.deadline };

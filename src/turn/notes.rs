@@ -2,14 +2,18 @@
 
 use std::time::SystemTime;
 
+use serde_json::Value;
+
 use crate::{
     letta::protocol::{
         account::{self, DECIDED, RESUMED, TELL_THE_USER},
-        note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT},
+        command::{image_part, text_part},
+        note::{INPUT_REFUSED, PICTURES_REFUSED, SENT_AT, TOOL_IMAGES, reminder},
     },
     store::state::records::Decided,
     tool::run::cut,
     types::message::ToolCall,
+    util::image::Image,
 };
 
 /// How much of a call's arguments or output a passing mention has.
@@ -99,6 +103,16 @@ pub(super) fn decision(decided: &Decided, call: &ToolCall) -> String {
     let verdict = format!("{verdict}{changed}.{reason}").replace('\n', " ");
     let reference = account::reference(decided.parked.approval_id());
     format!("{DECIDED} {reference} {verdict}\n{}{TELL_THE_USER}", describe(call, usize::MAX))
+}
+
+/// The parts of an input that show a tool's images, after the note by which history hides them.
+pub(super) fn tool_images<'a>(images: impl Iterator<Item = &'a Image>) -> Vec<Value> {
+    let mut parts: Vec<_> =
+        images.map(|image| image_part(image.media_type(), &image.to_base64())).collect();
+    if !parts.is_empty() {
+        parts.insert(0, text_part(&reminder(TOOL_IMAGES)));
+    }
+    parts
 }
 
 pub(super) fn describe(call: &ToolCall, limit: usize) -> String {

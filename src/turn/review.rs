@@ -7,7 +7,6 @@ use std::{
 
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
-use tokio_util::sync::CancellationToken;
 
 use super::{
     TurnQueue,
@@ -93,7 +92,11 @@ impl Reviewer {
         // An approved call gets the origin of the turn that parked it, which is what the approver
         // saw, and not that of the follow-up turn.
         let origin = self.parked_as(call).map(|parked| Arc::new(parked.origin.clone()));
-        context(call, origin.unwrap_or_else(|| Arc::clone(&self.origin)), grant)
+        let was_parked = origin.is_some();
+        ToolContext {
+            was_parked,
+            ..context(call, origin.unwrap_or_else(|| Arc::clone(&self.origin)), grant)
+        }
     }
 
     /// The call's parked record, if it is the one that this turn follows up.
@@ -114,6 +117,12 @@ impl Reviewer {
 
     /// `None` if a person changed the arguments, which then go through the same steps.
     async fn rule(&self, case: &mut Case) -> Result<Option<Ruling>> {
+        if case.grant.as_ref().is_some_and(|grant| grant.revision != case.tool.revision) {
+            return Ok(Some(refused(
+                "tool_changed",
+                "The tool has changed since the call was made.",
+            )));
+        }
         let name = match self.name_effect(&case.tool, &case.call).await {
             Ok(name) => name,
             Err(end) => return Ok(Some(Ruling::Final(Verdict::Reject(end)))),
@@ -307,7 +316,12 @@ impl Case {
         // The warning was about the model's arguments.
         let warned = self.repeats_unknown && changed.is_none();
         let resolution = Resolution { approved: true, by, reason, time: SystemTime::now() };
-        self.grant = Some(Grant { resolution, warned, changed: changed.is_some() });
+        self.grant = Some(Grant {
+            resolution,
+            warned,
+            changed: changed.is_some(),
+            revision: self.tool.revision.clone(),
+        });
         match changed {
             Some(arguments) => self.call.arguments = arguments,
             None => return Some(Ruling::Final(Verdict::Run { warned })),
@@ -318,10 +332,8 @@ impl Case {
 
 pub(super) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant>) -> ToolContext {
     ToolContext {
-        idempotency_key: call.tool_key().to_owned(),
-        origin,
-        cancel: CancellationToken::new(),
         approval: grant.map(|grant| grant.resolution.clone()),
+        ..ToolContext::new(call.tool_key().to_owned(), origin)
     }
 }
 

@@ -231,6 +231,9 @@ pub(crate) struct Parked {
     pub origin: Origin,
     pub call: ToolCall,
     pub warning: Option<String>,
+    /// Its tool's revision at the time, if the tool is one that can change.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
     /// The bounds of the turn that parked it, which its follow-up keeps.
     pub only_tools: Option<Vec<String>>,
     pub max_steps: Option<u64>,
@@ -288,6 +291,9 @@ pub(crate) struct Grant {
     pub warned: bool,
     /// Whether they changed its arguments on a live prompt, which its result has to say.
     pub changed: bool,
+    /// The revision of the tool that they approved it for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<String>,
 }
 
 /// The call that has a named effect. It is stored under a hash of the name, and changes only under

@@ -68,6 +68,13 @@ impl Driver {
     }
 
     async fn begin(&mut self) -> Result<(), Ending> {
+        self.job.tools = tokio::select! {
+            biased;
+            ending = &mut self.stop => return Err(ending),
+            tools = self.job.tools.current() => tools,
+        };
+        self.machine.set_tools(self.job.tools.clone());
+        self.reviewer.tools = self.job.tools.clone();
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", record.letta_agent.as_str());
@@ -153,7 +160,8 @@ impl Driver {
     fn approved_call(&self) -> Option<(ToolCall, Grant)> {
         let decided = self.job.request.decided().filter(|decided| decided.runs_call())?;
         let (resolution, warned) = (decided.resolution(), decided.parked.warning.is_some());
-        Some((decided.parked.call.clone(), Grant { resolution, warned, changed: false }))
+        let revision = decided.parked.revision.clone();
+        Some((decided.parked.call.clone(), Grant { resolution, warned, changed: false, revision }))
     }
 
     /// Returns the outcome, and whether the journal is gone.

@@ -36,6 +36,7 @@ use crate::{
         outcome::Ending,
         time::{FOREVER, until},
     },
+    util::sync::lock,
 };
 
 /// How long a turn that resumes waits for the host to connect its renderer, unless the call is
@@ -159,6 +160,7 @@ impl Driver {
             id: parking::new_id(address, &call),
             address: address.clone(),
             origin: (*self.reviewer.origin).clone(),
+            revision: self.job.tools.get(&call.name).and_then(|tool| tool.revision.clone()),
             call,
             warning,
             only_tools: self.job.request.allowed_tools().map(<[_]>::to_vec),
@@ -247,12 +249,15 @@ impl Driver {
             let timeout = tool.timeout(&limits);
             // Others rely on the journalled deadline, so the time since it was set counts.
             let left = deadline.map_or(timeout, |deadline| until(deadline).saturating_sub(WIND_UP));
+            let run_cx = cx.afresh();
+            let images = Arc::clone(&run_cx.images);
             let end = CallEnd::from(match left.is_zero() {
                 true => Err(Failure::Timeout),
                 false => {
-                    run::call(handler, call.arguments.clone(), cx.afresh(), left.min(timeout)).await
+                    run::call(handler, call.arguments.clone(), run_cx, left.min(timeout)).await
                 }
             });
+            let end = end.with_images(&lock(&images), &limits);
             if end.status != CallStatus::Succeeded {
                 tracing::Span::current().record("error.type", end.code);
             }

@@ -131,6 +131,7 @@ impl Driver {
         if has_input {
             let mut content = vec![reminder(&notes::resumed(SystemTime::now()))];
             content.extend(self.earlier_calls(|receipt| receipt != Receipt::Had));
+            content.extend(notes::tool_images(self.machine.unsent_images()));
             return Ok(content);
         }
         if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
@@ -151,6 +152,10 @@ impl Driver {
         if self.recorder.course.steps > 0 {
             content.push(reminder(notes::BEGUN_BEFORE));
             content.extend(self.earlier_calls(|_| true));
+        }
+        // History would take the user's own images for a tool's too, and hide them.
+        if self.job.request.pieces.is_empty() {
+            content.extend(notes::tool_images(self.machine.unsent_images()));
         }
         content.extend(self.job.request.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
         content.extend(self.job.request.content());

@@ -12,6 +12,7 @@ use crate::{
         message::ToolCall,
         nesting::{MAX_DEPTH, depth},
     },
+    util::image::Image,
 };
 
 /// The position of a call within its turn.
@@ -57,6 +58,8 @@ pub(super) struct Call {
     pub(super) repeatable_as: Option<String>,
     /// Whether it is such a repeat of a call that has ended, and so only gets that result.
     pub(super) is_echo: bool,
+    /// Its result's images, until Letta is given them.
+    pub(super) images: Vec<Image>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -96,6 +99,7 @@ impl Call {
             starts: 0,
             repeatable_as: None,
             is_echo: false,
+            images: Vec::new(),
         }
     }
 

@@ -26,12 +26,18 @@ use crate::{
         event::Event,
         message::{CallStatus, ToolCall},
     },
+    util::image::Image,
 };
 
 impl Machine {
     /// The provider's ids of all the turn's calls.
     pub(crate) fn call_ids(&self) -> Vec<String> {
         self.calls.all.iter().map(|call| call.call.id.clone()).collect()
+    }
+
+    /// The images of a call that ran before the input, and so has no result in Letta to hold them.
+    pub(crate) fn unsent_images(&self) -> impl Iterator<Item = &Image> {
+        self.calls.all.iter().flat_map(|call| &call.images)
     }
 
     /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
@@ -175,7 +181,13 @@ impl Machine {
         let Some(index) = index else {
             let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
             let CallRequest { request_id, call_id, .. } = request;
-            let refusal = Outbound::CallResult { request_id, call_id, text, is_error: true };
+            let refusal = Outbound::CallResult {
+                request_id,
+                call_id,
+                text,
+                images: Vec::new(),
+                is_error: true,
+            };
             return self.commands.push_back(Command::Send(refusal));
         };
         let entry = self.calls.get(index);
@@ -355,7 +367,7 @@ impl Machine {
     }
 
     pub(super) fn end_call(&mut self, index: CallIndex, end: CallEnd) {
-        let CallEnd { status, code, mut output, error } = end;
+        let CallEnd { status, code, mut output, error, images } = end;
         let (limit, entry) = (self.plan.limits.tool_output_chars, self.calls.get(index));
         if entry.is_echo {
             self.reply(index, status, &output);
@@ -367,6 +379,7 @@ impl Machine {
         }
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
+        entry.images = images;
         let call = entry.call.clone();
         call.track_unknown(&mut self.unknown);
         self.commands.push_back(Command::Record { call, code });
@@ -386,7 +399,8 @@ impl Machine {
                 Waiter::Result(request_id) => {
                     let (call_id, is_error) =
                         (entry.letta_id.clone(), status != CallStatus::Succeeded);
-                    Outbound::CallResult { request_id, call_id, text, is_error }
+                    let images = std::mem::take(&mut entry.images);
+                    Outbound::CallResult { request_id, call_id, text, images, is_error }
                 }
             })
         }));
