@@ -14,6 +14,7 @@ mod keys;
 mod memory;
 mod phases;
 mod replay;
+mod resuming;
 mod rig;
 mod soak;
 mod supervision;

@@ -19,9 +19,9 @@ use crate::{
     },
 };
 
-struct Phase {
-    job: Job,
-    watch: Watch,
+pub struct Phase {
+    pub job: Job,
+    pub watch: Watch,
     status: Status,
     /// `None` where a host that lives on races the fault.
     calls: Option<&'static [CallStatus]>,
@@ -31,7 +31,7 @@ fn phase(name: &str, watch: Watch, status: Status, calls: &'static [CallStatus])
     Phase { job: job(name, &format!("pay {name}")), watch, status, calls: Some(calls) }
 }
 
-fn phases(fault: Fault) -> Vec<Phase> {
+pub fn phases(fault: Fault) -> Vec<Phase> {
     let host_dies = fault == Fault::KillHost;
     let new_agent = |name: &str, watch| {
         let mut phase = phase(name, watch, Completed, &[Succeeded]);

@@ -16,9 +16,9 @@ use crate::{
     },
 };
 
-const TURNS_PER_CONVERSATION: usize = 16;
+pub const TURNS_PER_CONVERSATION: usize = 16;
 
-fn setting(name: &str, default: u64) -> u64 {
+pub fn setting(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().expect("a whole number"))
 }
 
@@ -61,7 +61,7 @@ impl Soak {
 }
 
 /// The ranges cover the recovery of one turn and the whole of the next.
-fn random_moment(rng: &mut Rng) -> Watch {
+pub fn random_moment(rng: &mut Rng) -> Watch {
     match rng.u8(..10) {
         0..4 => Watch::Host(moment(&["store"]).skip(rng.usize(..32))),
         4 => in_host(&["in-tool"]),

@@ -169,3 +169,29 @@ async fn a_host_that_is_killed_in_a_call_takes_its_child_along_and_never_repeats
     assert_eq!(bank.noted("pay"), [format!("1 {key}")]);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_check_and_an_effects_name_work_as_for_any_tool() {
+    let ((model, runtime), bank) = (pool::start().await, Bank::new(&["pay"]));
+    let client = bank.connect().await;
+    let tools = client.tools(Permission::Allow).adjust("pay", move |tool| {
+        let client = client.clone();
+        let check = move |_: serde_json::Value, cx: letta_agent::ToolContext| {
+            let client = client.clone();
+            async move {
+                let found = client.call("find", json!({"key": cx.idempotency_key()})).await?;
+                Ok((found == "paid").then_some(found))
+            }
+        };
+        tool.timeout(PATIENCE).once_per(|_: serde_json::Value| "rent".to_owned()).reconcile(check)
+    });
+    let chat = chat(&runtime, define("desk").mcp(tools)).await;
+    let turn = held_payment(&model, &chat, &bank, 1).await;
+    bank.kill().await;
+    assert_eq!(statuses(&within(turn.outcome()).await), [CallStatus::Succeeded]);
+    assert_eq!(
+        (pay_status(&model, &chat, 2).await, bank.cents()),
+        (CallStatus::Succeeded, vec![1])
+    );
+    runtime.shutdown().await.unwrap();
+}

@@ -60,6 +60,7 @@ impl Fleet {
             lease_ttl: Duration::from_secs(60),
             registration_ttl: Duration::from_secs(60),
             revision: 1,
+            resumes: false,
         }
     }
 

@@ -13,6 +13,7 @@ mod fleet;
 mod import;
 mod own_server;
 mod replica;
+mod resuming;
 mod sharing;
 mod store;
 #[path = "../load/tap.rs"]

@@ -35,6 +35,8 @@ pub struct Config {
     pub lease_ttl: Duration,
     pub registration_ttl: Duration,
     pub revision: u64,
+    /// Makes turns resume, and each amount be paid once.
+    pub resumes: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -121,7 +123,19 @@ async fn open_agent(runtime: &Runtime, config: &Config) -> Result<Agent> {
             }
             Ok(format!("paid {}", payment.cents))
         };
-        Tool::with_state(name, "Pay", config.clone(), run).timeout(Duration::from_secs(200))
+        let tool =
+            Tool::with_state(name, "Pay", config.clone(), run).timeout(Duration::from_secs(200));
+        if !config.resumes {
+            return tool;
+        }
+        let ledger = ledger(&config.dir);
+        tool.once_per(|payment: Payment| payment.cents.to_string()).reconcile(
+            move |Payment { cents }, _| {
+                let is_paid =
+                    std::fs::read_to_string(&ledger).unwrap().contains(&format!(" {cents}\n"));
+                async move { Ok(is_paid.then(|| format!("paid {cents}"))) }
+            },
+        )
     };
     let definition = define("support")
         .instructions(format!("You follow the rules of release {}.", config.revision))
@@ -130,6 +144,7 @@ async fn open_agent(runtime: &Runtime, config: &Config) -> Result<Agent> {
         .tool(tool("pay_slowly"), Permission::Allow)
         .tool(tool("pay_if_approved"), Permission::Ask)
         .tool(tool("pay_later"), Permission::Defer);
+    let definition = if config.resumes { definition.resume_after_crash() } else { definition };
     runtime.open(definition.build()?).await
 }
 

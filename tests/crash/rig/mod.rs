@@ -91,13 +91,28 @@ fn script(request: &ModelRequest, stream: &Gate) -> Reply {
     if !request.tool_results().is_empty() {
         return Reply::text("Paid.");
     }
+    // After a crash, it asks again for half of the calls whose results are in a note.
+    let asks_again = request.reminders().contains("What became of your call")
+        && job.bytes().fold(0, |sum, byte| sum ^ byte) % 2 == 0;
+    if request.mentions(&worker::receipt(&job)) && !asks_again {
+        return Reply::text("Paid.");
+    }
     let reply = Reply::text("Paying.");
-    let reply = if job.contains("slowly") { reply.and_wait(stream) } else { reply };
+    let reply = if job.contains("slowly") && !request.user_text().is_empty() {
+        reply.and_wait(stream)
+    } else {
+        reply
+    };
     reply.and_call("pay", json!({"job": job}))
 }
 
 impl Rig {
     pub async fn start(kind: Kind) -> Self {
+        Self::start_with(kind, None).await
+    }
+
+    /// See [`Config::resuming`].
+    pub async fn start_with(kind: Kind, resuming: Option<Duration>) -> Self {
         let dir = TempDir::with_prefix("letta-agent-crash-").unwrap();
         let stream = Arc::<Mutex<Gate>>::default();
         let gate = Arc::clone(&stream);
@@ -115,6 +130,7 @@ impl Rig {
         let config = Config {
             dir: dir.path().to_owned(),
             model_url: model.base_url(),
+            resuming,
             remote: remote.as_ref().map(|server| (proxy.url.clone(), server.token().to_owned())),
         };
         let host = Host::start(&config).await.unwrap();
@@ -190,7 +206,7 @@ impl Rig {
     /// How often the job's tool had its effect.
     pub fn payments(&self, job: &Job) -> usize {
         let ledger = fs::read_to_string(self.config.dir.join("ledger")).unwrap();
-        ledger.lines().filter(|line| *line == job.text).count()
+        ledger.lines().filter(|line| line.split('\t').next() == Some(&job.text)).count()
     }
 
     /// No effect twice, and what the outcome says of the call is true.
@@ -203,6 +219,17 @@ impl Rig {
         };
         let paid = self.payments(job);
         assert!(possible.contains(&paid), "{job:?} paid {paid} times: {outcome:?}");
+    }
+
+    /// One payment, one call and one closing text, however often the turn resumed.
+    pub fn assert_finished(&self, job: &Job, outcome: &Outcome) {
+        let found = (outcome.status, statuses(outcome), self.payments(job));
+        assert_eq!(
+            found,
+            (Status::Completed, vec![CallStatus::Succeeded], 1),
+            "{job:?}: {outcome:?}"
+        );
+        assert_eq!(outcome.text.replace("Paying.\n\n", ""), "Paid.", "{job:?}: {outcome:?}");
     }
 
     /// Stops the host cleanly, and checks that nothing is left running.
@@ -222,7 +249,10 @@ impl Heard {
             let texts = request.user_texts();
             let said: Vec<_> = texts.iter().flat_map(|text| text.lines()).collect();
             assert_eq!(said.iter().collect::<HashSet<_>>().len(), said.len(), "twice: {said:?}");
-            if let Some(last) = said.last().filter(|_| request.tool_results().is_empty()) {
+            if let Some(last) = said
+                .last()
+                .filter(|_| request.tool_results().is_empty() && !request.user_text().is_empty())
+            {
                 assert!(self.0.insert(last.to_string()), "{last:?} began two turns");
             }
         }

@@ -1,11 +1,13 @@
 //! The host's side: this test binary again, doing what its standard input says.
 
-use std::{collections::HashMap, future::pending, io::Write, path::PathBuf, sync::Arc};
+use std::{
+    collections::HashMap, future::pending, io::Write, path::PathBuf, sync::Arc, time::Duration,
+};
 
 use futures::{FutureExt, StreamExt};
 use letta_agent::{
     Agent, Conversation, Input, Limits, Permission, Provider, Result, Runtime, Server, Tool,
-    testing::local_server,
+    ToolContext, testing::local_server,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
@@ -29,6 +31,8 @@ pub struct Config {
     pub model_url: String,
     /// The URL and token of a remote server. Without them, the host starts `letta` in `dir`.
     pub remote: Option<(String, String)>,
+    /// If set, turns resume, and the tool checks the ledger and has this timeout.
+    pub resuming: Option<Duration>,
 }
 
 /// One turn. Its text is also its key.
@@ -42,7 +46,8 @@ pub struct Job {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
     /// Answered when it springs. Beside the store's moments there are `in-prompt` and
-    /// `in-tool`, which last until the turn ends.
+    /// `in-tool`, which last until the turn ends. If turns resume, `before-effect`, `in-tool` and
+    /// `in-check` last until the release.
     Trap(Moment),
     Release,
     FailAt {
@@ -73,6 +78,7 @@ struct Worker {
     runtime: Runtime,
     store: Arc<Hooked<Watcher>>,
     pay: Tool,
+    resumes: bool,
     agents: std::sync::Mutex<HashMap<String, Agent>>,
 }
 
@@ -100,6 +106,30 @@ async fn main() {
         };
         tokio::spawn(work.map(move |result| answer(id, result)));
     }
+}
+
+/// Pays whenever it runs, whatever its key, so that only the crate prevents a second payment.
+fn checked_pay(ledger: PathBuf, traps: Traps) -> Tool {
+    let state = (ledger, traps);
+    let pay = |(ledger, traps): (PathBuf, Traps), Payment { job }, cx: ToolContext| async move {
+        traps.pass("before-effect").await;
+        let entry = format!("{job}\t{}\n", cx.idempotency_key());
+        std::fs::File::options().append(true).open(ledger)?.write_all(entry.as_bytes())?;
+        traps.pass("in-tool").await;
+        Ok(receipt(&job))
+    };
+    Tool::with_state("pay", "Pay", state.clone(), pay).reconcile(move |Payment { job }, cx| {
+        let (ledger, traps) = state.clone();
+        async move {
+            traps.pass("in-check").await;
+            let entry = format!("\t{}\n", cx.idempotency_key());
+            Ok(std::fs::read_to_string(ledger)?.contains(&entry).then(|| receipt(&job)))
+        }
+    })
+}
+
+pub fn receipt(job: &str) -> String {
+    format!("receipt for {job}.")
 }
 
 fn answer(id: u64, result: Result<Value>) {
@@ -136,7 +166,7 @@ impl Worker {
             }
         });
         let ledger = std::fs::File::options().append(true).open(config.dir.join("ledger"));
-        let state = (Arc::new(ledger.unwrap()), traps);
+        let state = (Arc::new(ledger.unwrap()), traps.clone());
         let pay = Tool::with_state("pay", "Pay", state, |state, Payment { job }, _| async move {
             (&*state.0).write_all(format!("{job}\n").as_bytes())?;
             if state.1.springs("in-tool") {
@@ -144,7 +174,16 @@ impl Worker {
             }
             Ok("paid")
         });
-        Ok(Self { runtime, store, pay, agents: Default::default() })
+        let pay = config
+            .resuming
+            .map_or(pay, |timeout| checked_pay(config.dir.join("ledger"), traps).timeout(timeout));
+        Ok(Self {
+            runtime,
+            store,
+            pay,
+            resumes: config.resuming.is_some(),
+            agents: Default::default(),
+        })
     }
 
     async fn obey(self: Arc<Self>, order: Order) -> Result<Value> {
@@ -188,6 +227,7 @@ impl Worker {
                 let desk = define("desk")
                     .tool(self.pay.clone(), Permission::Ask)
                     .limits(Limits::default().tool_timeout(PATIENCE * 3));
+                let desk = if self.resumes { desk.resume_after_crash() } else { desk };
                 self.runtime.open_for(desk.build()?, &job.tenant).await?
             }
         };
