@@ -229,7 +229,10 @@ impl Conversation {
         self.exclusive(Mode::Removal, |this, owner| async move { this.remove(&owner).await })
             .await?;
         // Calls of other conversations may have joined one that was parked here.
-        decisions::resume(&self.inner).await
+        if let Err(error) = decisions::resume(&self.inner).await {
+            tracing::warn!(%error, "can't look for calls that joined a forgotten one");
+        }
+        Ok(())
     }
 
     pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {

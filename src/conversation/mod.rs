@@ -232,7 +232,8 @@ impl Conversation {
     ///
     /// An error means that nothing was sent. After that, every end is an
     /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
-    /// with a [key](Input::key), sending it again is safe.
+    /// with a [key](Input::key), sending it again is safe. The same holds for a store's error where
+    /// the definition [resumes](crate::AgentDefinitionBuilder::resume_after_crash).
     ///
     /// ```
     /// # use letta_agent::{Conversation, Input};

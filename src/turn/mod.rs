@@ -31,7 +31,8 @@ pub(crate) mod run;
 mod settle;
 
 use std::{
-    sync::Arc,
+    collections::HashSet,
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -77,6 +78,8 @@ pub(crate) struct Services {
     /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
+    /// Turns that were cancelled while the store was failing, so that their journals may not say so.
+    pub cancelled: Mutex<HashSet<TurnId>>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
     pub due: Option<UnboundedSender<Due>>,
 }

@@ -52,6 +52,13 @@ pub(super) fn resumed(now: SystemTime) -> String {
 pub(super) const BEGUN_BEFORE: &str = "You began on the following message before, and were cut \
     off. Don't repeat a call that finished, or one whose effect is unknown.";
 
+/// The calls of a turn that resumes whose results the model has had.
+pub(super) fn made_before(calls: &[&ToolCall]) -> String {
+    const GIST: usize = 300;
+    let lines: String = calls.iter().map(|call| format!("\n- {}", describe(call, GIST))).collect();
+    format!("You made these calls earlier in this turn:{lines}")
+}
+
 /// What became of one call of a turn that resumes.
 pub(super) fn call(call: &ToolCall) -> String {
     account::of_call(&call.id, &describe(call, usize::MAX))

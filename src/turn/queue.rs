@@ -235,12 +235,15 @@ impl TurnQueue {
         let (is_keyed, may_write) = (job.request.key.is_some(), allowed.is_ok());
         let record =
             Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, allowed);
-        let known = owner.lease().in_a_row(record.boxed()).await;
+        let mut known = owner.lease().in_a_row(record.boxed()).await;
         // A refusal leaves no journal, and must not set off a look at all the others.
         if known.is_err() && may_write {
-            if queued.resumable.is_some() {
-                // The caller is told that it failed, so it shouldn't run later if that can be helped.
-                let _ = owner.lease().delete(&PENDING.of_turn(&self.address, &key)).await;
+            // The caller is told that it failed, so it shouldn't run later if that can be helped.
+            if queued.resumable.is_some()
+                && owner.lease().delete(&PENDING.of_turn(&self.address, &key)).await.is_err()
+            {
+                known = known.map_err(|cause| may_be_stored(&key, cause, is_keyed));
+                job.definition.iter().for_each(|it| self.services.resume_soon(it, &self.address));
             }
             owner.note_orphan();
         }
@@ -384,6 +387,14 @@ impl std::fmt::Debug for TurnQueue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("TurnQueue").field("address", &self.address).finish_non_exhaustive()
     }
+}
+
+/// A retry is safe only under the same key, which an input that had none doesn't carry.
+fn may_be_stored(key: &TurnKey, mut cause: Error, is_keyed: bool) -> Error {
+    let advice = format!("; the turn may be stored and run, so retry only under the key {key}");
+    cause.message_mut().push_str(&advice);
+    let is_retryable = cause.is_retryable() && is_keyed;
+    cause.retryable(is_retryable)
 }
 
 pub(crate) fn archived(address: &ConversationAddress) -> Error {

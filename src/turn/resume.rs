@@ -77,6 +77,10 @@ impl TurnQueue {
     ) {
         let position = queued.resumable.as_ref().map_or(0, |terms| terms.position);
         admission.position = admission.position.max(position);
+        if let Some((definition, decided)) = job.definition.as_ref().zip(job.request.decided()) {
+            // Calls of other conversations may have joined the one that it follows up.
+            self.services.schedule(definition, &decided.parked, true);
+        }
         let (span, place) =
             (self.span(&job), Arc::clone(&self.services.places).try_acquire_owned());
         let mut ticket = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());

@@ -71,6 +71,8 @@ pub(super) struct Case {
     pub may_wait: bool,
     /// How long a prompt waits for a renderer. A turn that resumes may be ahead of the host's.
     pub renderer_patience: Duration,
+    /// Whether the call is parked, and not denied, if no renderer comes.
+    pub parks_unattended: bool,
 }
 
 #[derive(Clone)]
@@ -263,6 +265,9 @@ impl Reviewer {
             arguments: Some((Arc::clone(&case.tool), self.limits.arguments)),
         };
         let Some(asked) = services.broker.ask(request.clone(), terms) else {
+            if case.parks_unattended {
+                return Ok(Reply::Defer);
+            }
             self.outlast_shutdown().await;
             return Err(denied(
                 "no_renderer",

@@ -13,7 +13,7 @@ use crate::{
     approval::parking,
     store::{
         state::{
-            journal::{self, Course, Entry, Queued, Recovery},
+            journal::{self, Course, Entry, Mark, Queued, Recovery},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
             records::{ConversationRecord, Health, Settled},
         },
@@ -25,6 +25,7 @@ use crate::{
         failure::ModelFailureKind,
         message::{CallStatus, Status},
     },
+    util::sync::lock,
 };
 
 const MAX_UNTOLD: usize = 100;
@@ -53,7 +54,11 @@ impl TurnQueue {
         let mut journals = self.orphans(owner).await?;
         journals.sort_by_key(|(queued, _)| queued.time);
         let (mut resumed, mut is_complete) = (Vec::new(), true);
-        for (queued, entries) in journals {
+        for (queued, mut entries) in journals {
+            if lock(&self.services.cancelled).contains(&queued.id) {
+                let marks = vec![(0, Mark::Cancelled)];
+                entries.push(Entry::Progress { events: Vec::new(), starting: None, marks });
+            }
             let has_outcome = self.settled(&queued.key).await?.is_some();
             match self.prospect(owner, &queued, &entries).await {
                 Prospect::Resume(job) if !has_outcome => resumed.push(((queued, entries), *job)),
@@ -219,6 +224,7 @@ impl TurnQueue {
         if let Some(id) = &queued.approval {
             parking::retire(&self.services.state, lease, &self.address.agent, id).await?;
         }
+        lock(&self.services.cancelled).remove(&queued.id);
         lease.delete(&PENDING.of_turn(&self.address, &queued.key)).await
     }
 

@@ -152,16 +152,25 @@ impl ToolCall {
         crate::types::ids::json_hash(serde_json::json!([self.name, self.arguments]))
     }
 
-    /// Keeps a list of the fingerprints of calls whose effect is unknown up to date.
+    /// How a list of the calls that must not be repeated unasked has this one. A call with a named
+    /// effect is told apart, since its name guards it for as long as its tool gives it one.
+    pub(crate) fn guard_entry(&self, is_named: bool) -> String {
+        format!("{}{}", if is_named { "named:" } else { "" }, self.fingerprint())
+    }
+
+    /// Keeps a list of the calls whose effect is unknown up to date.
     pub(crate) fn track_unknown(&self, unknown: &mut Vec<String>) {
         match self.status {
-            CallStatus::Unknown if !unknown.contains(&self.fingerprint()) => {
-                unknown.push(self.fingerprint())
+            CallStatus::Unknown => {
+                let entry = self.guard_entry(self.own_key.is_some());
+                if !unknown.contains(&entry) {
+                    unknown.push(entry);
+                }
             }
             // A repeat that failed says nothing about the first call, so only a success clears it.
             CallStatus::Succeeded if !unknown.is_empty() => {
                 let fingerprint = self.fingerprint();
-                unknown.retain(|known| *known != fingerprint);
+                unknown.retain(|known| !known.ends_with(&fingerprint));
             }
             _ => {}
         }

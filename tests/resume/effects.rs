@@ -88,9 +88,9 @@ async fn a_turn_that_does_not_resume_still_has_its_cut_off_call_checked() {
     let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
     let agent = open(&runtime, ledger.checking(ledger.tool()), Permission::Allow).await;
     let mut seen = Vec::new();
-    for step in 2..8 {
+    for step in 4..9 {
         let chat = agent.conversation(step.to_string()).await.unwrap();
-        model.push((step > 3).then(|| pay(step as u32)));
+        model.push([pay(step as u32)]);
         runtime.cut_off_at(step);
         run(&chat, Input::text("pay").key("k")).await;
         runtime.was_cut_off();

@@ -25,6 +25,7 @@ use crate::{
         message::ToolCall,
         outcome::{Ending, Outcome},
     },
+    util::sync::lock,
 };
 
 impl Driver {
@@ -195,6 +196,11 @@ impl Driver {
 
     /// Leaves the turn to its journal.
     async fn suspend(&mut self, cause: &Error) -> Outcome {
+        if self.recorder.guard.feed.feed().cancel.is_cancelled() {
+            self.recorder.mark(Mark::Cancelled);
+            let id = self.recorder.queued.id.clone();
+            lock(&self.reviewer.queue.services.cancelled).insert(id);
+        }
         self.recorder.owner.suspend();
         // What this fails to write, the next attempt does without.
         let _ = self.recorder.flush(None).await;

@@ -42,6 +42,9 @@ use crate::{
 /// How long a turn that resumes waits for the host to connect its renderer, unless the call is
 /// known to have had a prompt.
 const RENDERER_GRACE: Duration = Duration::from_secs(5);
+/// The same for a call that had one. It is parked after that, since this replica may have no
+/// renderer at all, and would keep the conversation from those that do.
+const PROMPT_GRACE: Duration = Duration::from_secs(60);
 
 /// How a call's run or check came out.
 pub(super) enum Ran {
@@ -65,10 +68,11 @@ impl Driver {
         }
         let (course, resumable) = (&self.recorder.course, &self.recorder.queued.resumable);
         let facts = course.facts(&call);
+        let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
+        let parks_unattended = had_prompt && matches!(tool.action, Action::Host { .. });
         let renderer_patience = match resumable.as_ref().filter(|_| self.is_recovered) {
-            Some(resumable) if facts.is_some_and(|facts| facts.was_attended) => {
-                until(resumable.until)
-            }
+            Some(_) if parks_unattended => PROMPT_GRACE,
+            Some(resumable) if had_prompt => until(resumable.until),
             Some(_) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
             None => Duration::ZERO,
         };
@@ -81,6 +85,7 @@ impl Driver {
             stage,
             repeats_unknown,
             renderer_patience,
+            parks_unattended,
         });
         let reviewer = self.reviewer.clone();
         let review = async move {

@@ -130,6 +130,9 @@ impl Driver {
         self.is_rebuilt |= restoring;
         if has_input {
             let mut content = vec![reminder(&notes::resumed(SystemTime::now()))];
+            // Letta syncs nothing, so it may have lost even the calls that the model has seen.
+            let seen: Vec<_> = self.calls_with(|receipt| receipt == Receipt::Had).collect();
+            content.extend((!seen.is_empty()).then(|| reminder(&notes::made_before(&seen))));
             content.extend(self.earlier_calls(|receipt| receipt != Receipt::Had));
             content.extend(notes::tool_images(self.machine.unsent_images()));
             return Ok(content);
@@ -163,10 +166,14 @@ impl Driver {
     }
 
     fn earlier_calls(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = Value> {
+        self.calls_with(is_wanted).map(|call| reminder(&notes::call(call)))
+    }
+
+    fn calls_with(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = &ToolCall> {
         let course = &self.recorder.course;
         let is_wanted = move |call: &&ToolCall| {
             course.facts(call).is_some_and(|facts| is_wanted(facts.receipt))
         };
-        course.tally.message.tool_calls().filter(is_wanted).map(|call| reminder(&notes::call(call)))
+        course.tally.message.tool_calls().filter(is_wanted)
     }
 }

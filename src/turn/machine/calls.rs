@@ -382,6 +382,10 @@ impl Machine {
         entry.images = images;
         let call = entry.call.clone();
         call.track_unknown(&mut self.unknown);
+        if entry.is_changed && status == CallStatus::Unknown {
+            let asked = ToolCall { arguments: entry.asked.clone(), ..call.clone() };
+            asked.track_unknown(&mut self.unknown);
+        }
         self.commands.push_back(Command::Record { call, code });
         self.reply(index, status, &output);
         self.leave_review(index);

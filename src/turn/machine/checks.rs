@@ -127,11 +127,12 @@ impl Machine {
     }
 
     pub(super) fn repeats_unknown(&self, index: CallIndex) -> bool {
-        !self.unknown.is_empty()
-            && self
-                .tool(index)
-                .is_some_and(|tool| !tool.idempotent && tool.effect.once_per.is_none())
-            && self.unknown.contains(&self.calls.all[index.0].call.fingerprint())
+        let tool = self.tool(index).filter(|tool| !tool.idempotent && !self.unknown.is_empty());
+        let is_listed =
+            |is_named| self.unknown.contains(&self.calls.all[index.0].call.guard_entry(is_named));
+        tool.is_some_and(|tool| {
+            is_listed(false) || tool.effect.once_per.is_none() && is_listed(true)
+        })
     }
 }
 

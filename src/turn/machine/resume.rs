@@ -74,6 +74,10 @@ impl Machine {
             _ => {
                 entry.repeatable_as.take_if(|_| facts.receipt != Receipt::Owed);
                 call.track_unknown(&mut self.unknown);
+                // The model's own arguments differ if a person changed them.
+                if call.status == CallStatus::Unknown && call.own_key.is_none() {
+                    self.unknown.push(facts.asked.clone());
+                }
             }
         }
     }
