@@ -5,26 +5,22 @@
 //! ```
 //!
 //! Each line is a job: an id, and then what to do. The id is the turn's key, so a job that is done
-//! is not done again, and one that was cut off is reported and not sent again.
+//! is not done again, and one that was cut off goes on where it was.
 
 mod support;
 
-use std::{
-    collections::HashMap,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{collections::HashMap, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail, ensure};
 use clap::Parser;
 use letta_agent::{
-    Agent, AgentDefinition, CallStatus, Input, Outcome, Permission, Runtime, Status, Tool,
+    AgentDefinition, Input, Permission, Runtime, Status, Tool, ToolContext,
     testing::{ModelRequest, Reply},
 };
 use tokio::{fs, io::AsyncWriteExt};
 
 #[derive(Parser)]
-#[command(about = "Books each job of a file in a ledger at most once, however often it is killed")]
+#[command(about = "Books each job of a file in a ledger once, however often it is killed")]
 struct Options {
     /// A UTF-8 text file with one job a line: an id, a space, and what to do.
     jobs: PathBuf,
@@ -53,73 +49,51 @@ async fn main() -> anyhow::Result<()> {
     let jobs = jobs.with_context(|| format!("can't use {}", options.jobs.display()))?;
     let builder = Runtime::builder("durable-worker").state_dir(options.dir.join("state"));
     let setup = options.model.start(builder, demo_model).await?;
-    let ledger = options.dir.join("ledger.tsv");
     let bookkeeper = AgentDefinition::builder("bookkeeper")
         .model(&setup.model)
         .instructions("Book each job with one call of `book`, and then confirm it in one line.")
-        .tool(book(ledger.clone()), Permission::Allow)
+        .tool(book(options.dir.join("ledger.tsv")), Permission::Allow)
+        .resume_after_crash()
         .build()?;
 
-    let worked = async { work(&setup.runtime.open(bookkeeper).await?, &jobs, &ledger).await }.await;
+    let worked = work(&setup.runtime, bookkeeper, &jobs).await;
     setup.runtime.shutdown().await?;
     worked
 }
 
-async fn work(agent: &Agent, jobs: &[Job], ledger: &Path) -> anyhow::Result<()> {
-    let mut undone = Vec::new();
+async fn work(runtime: &Runtime, bookkeeper: AgentDefinition, jobs: &[Job]) -> anyhow::Result<()> {
+    let (agent, mut completed) = (runtime.open(bookkeeper).await?, 0);
     for Job { id, text } in jobs {
-        // The worker keeps no progress of its own: a known key returns its recorded outcome.
+        // The worker keeps no progress of its own: a known key joins its turn, or has its outcome.
         let turn = agent.conversation(id).await?.send(Input::text(text).key(id)).await?;
         let outcome = turn.outcome().await;
-        println!("{id}: {:?}", outcome.status);
-        if outcome.status != Status::Completed {
-            undone.push(outcome);
-        }
+        let cause = outcome.error.map(|error| format!(" ({error})")).unwrap_or_default();
+        println!("{id}: {:?}{cause}", outcome.status);
+        completed += usize::from(outcome.status == Status::Completed);
     }
-    println!("{} of {} jobs completed.", jobs.len() - undone.len(), jobs.len());
-    for outcome in undone {
-        println!("{} {}", outcome.key, verdict(&outcome, ledger).await?);
-    }
+    println!("{completed} of {} jobs completed.", jobs.len());
     Ok(())
 }
 
-/// The crate can't know whether a call that was cut off had its effect. The ledger does.
-async fn verdict(outcome: &Outcome, ledger: &Path) -> anyhow::Result<String> {
-    let mut is_booked = false;
-    for call in &outcome.tool_calls {
-        is_booked |= match (call.status, &call.idempotency_key) {
-            (CallStatus::Unknown, Some(key)) if fs::try_exists(ledger).await? => {
-                fs::read_to_string(ledger).await?.contains(&format!("\t{key}\t"))
-            }
-            (status, _) => status == CallStatus::Succeeded,
-        };
-    }
-    let end = match &outcome.error {
-        Some(error) if outcome.status != Status::Interrupted => format!("failed ({error})"),
-        _ => "was interrupted".to_owned(),
-    };
-    Ok(match (is_booked, outcome.sent) {
-        (true, _) => format!("{end} after it was booked; there is nothing left to do"),
-        (false, true) => format!("{end} before it was booked; list it again under a new id"),
-        (false, false) => format!("{end} before it was sent; run the worker again"),
-    })
-}
-
 fn book(ledger: PathBuf) -> Tool {
-    Tool::with_state(
-        "book",
-        "Add an entry to the ledger",
-        ledger,
-        |ledger, Booking { entry }, cx| async move {
-            let line =
-                format!("{}\t{}\t{}\n", cx.turn_key(), cx.idempotency_key(), one_line(&entry));
-            let mut file = fs::File::options().create(true).append(true).open(ledger).await?;
-            file.write_all(line.as_bytes()).await?;
-            file.flush().await?;
-            file.sync_data().await?;
-            Ok("booked")
-        },
-    )
+    let add = |ledger: PathBuf, Booking { entry }, cx: ToolContext| async move {
+        let line = format!("{}\t{}\t{}\n", cx.turn_key(), cx.idempotency_key(), one_line(&entry));
+        let mut file = fs::File::options().create(true).append(true).open(ledger).await?;
+        file.write_all(line.as_bytes()).await?;
+        file.flush().await?;
+        file.sync_data().await?;
+        Ok("booked")
+    };
+    let tool = Tool::with_state("book", "Add an entry to the ledger", ledger.clone(), add);
+    // The crate can't know whether a call that was cut off had its effect. The ledger does.
+    tool.timeout(Duration::from_secs(5)).reconcile(move |_: Booking, cx: ToolContext| {
+        let (ledger, mark) = (ledger.clone(), format!("\t{}\t", cx.idempotency_key()));
+        async move {
+            let is_booked =
+                fs::try_exists(&ledger).await? && fs::read_to_string(ledger).await?.contains(&mark);
+            Ok(is_booked.then_some("booked"))
+        }
+    })
 }
 
 /// Spacing and line ends are normalised: an editor that changes them must not change a job.

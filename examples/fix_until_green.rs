@@ -86,6 +86,7 @@ async fn work(
 ) -> anyhow::Result<RunOutcome> {
     ensure!(setup.demo.is_none() || options.dir.is_none(), "a real project needs a --model");
     let mut fixer = AgentDefinition::builder("fixer")
+        .resume_after_crash()
         .model(&setup.model)
         .instructions("You fix projects with small edits. Mend the cause, never the check.");
     for tool in ["Read", "Glob", "Grep", "Edit", "Write"] {

@@ -14,7 +14,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         Ok(format!("refunded {}", args.order))
     });
     let model = std::env::var("LETTA_AGENT_MODEL").map_err(|_| "set LETTA_AGENT_MODEL")?;
-    let support = AgentDefinition::builder("support").model(model);
+    let support = AgentDefinition::builder("support").model(model).resume_after_crash();
     let support = support.instructions("You help with orders.").tool(refund, Permission::Ask);
 
     let mut builder = Runtime::builder("quickstart").server(Server::local().install_if_missing());

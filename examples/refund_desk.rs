@@ -83,6 +83,7 @@ async fn refund(Refund { order, cents }: Refund, cx: ToolContext) -> Result<Stri
 
 fn desk(model: &str) -> letta_agent::Result<AgentDefinition> {
     AgentDefinition::builder("refund-desk")
+        .resume_after_crash()
         .model(model)
         .instructions(
             "You handle customers' refunds. Be brief, and say so when one awaits a decision.",

@@ -32,6 +32,8 @@ pub mod memory {}
 
 #[doc = "[transcripts page]: crate::guide::transcripts"]
 #[doc = "[healing page]: crate::guide::healing"]
+#[doc = "[resuming page]: crate::guide::resuming"]
+#[doc = "[effects page]: crate::guide::effects"]
 #[doc = ""]
 #[doc = include_str!("../docs/recovery.md")]
 pub mod recovery {}
@@ -71,3 +73,38 @@ pub mod testing {}
 #[doc = ""]
 #[doc = include_str!("../docs/performance.md")]
 pub mod performance {}
+
+#[doc = "[effects page]: crate::guide::effects"]
+#[doc = "[inbox page]: crate::guide::inbox"]
+#[doc = "[recovery page]: crate::guide::recovery"]
+#[doc = "[testing page]: crate::guide::testing"]
+#[doc = ""]
+#[doc = include_str!("../docs/resuming.md")]
+pub mod resuming {}
+
+#[doc = include_str!("../docs/effects.md")]
+pub mod effects {}
+
+#[doc = "[outbox page]: crate::guide::outbox"]
+#[doc = "[performance page]: crate::guide::performance"]
+#[doc = ""]
+#[doc = include_str!("../docs/inbox.md")]
+pub mod inbox {}
+
+#[doc = include_str!("../docs/outbox.md")]
+pub mod outbox {}
+
+#[doc = "[inbox page]: crate::guide::inbox"]
+#[doc = ""]
+#[doc = include_str!("../docs/schedules.md")]
+pub mod schedules {}
+
+#[doc = "[inbox page]: crate::guide::inbox"]
+#[doc = ""]
+#[doc = include_str!("../docs/long-tools.md")]
+pub mod long_tools {}
+
+#[doc = "[long tools page]: crate::guide::long_tools"]
+#[doc = ""]
+#[doc = include_str!("../docs/subagents.md")]
+pub mod subagents {}

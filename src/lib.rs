@@ -7,6 +7,14 @@
 #![doc = "[Approvals]: guide::approvals"]
 #![doc = "[Memory]: guide::memory"]
 #![doc = "[Recovery]: guide::recovery"]
+#![doc = "[Healing]: guide::healing"]
+#![doc = "[Resuming]: guide::resuming"]
+#![doc = "[Effects]: guide::effects"]
+#![doc = "[Inbox]: guide::inbox"]
+#![doc = "[Outbox]: guide::outbox"]
+#![doc = "[Schedules]: guide::schedules"]
+#![doc = "[Long tools]: guide::long_tools"]
+#![doc = "[Subagents]: guide::subagents"]
 #![doc = "[History]: guide::history"]
 #![doc = "[Transcripts]: guide::transcripts"]
 #![doc = "[Workspaces]: guide::workspaces"]
@@ -57,7 +65,7 @@ pub use conversation::{Conversation, manage::ConversationInfo};
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::{Memory, MemoryChange, MemoryFile};
-pub use runtime::{Runtime, RuntimeBuilder, UnfinishedTurn};
+pub use runtime::{Inbox, Outbox, Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use store::{
     state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore},
     transcript::{
@@ -88,6 +96,8 @@ pub use types::{
     message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall},
     outcome::{Outcome, RunEnd, RunOutcome},
     sanitize::sanitize,
+    schedule::Schedule,
     settings::{Dreaming, MemoryAccess, ModelSettings, ReasoningEffort},
+    work::{AgentInfo, Delivery, Listing, OpenWork, WorkKind},
 };
 pub use util::image::{Image, ImageLoader};

@@ -50,7 +50,7 @@ fn assistant() -> AgentDefinitionBuilder {
             file.take(30_000).read_to_end(&mut start).await.map_err(tell)?;
             Ok(String::from_utf8_lossy(&start).into_owned())
         });
-    AgentDefinition::builder("assistant")
+    AgentDefinition::builder("assistant").resume_after_crash()
         .instructions("You are a helpful assistant in a terminal. Be brief, and remember what you learn of the user.")
         .tool(clock.idempotent(), Permission::Allow)
         .tool(read_text.idempotent(), Permission::Ask)

@@ -27,13 +27,25 @@ pub struct Setup {
 
 impl ModelOptions {
     /// Starts the runtime, and installs Letta first if need be. `script` plays a missing model.
+    #[allow(dead_code, reason = "one example chooses its server")]
     pub async fn start(
         &self,
         builder: RuntimeBuilder,
         script: impl Fn(&ModelRequest) -> Reply + Send + Sync + 'static,
     ) -> anyhow::Result<Setup> {
-        let server =
-            Server::local().install_if_missing().on_install_progress(|step| eprintln!("{step}"));
+        self.start_on(None, builder, script).await
+    }
+
+    /// The same on a server of the caller's, if one is given.
+    pub async fn start_on(
+        &self,
+        server: Option<Server>,
+        builder: RuntimeBuilder,
+        script: impl Fn(&ModelRequest) -> Reply + Send + Sync + 'static,
+    ) -> anyhow::Result<Setup> {
+        let server = server.unwrap_or_else(|| {
+            Server::local().install_if_missing().on_install_progress(|step| eprintln!("{step}"))
+        });
         let mut builder = builder.server(server);
         let mut demo = None;
         if let Some(base_url) = &self.base_url {

@@ -19,7 +19,10 @@ use crate::{
         records::{AgentRecord, Intent},
     },
     tool::set::invalid_tool,
-    turn::definition::{AgentDefinition, Definition},
+    turn::{
+        definition::{AgentDefinition, Definition},
+        waiting::mailbox,
+    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId, random_id},
@@ -35,12 +38,36 @@ struct Binding<'a> {
     spec: AgentSpec,
 }
 
+/// Whether an agent that isn't there is created. Work that waited must not bring back one that was
+/// deleted meanwhile.
+#[derive(Clone, Debug)]
+pub(crate) enum Create {
+    Always,
+    /// If the inbox at this path has anything in it.
+    ForInbox(String),
+    Never,
+}
+
+impl Create {
+    async fn check(&self, runtime: &RuntimeInner) -> Result<()> {
+        let is_wanted = match self {
+            Self::Always => true,
+            Self::ForInbox(path) => !mailbox::slots(runtime.state(), path).await?.is_empty(),
+            Self::Never => false,
+        };
+        is_wanted
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::AgentMissing, "the agent was deleted"))
+    }
+}
+
 /// Opens the agent at `address`. If there is none, it is `adopted`, or else created.
 pub(crate) async fn open(
     runtime: Arc<RuntimeInner>,
     definition: AgentDefinition,
     address: AgentAddress,
     adopted: Option<LettaAgentId>,
+    create: Create,
 ) -> Result<Arc<AgentInner>> {
     if definition.0.tools.iter().any(|tool| tool.is_builtin()) {
         runtime.require_trusted_settings("built-in tools")?;
@@ -58,7 +85,7 @@ pub(crate) async fn open(
         Some(record) if !binding.needs_update(&record) => record,
         _ => {
             let lease = runtime.state().identity_lease(&address).await?;
-            let record = binding.reconcile(&lease, adopted.as_ref()).await;
+            let record = binding.reconcile(&lease, adopted.as_ref(), &create).await;
             lease.release().await;
             record?
         }
@@ -124,6 +151,7 @@ impl<'a> Binding<'a> {
         &self,
         lease: &IdentityLease,
         adopted: Option<&LettaAgentId>,
+        create: &Create,
     ) -> Result<AgentRecord> {
         let mut stored = self.stored().await?;
         if let Some(half_deleted) = stored.take_if(|record| record.deleting) {
@@ -132,7 +160,10 @@ impl<'a> Binding<'a> {
         let mut record = match (stored, adopted) {
             (Some(record), _) => self.verify(record, adopted).await?,
             (None, Some(id)) => self.adopt(lease, id).await?,
-            (None, None) => self.create(lease).await?,
+            (None, None) => {
+                create.check(self.runtime).await?;
+                self.create(lease).await?
+            }
         };
         lease.0.delete(&keys::agent_intent(self.address)).await?;
         if self.needs_update(&record) {

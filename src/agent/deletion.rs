@@ -8,7 +8,7 @@ use crate::{
         keys::{self, CONVERSATIONS, EFFECTS, PENDING},
         records::{AgentRecord, Intent},
     },
-    turn::Mode,
+    turn::{Mode, waiting::mailbox},
     types::{
         error::{ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId},
@@ -18,6 +18,7 @@ use crate::{
 /// Deletes the agent at `address`, and returns whether there was one.
 pub(crate) async fn delete(runtime: &RuntimeInner, address: &AgentAddress) -> Result<bool> {
     let lease = runtime.state().identity_lease(address).await?;
+    mailbox::clear_agent(&runtime.services, address).await?;
     let Some(mut record) = runtime.state().get(&keys::agent(address)).await? else {
         let was_made = abandon_creation(runtime, &lease, address).await?;
         lease.release().await;

@@ -14,10 +14,12 @@ use crate::{
     types::{
         error::{Error, Result},
         ids::{AgentAddress, short_hash},
+        message::ToolCall,
         time::after,
     },
 };
 
+const KEY_PREFIX: &str = "once-";
 const FIRST_POLL: Duration = Duration::from_millis(10);
 const LAST_POLL: Duration = Duration::from_millis(500);
 
@@ -39,9 +41,15 @@ impl EffectName {
         Self { hash: short_hash(&format!("{}/{name}", agent.path())), agent: agent.clone() }
     }
 
+    /// The name that a call was given, if any.
+    pub(crate) fn of(agent: &AgentAddress, call: &ToolCall) -> Option<Self> {
+        let hash = call.own_key.as_ref().and(call.tool_key().strip_prefix(KEY_PREFIX))?;
+        Some(Self { hash: hash.to_owned(), agent: agent.clone() })
+    }
+
     /// It is given to outside systems, so it must never change for the same name.
     pub(crate) fn idempotency_key(&self) -> String {
-        format!("once-{}", self.hash)
+        format!("{KEY_PREFIX}{}", self.hash)
     }
 
     pub(crate) fn key(&self) -> Key<Effect> {

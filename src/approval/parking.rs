@@ -50,6 +50,15 @@ pub(crate) fn follows_up(turn_key: &str) -> Option<&str> {
     turn_key.strip_prefix(FOLLOW_UP_PREFIX).filter(|id| is_id(id))
 }
 
+pub(crate) fn check_not_reserved(turn_key: &str) -> Result<()> {
+    match follows_up(turn_key) {
+        Some(_) => Err(Error::invalid_input(format!(
+            "the turn key {turn_key} is an approval's own; use another"
+        ))),
+        None => Ok(()),
+    }
+}
+
 pub(crate) fn key(agent: &AgentAddress, id: &str) -> Key<Parked> {
     PARKED.named(agent, id.split('-').next().unwrap_or(id))
 }

@@ -13,7 +13,10 @@ use crate::{
         keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
-    turn::{ConversationLease, Exclusive, Mode, Turn, archived, request::TurnRequest},
+    turn::{
+        ConversationLease, Exclusive, Mode, Services, Turn, archived, definition::AgentDefinition,
+        request::TurnRequest,
+    },
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
@@ -219,10 +222,19 @@ async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
 /// their expiry for the others.
 pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
     for parked in inner.state().get_all(&PARKED.of_agent(&inner.address)).await? {
-        let decision = DECIDED.named(&inner.address, parked.approval_id());
-        watch(inner, &parked, inner.state().get(&decision).await?.is_some());
-        parked.joins.iter().for_each(|_| watch(inner, &parked, true));
+        resume_one(&inner.runtime.services, &inner.definition, &parked).await?;
     }
+    Ok(())
+}
+
+pub(crate) async fn resume_one(
+    services: &Services,
+    definition: &AgentDefinition,
+    parked: &Parked,
+) -> Result<()> {
+    let decision = DECIDED.named(&parked.address.agent, parked.approval_id());
+    services.schedule(definition, parked, services.state.get(&decision).await?.is_some());
+    parked.joins.iter().for_each(|_| services.schedule(definition, parked, true));
     Ok(())
 }
 

@@ -16,7 +16,13 @@ use crate::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
     },
-    turn::{ConversationLease, Exclusive, Mode, TurnQueue},
+    turn::{
+        ConversationLease, Exclusive, Mode, TurnQueue,
+        waiting::{
+            mailbox, outbox,
+            slot::{Slot, Sort},
+        },
+    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
@@ -226,8 +232,14 @@ impl Conversation {
     /// Letta can't delete one conversation, so **its messages stay there**, archived. Deleting the
     /// agent removes them.
     pub async fn forget(&self) -> Result<()> {
-        self.exclusive(Mode::Removal, |this, owner| async move { this.remove(&owner).await })
-            .await?;
+        let forget = |this: Self, owner: Exclusive| async move {
+            if let Some(record) = owner.find_record().await {
+                this.check_agent(&record).await?;
+            }
+            mailbox::clear(&this.queue.services, &this.queue.address.path(), |_| true).await?;
+            this.remove(&owner).await
+        };
+        self.exclusive(Mode::Removal, forget).await?;
         // Calls of other conversations may have joined one that was parked here.
         if let Err(error) = decisions::resume(&self.inner).await {
             tracing::warn!(%error, "can't look for calls that joined a forgotten one");
@@ -317,6 +329,11 @@ pub(crate) async fn purge(
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }
     }
+    // The host's own inputs and schedules went before the purge began. Any that are there now came
+    // since, and are for the next conversation under this key.
+    let is_a_turns = |slot: &Slot| matches!(slot.sort, Sort::Reminder | Sort::Awaited);
+    mailbox::clear(&queue.services, &address.path(), is_a_turns).await?;
+    outbox::clear(state, &address.path()).await?;
     queue.services.transcripts.delete(&address.path()).await?;
     if let Some(ConversationRecord { letta_id, former_ids, .. }) = owner.find_record().await {
         let purge = move |repair: &Repair| {

@@ -10,6 +10,7 @@ mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
 mod pager;
+mod posted;
 mod rebuild;
 mod replay;
 pub(crate) mod resuming;
@@ -131,11 +132,12 @@ impl Conversation {
             .detached(|this| async move {
                 let give_up = crate::types::time::after(this.inner.state().patience());
                 loop {
-                    let open = |owner| this.try_open(owner, &source);
+                    let (opening, source) = (&this, &source);
+                    let open = |owner| async move { opening.try_open(&owner, source).await };
                     match this.queue.exclusive(Mode::NoWait, open).await {
                         // Another replica is at work in it, or is creating it just now.
                         Err(busy) if busy.kind() == ErrorKind::Busy => {
-                            match (this.stored_record().await, &source) {
+                            match (this.stored_record().await, source) {
                                 (Ok(_), Source::New | Source::Existing) => return Ok(this),
                                 _ if tokio::time::Instant::now() >= give_up => return Err(busy),
                                 _ => tokio::time::sleep(Duration::from_millis(50)).await,
@@ -148,18 +150,18 @@ impl Conversation {
             .await
     }
 
-    async fn try_open(&self, owner: Exclusive, source: &Source) -> Result<()> {
+    async fn try_open(&self, owner: &Exclusive, source: &Source) -> Result<()> {
         let (inner, queue) = (&self.inner, &self.queue);
-        match (self.live_record(&owner).await?, source) {
+        match (self.live_record(owner).await?, source) {
             (None, Source::Existing) => return Err(forgotten(&queue.address)),
             (None, Source::New) => {
                 // If the agent was deleted meanwhile, that is the cause of any failure too.
-                let created = creation::create(inner, &owner, &queue.address).await;
-                self.confirm_creation(&owner).await.and(created)?;
+                let created = creation::create(inner, owner, &queue.address).await;
+                self.confirm_creation(owner).await.and(created)?;
             }
             (None, Source::Adopted(id)) => {
-                let adopted = creation::adopt(inner, &owner, &queue.address, id).await;
-                self.confirm_creation(&owner).await.and(adopted)?;
+                let adopted = creation::adopt(inner, owner, &queue.address, id).await;
+                self.confirm_creation(owner).await.and(adopted)?;
             }
             (Some(record), Source::Adopted(id))
                 if record.adopted_from.as_ref() != Some(id) && record.letta_id != *id =>
@@ -176,12 +178,12 @@ impl Conversation {
                 let connection = inner.connection().await?;
                 // If the id is no longer this conversation's, its next turn rebuilds it.
                 if identity::is_own(inner, &connection, &record).await? {
-                    self.settle_in_letta(&owner, &connection).await?;
+                    self.settle_in_letta(owner, &connection).await?;
                 }
             }
             (Some(_), _) => {}
         }
-        queue.open_transcript(&owner).await
+        queue.open_transcript(owner).await
     }
 
     /// The conversation's record, or `None` if the key is free. Before returning `None`, it clears
@@ -387,7 +389,7 @@ impl Conversation {
         self.inner.transcript(&self.queue.address).read().await
     }
 
-    fn job(&self, request: TurnRequest) -> Job {
+    pub(crate) fn job(&self, request: TurnRequest) -> Job {
         let definition = &self.inner.definition.0;
         Job {
             request,

@@ -8,7 +8,7 @@ use crate::{
         journal::Entry,
         keys::{self, INTENT_NAME, Key, PENDING},
     },
-    turn::{Mode, Work},
+    turn::{Mode, Services, Work, definition::AgentDefinition},
     types::{error::Result, ids::ConversationAddress},
 };
 
@@ -19,7 +19,7 @@ pub(crate) async fn watch_agent(inner: &AgentInner) -> Result<()> {
     }
     let journals = inner.state().list(&PENDING.of_agent(&inner.address)).await?;
     for path in conversations_of(&journals) {
-        watch(inner, path).await?;
+        watch(&inner.runtime.services, &inner.definition, path, None).await?;
     }
     Ok(())
 }
@@ -30,8 +30,14 @@ pub(crate) fn conversations_of(journals: &[Key<Entry>]) -> BTreeSet<&str> {
     turns.filter_map(Key::conversation_path).collect()
 }
 
-pub(crate) async fn watch(inner: &AgentInner, path: &str) -> Result<()> {
-    let record = match inner.state().get(&keys::conversation_at(path)).await {
+/// Schedules a look at one conversation, unless this runtime is at work in it.
+pub(crate) async fn watch(
+    services: &Services,
+    definition: &AgentDefinition,
+    path: &str,
+    occasion: Option<String>,
+) -> Result<()> {
+    let record = match services.state.get(&keys::conversation_at(path)).await {
         // One damaged conversation must not keep its agent from opening.
         Err(error) if !error.is_retryable() => {
             tracing::warn!(%error, "can't look for a conversation's unfinished turns");
@@ -39,12 +45,16 @@ pub(crate) async fn watch(inner: &AgentInner, path: &str) -> Result<()> {
         }
         record => record?,
     };
-    let services = &inner.runtime.services;
     if let Some(conversation) = record.map(|record| record.address)
         && !services.queues.get(&conversation).is_some_and(|queue| queue.has_live_turns())
     {
-        let work = Work::Resume { conversation, occasion: None };
-        services.plan(&inner.definition, &inner.address, work, SystemTime::now());
+        let agent = conversation.agent.clone();
+        services.plan(
+            definition,
+            &agent,
+            Work::Resume { conversation, occasion },
+            SystemTime::now(),
+        );
     }
     Ok(())
 }

@@ -62,6 +62,31 @@ impl Records<'_> {
         self.select(&sql, prefix).await
     }
 
+    pub(super) async fn list_range(
+        &self,
+        prefix: &str,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let sql = format!(
+            "SELECT key FROM {}.records WHERE store = $1 AND key >= $2 AND key > $3 AND key < $4
+             ORDER BY key LIMIT $5",
+            self.database.schema
+        );
+        let (end, limit) =
+            (format!("{prefix}{}", char::MAX), i64::try_from(limit).unwrap_or(i64::MAX));
+        let before = before.map_or(end.as_str(), |before| before.min(&end));
+        let parameters = [
+            (&self.store as _, Type::TEXT),
+            (&prefix as _, Type::TEXT),
+            (&after as _, Type::TEXT),
+            (&before as _, Type::TEXT),
+            (&limit as _, Type::INT8),
+        ];
+        self.database.texts(&self.database.query(&sql, &parameters).await?)
+    }
+
     /// `false` if nothing was done: the lease is lost, or the import was not needed.
     pub(super) async fn write(
         &self,

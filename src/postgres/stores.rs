@@ -75,6 +75,16 @@ impl StateStore for PostgresStore {
         self.state().list(prefix).await
     }
 
+    async fn list_range(
+        &self,
+        prefix: &str,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        self.state().list_range(prefix, after, before, limit).await
+    }
+
     async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {
         self.write_fenced(lease, key, Change::Delete).await
     }

@@ -298,6 +298,9 @@ impl RuntimeBuilder {
             queues: Default::default(),
             cancelled: Default::default(),
             due: None,
+            lanes: Default::default(),
+            consumers: Default::default(),
+            opener: Default::default(),
         })
     }
 

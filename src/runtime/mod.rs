@@ -1,12 +1,17 @@
 //! The root handle: it opens the stores and the link, and owns the background work.
 //!
-//! That work is the scheduler of follow-up and resumed turns, and the sweep of expired keys. Neither keeps a
+//! That work is the scheduler of all that waits, and the sweep of expired keys. Neither keeps an idle
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
 mod background;
 mod builder;
+mod delivering;
+mod inbox;
+mod inventory;
+mod outbox;
 mod registry;
 mod scheduler;
+mod serving;
 mod shutdown;
 mod sweep;
 pub(crate) mod unfinished;
@@ -14,13 +19,15 @@ pub(crate) mod unfinished;
 use std::{fmt, sync::Arc};
 
 pub use builder::RuntimeBuilder;
+pub use inbox::Inbox;
+pub use outbox::Outbox;
 use serde_json::Value;
 pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
 use self::registry::OpenAgents;
 use crate::{
-    agent::{Agent, binding, deletion},
+    agent::{Agent, binding::Create, deletion},
     approval::broker::ToolInteractions,
     conversation::{decisions, inner::RuntimeInner},
     letta::{client::RawCommand, protocol::catalog::provider_of},
@@ -152,9 +159,8 @@ impl Runtime {
         adopted: Option<LettaAgentId>,
     ) -> Result<Agent> {
         let address = AgentAddress::new(definition.id(), tenant)?;
-        let open = binding::open(Arc::clone(&self.inner), definition, address, adopted);
-        let inner = self.inner.services.tasks.finish(open).await?;
-        self.agents.add(&inner);
+        let inner =
+            self.agents.bind(&self.inner, definition, address, adopted, Create::Always).await?;
         Ok(Agent { inner })
     }
 

@@ -12,7 +12,7 @@ use crate::{
     approval::parking,
     store::state::{
         LeaseGuard, State,
-        keys::{self, DECIDED, Key, PENDING, RUNS, SETTLED, Table, UNFINISHED},
+        keys::{self, DECIDED, Key, PENDING, PROGRESS, RUNS, SETTLED, Table, UNFINISHED},
         records::{RunEntry, Swept},
     },
     turn::Services,
@@ -89,13 +89,22 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         }
     }
     remove(state, &lease, &UNFINISHED, |unfinished| expired(unfinished.time)).await?;
-    // An outcome is still needed while its journal, its decision or its run is there.
+    // An outcome is still needed while its journal, its decision, its run or its request is there.
+    let mut taken = HashSet::new();
+    for key in state.list(&PROGRESS.all()).await? {
+        let progress = match state.get(&key).await {
+            Err(error) if error.is_retryable() => return Err(error),
+            read => read.unwrap_or_default(),
+        };
+        taken.extend(progress.and_then(|it| it.taken).map(|taken| taken.turn.to_string()));
+    }
     let journals = state.list(&PENDING.all()).await?;
     let decisions = state.list(&DECIDED.all()).await?;
     let names: HashSet<_> =
         journals.iter().map(Key::name).chain(decisions.iter().map(Key::name)).collect();
     let is_needed = |key: &str| {
         names.contains(short_hash(key).as_str())
+            || taken.contains(key)
             || parking::follows_up(key).is_some_and(|id| names.contains(id))
             || key.rsplit_once('-').is_some_and(|(stem, _)| kept_runs.contains(stem))
     };

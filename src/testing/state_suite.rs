@@ -22,6 +22,7 @@ pub async fn check_state_store(store: &dyn StateStore) {
         suite.racers_get_one_grant().await?;
         suite.records_keep_their_entries().await?;
         suite.lists_go_by_prefix().await?;
+        suite.ranges_agree_with_lists().await?;
         suite.released_leases_are_fenced().await?;
         if store.leases_expire() {
             suite.expired_leases_are_fenced().await?;
@@ -54,6 +55,25 @@ impl Suite<'_> {
                 panic!("the free lease {name} is said to be held by {holder}")
             }
         }
+    }
+
+    async fn ranges_agree_with_lists(&self) -> Result<()> {
+        let (lease, prefix) = (self.grant("range", LONG).await?, self.key("range/"));
+        let keys = ["a", "a-b", "a/b", "a/c/d", "a0", "b/a"].map(|name| format!("{prefix}{name}"));
+        for key in keys.iter().chain([&self.key("range0")]) {
+            self.store.put(&lease, key, "entry").await?;
+        }
+        for (start, after) in std::iter::once("").chain(keys.iter().map(String::as_str)).enumerate()
+        {
+            for (end, limit) in [(3, 9), (keys.len(), 2), (keys.len(), 9)] {
+                let before = keys.get(end).map(String::as_str);
+                let listed = self.store.list_range(&prefix, after, before, limit).await?;
+                let wanted: Vec<_> =
+                    keys.iter().take(end).skip(start).take(limit).cloned().collect();
+                assert_eq!(listed, wanted, "a range must be in byte order, without its bounds");
+            }
+        }
+        self.store.release(&lease).await
     }
 
     async fn leases_exclude(&self) -> Result<()> {

@@ -1,4 +1,8 @@
-use std::sync::{Arc, Mutex};
+use std::{
+    any::Any,
+    panic::AssertUnwindSafe,
+    sync::{Arc, Mutex},
+};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -8,10 +12,15 @@ use crate::{
     types::{
         approval::Resolution,
         error::{Error, Result},
+        ids::{agent_path, located_id, short_hash},
         interaction::Origin,
     },
     util::{image::Image, sync::lock},
 };
+
+/// The turn that makes a call, in a type that this layer doesn't know. The wrapper keeps
+/// [`ToolContext`] unwind safe.
+pub(crate) type AnyCaller = Arc<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>;
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
 ///
@@ -26,6 +35,9 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct ToolContext {
     pub(crate) idempotency_key: String,
+    /// What tells the call from others with the same named effect.
+    pub(crate) call_key: String,
+    pub(crate) caller: Option<AnyCaller>,
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
     pub(crate) approval: Option<Resolution>,
@@ -35,9 +47,16 @@ pub struct ToolContext {
     pub(crate) was_parked: bool,
 }
 
+/// The last part of a call's completion id.
+pub(crate) fn completion_name(call_key: &str) -> String {
+    short_hash(&format!("completion {call_key}"))
+}
+
 impl ToolContext {
     pub(crate) fn new(idempotency_key: String, origin: Arc<Origin>) -> Self {
         Self {
+            call_key: idempotency_key.clone(),
+            caller: None,
             idempotency_key,
             origin,
             cancel: CancellationToken::new(),
@@ -52,6 +71,14 @@ impl ToolContext {
     /// [ask later](crate::Tool::reconcile) whether the effect took place.
     pub fn idempotency_key(&self) -> &str {
         &self.idempotency_key
+    }
+
+    /// The id by which a [long tool](crate::Tool::completes_later)'s call is
+    /// [completed](crate::Runtime::complete). It is safe in a URL, and can't be guessed.
+    pub fn completion_id(&self) -> String {
+        let Origin { agent, tenant, conversation, .. } = &*self.origin;
+        let path = format!("{}/{}", agent_path(agent, tenant.as_deref()), short_hash(conversation));
+        located_id(&path, &completion_name(&self.call_key))
     }
 
     /// Who approved this call, and why. `None` if nobody had to.

@@ -1,11 +1,11 @@
 //! Host tools: their schemas, permissions, execution and audit trail.
 //!
 //! This module runs a call when it is told to; `turn` decides whether and when. Each call is a task
-//! of its own with a deadline, and starts again only if its tool proves that it had no effect. The model sees only the part of an error that
-//! the tool marked for it.
+//! of its own with a deadline, and starts again only if its tool proves that it had no effect. The
+//! model sees only the part of an error that the tool marked for it.
 
 pub(crate) mod audit;
-mod context;
+pub(crate) mod context;
 mod error;
 mod portable;
 pub(crate) mod question;
@@ -24,7 +24,7 @@ use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use self::schema::Schema;
+use self::{schema::Schema, set::Long};
 
 /// Host code that takes a call's arguments.
 pub(crate) type Callback<T> =
@@ -73,6 +73,8 @@ pub struct Tool {
     pub(crate) handler: Callback<String>,
     pub(crate) reconcile: Option<Callback<Option<String>>>,
     pub(crate) once_per: Option<Callback<String>>,
+    pub(crate) long: Option<Long>,
+    pub(crate) needs_caller: bool,
 }
 
 impl Tool {
@@ -163,6 +165,8 @@ impl Tool {
             idempotent: false,
             reconcile: None,
             once_per: None,
+            long: None,
+            needs_caller: false,
             handler: callback(move |args, cx| run(args, cx).map(|output| encode(&output?))),
         }
     }
@@ -236,6 +240,28 @@ impl Tool {
     {
         let name = move |args, _| std::future::ready(Ok(name(args)));
         Self { once_per: Some(callback(name)), ..self }
+    }
+
+    /// Makes this a long tool, which only starts its work and returns a word on that.
+    ///
+    /// Whoever ends the work, in any process, hands its result to
+    /// [`Runtime::complete`](crate::Runtime::complete) under the call's
+    /// [completion id](ToolContext::completion_id). A host that [serves](crate::Runtime::serve) the
+    /// definition then tells the model in a follow-up turn. If the deadline comes first, that turn
+    /// says that the effect is unknown. `None` waits for ever.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use letta_agent::{Tool, ToolContext};
+    /// # async fn enqueue_export(_: String) -> std::io::Result<()> { Ok(()) }
+    /// let export = Tool::new("export", "Export all orders", |(), cx: ToolContext| async move {
+    ///     enqueue_export(cx.completion_id()).await?;
+    ///     Ok("started")
+    /// })
+    /// .completes_later(Duration::from_secs(3_600));
+    /// ```
+    pub fn completes_later(self, deadline: impl Into<Option<Duration>>) -> Self {
+        Self { long: Some(Long { deadline: deadline.into() }), ..self }
     }
 
     /// The name that the model calls it by.

@@ -43,6 +43,15 @@ pub(crate) struct RegisteredTool {
 pub(crate) struct EffectRules {
     pub reconcile: Option<Callback<Option<String>>>,
     pub once_per: Option<Callback<String>>,
+    pub long: Option<Long>,
+    /// Whether it is one of the crate's own that start other turns in its caller's name.
+    pub needs_caller: bool,
+}
+
+/// The terms of a tool whose result comes after it has returned.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Long {
+    pub deadline: Option<Duration>,
 }
 
 impl EffectRules {
@@ -74,6 +83,9 @@ impl RegisteredTool {
     pub(crate) fn host(tool: Tool, rule: Rule) -> Result<Self> {
         tool.timeout.map(check_tool_timeout).transpose()?;
         let schema = tool.schema.map_err(|why| invalid_tool(&tool.name, &why))?;
+        if tool.long.is_some_and(|long| long.deadline == Some(Duration::ZERO)) {
+            return Err(invalid_tool(&tool.name, "its deadline is zero; give it a positive value"));
+        }
         Ok(Self {
             name: tool.name,
             description: tool.description,
@@ -81,7 +93,12 @@ impl RegisteredTool {
             action: Action::Host { handler: tool.handler, timeout: tool.timeout },
             rule,
             idempotent: tool.idempotent,
-            effect: EffectRules { reconcile: tool.reconcile, once_per: tool.once_per },
+            effect: EffectRules {
+                reconcile: tool.reconcile,
+                once_per: tool.once_per,
+                long: tool.long,
+                needs_caller: tool.needs_caller,
+            },
             revision: None,
         })
     }

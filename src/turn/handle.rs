@@ -153,7 +153,7 @@ impl Turn {
         self.outcome()
     }
 
-    pub(super) fn check_digest(key: &str, recorded: &str, digest: &str) -> Result<()> {
+    pub(crate) fn check_digest(key: &str, recorded: &str, digest: &str) -> Result<()> {
         if recorded == digest {
             return Ok(());
         }

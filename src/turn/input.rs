@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::request::{Piece, TurnRequest};
+use super::request::{Kind, Piece, TurnRequest};
 use crate::{
     tool::schema::ResultSchema,
     types::{
@@ -44,6 +44,14 @@ impl Input {
     /// A message that starts with an image.
     pub fn image(image: Image) -> Self {
         Self::default().with_image(image)
+    }
+
+    /// Word from the application, such as a parcel's arrival. The model is told that the user didn't
+    /// write it, and history and transcripts show only the reply. It can't have images.
+    pub fn event(text: impl Into<String>) -> Self {
+        let mut event = Self::text(text);
+        event.request.kind = Kind::Event;
+        event
     }
 
     /// Adds text. The order of texts and images is kept.

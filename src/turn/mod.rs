@@ -29,10 +29,11 @@ mod resume;
 mod review;
 pub(crate) mod run;
 mod settle;
+pub(crate) mod waiting;
 
 use std::{
     collections::HashSet,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::{Duration, SystemTime},
 };
 
@@ -41,9 +42,13 @@ pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
 pub(crate) use lease::{ConversationLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
-use tokio::sync::{Semaphore, mpsc::UnboundedSender};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc::UnboundedSender};
 
-use self::definition::AgentDefinition;
+use self::{
+    definition::AgentDefinition,
+    request::TurnRequest,
+    waiting::{alarm::Alarm, lanes::Lanes, outbox::Consumers},
+};
 use crate::{
     approval::broker::ToolInteractions,
     letta::protocol::Channel,
@@ -82,17 +87,37 @@ pub(crate) struct Services {
     pub cancelled: Mutex<HashSet<TurnId>>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
     pub due: Option<UnboundedSender<Due>>,
+    pub lanes: Lanes,
+    pub consumers: Consumers,
+    pub opener: OnceLock<Box<dyn Opener>>,
+}
+
+/// How a turn sends one to another agent. Only the runtime knows how to open that.
+#[async_trait]
+pub(crate) trait Opener: std::fmt::Debug + Send + Sync {
+    async fn submit(
+        &self,
+        definition: &AgentDefinition,
+        address: &ConversationAddress,
+        request: TurnRequest,
+    ) -> Result<Turn>;
 }
 
 /// Work that has to begin at some time, with no help from the host.
 #[derive(Debug)]
 pub(crate) struct Due {
     pub work: Work,
-    pub agent: AgentAddress,
-    /// The definition to do it with. It is carried here because the host may have dropped all its
-    /// handles of the agent by the time that the work is due.
-    pub definition: AgentDefinition,
+    pub means: Means,
     pub time: SystemTime,
+}
+
+#[derive(Debug)]
+pub(crate) enum Means {
+    /// The definition is carried here because the host may have dropped all its handles of the
+    /// agent by the time that the work is due.
+    Agent(AgentAddress, AgentDefinition),
+    /// A place in an alarm's lane.
+    Lane { _room: OwnedSemaphorePermit },
 }
 
 /// The scheduler drops work that equals some that it has already.
@@ -103,6 +128,8 @@ pub(crate) enum Work {
     /// Recover a conversation's journals. `occasion` keeps a look that is under way, and may be too
     /// early, from standing in for this one.
     Resume { conversation: ConversationAddress, occasion: Option<String> },
+    /// See to a conversation's inbox or outbox.
+    Answer { alarm: Alarm, occasion: Option<String> },
 }
 
 /// How long a turn that was suspended leaves its store to get well.
@@ -135,12 +162,8 @@ impl Services {
     ) {
         if let Some(scheduler) = &self.due {
             // If the scheduler has stopped, the next runtime to open the agent takes the work up.
-            let _ = scheduler.send(Due {
-                work,
-                agent: agent.clone(),
-                definition: definition.clone(),
-                time,
-            });
+            let means = Means::Agent(agent.clone(), definition.clone());
+            let _ = scheduler.send(Due { work, means, time });
         }
     }
 

@@ -161,10 +161,8 @@ impl TurnQueue {
         mut job: Job,
     ) -> Result<Turn> {
         let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
-        if job.request.decided().is_none() && parking::follows_up(key.as_str()).is_some() {
-            return Err(Error::invalid_input(format!(
-                "the turn key {key} is an approval's own; use another"
-            )));
+        if job.request.decided().is_none() {
+            parking::check_not_reserved(key.as_str())?;
         }
         job.tools = job.request.tools(&job.tools)?;
         let span = self.span(&job);
@@ -227,6 +225,8 @@ impl TurnQueue {
             runs_approved: job.request.decided().is_some_and(|decided| decided.runs_call()),
             bounds: job.request.bounds(),
             resumable: admission.terms_of_resuming(&job)?,
+            is_posted: job.request.is_posted,
+            merged: job.request.merged.clone(),
         });
         let (place, allowed) = match self.take_place(&job) {
             Ok(place) => (place, job.request.caps.check(0, 0)),
@@ -273,10 +273,10 @@ impl TurnQueue {
     }
 
     /// Fails if the conversation or the runtime has too many turns. A decision stands once it is
-    /// recorded, so its follow-up is taken all the same.
+    /// recorded, so its follow-up is taken all the same, and so is a task that a turn waits for.
     fn take_place(&self, job: &Job) -> Result<Option<OwnedSemaphorePermit>> {
         let place = || Arc::clone(&self.services.places).try_acquire_owned().ok();
-        if job.request.decided().is_some() {
+        if job.request.decided().is_some() || job.request.levels_left.is_some() {
             return Ok(place());
         }
         let (key, limit) = (self.address.key.as_str(), job.limits.queued_turns);
@@ -350,6 +350,10 @@ impl TurnQueue {
 
     pub(crate) fn live_turns(&self) -> Vec<Turn> {
         lock(&self.live).oldest_first().map(Turn::watching).collect()
+    }
+
+    pub(crate) fn live_turn(&self, key: &TurnKey) -> Option<Turn> {
+        self.live_feed(key).map(|feed| Turn::watching(&feed))
     }
 
     pub(crate) fn has_live_turns(&self) -> bool {

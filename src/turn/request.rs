@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use super::notes;
 use crate::{
     approval::parking,
     letta::protocol::{command, note},
@@ -16,7 +17,7 @@ use crate::{
         error::{Error, Result},
         ids::json_hash,
         limits::Limits,
-        message::{Message, Part, Role},
+        message::{Message, Part, Role, ToolCall},
     },
     util::image::Image,
 };
@@ -35,6 +36,18 @@ pub(crate) struct TurnRequest {
     pub only_tools: Option<Vec<String>>,
     pub result: Option<ResultSchema>,
     pub caps: Caps,
+    /// Whether it comes from an inbox, which keeps it until it has an outcome.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_posted: bool,
+    /// The keys of the inputs that were merged into it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merged: Vec<String>,
+    /// For another agent's task: how many more levels of agents can work below it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub levels_left: Option<u32>,
+    /// For such a task: whether the turn that handed it over was started by the scheduler.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unattended: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,6 +60,12 @@ pub(crate) enum Kind {
     FollowUp(Box<Decided>),
     /// One round of a `run_until`.
     Round,
+    /// Word from the application, and not from the user.
+    Event,
+    /// An event that the model arranged for itself.
+    Reminder,
+    /// Tells the model how a long call ended.
+    Completion(Box<ToolCall>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -78,10 +97,33 @@ impl TurnRequest {
         round
     }
 
+    /// A request with no input, for a later turn that may do no more than this one.
+    pub(super) fn heir(&self) -> Self {
+        Self {
+            context: self.context.clone(),
+            only_tools: self.allowed_tools().map(<[_]>::to_vec),
+            caps: self.caps.clone(),
+            levels_left: self.levels_left,
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn is_event(&self) -> bool {
+        matches!(self.kind, Kind::Event | Kind::Reminder)
+    }
+
+    pub(super) fn text(&self) -> String {
+        let texts = self.visible().filter_map(|piece| match piece {
+            Piece::Text(text) => Some(text.as_str()),
+            Piece::Image(_) => None,
+        });
+        texts.collect::<Vec<_>>().join("\n\n")
+    }
+
     pub(super) fn decided(&self) -> Option<&Decided> {
         match &self.kind {
             Kind::FollowUp(decided) => Some(decided),
-            Kind::Message | Kind::Round => None,
+            _ => None,
         }
     }
 
@@ -92,8 +134,10 @@ impl TurnRequest {
 
     /// The tools of this turn, out of its agent's. A follow-up goes on without a tool that has been
     /// removed since its call was parked, but a host that names an unknown tool has made a mistake.
-    pub(super) fn tools(&self, all: &Toolset) -> Result<Toolset> {
-        if let Some(name) = self.only_tools.iter().flatten().find(|name| !all.knows(name)) {
+    pub(crate) fn tools(&self, all: &Toolset) -> Result<Toolset> {
+        let is_inherited = matches!(self.kind, Kind::Reminder | Kind::Completion(_));
+        let mut named = self.only_tools.iter().flatten().filter(|_| !is_inherited);
+        if let Some(name) = named.find(|name| !all.knows(name)) {
             let message =
                 format!("the agent has no tool {name:?} to allow; name only its own tools");
             return Err(Error::invalid_input(message));
@@ -129,7 +173,7 @@ impl TurnRequest {
         })
     }
 
-    pub(super) fn validate(&self, limits: &Limits) -> Result<()> {
+    pub(crate) fn validate(&self, limits: &Limits) -> Result<()> {
         let (mut chars, mut images) = (0, Vec::new());
         for piece in &self.pieces {
             match piece {
@@ -137,7 +181,10 @@ impl TurnRequest {
                 Piece::Image(image) => images.push(image),
             }
         }
-        if self.visible().next().is_none() {
+        if self.is_event() && !images.is_empty() {
+            return Err(Error::invalid_input("an event can't have images; send them in a message"));
+        }
+        if self.visible().next().is_none() && !matches!(self.kind, Kind::Completion(_)) {
             return Err(Error::invalid_input("the input is empty; give it text or an image"));
         }
         if chars > limits.input_chars {
@@ -163,7 +210,7 @@ impl TurnRequest {
 
     /// The message as it is journalled and displayed: the text as typed, and images as references.
     pub(crate) fn message(&self) -> Message {
-        let parts = self.visible().map(|piece| match piece {
+        let parts = self.visible().filter(|_| !self.is_event()).map(|piece| match piece {
             Piece::Text(text) => Part::text(text),
             Piece::Image(image) => Part::Image { image: image.reference() },
         });
@@ -172,6 +219,13 @@ impl TurnRequest {
 
     /// The message's content in the form that is sent to Letta.
     pub(crate) fn content(&self) -> Vec<Value> {
+        let told = match &self.kind {
+            Kind::Completion(call) => Some(notes::completion(call)),
+            _ => self.is_event().then(|| notes::event(&self.text())),
+        };
+        if let Some(told) = told {
+            return vec![command::text_part(&note::reminder(&told))];
+        }
         let encode = |piece: &Piece| match piece {
             Piece::Text(text) => command::text_part(&note::escape_tags(text)),
             Piece::Image(image) => command::image_part(image.media_type(), &image.to_base64()),
@@ -189,6 +243,7 @@ impl TurnRequest {
             Part::Text { text } => json!(text),
             Part::ToolCall { .. } => Value::Null,
         });
+        let parts = parts.chain(self.is_event().then(|| json!({"event": self.text()})));
         let fields = self.result.as_ref().map(|result| {
             let fields = result.schema.json["properties"].as_object().into_iter().flatten();
             fields.map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>()

@@ -13,7 +13,10 @@ use super::{
 };
 use crate::{
     store::state::journal::{Course, Entry, Queued, Resumable},
-    types::{error::Result, time::FOREVER},
+    types::{
+        error::Result,
+        time::{FOREVER, to_micros},
+    },
     util::sync::lock,
 };
 
@@ -30,8 +33,7 @@ impl Admission {
         if !job.resumes() {
             return Ok(None);
         }
-        let micros = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-        self.position = self.position.saturating_add(1).max(micros.try_into().unwrap_or(0));
+        self.position = self.position.saturating_add(1).max(to_micros(SystemTime::now()));
         Ok(Some(Resumable {
             request: job.request.to_stored()?,
             position: self.position,

@@ -13,6 +13,7 @@ use super::{
     clock::Clock,
     effects::Claim,
     machine::{ReviewStage, Verdict},
+    waiting::caller::Caller,
 };
 use crate::{
     approval::{
@@ -87,6 +88,9 @@ pub(super) struct Reviewer {
     /// The call that this turn follows up.
     pub parked: Option<Arc<Parked>>,
     pub is_resumable: bool,
+    /// Whether the scheduler started the turn, so that nobody may be there to ask.
+    pub is_unattended: bool,
+    pub caller: Option<Caller>,
 }
 
 impl Reviewer {
@@ -95,8 +99,10 @@ impl Reviewer {
         // saw, and not that of the follow-up turn.
         let origin = self.parked_as(call).map(|parked| Arc::new(parked.origin.clone()));
         let was_parked = origin.is_some();
+        let needs_caller = self.tools.get(&call.name).is_some_and(|tool| tool.effect.needs_caller);
         ToolContext {
             was_parked,
+            caller: self.caller.as_ref().filter(|_| needs_caller).map(Caller::erased),
             ..context(call, origin.unwrap_or_else(|| Arc::clone(&self.origin)), grant)
         }
     }
@@ -338,6 +344,7 @@ impl Case {
 pub(super) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant>) -> ToolContext {
     ToolContext {
         approval: grant.map(|grant| grant.resolution.clone()),
+        call_key: call.key().to_owned(),
         ..ToolContext::new(call.tool_key().to_owned(), origin)
     }
 }

@@ -8,7 +8,7 @@ use std::{
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect};
+use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect, waiting::outbox};
 use crate::{
     approval::parking,
     store::{
@@ -213,6 +213,7 @@ impl TurnQueue {
                 Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
             }
         }
+        outbox::post(self, owner, &queued.context, &queued.merged, settled).await?;
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
         let approved_in_vain = queued.runs_approved
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
@@ -231,7 +232,8 @@ impl TurnQueue {
     /// Ends a turn that never left the host.
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
         // The scheduler starts a follow-up turn again from its decision, which also gets it listed.
-        if queued.approval.is_none() {
+        // An inbox does the same.
+        if queued.approval.is_none() && !queued.is_posted {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
             owner.lease().put(&key, &queued.unfinished(false)).await?;
         }

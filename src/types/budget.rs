@@ -23,12 +23,14 @@ use super::error::{Error, ErrorKind, Result};
 pub struct Budget {
     limit: u64,
     spent: Arc<AtomicU64>,
+    /// A budget that this one is a part of.
+    outer: Option<Arc<Self>>,
 }
 
 impl Budget {
     /// A budget of this many tokens.
     pub fn tokens(limit: u64) -> Self {
-        Self { limit, spent: Arc::default() }
+        Self { limit, spent: Arc::default(), outer: None }
     }
 
     /// The tokens used so far.
@@ -38,15 +40,18 @@ impl Budget {
 
     /// The tokens left.
     pub fn remaining(&self) -> u64 {
-        self.limit.saturating_sub(self.spent())
+        let own = self.limit.saturating_sub(self.spent());
+        self.outer.as_ref().map_or(own, |outer| own.min(outer.remaining()))
     }
 
     pub(crate) fn spend(&self, tokens: u64) {
         let add = |spent: u64| Some(spent.saturating_add(tokens));
         let _ = self.spent.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+        self.outer.iter().for_each(|outer| outer.spend(tokens));
     }
 
     pub(crate) fn check(&self) -> Result<()> {
+        self.outer.iter().try_for_each(|outer| outer.check())?;
         if self.remaining() > 0 {
             return Ok(());
         }
@@ -66,6 +71,14 @@ pub(crate) struct Caps {
 }
 
 impl Caps {
+    /// Makes what is left of the token cap a budget, on which other turns can then draw too.
+    pub(crate) fn share(&mut self, used: u64) {
+        if let Some(cap) = self.tokens {
+            let outer = self.budget.take().map(Arc::new);
+            self.budget = Some(Budget { outer, ..Budget::tokens(cap.saturating_sub(used)) });
+        }
+    }
+
     /// The token cap of a turn that has used `tokens` and has to go on without its budget.
     pub(crate) fn tokens_without_budget(&self, tokens: u64) -> Option<u64> {
         let allowed = self.budget.as_ref().map(|budget| budget.remaining().saturating_add(tokens));

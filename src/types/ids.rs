@@ -6,7 +6,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
-use super::error::{Error, Result};
+use super::{
+    error::{Error, Result},
+    interaction::Origin,
+};
 
 const MAX_KEY_BYTES: usize = 256;
 
@@ -127,6 +130,11 @@ impl TurnId {
     pub(crate) fn random() -> Self {
         Self(random_id())
     }
+
+    /// The same each time that a request is refused, as it is again after a crash.
+    pub(crate) fn of_refusal(key: &TurnKey) -> Self {
+        Self(key.file_name())
+    }
 }
 
 /// Which agent: a definition's id, and the tenant if each has an agent of their own.
@@ -146,14 +154,18 @@ impl AgentAddress {
 
     /// One segment of a store key.
     pub(crate) fn path(&self) -> String {
-        match &self.tenant {
-            Some(tenant) => format!("{}_{}", self.id, tenant.file_name()),
-            None => self.id.clone(),
-        }
+        agent_path(&self.id, self.tenant.as_ref().map(TenantKey::as_str))
     }
 
     pub(crate) fn tenant_key(&self) -> Option<String> {
         self.tenant.as_ref().map(TenantKey::to_string)
+    }
+}
+
+pub(crate) fn agent_path(id: &str, tenant: Option<&str>) -> String {
+    match tenant {
+        Some(tenant) => format!("{id}_{}", short_hash(tenant)),
+        None => id.to_owned(),
     }
 }
 
@@ -164,7 +176,33 @@ pub(crate) struct ConversationAddress {
     pub key: ConversationKey,
 }
 
+/// An id for hosts that also says where its record is: a conversation's path, and a name in it.
+pub(crate) fn located_id(path: &str, name: &str) -> String {
+    format!("{}.{name}", path.replace('/', "."))
+}
+
+/// Undoes [`located_id`]. `None` for text from outside that wouldn't be safe in a store key.
+pub(crate) fn locate(id: &str) -> Option<(String, &str)> {
+    let is_segment = |part: &&str| {
+        (1..=100).contains(&part.len())
+            && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
+    };
+    let parts: Vec<_> = id.splitn(3, '.').filter(is_segment).collect();
+    let [agent, conversation, name] = parts[..] else { return None };
+    Some((format!("{agent}/{conversation}"), name))
+}
+
+/// The definition's id in the path of an agent or of a conversation.
+pub(crate) fn definition_in(path: &str) -> &str {
+    path.split(['_', '/']).next().unwrap_or(path)
+}
+
 impl ConversationAddress {
+    pub(crate) fn origin(&self, turn: &str, context: Value) -> Origin {
+        let (agent, tenant) = (self.agent.id.clone(), self.agent.tenant_key());
+        Origin { agent, tenant, conversation: self.key.to_string(), turn: turn.to_owned(), context }
+    }
+
     /// Two segments of a store key, which also name the conversation's transcript.
     pub(crate) fn path(&self) -> String {
         format!("{}/{}", self.agent.path(), self.key.file_name())

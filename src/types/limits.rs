@@ -39,6 +39,9 @@ pub struct Limits {
     pub(crate) parked_expiry: Option<Duration>,
     pub(crate) resumes: u32,
     pub(crate) resume_within: Duration,
+    pub(crate) waiting_inputs: usize,
+    pub(crate) reminders: usize,
+    pub(crate) agent_depth: u32,
 }
 
 impl Default for Limits {
@@ -62,6 +65,9 @@ impl Default for Limits {
             prompt_expiry: None,
             parked_expiry: None,
             resumes: 3,
+            waiting_inputs: 1_000,
+            reminders: 20,
+            agent_depth: 3,
             resume_within: Duration::from_secs(24 * 60 * 60),
         }
     }
@@ -178,6 +184,22 @@ impl Limits {
     /// How long after it was sent a turn may still resume. The default is a day.
     pub fn resume_within(self, resume_within: Duration) -> Self {
         Self { resume_within, ..self }
+    }
+
+    /// How many inputs can wait in one conversation's [inbox](crate::Inbox): 1,000.
+    pub fn max_waiting_inputs(self, waiting_inputs: usize) -> Self {
+        Self { waiting_inputs, ..self }
+    }
+
+    /// How many [reminders](crate::AgentDefinitionBuilder::reminders) the model can have in one
+    /// conversation: 20.
+    pub fn max_reminders(self, reminders: usize) -> Self {
+        Self { reminders, ..self }
+    }
+
+    /// How many levels of [agents](crate::Tool::agent) can work below a turn: 3.
+    pub fn max_agent_depth(self, agent_depth: u32) -> Self {
+        Self { agent_depth, ..self }
     }
 
     pub(crate) fn validate(&self) -> Result<()> {

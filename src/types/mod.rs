@@ -15,7 +15,9 @@ pub(crate) mod message;
 pub(crate) mod nesting;
 pub(crate) mod outcome;
 pub(crate) mod sanitize;
+pub(crate) mod schedule;
 #[cfg(test)]
 pub(crate) mod seeded;
 pub(crate) mod settings;
 pub(crate) mod time;
+pub(crate) mod work;

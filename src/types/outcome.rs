@@ -38,8 +38,8 @@ pub struct Outcome {
     pub usage: Usage,
     /// Why it failed or was interrupted.
     pub error: Option<Error>,
-    /// Whether it may have reached Letta or started a tool. If not, and unless it was cancelled,
-    /// its key is free to be sent again.
+    /// Whether it may have reached Letta or started a tool. If not, its key is free to be sent
+    /// again, unless it was cancelled or came from an [inbox](crate::Inbox).
     pub sent: bool,
     /// Whether a retry under a new key is safe and worth it: the cause is transient, no tool
     /// started, no call was parked, and the turn won't resume.

@@ -11,6 +11,21 @@ pub(crate) fn parse(text: &str) -> Option<SystemTime> {
     text.parse::<jiff::Timestamp>().ok()?.try_into().ok()
 }
 
+/// RFC 3339, in UTC.
+pub(crate) fn format(time: SystemTime) -> String {
+    jiff::Timestamp::try_from(time).unwrap_or_default().to_string()
+}
+
+/// Microseconds since 1970, which sort in store keys.
+pub(crate) fn to_micros(time: SystemTime) -> u64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().div_ceil(1_000).try_into().unwrap_or(u64::MAX)
+}
+
+pub(crate) fn from_micros(micros: u64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_micros(micros).min(FOREVER * 10)
+}
+
 /// The moment `span` from now, for a span that the host chose.
 pub(crate) fn after(span: Duration) -> tokio::time::Instant {
     tokio::time::Instant::now() + span.min(FOREVER)

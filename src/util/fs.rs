@@ -193,26 +193,32 @@ impl PrivateDir {
 
     /// The files below `dir`, as sorted relative paths, without unfinished temporary ones.
     pub(crate) fn files_below(&self, dir: &str) -> Result<Vec<String>> {
-        self.attempt("list", dir, |_| {
-            let mut files = Vec::new();
-            if missing_is_none(self.walk(Path::new(dir), false))?.is_none() {
-                return Ok(files);
+        let (mut files, mut dirs) = (Vec::new(), vec![dir.to_owned()]);
+        while let Some(dir) = dirs.pop() {
+            for path in self.children(&dir)? {
+                if path.ends_with('/') { dirs.push(path) } else { files.push(path) }
             }
-            let mut dirs = vec![dir.trim_end_matches('/').to_owned()];
-            while let Some(dir) = dirs.pop() {
-                for entry in missing_is_none(fs::read_dir(self.0.join(&dir)))?.into_iter().flatten()
-                {
-                    let entry = entry?;
-                    let name = entry.file_name().to_string_lossy().into_owned();
-                    if name.starts_with('.') {
-                        continue;
-                    }
-                    let path = if dir.is_empty() { name } else { format!("{dir}/{name}") };
-                    if entry.file_type()?.is_dir() { dirs.push(path) } else { files.push(path) }
+        }
+        files.sort_unstable();
+        Ok(files)
+    }
+
+    /// The paths of what a directory holds, but for hidden files. A directory's ends with `/`.
+    pub(crate) fn children(&self, dir: &str) -> Result<Vec<String>> {
+        self.attempt("list", dir, |_| {
+            let mut paths = Vec::new();
+            let entries =
+                self.walk(Path::new(dir), false).and_then(|()| fs::read_dir(self.0.join(dir)));
+            let gap = if dir.is_empty() || dir.ends_with('/') { "" } else { "/" };
+            for entry in missing_is_none(entries)?.into_iter().flatten() {
+                let entry = entry?;
+                let name = entry.file_name().to_string_lossy().into_owned();
+                if !name.starts_with('.') {
+                    let end = if entry.file_type()?.is_dir() { "/" } else { "" };
+                    paths.push(format!("{dir}{gap}{name}{end}"));
                 }
             }
-            files.sort_unstable();
-            Ok(files)
+            Ok(paths)
         })
     }
 

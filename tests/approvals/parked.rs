@@ -92,7 +92,7 @@ async fn a_deferred_call_survives_a_restart_and_runs_once_with_the_arguments_sho
             .map(|call| call.status)
             .collect::<Vec<_>>()
     };
-    assert_eq!(shown(chat.history().tail(50).await.unwrap().iter().collect()), [Pending, Pending]);
+    assert_eq!(shown(chat.history().tail(50).await.unwrap().iter().collect()), [Succeeded; 2]);
     assert_eq!(
         shown(chat.transcript().await.unwrap().unwrap().messages().collect()),
         [Pending, Pending, Succeeded]

@@ -1,4 +1,4 @@
-//! The file store, with a test's own code around each write.
+//! A store, by default the files, with a test's own code around each write.
 
 use std::{fmt, path::Path, time::Duration};
 
@@ -39,8 +39,8 @@ pub trait Hook: fmt::Debug + Send + Sync + 'static {
 }
 
 #[derive(Debug)]
-pub struct Hooked<H> {
-    pub files: FileStateStore,
+pub struct Hooked<H, S = FileStateStore> {
+    pub files: S,
     pub hook: H,
     /// Makes the runtime treat it as it would a database.
     pub leases_expire: bool,
@@ -53,7 +53,7 @@ impl<H> Hooked<H> {
 }
 
 #[async_trait]
-impl<H: Hook> StateStore for Hooked<H> {
+impl<H: Hook, S: StateStore> StateStore for Hooked<H, S> {
     async fn acquire(&self, name: &str, holder: &str, ttl: Duration) -> Result<Acquired> {
         self.files.acquire(name, holder, ttl).await
     }

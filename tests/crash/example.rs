@@ -11,7 +11,7 @@ use crate::{
 };
 
 #[tokio::test]
-async fn the_durable_worker_books_nothing_twice_and_lists_what_was_interrupted() {
+async fn the_durable_worker_books_each_job_once_however_often_it_is_killed() {
     let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
     let launches = Launches::watch(dir.path(), None).await;
     let mut worker = example::command("durable_worker", dir.path()).await;
@@ -21,7 +21,7 @@ async fn the_durable_worker_books_nothing_twice_and_lists_what_was_interrupted()
     let (after_booking, before_booking) = (Gate::new(), Gate::new());
     model.push([book("paper"), Reply::text("Booked.")]);
     model.push([book("coffee"), Reply::new().and_wait(&after_booking)]);
-    model.push([Reply::new().and_wait(&before_booking)]);
+    model.push([Reply::text("Booked."), Reply::new().and_wait(&before_booking)]);
 
     list(b"a Buy paper\nb Buy coffee\nc Pay rent\nd Buy stamps\n");
     for gate in [after_booking, before_booking] {
@@ -29,21 +29,23 @@ async fn the_durable_worker_books_nothing_twice_and_lists_what_was_interrupted()
         within(gate.reached()).await;
         worker.kill().await.unwrap();
     }
-    // The same jobs as another editor saves them, and this time with the example's own model.
+    model.push([book("rent"), Reply::text("Booked."), book("stamps"), Reply::text("Booked.")]);
+    // The same jobs as another editor saves them.
     list(
         b"\xef\xbb\xbfa\tBuy  paper \r\n\r\n# Later\r\nb Buy coffee\r\nc Pay rent\r\nd Buy stamps",
     );
-    let report = example::stdout(worker.env_remove("LETTA_AGENT_BASE_URL"), "").await;
+    let report = example::stdout(&mut worker, "").await;
 
     assert_eq!(
         report,
-        "a: Completed\nb: Interrupted\nc: Interrupted\nd: Completed\n2 of 4 jobs completed.\n\
-         b was interrupted after it was booked; there is nothing left to do\n\
-         c was interrupted before it was booked; list it again under a new id\n"
+        "a: Completed\nb: Completed\nc: Completed\nd: Completed\n4 of 4 jobs completed.\n"
     );
     let ledger = fs::read_to_string(dir.path().join("worker/ledger.tsv")).unwrap();
     let booked: Vec<_> = ledger.lines().flat_map(|line| line.rsplit('\t').next()).collect();
-    assert_eq!(booked, ["paper", "coffee", "Buy stamps"]);
+    assert_eq!(booked, ["paper", "coffee", "rent", "stamps"]);
+    list(b"e Buy ink");
+    let with_own_model = example::stdout(worker.env_remove("LETTA_AGENT_BASE_URL"), "").await;
+    assert_eq!(with_own_model, "e: Completed\n1 of 1 jobs completed.\n");
     launches.assert_all_end().await;
 
     for (jobs, problem) in [

@@ -167,11 +167,13 @@ async fn opening_a_long_conversation_reads_only_its_tail() {
     let long = chat(&runtime, desk()).await;
     assert!(!has_sent("the newest words"));
     assert_eq!(texts(&long.history().tail(2).await.unwrap()), ["the newest words", "ok"]);
-    assert_eq!(run(&long, "back again").await.text, "ok");
     assert!(has_sent("the newest words") && !has_sent("the oldest words"));
+    // A turn also asks for the very first record, which has Letta check its file.
+    assert_eq!(run(&long, "back again").await.text, "ok");
+    assert!(!has_sent("pay everyone"));
 
     let whole = from_history(&long).await;
-    assert!(has_sent("the oldest words"));
+    assert!(has_sent("pay everyone"));
     assert_eq!((whole.len(), whole[3].tool_calls().count()), (10, 50));
     assert_eq!(long.history().tail(7).await.unwrap(), whole[3..]);
     runtime.shutdown().await.unwrap();

@@ -172,7 +172,7 @@ async fn a_host_that_is_killed_in_a_call_takes_its_child_along_and_never_repeats
 
 #[tokio::test]
 async fn a_check_and_an_effects_name_work_as_for_any_tool() {
-    let ((model, runtime), bank) = (pool::start().await, Bank::new(&["pay"]));
+    let ((model, runtime), bank) = (pool::start().await, Bank::new(&["pay", "find"]));
     let client = bank.connect().await;
     let tools = client.tools(Permission::Allow).adjust("pay", move |tool| {
         let client = client.clone();

@@ -11,6 +11,9 @@ mod database;
 mod failures;
 mod fleet;
 mod import;
+mod inbox;
+#[path = "../inbox/kills.rs"]
+mod kills;
 mod own_server;
 mod replica;
 mod resuming;

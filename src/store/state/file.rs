@@ -1,5 +1,6 @@
 #[cfg(fuzzing)]
 pub(super) mod fuzz;
+mod range;
 
 use std::{
     collections::HashMap,
@@ -251,6 +252,18 @@ impl StateStore for FileStateStore {
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         self.read(Query::Listing, prefix, Self::read_listing).await
+    }
+
+    async fn list_range(
+        &self,
+        prefix: &str,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let (store, prefix) = (self.clone(), prefix.to_owned());
+        let range = range::Range { after: after.to_owned(), before: before.map(Into::into), limit };
+        self.threads.run(move || range.below(&store, &prefix)).await
     }
 
     async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {

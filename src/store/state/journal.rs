@@ -68,6 +68,12 @@ pub(crate) struct Queued {
     pub bounds: Option<Bounds>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub resumable: Option<Resumable>,
+    /// Whether an inbox keeps its request, and starts it again if it is never sent.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_posted: bool,
+    /// The keys of the inputs that were merged into it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merged: Vec<String>,
 }
 
 /// What a turn needs in order to go on in another process.
@@ -90,13 +96,7 @@ impl Resumable {
 
 impl Queued {
     pub(crate) fn origin(&self) -> Origin {
-        Origin {
-            agent: self.address.agent.id.clone(),
-            tenant: self.address.agent.tenant_key(),
-            conversation: self.address.key.to_string(),
-            turn: self.key.to_string(),
-            context: self.context.clone(),
-        }
+        self.address.origin(self.key.as_str(), self.context.clone())
     }
 
     pub(crate) fn unfinished(&self, sent: bool) -> Unfinished {

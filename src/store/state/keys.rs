@@ -8,6 +8,7 @@ use super::{
         AgentRecord, ConversationRecord, Decided, Effect, Intent, Parked, RunEntry, Settled, Swept,
         Unfinished,
     },
+    waiting::{Bell, Consumer, Progress, Undelivered, Waiting},
 };
 use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey};
 
@@ -21,6 +22,11 @@ impl<T> Key<T> {
 
     pub(crate) fn as_str(&self) -> &str {
         &self.0
+    }
+
+    /// All but its table.
+    pub(crate) fn path(&self) -> &str {
+        self.0.split_once('/').map_or("", |(_, path)| path)
     }
 
     /// The last segment.
@@ -48,12 +54,24 @@ pub(crate) const PARKED: Table<Parked> = Table("approvals", PhantomData);
 pub(crate) const DECIDED: Table<Decided> = Table("decisions", PhantomData);
 pub(crate) const RUNS: Table<RunEntry> = Table("runs", PhantomData);
 pub(crate) const EFFECTS: Table<Effect> = Table("effects", PhantomData);
+pub(crate) const INBOX: Table<Waiting> = Table("inbox", PhantomData);
+pub(crate) const PROGRESS: Table<Progress> = Table("progress", PhantomData);
+/// Kept per consumer, and below that as the others are.
+pub(crate) const OUTBOX: Table<Undelivered> = Table("outbox", PhantomData);
+pub(crate) const CONSUMERS: Table<Consumer> = Table("consumers", PhantomData);
+/// Kept per definition or consumer, and below that by time.
+pub(crate) const ALARMS: Table<Bell> = Table("due", PhantomData);
 
 pub(crate) const INTENT_NAME: &str = "intent";
 
 impl<T> Table<T> {
     pub(crate) fn all(&self) -> Key<T> {
         Key::new(format!("{}/", self.0))
+    }
+
+    /// By a path below the table, whose segments are known to be valid.
+    pub(crate) fn at(&self, path: &str) -> Key<T> {
+        Key::new(format!("{}/{path}", self.0))
     }
 
     pub(crate) fn of_agent(&self, agent: &AgentAddress) -> Key<T> {

@@ -11,6 +11,7 @@ pub(crate) mod records;
 mod store;
 #[cfg(feature = "testing")]
 mod tripwire;
+pub(crate) mod waiting;
 
 use std::{sync::Arc, time::Duration};
 
@@ -91,6 +92,11 @@ impl State {
         self.0.store.leases_expire().then_some(self.0.lease_ttl)
     }
 
+    /// Whether other replicas may be writing to the store.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.takeover_time().is_some()
+    }
+
     /// A record that has one entry.
     pub(crate) async fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
         Ok(self.entries(key).await?.pop())
@@ -114,6 +120,23 @@ impl State {
     pub(crate) async fn list<T>(&self, prefix: &Key<T>) -> Result<Vec<Key<T>>> {
         let keys = self.bounded(self.0.store.list(prefix.as_str())).await?;
         Ok(keys.into_iter().map(Key::new).collect())
+    }
+
+    /// The first `limit` of those keys after `after` and before `before`.
+    pub(crate) async fn list_range<T>(
+        &self,
+        prefix: &Key<T>,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Key<T>>> {
+        let keys = self.bounded(self.0.store.list_range(prefix.as_str(), after, before, limit));
+        Ok(keys.await?.into_iter().map(Key::new).collect())
+    }
+
+    /// How long a call of the store, or of Letta, may take.
+    pub(crate) fn timeout(&self) -> Duration {
+        self.0.timeout
     }
 
     /// The one-entry records below a key that ends with `/`.

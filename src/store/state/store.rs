@@ -44,6 +44,23 @@ pub trait StateStore: Debug + Send + Sync + 'static {
     /// The keys that start with `prefix`, in byte order. The prefix is empty or ends with `/`.
     async fn list(&self, prefix: &str) -> Result<Vec<String>>;
 
+    /// The first `limit` of those keys that sort after `after` and, if it is given, before `before`.
+    ///
+    /// The default lists them all. A store that serves much [waiting work](crate::Inbox) should read
+    /// only the range, since a runtime asks for what is due every second.
+    async fn list_range(
+        &self,
+        prefix: &str,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let is_wanted = |key: &String| {
+            key.as_str() > after && before.is_none_or(|before| key.as_str() < before)
+        };
+        Ok(self.list(prefix).await?.into_iter().filter(is_wanted).take(limit).collect())
+    }
+
     /// Deletes a record. A missing one is fine.
     async fn delete(&self, lease: &Lease, key: &str) -> Result<()>;
 
@@ -99,6 +116,16 @@ impl<S: StateStore + ?Sized> StateStore for Arc<S> {
 
     async fn list(&self, prefix: &str) -> Result<Vec<String>> {
         (**self).list(prefix).await
+    }
+
+    async fn list_range(
+        &self,
+        prefix: &str,
+        after: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        (**self).list_range(prefix, after, before, limit).await
     }
 
     async fn delete(&self, lease: &Lease, key: &str) -> Result<()> {

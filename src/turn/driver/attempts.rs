@@ -15,6 +15,7 @@ use crate::{
         records::{Grant, Health, Settled},
     },
     turn::{
+        TurnQueue,
         machine::{Machine, Start},
         review::Reviewer,
         settle::Pass,
@@ -76,6 +77,7 @@ impl Driver {
         };
         self.machine.set_tools(self.job.tools.clone());
         self.reviewer.tools = self.job.tools.clone();
+        self.reviewer.caller.iter_mut().for_each(|caller| caller.will_resume = Default::default());
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", record.letta_agent.as_str());
@@ -153,7 +155,7 @@ impl Driver {
         true
     }
 
-    fn may_resume(&self) -> bool {
+    pub(super) fn may_resume(&self) -> bool {
         let resumable = self.recorder.queued.resumable.as_ref();
         resumable.is_some_and(|terms| terms.allows(&self.recorder.course, SystemTime::now()))
     }
@@ -190,6 +192,12 @@ impl Driver {
         };
         if let Err(error) = &concluded {
             tracing::error!(%error, "can't finish recording a turn; recovery will");
+            // Nobody may come back to the conversation of a served definition.
+            let TurnQueue { services, address, .. } = &*self.reviewer.queue;
+            services
+                .lanes
+                .served(&address.agent.id)
+                .inspect(|it| services.resume_soon(it, address));
         }
         (outcome, concluded.is_ok())
     }

@@ -27,6 +27,7 @@ use crate::{
         effects::Claim,
         machine::{CallIndex, Review, Verdict},
         review::{Case, Ruling},
+        waiting::long_calls,
     },
     types::{
         error::Result,
@@ -69,9 +70,10 @@ impl Driver {
         let (course, resumable) = (&self.recorder.course, &self.recorder.queued.resumable);
         let facts = course.facts(&call);
         let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
-        let parks_unattended = had_prompt && matches!(tool.action, Action::Host { .. });
+        let parks_unattended = (had_prompt || self.reviewer.is_unattended)
+            && matches!(tool.action, Action::Host { .. });
         let renderer_patience = match resumable.as_ref().filter(|_| self.is_recovered) {
-            Some(_) if parks_unattended => PROMPT_GRACE,
+            Some(_) if had_prompt && parks_unattended => PROMPT_GRACE,
             Some(resumable) if had_prompt => until(resumable.until),
             Some(_) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
             None => Duration::ZERO,
@@ -205,9 +207,15 @@ impl Driver {
         // After the journal, so that a call that the journal doesn't know as started never is.
         if let Some(held) = self.names.get(&key) {
             let origin = Arc::unwrap_or_clone(self.context(&call).origin);
-            let call = ToolCall { status: CallStatus::Unknown, ..call };
+            let call = ToolCall { status: CallStatus::Unknown, ..call.clone() };
             held.store(&Effect { call, origin, deadline }).await?;
             held.lease.check()?;
+        }
+        // Before the tool starts, since its result can come before it returns.
+        if let Some(long) = tool.and_then(|tool| tool.effect.long) {
+            let mut bounds = self.job.request.heir();
+            bounds.caps.budget = None;
+            self.reviewer.queue.await_result(&call, long, bounds).await?;
         }
         // The store checked the lease for the write above, but the process may have been paused
         // since. Check it again before the tool starts.
@@ -262,7 +270,10 @@ impl Driver {
                     run::call(handler, call.arguments.clone(), run_cx, left.min(timeout)).await
                 }
             });
-            let end = end.with_images(&lock(&images), &limits);
+            let mut end = end.with_images(&lock(&images), &limits);
+            if tool.effect.long.is_some() && end.status == CallStatus::Succeeded {
+                end.output.push_str(long_calls::GOES_ON);
+            }
             if end.status != CallStatus::Succeeded {
                 tracing::Span::current().record("error.type", end.code);
             }
@@ -344,6 +355,13 @@ impl Driver {
                 }
             }
             held.lease.release().await;
+        }
+        let is_long = self.job.tools.get(&call.name).is_some_and(|tool| tool.effect.long.is_some());
+        if is_long
+            && !matches!(call.status, CallStatus::Succeeded | CallStatus::Unknown)
+            && let Err(error) = self.reviewer.queue.await_no_result(&call).await
+        {
+            tracing::warn!(%error, "a long call that failed to start is still awaited");
         }
         let mut journalled = Ok(());
         if !note::is_hidden_tool(&call.name) {

@@ -1,5 +1,7 @@
 //! Carries out the machine's commands.
 
+use std::sync::atomic::Ordering;
+
 use super::Driver;
 use crate::{
     letta::protocol::command::Outbound,
@@ -39,7 +41,13 @@ impl Driver {
             Command::Reconcile(index, call) => self.reconcile(index, call),
             Command::Follow(index, call) => self.follow(index, call),
             Command::Record { call, code } => Box::pin(self.record_call(call, code)).await?,
-            Command::SignalTools => self.tools.clear(),
+            Command::SignalTools => {
+                if let Some(caller) = &self.reviewer.caller {
+                    let is_cut_off = matches!(self.machine.ending(), Some(Ending::Interrupted(_)));
+                    caller.will_resume.store(is_cut_off && self.may_resume(), Ordering::SeqCst);
+                }
+                self.tools.clear();
+            }
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{Semaphore, mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
@@ -22,6 +22,7 @@ use super::{
     feed::FeedWriter,
     machine::{CallIndex, Machine, Plan},
     review::{Case, Reviewer, Ruling},
+    waiting::caller::Caller,
 };
 use crate::{
     approval::effect::HeldName,
@@ -127,15 +128,25 @@ impl Driver {
     fn new(
         queue: &Arc<TurnQueue>,
         owner: ConversationLease,
-        job: Job,
+        mut job: Job,
         queued: Arc<Queued>,
         recovered: Option<Course>,
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
-        let clock = Arc::new(Clock::new(Arc::clone(&queue.services.slots), &job.limits));
+        let slots = match job.request.levels_left {
+            // A task runs in the slot of the turn that waits for it, or the two could starve.
+            Some(_) => Arc::new(Semaphore::new(1)),
+            None => Arc::clone(&queue.services.slots),
+        };
+        let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
         let course = recovered.unwrap_or_else(|| Course::new(queued.time));
+        let is_served = || queue.services.lanes.served(&queue.address.agent.id).is_some();
+        let is_unattended = job.request.is_posted
+            || job.request.is_unattended
+            || (is_recovered || job.request.decided().is_some()) && is_served();
+        let caller = Caller::of(queue, &mut job, course.tally.usage.total_tokens(), is_unattended);
         let stop = stop_signal(queue, &guard, &clock, &owner);
         let machine = Machine::new(plan(&job, &queued));
         let origin = Arc::new(queued.origin());
@@ -148,6 +159,8 @@ impl Driver {
                 tools: job.tools.clone(),
                 limits: job.limits.clone(),
                 is_resumable: queued.resumable.is_some(),
+                is_unattended,
+                caller,
                 parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
             left_unconfirmed: course.is_sent,

@@ -28,6 +28,8 @@ fn queued() -> Queued {
         runs_approved: false,
         bounds: None,
         resumable: None,
+        is_posted: false,
+        merged: Vec::new(),
     }
 }
 

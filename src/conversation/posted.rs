@@ -1,0 +1,118 @@
+//! Turns the next request of a conversation's inbox into a turn.
+//!
+//! Requests are taken and given back only under the conversation's lease. Whoever has that, and
+//! finds a taken request with no journal and no outcome, knows that nobody can still send it.
+
+use std::sync::Arc;
+
+use super::{Conversation, Source, inner::AgentInner};
+use crate::{
+    store::state::{keys::PENDING, waiting::Progress},
+    turn::{
+        Exclusive, Mode, Turn, archived,
+        request::{Kind, TurnRequest},
+        waiting::{
+            mailbox::{self, Mailbox},
+            pick::{Next, Pick},
+        },
+    },
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::ConversationAddress,
+    },
+};
+
+impl Conversation {
+    /// Runs the inbox's next turn to its end, if one is due. An error means that it has no outcome.
+    pub(crate) async fn run_posted(
+        inner: &Arc<AgentInner>,
+        address: &ConversationAddress,
+    ) -> Result<()> {
+        let this = Self::new(inner, address);
+        let begin = |this: Self, owner| async move { this.begin_posted(owner).await };
+        let Some(turn) = this.exclusive(Mode::Wait, begin).await? else { return Ok(()) };
+        let outcome = turn.outcome().await;
+        match outcome.error {
+            Some(error) if outcome.will_resume => Err(error.retryable(true)),
+            Some(error) if !outcome.sent => {
+                // Given back, it can be withdrawn, merged with more or overtaken by its schedule.
+                let give_back = |this: Self, _owner: Exclusive| async move {
+                    let mut mailbox = this.mailbox().await?;
+                    this.look_at_taken(&mut mailbox).await.map(drop)
+                };
+                this.exclusive(Mode::Wait, give_back).await.and(Err(error))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn mailbox(&self) -> Result<Mailbox> {
+        Mailbox::lock(&self.queue.services, &self.queue.address.path()).await
+    }
+
+    async fn begin_posted(&self, owner: Exclusive) -> Result<Option<Turn>> {
+        // It may have been forgotten meanwhile, and must not come back empty.
+        if mailbox::slots(self.inner.state(), &self.queue.address.path()).await?.is_empty() {
+            return self.mailbox().await?.set_progress(Progress::default()).await.map(|()| None);
+        }
+        self.try_open(&owner, &Source::New).await?;
+        let mut mailbox = self.mailbox().await?;
+        if let Some(running) = self.look_at_taken(&mut mailbox).await? {
+            return Ok(Some(running));
+        }
+        let Next::Turn(pick) = mailbox.next(&self.inner.definition.0.limits).await? else {
+            return Ok(None);
+        };
+        let Pick { taken, request } = *pick;
+        let (key, setback) = (taken.turn.clone(), mailbox.progress.setback.clone());
+        mailbox.set_progress(Progress { taken: Some(taken), setback }).await?;
+        // Its key may have been sent past the inbox, and then the outcome of that stands.
+        let running = self.look_at(&mut mailbox).await?;
+        let is_open = running.is_none() && mailbox.progress.taken.is_some();
+        mailbox.release().await;
+        if !is_open {
+            return Ok(running);
+        }
+        if let Kind::Completion(call) = &request.kind {
+            self.queue.note_result(&owner, call).await?;
+        }
+        match self.objection(&request, owner.record().await?.archived) {
+            Some(why) => self.queue.refuse(&owner, &key, &request, why).await.map(|()| None),
+            None => owner.submit(self.job(request)).await.map(Some),
+        }
+    }
+
+    /// What no later try would mend.
+    fn objection(&self, request: &TurnRequest, is_archived: bool) -> Option<Error> {
+        let is_valid = request.validate(&self.inner.definition.0.limits);
+        let refused = is_valid.and_then(|()| request.tools(&self.inner.tools)).err();
+        refused.or_else(|| is_archived.then(|| archived(&self.queue.address)))
+    }
+
+    /// The turn that was taken, if it is running. If it was never sent, its requests are given back.
+    async fn look_at_taken(&self, mailbox: &mut Mailbox) -> Result<Option<Turn>> {
+        let running = self.look_at(mailbox).await?;
+        if running.is_none() {
+            mailbox.set_progress(Progress { taken: None, ..mailbox.progress.clone() }).await?;
+        }
+        Ok(running)
+    }
+
+    /// The turn that was taken, if it is running. If it has ended, its requests leave the inbox.
+    async fn look_at(&self, mailbox: &mut Mailbox) -> Result<Option<Turn>> {
+        let Some(key) = mailbox.progress.taken.as_ref().map(|taken| taken.turn.clone()) else {
+            return Ok(None);
+        };
+        if let Some(turn) = self.queue.live_turn(&key) {
+            return Ok(Some(turn));
+        }
+        // The journal is read first, since it goes only after the outcome is stored.
+        if self.inner.state().has(&PENDING.of_turn(&self.queue.address, &key)).await? {
+            return Err(Error::new(
+                ErrorKind::Interrupted,
+                "its turn was cut off, and awaits recovery",
+            ));
+        }
+        mailbox.finish().await.map(|()| None)
+    }
+}

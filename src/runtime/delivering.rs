@@ -1,0 +1,94 @@
+//! Hands a conversation's outcomes to a consumer, one at a time and in order.
+
+use std::{panic::AssertUnwindSafe, time::Duration};
+
+use futures::FutureExt;
+
+use crate::{
+    store::state::{
+        keys::Key,
+        waiting::{Setback, Undelivered},
+    },
+    tool::run::cut,
+    turn::{
+        Services,
+        waiting::{
+            alarm::Alarm,
+            lanes::{Consume, Handler},
+            outbox,
+        },
+    },
+    types::{error::Result, ids::located_id, time::to_micros, work::Delivery},
+};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
+const MAX_ERROR_CHARS: usize = 1_000;
+
+pub(super) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
+    let (state, consumer, path) = (&services.state, outbox::consumer_of(&alarm.lane), &alarm.path);
+    let Some(worker) = state.try_lease(format!("delivery/{consumer}/{path}")).await? else {
+        return Ok(());
+    };
+    let deliveries = outbox::deliveries(consumer, path);
+    while let Some(key) = state.list_range(&deliveries, "", None, 1).await?.pop() {
+        let Some(waiting) = state.get(&key).await? else { continue };
+        if let Some(time) = waiting.setback.as_ref().and_then(|it| it.pause_until(LONGEST_PAUSE)) {
+            let later = Alarm { time: to_micros(time), number: 0, ..alarm.clone() };
+            if later == *alarm {
+                return Ok(());
+            }
+            services.set_alarm(&worker, later).await?;
+            break;
+        }
+        let Some(Handler::Consume(consume)) = services.lanes.get(&alarm.lane).map(|it| it.handler)
+        else {
+            return Ok(());
+        };
+        let (place, turn) = outbox::split_name(key.name());
+        worker.check()?;
+        match deliver(consume, describe(located_id(path, turn), waiting), state.timeout()).await {
+            Ok(()) => {
+                worker.delete(&key).await?;
+                // The alarm that is being answered stays for the rest, in case of a crash.
+                let own = outbox::alarm(consumer, path, place);
+                if own != *alarm {
+                    worker.delete(&own.key()).await?;
+                }
+            }
+            Err(why) => note_failure(services, path, &key, why).await?,
+        }
+    }
+    worker.delete(&alarm.key()).await?;
+    worker.release().await;
+    Ok(())
+}
+
+fn describe(id: String, Undelivered { origin, merged, outcome, setback }: Undelivered) -> Delivery {
+    Delivery { id, origin, merged, outcome, failures: setback.map_or(0, |it| it.failures) }
+}
+
+async fn deliver(consume: Consume, delivery: Delivery, limit: Duration) -> Result<(), String> {
+    let consuming = AssertUnwindSafe(async move { consume(delivery).await }).catch_unwind();
+    match tokio::time::timeout(limit, consuming).await {
+        Ok(consumed) => consumed.unwrap_or_else(|_| Err("the consumer panicked".to_owned())),
+        Err(_) => Err(format!("the consumer took over {limit:?}")),
+    }
+}
+
+async fn note_failure(
+    services: &Services,
+    path: &str,
+    key: &Key<Undelivered>,
+    why: String,
+) -> Result<()> {
+    tracing::warn!("a consumer didn't take a delivery");
+    let lease = outbox::lease(&services.state, path).await?;
+    // It may have been dropped meanwhile.
+    if let Some(mut waiting) = services.state.get(key).await? {
+        let why = cut(why, MAX_ERROR_CHARS);
+        waiting.setback = Some(Setback::after(waiting.setback.as_ref(), why, LONGEST_PAUSE));
+        lease.put(key, &waiting).await?;
+    }
+    lease.release().await;
+    Ok(())
+}

@@ -1,0 +1,187 @@
+//! Lists agents and open work from the store alone.
+
+use std::time::SystemTime;
+
+use super::Runtime;
+use crate::{
+    store::state::{
+        State,
+        journal::{self, Entry},
+        keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS, Table},
+        records::{AgentRecord, Parked},
+        waiting::{Setback, Undelivered, Waiting},
+    },
+    turn::waiting::{
+        long_calls, outbox,
+        slot::{Slot, Sort},
+    },
+    types::{
+        error::{Error, Result},
+        ids::{AgentAddress, located_id},
+        interaction::Origin,
+        work::{AgentInfo, Listing, OpenWork, WorkKind},
+    },
+};
+
+const MAX_PAGE: usize = 1_000;
+
+impl Runtime {
+    /// A page of up to `limit` agents, one for each definition and tenant. It needs no Letta.
+    ///
+    /// `after` is the last page's [`next`](Listing::next). A page has at most 1,000 items, and can be
+    /// short, or even empty, without being the last.
+    ///
+    /// ```
+    /// # use letta_agent::Runtime;
+    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+    /// let mut after = None;
+    /// loop {
+    ///     let page = runtime.agents(after.as_deref(), 100).await?;
+    ///     page.items.iter().for_each(|agent| println!("{} {:?}", agent.id, agent.tenant));
+    ///     let Some(next) = page.next else { break };
+    ///     after = Some(next);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for a limit of zero or a damaged `after`.
+    pub async fn agents(&self, after: Option<&str>, limit: usize) -> Result<Listing<AgentInfo>> {
+        let mut page = Pager::new(self.inner.state(), after, limit)?;
+        for key in page.keys(&AGENTS).await? {
+            page.items.extend(page.state.get(&key).await?.and_then(describe_agent));
+        }
+        Ok(page.finish())
+    }
+
+    /// The agent of a definition's id and a tenant, if there is one. It creates none, and needs no
+    /// Letta.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for the id or the tenant's key.
+    pub async fn find_agent(
+        &self,
+        id: &str,
+        tenant_key: Option<&str>,
+    ) -> Result<Option<AgentInfo>> {
+        let key = keys::agent(&AgentAddress::new(id, tenant_key)?);
+        Ok(self.inner.state().get(&key).await?.and_then(describe_agent))
+    }
+
+    /// A page of all that is queued, scheduled, running, parked, started or undelivered, on any
+    /// replica. It is paged as [`agents`](Self::agents) is, and needs no Letta.
+    ///
+    /// It is no snapshot: work that moves on meanwhile can show twice, or not at all.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for a limit of zero or a damaged `after`.
+    pub async fn open_work(&self, after: Option<&str>, limit: usize) -> Result<Listing<OpenWork>> {
+        let state = self.inner.state();
+        // The tables are in the order of their keys, so that one key is a place in them all.
+        let mut page = Pager::new(state, after, limit)?;
+        for key in page.keys(&PARKED).await? {
+            page.items.extend(state.get(&key).await?.map(parked));
+        }
+        for key in page.keys(&INBOX).await? {
+            page.items.extend(waiting(state, &key).await?);
+        }
+        for key in page.keys(&OUTBOX).await? {
+            page.items.extend(state.get(&key).await?.and_then(|it| undelivered(&key, it)));
+        }
+        for key in page.keys(&PENDING).await?.iter().filter(|key| key.name() != INTENT_NAME) {
+            page.items.extend(running(state, key).await?);
+        }
+        Ok(page.finish())
+    }
+}
+
+struct Pager<'a, T> {
+    state: &'a State,
+    after: String,
+    room: usize,
+    items: Vec<T>,
+}
+
+impl<'a, T> Pager<'a, T> {
+    fn new(state: &'a State, after: Option<&str>, limit: usize) -> Result<Self> {
+        let after = after.unwrap_or_default();
+        let is_key =
+            after.bytes().all(|b| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_' | b'/'));
+        if limit == 0 || !is_key {
+            let message =
+                "a page needs a positive limit, and the last page's `next` as it was given";
+            return Err(Error::invalid_input(message));
+        }
+        Ok(Self { state, after: after.to_owned(), room: limit.min(MAX_PAGE), items: Vec::new() })
+    }
+
+    async fn keys<R>(&mut self, table: &Table<R>) -> Result<Vec<Key<R>>> {
+        if self.room == 0 {
+            return Ok(Vec::new());
+        }
+        let keys = self.state.list_range(&table.all(), &self.after, None, self.room).await?;
+        self.room = self.room.saturating_sub(keys.len());
+        keys.last().inspect(|last| last.as_str().clone_into(&mut self.after));
+        Ok(keys)
+    }
+
+    fn finish(self) -> Listing<T> {
+        Listing { items: self.items, next: (self.room == 0).then_some(self.after) }
+    }
+}
+
+fn describe_agent(record: AgentRecord) -> Option<AgentInfo> {
+    let AgentRecord { address, letta_id, deleting, .. } = record;
+    let (tenant, letta_id) = (address.tenant_key(), letta_id.to_string());
+    (!deleting).then_some(AgentInfo { id: address.id, tenant, letta_id })
+}
+
+fn work(kind: WorkKind, id: String, origin: Origin, setback: Option<Setback>) -> OpenWork {
+    let (failures, due) = setback.as_ref().map_or((0, None), |it| (it.failures, Some(it.retry_at)));
+    OpenWork { kind, id, origin, due, consumer: None, failures, error: setback.map(|it| it.error) }
+}
+
+fn parked(parked: Parked) -> OpenWork {
+    let id = parked.approval_id().to_owned();
+    OpenWork { due: parked.expires, ..work(WorkKind::Parked, id, parked.origin, None) }
+}
+
+async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> {
+    let Some((slot, waiting)) = Slot::read(key.name()).zip(state.get(key).await?) else {
+        return Ok(None);
+    };
+    let path = waiting.address.path();
+    let progress = state.get(&PROGRESS.at(&path)).await?.unwrap_or_default();
+    let taken = progress.taken.filter(|taken| taken.slots.iter().any(|name| name == key.name()));
+    if let Some(taken) = taken.filter(|_| !slot.recurs())
+        && state.has(&PENDING.of_turn(&waiting.address, &taken.turn)).await?
+    {
+        return Ok(None);
+    }
+    let (kind, id) = match slot.sort {
+        _ if slot.is_due(SystemTime::now()) => (WorkKind::Queued, waiting.key.clone()),
+        Sort::Awaited => (WorkKind::Started, located_id(&path, long_calls::name_in(&waiting.key))),
+        Sort::Reminder => (WorkKind::Scheduled, format!("reminder:{}", waiting.key)),
+        _ => (WorkKind::Scheduled, waiting.key.clone()),
+    };
+    let origin = waiting.address.origin(&waiting.key, waiting.request(state, key)?.context);
+    let due = waiting.recurrence.map(|recurrence| recurrence.next).or(slot.due());
+    Ok(Some(OpenWork { due, ..work(kind, id, origin, progress.setback) }))
+}
+
+fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork> {
+    let (consumer, path) = key.path().rsplit_once('/')?.0.split_once('/')?;
+    let id = located_id(path, outbox::split_name(key.name()).1);
+    let listed = work(WorkKind::Undelivered, id, waiting.origin, waiting.setback);
+    Some(OpenWork { consumer: Some(consumer.to_owned()), ..listed })
+}
+
+async fn running(state: &State, key: &Key<Entry>) -> Result<Option<OpenWork>> {
+    Ok(journal::read(state, key).await?.map(|(queued, entries)| {
+        let kind = if entries.is_empty() { WorkKind::Queued } else { WorkKind::Running };
+        work(kind, queued.key.to_string(), queued.origin(), None)
+    }))
+}

@@ -1,0 +1,175 @@
+//! The host's handle of one consumer of outcomes.
+
+use std::{fmt, sync::Arc, time::SystemTime};
+
+use futures::FutureExt;
+
+use super::Runtime;
+use crate::{
+    store::state::{
+        LeaseGuard, State,
+        keys::{ALARMS, CONSUMERS, OUTBOX},
+        waiting::Consumer,
+    },
+    turn::{
+        Services,
+        waiting::{
+            alarm::Alarm,
+            lanes::Handler,
+            outbox::{self, MEMORY},
+        },
+    },
+    types::{
+        error::{Error, Result},
+        ids::{is_logical_id, locate},
+        time::to_micros,
+        work::Delivery,
+    },
+};
+
+/// The outcomes that wait for one named consumer. It is cheap to clone.
+///
+/// Its methods can have the store's and the shutdown's [errors](Runtime#errors), and need no Letta.
+///
+/// ```
+/// # use letta_agent::{Delivery, Runtime};
+/// # async fn post(_: &str, _: &str) -> std::io::Result<()> { Ok(()) }
+/// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
+/// let reply = |delivery: Delivery| async move {
+///     Ok(post(&delivery.origin.conversation, &delivery.outcome.text).await?)
+/// };
+/// runtime.outbox("replies")?.consume(reply).await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Outbox {
+    runtime: Runtime,
+    name: String,
+}
+
+impl Runtime {
+    /// The outbox of the consumer with this name. Nothing is stored yet.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), unless the name is 1 to 64 of `a-z 0-9 -`.
+    pub fn outbox(&self, consumer: &str) -> Result<Outbox> {
+        if !is_logical_id(consumer) {
+            return Err(Error::invalid_input(
+                "a consumer's name must be 1 to 64 of `a-z 0-9 -`, with no `-` at either end",
+            ));
+        }
+        Ok(Outbox { runtime: self.clone(), name: consumer.to_owned() })
+    }
+}
+
+impl Outbox {
+    /// Registers the consumer if it is new, and has this runtime deliver to it until it shuts down.
+    ///
+    /// From then on, the store keeps every outcome of every agent for it, whether or not any host
+    /// is delivering. `Ok` acknowledges one. After an error, a panic, a crash or the
+    /// [request timeout](crate::RuntimeBuilder::request_timeout) it is delivered again, with pauses
+    /// that double from a second to ten minutes. It holds up its own conversation's later outcomes,
+    /// and no others.
+    pub async fn consume<F, Fut>(&self, deliver: F) -> Result<()>
+    where
+        F: Fn(Delivery) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<(), Box<dyn std::error::Error + Send + Sync>>> + Send + 'static,
+    {
+        let consume = move |delivery| {
+            deliver(delivery).map(|done| done.map_err(|why| format!("{why:#}"))).boxed()
+        };
+        self.detached(|services, name| async move {
+            let (state, key) = (&services.state, CONSUMERS.at(&name));
+            let known = state.get(&key).await?;
+            if known.is_none() {
+                let lease = registration(state, &name).await?;
+                lease.put(&key, &Consumer { since: SystemTime::now() }).await?;
+                lease.release().await;
+            }
+            if !known.is_some_and(|known| known.since.elapsed().is_ok_and(|age| age > MEMORY * 2)) {
+                let_replicas_notice(state).await;
+            }
+            services.open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))
+        })
+        .await
+    }
+
+    /// Ends the pause of a delivery that keeps failing, and says whether there is such a delivery.
+    /// [`Runtime::open_work`] has their ids.
+    pub async fn retry(&self, id: &str) -> Result<bool> {
+        self.change(id, false).await
+    }
+
+    /// Drops a delivery, so that its conversation's next can go, and says whether there was one.
+    pub async fn discard(&self, id: &str) -> Result<bool> {
+        self.change(id, true).await
+    }
+
+    /// Removes the consumer with all that waits for it, and says whether there was one.
+    pub async fn remove(&self) -> Result<bool> {
+        self.detached(|services, name| async move {
+            let (state, key, lane) = (&services.state, CONSUMERS.at(&name), outbox::lane(&name));
+            let lease = registration(state, &name).await?;
+            let was_known = state.has(&key).await?;
+            lease.delete(&key).await?;
+            services.lanes.close(&lane);
+            let_replicas_notice(state).await;
+            lease.delete_all(&OUTBOX.at(&format!("{name}/"))).await?;
+            lease.delete_all(&ALARMS.at(&format!("{lane}/"))).await?;
+            lease.release().await;
+            Ok(was_known)
+        })
+        .await
+    }
+
+    async fn change(&self, id: &str, discards: bool) -> Result<bool> {
+        let Some((path, turn)) = locate(id).map(|(path, turn)| (path, turn.to_owned())) else {
+            return Ok(false);
+        };
+        self.detached(move |services, name| async move {
+            let (state, now) = (&services.state, SystemTime::now());
+            let lease = outbox::lease(state, &path).await?;
+            let keys = state.list(&outbox::deliveries(&name, &path)).await?;
+            let Some(key) = keys.iter().find(|key| outbox::split_name(key.name()).1 == turn) else {
+                return Ok(false);
+            };
+            if discards {
+                lease.delete(key).await?;
+            } else if let Some(mut waiting) = state.get(key).await? {
+                waiting.setback.iter_mut().for_each(|setback| setback.retry_at = now);
+                lease.put(key, &waiting).await?;
+            }
+            let alarm = Alarm { lane: outbox::lane(&name), path, time: 0, number: to_micros(now) };
+            services.set_alarm(&lease, alarm).await?;
+            lease.release().await;
+            Ok(true)
+        })
+        .await
+    }
+
+    async fn detached<T, Work>(&self, work: impl FnOnce(Arc<Services>, String) -> Work) -> Result<T>
+    where
+        T: Send + 'static,
+        Work: Future<Output = Result<T>> + Send + 'static,
+    {
+        let services = &self.runtime.inner.services;
+        services.tasks.finish(work(Arc::clone(services), self.name.clone())).await
+    }
+}
+
+async fn registration(state: &State, name: &str) -> Result<LeaseGuard> {
+    state.lease(&format!("consumer/{name}"), &format!("the consumer {name:?}")).await
+}
+
+async fn let_replicas_notice(state: &State) {
+    if state.is_shared() {
+        tokio::time::sleep(MEMORY).await;
+    }
+}
+
+impl fmt::Debug for Outbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outbox").field("consumer", &self.name).finish()
+    }
+}

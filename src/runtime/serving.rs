@@ -1,0 +1,162 @@
+//! Works through the inboxes of the definitions that this runtime serves.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use super::{Runtime, background, registry::OpenAgents};
+use crate::{
+    agent::binding::Create,
+    conversation::{Conversation, inner::RuntimeInner},
+    store::state::{
+        keys::{self, PROGRESS},
+        waiting::{Progress, Setback},
+    },
+    turn::{
+        Services,
+        definition::AgentDefinition,
+        waiting::{
+            alarm::Alarm,
+            lanes::Handler,
+            mailbox::{self, Mailbox},
+            pick::Next,
+        },
+    },
+    types::{
+        error::{Error, Result},
+        ids::{ConversationAddress, definition_in, random_id},
+    },
+};
+
+/// The longest pauses before a turn that couldn't be sent is tried again: after a failure that
+/// passes by itself, and after one that someone has to mend.
+const SHORT_PAUSE: Duration = Duration::from_secs(4);
+const LONG_PAUSE: Duration = Duration::from_secs(60);
+
+impl Runtime {
+    /// Has this runtime do the waiting work of a definition, for all its tenants, until it shuts down.
+    ///
+    /// That is its [inboxes](crate::Inbox), schedules and reminders, the follow-ups of its parked
+    /// and long calls, and its turns that were cut off. An agent is opened, or created, only when
+    /// it has work due. Replicas that serve the same definition share the work. Serving an id
+    /// again replaces its definition.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Runtime};
+    /// # async fn example(runtime: Runtime, desk: AgentDefinition) -> letta_agent::Result<()> {
+    /// runtime.serve(desk).await?;
+    /// runtime.inbox("desk", Some("customer-42"), "main")?.send("Where is my order?").await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn serve(&self, definition: AgentDefinition) -> Result<()> {
+        let services = Arc::clone(&self.inner.services);
+        let serve = async move {
+            services.open_lane(definition.id(), Handler::Serve(definition.clone()))?;
+            let own =
+                |agent: &str| (definition_in(agent) == definition.id()).then(|| definition.clone());
+            background::look_for_journals(&services, own, Some(random_id())).await?;
+            background::look_for_parked(&services, own).await
+        };
+        self.inner.services.tasks.finish(serve).await
+    }
+}
+
+/// Runs what is due in the alarm's conversation, and sets the alarm for what is left.
+pub(super) async fn answer(
+    runtime: &Arc<RuntimeInner>,
+    agents: &OpenAgents,
+    definition: &AgentDefinition,
+    alarm: &Alarm,
+) -> Result<()> {
+    let (services, path) = (&runtime.services, &alarm.path);
+    cancel_if_replaced(services, path).await?;
+    // This lease only saves effort. Keys and the conversation's lease make two workers safe.
+    let Some(worker) = services.state.try_lease(format!("worker/{path}")).await? else {
+        return Ok(());
+    };
+    // Kept from one turn to the next, so that it stays open.
+    let (mut _agent, mut failure) = (None, None);
+    loop {
+        let definition =
+            &services.lanes.served(definition.id()).unwrap_or_else(|| definition.clone());
+        let mut mailbox = Mailbox::lock(services, path).await?;
+        let address = match look(&mut mailbox, definition, failure.take()).await? {
+            Ok(address) => address,
+            Err(next) => {
+                mailbox.rearm(alarm, next).await?;
+                // In this order, whoever adds to the inbox next finds no worker in their way.
+                worker.release().await;
+                mailbox.release().await;
+                return Ok(());
+            }
+        };
+        mailbox.release().await;
+        let create = Create::ForInbox(path.clone());
+        failure = match agents.open(runtime, &address.agent, definition, create).await {
+            Ok(opened) => Conversation::run_posted(_agent.insert(opened), &address).await.err(),
+            Err(error) => Some(error),
+        };
+    }
+}
+
+/// The conversation to run a turn in, or else when to look again.
+async fn look(
+    mailbox: &mut Mailbox,
+    definition: &AgentDefinition,
+    failure: Option<Error>,
+) -> Result<Result<ConversationAddress, Option<SystemTime>>> {
+    let next = async {
+        mailbox.finish().await?;
+        Ok(match &mailbox.progress.taken {
+            Some(taken) => Ok(taken.address.clone()),
+            None => match mailbox.next(&definition.0.limits).await? {
+                Next::Turn(pick) => Ok(pick.taken.address),
+                Next::Wait(time) => Err(time),
+            },
+        })
+    };
+    let setback = match (next.await, failure) {
+        (Ok(Err(time)), _) => {
+            return mailbox.set_progress(Progress::default()).await.map(|()| Err(time));
+        }
+        (Ok(Ok(address)), None) => {
+            let pause = mailbox.progress.setback.as_ref().and_then(|it| it.pause_until(LONG_PAUSE));
+            return Ok(pause.map_or(Ok(address), |time| Err(Some(time))));
+        }
+        (Err(error), _) | (_, Some(error)) => {
+            tracing::warn!(%error, "a waiting input has to wait longer");
+            let longest = if Error::is_retryable(&error) { SHORT_PAUSE } else { LONG_PAUSE };
+            Setback::after(mailbox.progress.setback.as_ref(), error.to_string(), longest)
+        }
+    };
+    let retry_at = setback.retry_at;
+    mailbox.set_progress(Progress { setback: Some(setback), ..mailbox.progress.clone() }).await?;
+    Ok(Err(Some(retry_at)))
+}
+
+/// Cancels the conversation's running turn, if this runtime has it and an input is to replace it.
+async fn cancel_if_replaced(services: &Services, path: &str) -> Result<()> {
+    let (state, now) = (&services.state, SystemTime::now());
+    let newest = async || {
+        let slots = mailbox::slots(state, path).await?;
+        Result::<_>::Ok(slots.into_iter().rfind(|slot| slot.replaces && slot.is_due(now)))
+    };
+    if newest().await?.is_none() {
+        return Ok(());
+    }
+    let record = state.get(&keys::conversation_at(path)).await?;
+    let queue = record.and_then(|record| services.queues.get(&record.address));
+    let Some(running) = queue.and_then(|queue| queue.live_turns().into_iter().next()) else {
+        return Ok(());
+    };
+    // Both are read after the turn was found, so an input that it doesn't know of came after it.
+    let taken = state.get(&PROGRESS.at(path)).await?.and_then(|progress| progress.taken);
+    let own = taken.filter(|taken| taken.turn.as_str() == running.key());
+    if let Some(slot) = newest().await?
+        && own.is_none_or(|taken| slot.to_string() > taken.last_due)
+    {
+        drop(running.cancel());
+    }
+    Ok(())
+}

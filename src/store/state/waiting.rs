@@ -1,0 +1,101 @@
+//! The stored schemas of work that waits. The rules of [`records`](super::records) hold.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::types::{
+    ids::{ConversationAddress, TurnKey},
+    interaction::Origin,
+    outcome::Outcome,
+    schedule::Rule,
+};
+
+/// A turn request in an inbox. Its record's name says when it is due, unless it recurs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Waiting {
+    pub address: ConversationAddress,
+    /// The turn's key or, if it recurs, its schedule's name.
+    pub key: String,
+    pub digest: String,
+    /// As text, its depth doesn't add to the record's.
+    pub request: String,
+    /// How long it waits for more input to merge with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quiet: Option<Duration>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recurrence: Option<Recurrence>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Recurrence {
+    pub rule: Rule,
+    #[serde(with = "crate::types::time")]
+    pub next: SystemTime,
+}
+
+/// How far an inbox has got with its first request. There is none while it is idle.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Progress {
+    pub taken: Option<Taken>,
+    pub setback: Option<Setback>,
+}
+
+/// The requests that a turn was made from. They stay in the inbox until it has an outcome.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Taken {
+    pub address: ConversationAddress,
+    pub turn: TurnKey,
+    /// The names of their records.
+    pub slots: Vec<String>,
+    /// The last one that was due at the time. Only a later one can replace this turn.
+    pub last_due: String,
+    /// For a schedule, the occurrence that the turn is.
+    #[serde(default, with = "crate::types::time::option")]
+    pub occurrence: Option<SystemTime>,
+}
+
+/// The failures in a row of something that is tried again.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Setback {
+    pub failures: u32,
+    pub error: String,
+    #[serde(with = "crate::types::time")]
+    pub retry_at: SystemTime,
+}
+
+impl Setback {
+    /// One more failure. The pause doubles from a second up to `longest`.
+    pub(crate) fn after(last: Option<&Self>, error: String, longest: Duration) -> Self {
+        let before = last.map_or(0, |last| last.failures);
+        let pause = Duration::from_secs(1 << before.min(30)).min(longest);
+        Self { failures: before.saturating_add(1), error, retry_at: SystemTime::now() + pause }
+    }
+
+    /// When to try again, unless that is now. A longer wait than `longest` means that the clock was
+    /// set back.
+    pub(crate) fn pause_until(&self, longest: Duration) -> Option<SystemTime> {
+        let left = crate::types::time::until(self.retry_at);
+        (!left.is_zero() && left <= longest).then_some(self.retry_at)
+    }
+}
+
+/// An outcome that a consumer has yet to acknowledge.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Undelivered {
+    pub origin: Origin,
+    pub merged: Vec<String>,
+    pub outcome: Outcome,
+    pub setback: Option<Setback>,
+}
+
+/// A consumer of the outbox, under its name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Consumer {
+    #[serde(with = "crate::types::time")]
+    pub since: SystemTime,
+}
+
+/// An alarm says all in its key, and so holds nothing of a conversation that is forgotten.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Bell {}

@@ -1,0 +1,117 @@
+//! Keeps a copy of each outcome for each consumer.
+
+use std::{
+    sync::Mutex,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+use super::alarm::Alarm;
+use crate::{
+    store::state::{
+        LeaseGuard, State,
+        keys::{CONSUMERS, Key, OUTBOX},
+        records::Settled,
+        waiting::Undelivered,
+    },
+    turn::{ConversationLease, TurnQueue},
+    types::{error::Result, time::to_micros},
+    util::sync::lock,
+};
+
+/// How long a replica goes by its last look at the consumers. Whoever adds one waits as long.
+pub(crate) const MEMORY: Duration = Duration::from_secs(1);
+
+/// The consumers' names, remembered so that a turn seldom has to ask a database for them.
+#[derive(Debug, Default)]
+pub(crate) struct Consumers(Mutex<Option<(Instant, Vec<String>)>>);
+
+impl Consumers {
+    async fn names(&self, state: &State) -> Result<Vec<String>> {
+        let asked = Instant::now();
+        if let Some((time, names)) = &*lock(&self.0)
+            && asked.duration_since(*time) < MEMORY
+        {
+            return Ok(names.clone());
+        }
+        let names = names(state).await?;
+        // The file store has a memory of its own, which is never stale.
+        *lock(&self.0) = state.is_shared().then(|| (asked, names.clone()));
+        Ok(names)
+    }
+}
+
+async fn names(state: &State) -> Result<Vec<String>> {
+    Ok(state.list(&CONSUMERS.all()).await?.iter().map(|key| key.name().to_owned()).collect())
+}
+
+/// No definition's id has an underscore, so the two can't clash.
+pub(crate) fn lane(consumer: &str) -> String {
+    format!("to_{consumer}")
+}
+
+pub(crate) fn consumer_of(lane: &str) -> &str {
+    lane.strip_prefix("to_").unwrap_or(lane)
+}
+
+pub(crate) fn deliveries(consumer: &str, path: &str) -> Key<Undelivered> {
+    OUTBOX.at(&format!("{consumer}/{path}/"))
+}
+
+/// A delivery's name is its place in its conversation's order, and its turn's id.
+pub(crate) fn split_name(name: &str) -> (u64, &str) {
+    let (place, turn) = name.split_once('-').unwrap_or_default();
+    (u64::from_str_radix(place, 16).unwrap_or_default(), turn)
+}
+
+/// Each delivery has an alarm of its own, which nobody can remove before the delivery is stored.
+pub(crate) fn alarm(consumer: &str, path: &str, place: u64) -> Alarm {
+    Alarm { lane: lane(consumer), path: path.to_owned(), time: 0, number: place }
+}
+
+/// Held to change or remove a conversation's deliveries, but not while a consumer runs.
+pub(crate) async fn lease(state: &State, path: &str) -> Result<LeaseGuard> {
+    state.lease(&format!("outbox/{path}"), "the conversation's outbox").await
+}
+
+/// It is safe to repeat. An outcome that was delivered meanwhile is then delivered again.
+pub(crate) async fn post(
+    queue: &TurnQueue,
+    owner: &ConversationLease,
+    context: &Value,
+    merged: &[String],
+    settled: &Settled,
+) -> Result<()> {
+    let TurnQueue { services, address, .. } = queue;
+    for consumer in services.consumers.names(&services.state).await? {
+        let path = address.path();
+        let waiting = services.state.list(&deliveries(&consumer, &path)).await?;
+        let mut names = waiting.iter().map(|key| split_name(key.name()));
+        let after_last = names.clone().next_back().map_or(0, |(place, _)| place.saturating_add(1));
+        let known = names.find(|(_, turn)| *turn == settled.id.as_str());
+        let place = known.map_or(after_last.max(to_micros(settled.time)), |(place, _)| place);
+        if known.is_none() {
+            let delivery = Undelivered {
+                origin: address.origin(&settled.outcome.key, context.clone()),
+                merged: merged.to_vec(),
+                outcome: settled.outcome.clone(),
+                setback: None,
+            };
+            let key = OUTBOX.at(&format!("{consumer}/{path}/{place:016x}-{}", settled.id));
+            owner.lease().put(&key, &delivery).await?;
+        }
+        services.set_alarm(owner.lease(), alarm(&consumer, &path, place)).await?;
+    }
+    Ok(())
+}
+
+/// Removes what a conversation has yet to deliver.
+pub(crate) async fn clear(state: &State, path: &str) -> Result<()> {
+    for consumer in names(state).await? {
+        let lease = lease(state, path).await?;
+        lease.delete_all(&deliveries(&consumer, path)).await?;
+        lease.release().await;
+    }
+    Ok(())
+}

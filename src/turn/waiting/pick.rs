@@ -1,0 +1,137 @@
+//! Chooses what an inbox runs next.
+
+use std::time::{Duration, SystemTime};
+
+use super::{
+    mailbox::Mailbox,
+    slot::{Slot, Sort},
+};
+use crate::{
+    store::state::waiting::{Recurrence, Taken, Waiting},
+    turn::request::TurnRequest,
+    types::{
+        error::Result,
+        ids::{TurnKey, short_hash},
+        limits::Limits,
+        time::{self, from_micros, until},
+    },
+};
+
+const MAX_BURST: usize = 50;
+/// How many quiet spells a burst's first input waits at most, so that a talker gets an answer.
+const MAX_SPELLS: u32 = 10;
+
+pub(crate) enum Next {
+    Turn(Box<Pick>),
+    /// Nothing is due before this time, if ever.
+    Wait(Option<SystemTime>),
+}
+
+pub(crate) struct Pick {
+    pub taken: Taken,
+    pub request: TurnRequest,
+}
+
+impl Mailbox {
+    pub(crate) async fn next(&self, limits: &Limits) -> Result<Next> {
+        let now = SystemTime::now();
+        let due: Vec<_> = self.slots.iter().filter(|slot| slot.is_due(now)).collect();
+        let schedule = self.first_schedule().await?;
+        let schedule_time = schedule.as_ref().map(|(_, recurrence)| recurrence.next);
+        let goes_first = |time: SystemTime| {
+            time <= now && due.first().is_none_or(|first| time < from_micros(first.time))
+        };
+        let mut next = match (schedule, due.split_first()) {
+            (Some((slot, recurrence)), _) if goes_first(recurrence.next) => {
+                self.occurrence(slot, recurrence.rule.latest(recurrence.next, now)?).await?
+            }
+            (_, Some((first, rest))) => self.burst(first, rest, limits).await?,
+            (_, None) => Next::Wait(
+                self.slots.iter().find_map(Slot::due).into_iter().chain(schedule_time).min(),
+            ),
+        };
+        if let Next::Turn(pick) = &mut next {
+            pick.taken.last_due = due.last().map(ToString::to_string).unwrap_or_default();
+        }
+        Ok(next)
+    }
+
+    async fn first_schedule(&self) -> Result<Option<(&Slot, Recurrence)>> {
+        let mut all = Vec::new();
+        for slot in self.slots.iter().filter(|slot| slot.recurs()) {
+            all.extend(self.read(slot).await?.0.recurrence.map(|recurrence| (slot, recurrence)));
+        }
+        Ok(all.into_iter().min_by_key(|(_, recurrence)| recurrence.next))
+    }
+
+    async fn occurrence(&self, slot: &Slot, time: SystemTime) -> Result<Next> {
+        let (waiting, request) = self.read(slot).await?;
+        let sort = if slot.sort == Sort::Reminder { "reminder" } else { "schedule" };
+        let key = format!("{sort}:{}:{}", waiting.key, time::format(time));
+        pick(waiting, &key, request, &[slot], Some(time))
+    }
+
+    /// The first input, with those after it that it merges with.
+    async fn burst(&self, first: &Slot, rest: &[&Slot], limits: &Limits) -> Result<Next> {
+        let (head, mut request) = self.read(first).await?;
+        let (mut slots, mut keys) = (vec![first], vec![head.key.clone()]);
+        if let Some(mut quiet) = head.quiet {
+            let terms = request.terms()?;
+            for slot in rest.iter().take(MAX_BURST - 1) {
+                let (more, other) = self.read(slot).await?;
+                let merged = request.merged_with(&other);
+                let fits = other.terms()? == terms && merged.validate(limits).is_ok();
+                let Some(spell) = more.quiet.filter(|_| fits) else { break };
+                (request, quiet) = (merged, spell);
+                slots.push(slot);
+                keys.push(more.key);
+            }
+            let can_grow = slots.len() > rest.len() && slots.len() < MAX_BURST;
+            if let Some(end) = spell_end(&slots, quiet).filter(|_| can_grow) {
+                return Ok(Next::Wait(Some(end)));
+            }
+        }
+        let mut key = head.key.clone();
+        if keys.len() > 1 {
+            key = format!("burst:{}", short_hash(&format!("{keys:?}")));
+            request.merged = keys;
+        }
+        pick(head, &key, request, &slots, None)
+    }
+}
+
+/// When the quiet spell after a burst is over, unless it is already.
+fn spell_end(burst: &[&Slot], quiet: Duration) -> Option<SystemTime> {
+    let (first, last) = (from_micros(burst.first()?.time), from_micros(burst.last()?.time));
+    let end = (last + quiet).min(first + quiet * MAX_SPELLS);
+    // A far longer wait means that the clock was set back.
+    Some(end).filter(|end| !until(*end).is_zero() && until(*end) <= quiet * MAX_SPELLS)
+}
+
+fn pick(
+    Waiting { address, .. }: Waiting,
+    key: &str,
+    request: TurnRequest,
+    slots: &[&Slot],
+    occurrence: Option<SystemTime>,
+) -> Result<Next> {
+    let (turn, slots) = (TurnKey::new(key)?, slots.iter().map(ToString::to_string).collect());
+    let taken = Taken { address, turn, slots, last_due: String::new(), occurrence };
+    let request = TurnRequest { key: Some(key.to_owned()), is_posted: true, ..request };
+    Ok(Next::Turn(Box::new(Pick { taken, request })))
+}
+
+impl TurnRequest {
+    /// All that two requests must share to be merged.
+    fn terms(&self) -> Result<String> {
+        Self { key: None, pieces: Vec::new(), caps: Default::default(), ..self.clone() }.to_stored()
+    }
+
+    fn merged_with(&self, other: &Self) -> Self {
+        let mut merged = self.clone();
+        merged.pieces.extend(other.pieces.iter().cloned());
+        merged.caps.steps = self.caps.steps.into_iter().chain(other.caps.steps).min();
+        merged.caps.tokens = self.caps.tokens.into_iter().chain(other.caps.tokens).min();
+        merged
+    }
+}

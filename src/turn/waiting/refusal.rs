@@ -1,0 +1,42 @@
+//! Gives an outcome to an accepted request that can never be sent.
+
+use std::time::SystemTime;
+
+use super::outbox;
+use crate::{
+    store::state::{
+        journal::Course,
+        keys::SETTLED,
+        records::{Health, Settled},
+    },
+    turn::{ConversationLease, TurnQueue, request::TurnRequest},
+    types::{
+        error::{Error, Result},
+        ids::{TurnId, TurnKey},
+        outcome::Ending,
+    },
+};
+
+impl TurnQueue {
+    /// It has no journal. The request stays in its inbox instead, until this has succeeded.
+    pub(crate) async fn refuse(
+        &self,
+        owner: &ConversationLease,
+        key: &TurnKey,
+        request: &TurnRequest,
+        why: Error,
+    ) -> Result<()> {
+        let time = SystemTime::now();
+        let settled = Settled {
+            id: TurnId::of_refusal(key),
+            digest: request.digest(&request.message()),
+            time,
+            health: Health::Ready,
+            call_ids: Vec::new(),
+            told: Vec::new(),
+            outcome: Course::new(time).outcome(key, Ending::Failed(why)),
+        };
+        outbox::post(self, owner, &request.context, &request.merged, &settled).await?;
+        owner.lease().put(&SETTLED.of_turn(&self.address, key), &settled).await
+    }
+}

@@ -1,0 +1,87 @@
+//! Work that waits, as hosts see it.
+
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::{interaction::Origin, outcome::Outcome};
+
+/// An outcome on its way to a consumer of the [`Outbox`](crate::Outbox).
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The same each time that it is delivered, so a receiver can drop repeats.
+    pub id: String,
+    /// The turn's agent, tenant, conversation, key and context.
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// The keys of the inputs that were [merged](crate::Inbox::merging) into the turn, if any.
+    pub merged: Vec<String>,
+    /// How the turn ended.
+    pub outcome: Outcome,
+    /// How often the consumer has failed to take it.
+    pub failures: u32,
+}
+
+/// One page of an inventory.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Listing<T> {
+    /// The page's items.
+    pub items: Vec<T>,
+    /// Where the next page begins. `None` on the last.
+    pub next: Option<String>,
+}
+
+/// An agent, as the store has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AgentInfo {
+    /// Its definition's id.
+    pub id: String,
+    /// Its tenant's key, if it has one.
+    pub tenant: Option<String>,
+    /// Letta's id for it.
+    pub letta_id: String,
+}
+
+/// Something that the crate has accepted and not yet finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct OpenWork {
+    /// What it waits for.
+    pub kind: WorkKind,
+    /// What to act on it by, as its kind says.
+    pub id: String,
+    /// Whose it is.
+    #[serde(flatten)]
+    pub origin: Origin,
+    /// When it runs, expires or is next tried, if that is set.
+    #[serde(default, with = "crate::types::time::option")]
+    pub due: Option<SystemTime>,
+    /// The consumer that has yet to get it.
+    pub consumer: Option<String>,
+    /// How often in a row it has failed to be delivered, or its conversation's inbox to start a turn.
+    pub failures: u32,
+    /// Why that last failed.
+    pub error: Option<String>,
+}
+
+/// What a piece of [`OpenWork`] waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WorkKind {
+    /// Its turn to run, or a host that serves its definition. Its id is its key.
+    Queued,
+    /// Its time. Its id is an input's key or a schedule's name, by which it can be withdrawn.
+    Scheduled,
+    /// The end of its turn, which may have been cut off. Its id is its key.
+    Running,
+    /// A decision, or the follow-up of one. Its id is the approval's.
+    Parked,
+    /// A [long tool](crate::Tool::completes_later)'s result. Its id is the one to complete it by.
+    Started,
+    /// Its consumer. Its id is the [`Delivery`]'s.
+    Undelivered,
+}

@@ -1,0 +1,68 @@
+//! Work that waits, against real Letta.
+
+mod agents;
+#[path = "../common/mod.rs"]
+mod common;
+mod inputs;
+mod kills;
+mod long_tools;
+mod outbox;
+mod schedules;
+
+use letta_agent::{Delivery, Inbox, Input, OpenWork, Runtime, WorkKind};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::common::{eventually, within};
+
+#[tokio::test]
+async fn a_kill_at_any_step_leaves_each_message_one_turn_and_a_delivery() {
+    kills::at_each_step(
+        "a_kill_at_any_step_leaves_each_message_one_turn_and_a_delivery",
+        async || ((), None),
+    )
+    .await;
+}
+
+struct Deliveries(UnboundedReceiver<Delivery>);
+
+impl Deliveries {
+    async fn of(runtime: &Runtime) -> Self {
+        let (sender, receiver) = unbounded_channel();
+        let consume = move |delivery| std::future::ready(sender.send(delivery).map_err(Into::into));
+        runtime.outbox("test").unwrap().consume(consume).await.unwrap();
+        Self(receiver)
+    }
+
+    async fn next(&mut self) -> Delivery {
+        within(self.0.recv()).await.unwrap()
+    }
+
+    async fn next_key(&mut self) -> String {
+        self.next().await.origin.turn
+    }
+}
+
+fn inbox(runtime: &Runtime, conversation: &str) -> Inbox {
+    runtime.inbox("desk", Some("ann"), conversation).unwrap()
+}
+
+/// A message whose text is its key.
+fn message(key: &str) -> Input {
+    Input::text(key).key(key)
+}
+
+/// Read in pages of two.
+async fn open_work(runtime: &Runtime) -> Vec<OpenWork> {
+    let (mut all, mut after) = (Vec::new(), None);
+    loop {
+        let page = runtime.open_work(after.as_deref(), 2).await.unwrap();
+        all.extend(page.items);
+        let Some(next) = page.next else { return all };
+        after = Some(next);
+    }
+}
+
+async fn until_open(runtime: &Runtime, kinds: &[WorkKind]) -> Vec<OpenWork> {
+    let is_it = |all: &Vec<OpenWork>| all.iter().map(|work| &work.kind).eq(kinds);
+    eventually(async || Some(open_work(runtime).await).filter(is_it)).await
+}

@@ -1,0 +1,58 @@
+//! Delivering outcomes.
+
+use std::time::Duration;
+
+use letta_agent::{Delivery, WorkKind::Undelivered};
+use tokio::sync::mpsc::unbounded_channel;
+
+use crate::{Deliveries, common::*, message, open_work, until_open};
+
+#[tokio::test]
+async fn a_failing_delivery_holds_up_only_its_conversation_until_it_is_dropped() {
+    let model = model().await;
+    let brief =
+        |builder: letta_agent::RuntimeBuilder| builder.key_retention(Duration::from_millis(200));
+    let runtime = pool::start_with(&model, brief).await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    let (a, b) = (agent.conversation("a").await.unwrap(), agent.conversation("b").await.unwrap());
+    run(&a, message("before")).await;
+    assert!(!runtime.state_dir().join("records/outbox").exists());
+
+    let (outbox, (sender, receiver)) = (runtime.outbox("replies").unwrap(), unbounded_channel());
+    let consume = move |delivery: Delivery| {
+        assert!(delivery.origin.turn != "panics" || delivery.failures > 0);
+        let is_poison = delivery.origin.turn == "poison";
+        std::future::ready(match is_poison {
+            true => Err("410 Gone".into()),
+            false => sender.send(delivery).map_err(Into::into),
+        })
+    };
+    outbox.consume(consume).await.unwrap();
+    let mut deliveries = Deliveries(receiver);
+    for (chat, key) in [(&a, "poison"), (&a, "behind"), (&b, "panics"), (&b, "free")] {
+        run(chat, message(key)).await;
+    }
+    assert_eq!([deliveries.next_key().await, deliveries.next_key().await], ["panics", "free"]);
+
+    eventually(async || a.turn("behind").await.unwrap().is_none().then_some(())).await;
+    let stuck = until_open(&runtime, &[Undelivered; 2]).await.remove(0);
+    assert_eq!(
+        (stuck.error.as_deref(), stuck.consumer.as_deref()),
+        (Some("410 Gone"), Some("replies"))
+    );
+    assert_eq!(outbox.retry(&stuck.id).await, Ok(true));
+    eventually(async || (open_work(&runtime).await[0].failures > stuck.failures).then_some(()))
+        .await;
+    assert_eq!(outbox.discard(&stuck.id).await, Ok(true));
+    assert_eq!(deliveries.next_key().await, "behind");
+    assert_eq!(
+        (outbox.retry(&stuck.id).await, outbox.discard("../x").await),
+        (Ok(false), Ok(false))
+    );
+
+    run(&a, message("poison")).await;
+    assert_eq!((outbox.remove().await, outbox.remove().await), (Ok(true), Ok(false)));
+    run(&a, message("after")).await;
+    assert_eq!(open_work(&runtime).await, []);
+    runtime.shutdown().await.unwrap();
+}
