@@ -93,7 +93,7 @@ impl Rule {
         Ok(match self {
             Self::Cron { line, zone } => {
                 let found = parse(line)?.find_next_occurrence(&local(time, zone)?, false);
-                found.ok().map(|next| next.timestamp().into())
+                found.ok().and_then(|next| next.timestamp().try_into().ok())
             }
             Self::Every(interval) => time.checked_add(*interval),
             Self::Once(at) => Some(*at).filter(|at| *at > time),
@@ -105,7 +105,7 @@ impl Rule {
         let latest = match self {
             Self::Cron { line, zone } => {
                 let found = parse(line)?.find_previous_occurrence(&local(now, zone)?, true);
-                found.ok().map(|latest| latest.timestamp().into())
+                found.ok().and_then(|latest| latest.timestamp().try_into().ok())
             }
             Self::Every(interval) => {
                 let late = now.duration_since(missed).unwrap_or_default();

@@ -38,6 +38,8 @@ async fn every_turn_finishes_after_each_fault_at_each_phase() {
         .flat_map(|kind| FAULTS.map(|fault| (kind, fault)));
     for (kind, fault) in matrix::sample(cases, 1) {
         let mut rig = rig(kind, 12).await;
+        // Or the first phase that stops at an intent would stop at that of the agent that all share.
+        rig.host.finish(&job("first", "hello")).await;
         let mut all: Vec<_> =
             phases(fault).into_iter().map(|phase| (phase.job, phase.watch)).collect();
         all.push((job("tool begun", "pay tool begun"), in_host(&["before-effect"])));

@@ -189,6 +189,13 @@ impl Process {
     pub async fn signal(&self, name: &str) {
         let kill = format!("kill -s {name} {}", self.child.id().unwrap());
         assert!(Command::new("/bin/sh").args(["-c", &kill]).status().await.unwrap().success());
+        // On a busy machine, its threads can run on for a while after the signal is sent.
+        let is_stopped = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("stat")).ok().is_none_or(|it| it.contains(") T "))
+        };
+        let threads = || fs::read_dir(format!("/proc/{}/task", self.child.id().unwrap()));
+        let all_stopped = || threads().into_iter().flatten().flatten().all(is_stopped);
+        eventually(async || (name != "STOP" || all_stopped()).then_some(())).await;
     }
 
     /// Closes its input, upon which it shuts down.
