@@ -50,7 +50,7 @@ pub use approval::broker::{Prompt, Prompts, ToolInteractions};
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
-pub use conversation::{Conversation, manage::ConversationInfo};
+pub use conversation::{Conversation, manage::ConversationInfo, rewind::Rewound};
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::{Memory, MemoryChange, MemoryFile};
@@ -78,6 +78,7 @@ pub use types::{
     error::{Error, ErrorKind, Result},
     event::{Event, Usage},
     failure::{ModelFailure, ModelFailureKind},
+    feed::{ActiveTurn, Activity, FeedItem, Update},
     interaction::{
         Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
     },

@@ -8,6 +8,7 @@
 pub(crate) mod binding;
 pub(crate) mod deletion;
 mod durability;
+mod feed;
 mod model;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};

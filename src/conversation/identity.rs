@@ -152,10 +152,14 @@ pub(super) async fn is_whole(
     let Some(last) = turns.iter().rposition(|turn| turn.status == Some(Status::Completed)) else {
         return Ok(has_records || !record.has_history);
     };
-    let skew = if connection.peer.is_local { Duration::ZERO } else { REMOTE_SKEW };
     let history = history_of(connection, record);
-    let trace = trace(&history, turns.get(..=last).unwrap_or_default(), skew).await?;
+    let trace = trace(&history, turns.get(..=last).unwrap_or_default(), skew(connection)).await?;
     Ok(matches!(trace, Trace::Whole | Trace::Summarised))
+}
+
+/// How far Letta's clock may be from the host's.
+pub(super) fn skew(connection: &Connection) -> Duration {
+    if connection.peer.is_local { Duration::ZERO } else { REMOTE_SKEW }
 }
 
 /// Reads back from the newest record until it can tell what became of the last of `turns`.
@@ -234,7 +238,7 @@ fn newest_first(history: &History) -> BoxStream<'_, Result<Record>> {
 /// Letta's records under an id, on one connection, before anything is proven of them.
 struct Unproven(Arc<Connection>, Scope);
 
-fn history_of(connection: &Arc<Connection>, record: &ConversationRecord) -> History {
+pub(super) fn history_of(connection: &Arc<Connection>, record: &ConversationRecord) -> History {
     let scope =
         Scope { agent_id: record.letta_agent.clone(), conversation_id: record.letta_id.clone() };
     History::new(Arc::new(Unproven(Arc::clone(connection), scope)))

@@ -186,6 +186,7 @@ impl Conversation {
         creation::note_new(&connection, &record);
         creation::save_record(&copy_owner, record).await?;
         inner.runtime.services.transcripts.keep(&transcript);
+        copy.queue.hub.touch();
         Ok(())
     }
 
@@ -269,7 +270,7 @@ impl Conversation {
         self.exclusive(Mode::Wait, |this, owner| async move {
             owner.let_turns_in();
             this.update_in_letta(&owner.record().await?, &in_letta).await?;
-            owner.update_record(change).await
+            owner.update_record(change).await.map(|()| this.queue.hub.touch())
         })
         .await
     }
@@ -322,5 +323,5 @@ pub(crate) async fn purge(
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;
     lease.delete_all(&SETTLED.of_conversation(address)).await?;
-    owner.set_record(None).await
+    owner.set_record(None).await.map(|()| queue.hub.reload(None))
 }

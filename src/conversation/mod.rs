@@ -6,12 +6,14 @@
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
+mod feed;
 mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
 mod pager;
 mod rebuild;
 mod replay;
+pub(crate) mod rewind;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
@@ -216,7 +218,7 @@ impl Conversation {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
                 manage::purge(&self.inner.runtime, &self.queue, owner).await.and(Err(gone))
             }
-            found => found.map(drop),
+            found => found.map(|_| self.queue.hub.touch()),
         }
     }
 

@@ -296,6 +296,7 @@ impl RuntimeBuilder {
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
+            activities: Default::default(),
             due_approvals: None,
         })
     }

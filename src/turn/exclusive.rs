@@ -83,6 +83,7 @@ impl TurnQueue {
         let lease = self.take_lease(admission, patience).await?;
         if mode != Mode::Removal {
             self.open_transcript(&lease).await?;
+            self.finish_rewind(&lease).await?;
             self.recover(&lease, admission).await?;
         }
         Ok(lease)

@@ -11,6 +11,7 @@ use std::{
 
 use tokio_util::sync::CancellationToken;
 
+use super::watch::Hub;
 use crate::{
     types::{
         event::Event,
@@ -31,7 +32,7 @@ pub(super) struct Feed {
 }
 
 /// The only way to add to a feed. It can't be cloned.
-pub(super) struct FeedWriter(Arc<Feed>);
+pub(super) struct FeedWriter(Arc<Feed>, Option<Arc<Hub>>);
 
 #[derive(Default)]
 struct Log {
@@ -43,7 +44,13 @@ struct Log {
 impl FeedWriter {
     pub(super) fn new(key: String, digest: String, input: Option<Message>) -> Self {
         let (cancel, ended) = (CancellationToken::new(), CancellationToken::new());
-        Self(Arc::new(Feed { key, digest, input, cancel, log: Mutex::default(), ended }))
+        Self(Arc::new(Feed { key, digest, input, cancel, log: Mutex::default(), ended }), None)
+    }
+
+    /// Tells the conversation's watchers of the turn's start, and of all that is written later.
+    pub(super) fn shown_in(self, hub: &Arc<Hub>) -> Self {
+        hub.start(&self.0);
+        Self(self.0, Some(Arc::clone(hub)))
     }
 
     pub(super) fn feed(&self) -> &Arc<Feed> {
@@ -52,16 +59,22 @@ impl FeedWriter {
 
     /// Events that come after the outcome are dropped.
     pub(super) fn push(&mut self, events: impl IntoIterator<Item = Event>) {
-        self.update(|log| {
-            if log.outcome.is_none() {
-                log.events.extend(events);
-            }
-        });
+        let keep = |events| self.update(|log| log.events.extend(events));
+        match &self.1 {
+            _ if self.0.has_ended() => {}
+            Some(hub) => hub.push(&self.0.key, Vec::from_iter(events), keep),
+            None => keep(Vec::from_iter(events)),
+        }
     }
 
     /// Only the first outcome counts.
     pub(super) fn end(&mut self, outcome: impl FnOnce() -> Outcome) {
-        self.update(|log| _ = log.outcome.get_or_insert_with(outcome));
+        if self.0.has_ended() {
+            return;
+        }
+        let outcome = outcome();
+        self.1.iter().for_each(|hub| hub.end(&self.0, &outcome));
+        self.update(|log| log.outcome = Some(outcome));
         self.0.ended.cancel();
     }
 

@@ -24,8 +24,10 @@ mod queue;
 pub(crate) mod recap;
 pub(crate) mod request;
 mod review;
+mod rewound;
 pub(crate) mod run;
 mod settle;
+pub(crate) mod watch;
 
 use std::{sync::Arc, time::SystemTime};
 
@@ -71,6 +73,7 @@ pub(crate) struct Services {
     /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
+    pub activities: Arc<watch::Activities>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
     pub due_approvals: Option<UnboundedSender<DueApproval>>,
 }

@@ -39,9 +39,9 @@ pub(super) fn input_refused() -> String {
 pub(super) fn untold(calls: &[ToolCall]) -> String {
     let lines: String = calls.iter().map(|call| format!("\n- {}", describe(call, BRIEF))).collect();
     format!(
-        "An earlier turn was cut short. This is what really became of its tool calls, whatever \
-         the conversation says. Don't repeat one that finished, or one whose effect is unknown, \
-         unless the user asks for that.{lines}"
+        "An earlier turn was cut short or taken back. This is what really became of its tool \
+         calls, whatever the conversation says. Don't repeat one that finished, or one whose \
+         effect is unknown, unless the user asks for that.{lines}"
     )
 }
 

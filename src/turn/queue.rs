@@ -20,6 +20,7 @@ use super::{
     lease::Owned,
     live::LiveTurns,
     request::TurnRequest,
+    watch::Hub,
 };
 use crate::{
     approval::parking,
@@ -55,6 +56,7 @@ pub(crate) struct Job {
 pub(crate) struct TurnQueue {
     pub services: Arc<Services>,
     pub address: ConversationAddress,
+    pub hub: Arc<Hub>,
     admission: Arc<tokio::sync::Mutex<Admission>>,
     live: Mutex<LiveTurns>,
     transcript_opened: AtomicBool,
@@ -95,6 +97,7 @@ enum Admitted {
 impl TurnQueue {
     pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
         Self {
+            hub: Arc::new(Hub::new(address.clone(), Arc::clone(&services.activities))),
             services,
             address,
             admission: Arc::default(),
@@ -216,7 +219,7 @@ impl TurnQueue {
             return replay(settled);
         }
 
-        let feed = FeedWriter::new(key.to_string(), digest, Some(message));
+        let feed = FeedWriter::new(key.to_string(), digest, Some(message)).shown_in(&self.hub);
         lock(&self.live).add(&key, Arc::clone(feed.feed()), place);
         let (done, last) = oneshot::channel();
         let previous = admission.last.replace(last);

@@ -32,8 +32,8 @@ use crate::{
     },
 };
 
-const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown. \
-                              Running it again may repeat that effect.";
+const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown \
+                              or was not undone. Running it again may repeat that effect.";
 
 pub(super) enum Ruling {
     Final(Verdict),

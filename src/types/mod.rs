@@ -8,6 +8,7 @@ pub(crate) mod budget;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
+pub(crate) mod feed;
 pub(crate) mod ids;
 pub(crate) mod interaction;
 pub(crate) mod limits;

@@ -95,7 +95,22 @@ impl Connection {
     }
 
     pub(crate) async fn fork_conversation(&self, from: &Scope) -> Result<LettaConversation> {
-        let forked = self.request(scoped("conversation_fork", from)).await?;
+        self.fork(scoped("conversation_fork", from)).await
+    }
+
+    /// Copies the conversation up to and including the record `last`.
+    pub(crate) async fn fork_conversation_at(
+        &self,
+        from: &Scope,
+        last: &str,
+    ) -> Result<LettaConversation> {
+        let mut fork = scoped("conversation_fork", from);
+        fork["body"]["message_id"] = last.into();
+        self.fork(fork).await
+    }
+
+    async fn fork(&self, command: serde_json::Value) -> Result<LettaConversation> {
+        let forked = self.request(command).await?;
         // The answer holds only the id.
         self.retrieve_conversation(&field::<LettaConversation>(forked, "conversation")?.id).await
     }

@@ -92,6 +92,11 @@ pub(crate) fn conversation(conversation: &ConversationAddress) -> Key<Conversati
     CONVERSATIONS.named(&conversation.agent, &conversation.key.file_name())
 }
 
+/// The same by the conversation's [path](ConversationAddress::path).
+pub(crate) fn conversation_at(path: &str) -> Key<ConversationRecord> {
+    Key::new(CONVERSATIONS.all().0 + path)
+}
+
 pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Intent> {
     Key::new(PENDING.of_conversation(conversation).0 + INTENT_NAME)
 }

@@ -74,6 +74,11 @@ impl State {
         &self.0.holder
     }
 
+    /// Whether other replicas may be writing to the store.
+    pub(crate) fn is_shared(&self) -> bool {
+        self.0.store.leases_expire()
+    }
+
     /// A record that has one entry.
     pub(crate) async fn get<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Option<T>> {
         Ok(self.entries(key).await?.pop())

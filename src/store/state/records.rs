@@ -110,6 +110,25 @@ pub(crate) struct ConversationRecord {
     /// Whether the last turn's input was too long for the model, which the next has to leave out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub refused_input: bool,
+    /// Set from the moment that a rewind counts until all that it drops is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rewinding: Option<Rewinding>,
+    /// How many rewinds have finished, by which other replicas notice one.
+    #[serde(default)]
+    pub rewinds: u64,
+    /// The latest calls that had an effect in turns that were rewound.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped_calls: Vec<ToolCall>,
+}
+
+/// What a rewind drops.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Rewinding {
+    /// The id of the turn before which the transcript ends.
+    pub first_turn: String,
+    /// The keys of the turns, and the ids of their parked calls.
+    pub turns: Vec<String>,
+    pub parked: Vec<String>,
 }
 
 impl ConversationRecord {
@@ -166,6 +185,9 @@ impl ConversationRecord {
             has_history: false,
             restoring: false,
             refused_input: false,
+            rewinding: None,
+            rewinds: 0,
+            dropped_calls: Vec::new(),
         }
     }
 }

@@ -208,13 +208,24 @@ impl Transcripts {
         let Some(Transcript { model, turns, .. }) = source else {
             return self.store.delete(to).await;
         };
-        let header = format::encode_header(owner, model.as_deref());
-        let lines = blocking(move || {
-            let finished = turns.into_iter().filter(|turn| turn.status.is_some());
-            let lines = finished.map(|turn| format::encode_turn(turn, None));
-            std::iter::once(header).chain(lines).collect::<Result<Vec<_>>>()
-        });
-        self.store.save(to, &lines.await?).await
+        self.store.save(to, &encode_finished(owner, model, turns).await?).await
+    }
+
+    /// Ends the transcript before the turn `first`, if it has that turn and `may_write` agrees.
+    pub(crate) async fn drop_from(
+        &self,
+        id: &str,
+        owner: &str,
+        first: &str,
+        may_write: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let Transcript { model, mut turns, .. } =
+            self.read_own(id, owner).await?.unwrap_or_default();
+        let Some(kept) = turns.iter().position(|turn| turn.id == first) else { return Ok(()) };
+        turns.truncate(kept);
+        let lines = encode_finished(owner, model, turns).await?;
+        may_write()?;
+        self.store.save(id, &lines).await
     }
 
     /// Applies the retention at a clean close.
@@ -272,6 +283,20 @@ impl Transcripts {
         let copy = format!("{shelf}{id}_{now:020}");
         self.store.rename(id, &copy).await.map(|()| copy)
     }
+}
+
+async fn encode_finished(
+    owner: &str,
+    model: Option<String>,
+    turns: Vec<TranscriptTurn>,
+) -> Result<Vec<String>> {
+    let header = format::encode_header(owner, model.as_deref());
+    blocking(move || {
+        let finished = turns.into_iter().filter(|turn| turn.status.is_some());
+        let lines = finished.map(|turn| format::encode_turn(turn, None));
+        std::iter::once(header).chain(lines).collect()
+    })
+    .await
 }
 
 /// A shelved copy's id, as what comes before its time stamp and the stamp.

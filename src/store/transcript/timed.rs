@@ -42,6 +42,10 @@ impl TimedTranscripts {
         within(self.timeout, self.transcripts.delete(id)).await
     }
 
+    pub(crate) fn is_scratch(&self) -> bool {
+        self.transcripts.is_scratch()
+    }
+
     /// Takes a transcript as it is for this runtime's own, so that opening it won't empty it.
     pub(crate) fn keep(&self, id: &str) {
         if self.transcripts.is_scratch() {
@@ -85,6 +89,14 @@ impl TranscriptHandle<'_> {
 
     pub(crate) async fn copy_to(&self, id: &str) -> Result<()> {
         self.timed(self.all.transcripts.copy(&self.id, id, self.owner)).await
+    }
+
+    pub(crate) async fn drop_from(
+        &self,
+        first: &str,
+        may_write: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.timed(self.all.transcripts.drop_from(&self.id, self.owner, first, may_write)).await
     }
 
     pub(crate) async fn mark_in_flight(&self, model: &str, turn: &TranscriptTurn) -> Result<()> {

@@ -1,0 +1,261 @@
+//! Takes a conversation back to before one of its turns.
+//!
+//! Letta's side is made ready first, as a copy that nothing names yet. One write of the record then
+//! moves the key to that copy and says what else has to go. Whoever next claims the conversation
+//! sees to that (`turn/rewound.rs`), so a crash leaves either no rewind or a whole one.
+
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
+
+use futures::TryStreamExt;
+use serde::{Deserialize, Serialize};
+
+use super::{Conversation, creation, identity, rebuild};
+use crate::{
+    approval::parking,
+    letta::{
+        client::ConversationChange,
+        connection::Connection,
+        protocol::{note::ASK_USER, record::Body},
+    },
+    store::{
+        state::{
+            keys::{DECIDED, INTENT_NAME, PARKED, PENDING},
+            records::{ConversationRecord, Health, Parked, Rewinding},
+        },
+        transcript::TranscriptTurn,
+    },
+    turn::{Exclusive, Mode, archived},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{TurnKey, random_id},
+        message::{CallStatus, Status, ToolCall},
+    },
+};
+
+/// What a [rewind](Conversation::rewind) dropped.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Rewound {
+    /// The keys of the dropped turns, oldest first. They stay used.
+    pub turns: Vec<String>,
+    /// Their calls that succeeded or whose effect is unknown. None of that is undone.
+    pub effects: Vec<ToolCall>,
+    /// The ids of their parked calls, which can no longer be decided.
+    pub withdrawn: Vec<String>,
+    /// Whether Letta no longer had the point, as after a compaction. The model then gets the
+    /// earlier turns as a recap of the transcript, and history starts empty.
+    pub rebuilt: bool,
+}
+
+/// Where the turns that are kept end in Letta.
+enum Point {
+    /// With this record.
+    After(String),
+    /// None of the dropped turns reached Letta.
+    End,
+    /// Nothing of Letta's can be kept.
+    Start,
+    /// A summary may tell of the dropped turns.
+    Lost,
+}
+
+impl Conversation {
+    /// Drops the turn with this key and all later ones, to edit a message or regenerate a reply.
+    /// The conversation keeps its key, and the model, history and transcript all forget them.
+    ///
+    /// **What their tools did is not undone, and memory is not rewound.** The model is told of
+    /// those calls, and a repeat of one needs approval unless its tool is
+    /// [idempotent](crate::Tool::idempotent) or names its effects. The dropped turns' keys still
+    /// return their outcomes, so send the new message under a new key.
+    ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// for call in chat.rewind("ticket-981").await?.effects {
+    ///     println!("{} has run all the same", call.name);
+    /// }
+    /// chat.send(Input::text("Refund order B-42").key("ticket-981-edited")).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if the transcript has no such turn, as after a rewind
+    ///   that dropped it, or if neither Letta nor the transcript has what came before it.
+    /// - [`Busy`](ErrorKind::Busy), while a turn is queued, running or due.
+    /// - [`Archived`](ErrorKind::Archived), or [`InvalidInput`](ErrorKind::InvalidInput) for the key.
+    ///
+    /// After a store's error the rewind may have begun. The conversation's next use finishes it.
+    pub async fn rewind(&self, turn: impl AsRef<str>) -> Result<Rewound> {
+        let key = TurnKey::new(turn.as_ref())?;
+        // A failure is passed on as a value, so that the lease is released in good order.
+        let rewind = |this: Self, owner| async move { Ok(this.rewind_to(&owner, &key).await) };
+        self.exclusive(Mode::Idle, rewind).await?
+    }
+
+    async fn rewind_to(&self, owner: &Exclusive, key: &TurnKey) -> Result<Rewound> {
+        let (inner, address) = (&self.inner, &self.queue.address);
+        if owner.record().await?.archived {
+            return Err(archived(address));
+        }
+        let mut kept = inner.transcript(address).read().await?.unwrap_or_default().turns;
+        let first = kept.iter().rposition(|turn| turn.key.as_deref() == Some(key.as_str()));
+        let dropped = kept.split_off(first.ok_or_else(|| no_such_turn(key))?);
+        let turns: Vec<_> = dropped.iter().filter_map(|turn| turn.key.clone()).collect();
+        let parked = self.parked_by(&turns).await?;
+        let denied = self.denials_told_by(&turns).await?;
+
+        let connection = inner.connection().await?;
+        rebuild::ensure_whole(inner, owner, &connection).await?;
+        self.settle_in_letta(owner, &connection).await?;
+        let record = owner.record().await?;
+        let has_completed = kept.iter().any(|turn| turn.status == Some(Status::Completed));
+        let point = find_point(&connection, &record, &dropped, has_completed).await?;
+        // Adopted history and that of an earlier run's scratch transcript are in Letta alone.
+        let may_lack_history =
+            record.adopted_from.is_some() || inner.runtime.services.transcripts.is_scratch();
+        let copy = match &point {
+            Point::After(last) => {
+                Some(connection.fork_conversation_at(&inner.scope(&record.letta_id), last).await?)
+            }
+            Point::End => None,
+            Point::Lost if kept.is_empty() && may_lack_history => return Err(lost_point(key)),
+            Point::Start | Point::Lost => {
+                let tag = format!("letta-agent:{}", random_id());
+                Some(connection.create_conversation(&inner.letta_id, &tag).await?)
+            }
+        };
+        let is_empty = matches!(point, Point::Start | Point::Lost);
+        let rebuilt = is_empty && kept.iter().any(|turn| turn.status.is_some());
+
+        let effects: Vec<_> = calls_of(&dropped)
+            .filter(|call| matches!(call.status, CallStatus::Succeeded | CallStatus::Unknown))
+            .filter(|call| call.name != ASK_USER)
+            .cloned()
+            .collect();
+        let withdrawn: Vec<_> = parked.into_iter().map(|parked| parked.id).collect();
+        let rewinding = Rewinding {
+            first_turn: dropped.first().map(|turn| turn.id.clone()).unwrap_or_default(),
+            turns: turns.clone(),
+            parked: withdrawn.clone(),
+        };
+        // The model heard of these in a turn that is now dropped.
+        let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
+        let incomplete = kept.get(incomplete.map_or(0, |last| last + 1)..).unwrap_or_default();
+        let commit = |record: &mut ConversationRecord| {
+            if let Some(copy) = &copy {
+                record.move_to(copy.id.clone(), copy.created());
+                record.health = Health::Ready;
+                (record.refused_pictures, record.refused_input) = (false, false);
+            }
+            if is_empty {
+                (record.restoring, record.has_history) = (rebuilt, has_completed);
+            }
+            let is_repeatable =
+                |call: &&ToolCall| inner.tools.get(&call.name).is_some_and(|tool| tool.idempotent);
+            record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
+            record.retell(calls_of(incomplete).chain(&denied), &effects);
+            record.rewinding = Some(rewinding);
+        };
+        owner.update_record(commit).await?;
+        if copy.is_some() {
+            creation::note_new(&connection, &owner.record().await?);
+            let archive = ConversationChange::Archived(true);
+            let _ = connection.update_conversation(&record.letta_id, &archive).await;
+        }
+        self.queue.finish_rewind(owner).await?;
+        Ok(Rewound { turns, effects, withdrawn, rebuilt })
+    }
+
+    /// The calls that these turns parked. It is `Busy` if any turn has yet to run or go on: a
+    /// decision stands once it is recorded, and so does a journal.
+    async fn parked_by(&self, turns: &[String]) -> Result<Vec<Parked>> {
+        let (state, address) = (self.inner.state(), &self.queue.address);
+        let journals = state.list(&PENDING.of_conversation(address)).await?;
+        let mut is_due = journals.iter().any(|key| key.name() != INTENT_NAME);
+        let mut parked = state.get_all(&PARKED.of_agent(&address.agent)).await?;
+        parked.retain(|parked| parked.address == *address && turns.contains(&parked.origin.turn));
+        for parked in &parked {
+            is_due |= state.has(&DECIDED.named(&address.agent, &parked.id)).await?;
+        }
+        if is_due {
+            let message = "a turn is about to run in the conversation; rewind once it has ended";
+            return Err(Error::new(ErrorKind::Busy, message));
+        }
+        Ok(parked)
+    }
+
+    /// The calls of kept turns whose denial only these turns told the model of.
+    async fn denials_told_by(&self, turns: &[String]) -> Result<Vec<ToolCall>> {
+        let mut denied = Vec::new();
+        for id in turns.iter().filter_map(|key| parking::follows_up(key)) {
+            let decided = self.inner.state().get(&DECIDED.named(&self.inner.address, id)).await?;
+            if let Some(decided) = decided
+                && !decided.approved
+                && !turns.contains(&decided.parked.origin.turn)
+            {
+                let output = Some("It was denied.".to_owned());
+                denied.push(ToolCall { status: CallStatus::Denied, output, ..decided.parked.call });
+            }
+        }
+        Ok(denied)
+    }
+}
+
+fn calls_of(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
+    turns.iter().flat_map(|turn| &turn.messages).flat_map(|message| message.tool_calls())
+}
+
+/// Reads back from Letta's newest record until it is past the dropped turns.
+async fn find_point(
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+    dropped: &[TranscriptTurn],
+    has_completed: bool,
+) -> Result<Point> {
+    let ids: HashSet<_> = dropped.iter().map(|turn| turn.id.as_str()).collect();
+    let began = dropped.iter().flat_map(|turn| &turn.messages).filter_map(|it| it.time).min();
+    let is_before_them = |time: Option<SystemTime>| {
+        time.zip(began).is_some_and(|(time, began)| time + identity::skew(connection) < began)
+    };
+    let history = identity::history_of(connection, record);
+    let (mut records, mut point) = (history.stream(), Point::End);
+    while let Some(found) = records.try_next().await? {
+        let turn = match &found.body {
+            Body::User(user) => user.turn_id(),
+            _ => None,
+        };
+        if turn.is_some_and(|id| ids.contains(id)) {
+            point = Point::Start;
+            continue;
+        }
+        if matches!(point, Point::Start) {
+            point = Point::After(found.id().to_owned());
+        }
+        if matches!(found.body, Body::Summary(_)) {
+            return Ok(if is_before_them(found.time()) { point } else { Point::Lost });
+        }
+        if turn.is_some() {
+            return Ok(point);
+        }
+    }
+    // With no kept turn in Letta, the model knew those from a recap, which a dropped turn carried.
+    Ok(if has_completed || record.restoring { Point::Start } else { point })
+}
+
+fn no_such_turn(key: &TurnKey) -> Error {
+    let message = format!(
+        "the conversation's transcript has no turn {:?}: it was never sent, or is rewound already",
+        key.as_str()
+    );
+    Error::new(ErrorKind::NotFound, message)
+}
+
+fn lost_point(key: &TurnKey) -> Error {
+    let message = format!(
+        "Letta has compacted what came before the turn {:?}, and the transcript doesn't have it; \
+         rewind to a later turn, or start a new conversation",
+        key.as_str()
+    );
+    Error::new(ErrorKind::NotFound, message)
+}

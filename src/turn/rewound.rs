@@ -1,0 +1,73 @@
+//! What a rewind leaves in the conversation's record, and the steps that finish it.
+
+use super::{ConversationLease, TurnQueue, notes};
+use crate::{
+    approval::parking,
+    store::state::{keys::UNFINISHED, records::ConversationRecord},
+    tool::run::cut,
+    types::{error::Result, ids::TurnKey, message::ToolCall},
+};
+
+/// The record is read before every turn, so it keeps few of these, and little of each.
+const MAX_DROPPED_CALLS: usize = 50;
+const MAX_ARGUMENT_CHARS: usize = 2_000;
+
+impl TurnQueue {
+    /// Drops what the record's rewind has yet to drop. Each step is safe to repeat.
+    pub(crate) async fn finish_rewind(&self, owner: &ConversationLease) -> Result<()> {
+        let Some(ConversationRecord { rewinding: Some(rewinding), letta_agent, rewinds, .. }) =
+            owner.find_record().await
+        else {
+            return Ok(());
+        };
+        let (state, lease, address) = (&self.services.state, owner.lease(), &self.address);
+        for id in &rewinding.parked {
+            parking::retire(state, lease, &address.agent, id).await?;
+        }
+        for key in &rewinding.turns {
+            let listed = UNFINISHED.of_turn(address, &TurnKey::new(key)?);
+            if state.has(&listed).await? {
+                lease.delete(&listed).await?;
+            }
+        }
+        // A transcript's store knows no fence, so this is the nearest thing to one.
+        let transcript = self.services.transcripts.of(address.path(), &letta_agent);
+        transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
+        let rewinds = rewinds + 1;
+        owner.update_record(|record| (record.rewinding, record.rewinds) = (None, rewinds)).await?;
+        self.hub.reload(Some(rewinds));
+        Ok(())
+    }
+}
+
+impl ConversationRecord {
+    /// Makes a repeat of these calls need approval, as that of an unknown effect does.
+    pub(crate) fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
+        for fingerprint in calls.map(ToolCall::fingerprint) {
+            if !self.unknown.contains(&fingerprint) {
+                self.unknown.push(fingerprint);
+            }
+        }
+    }
+
+    /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.
+    /// Those of earlier rewinds are among them, since the turn that told of them may be dropped.
+    pub(crate) fn retell<'a>(
+        &mut self,
+        kept: impl Iterator<Item = &'a ToolCall>,
+        effects: &[ToolCall],
+    ) {
+        self.dropped_calls.extend(effects.iter().map(|call| {
+            let mut call = notes::abridge(call);
+            let arguments = call.arguments.to_string();
+            if arguments.len() > MAX_ARGUMENT_CHARS {
+                call.arguments = cut(arguments, MAX_ARGUMENT_CHARS).into();
+            }
+            call
+        }));
+        self.dropped_calls.drain(..self.dropped_calls.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold = kept.map(notes::abridge).collect();
+        self.untold.drain(..self.untold.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold.extend(self.dropped_calls.iter().cloned());
+    }
+}
