@@ -22,6 +22,8 @@
 )]
 
 mod agent;
+#[cfg(feature = "ai-sdk")]
+pub mod ai_sdk;
 mod approval;
 mod conversation;
 #[cfg(fuzzing)]

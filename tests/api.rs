@@ -24,6 +24,7 @@ send! {
     Agent::conversation(_, "");
     Agent::conversation_in(_, "", "");
     Agent::conversations(_);
+    Agent::feed(_);
     Agent::find_conversation(_, "");
     Agent::identity_lease(_);
     Agent::pending_approvals(_);
@@ -32,11 +33,13 @@ send! {
     Conversation::active_turns(_);
     Conversation::archive(_);
     Conversation::compact(_);
+    Conversation::feed(_, _);
     Conversation::forget(_);
     Conversation::fork(_, "");
     Conversation::info(_);
     Conversation::rename(_, _);
     Conversation::respond(_, _);
+    Conversation::rewind(_, "");
     Conversation::run_until(_, "", _, (|_| async { any() }));
     Conversation::send(_, "");
     Conversation::transcript(_);
@@ -79,6 +82,14 @@ send! {
 send! {
     Message::tool_calls(_);
     Transcript::messages(_);
+}
+
+#[cfg(feature = "ai-sdk")]
+send! {
+    ai_sdk::Access::cancel(_);
+    ai_sdk::Access::messages(_);
+    ai_sdk::Access::post(_, _);
+    ai_sdk::Access::resume(_);
 }
 
 #[cfg(feature = "headless")]

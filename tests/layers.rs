@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "types",
     "util",
     "letta",
@@ -17,6 +17,7 @@ const LAYERS: [&str; 16] = [
     "conversation",
     "agent",
     "runtime",
+    "ai_sdk",
     "headless",
     "postgres",
     "testing",

@@ -140,6 +140,12 @@ impl Input {
         self
     }
 
+    #[cfg(feature = "ai-sdk")]
+    pub(crate) fn with_pieces(mut self, pieces: Vec<Piece>) -> Self {
+        self.request.pieces = pieces;
+        self
+    }
+
     fn refuse(self, problem: String) -> Self {
         Self { problem: Some(Error::invalid_input(problem)), ..self }
     }

@@ -92,7 +92,7 @@ impl TurnRequest {
 
     /// The tools of this turn, out of its agent's. A follow-up goes on without a tool that has been
     /// removed since its call was parked, but a host that names an unknown tool has made a mistake.
-    pub(super) fn tools(&self, all: &Toolset) -> Result<Toolset> {
+    pub(crate) fn tools(&self, all: &Toolset) -> Result<Toolset> {
         if let Some(name) = self.only_tools.iter().flatten().find(|name| all.get(name).is_none()) {
             let message =
                 format!("the agent has no tool {name:?} to allow; name only its own tools");

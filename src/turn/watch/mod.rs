@@ -280,14 +280,17 @@ impl TurnQueue {
         self.services.tasks.finish(Arc::clone(self).open_log()).await?;
         // Taken now, so that the watcher is told of all that happens once this has returned.
         let first = lock(&self.hub.board).next(after);
-        Ok(Box::pin(stream::unfold((watcher, first, after), |(watcher, first, after)| async move {
-            let item = match first {
-                Some(first) => first,
-                None => watcher.next(after).await?,
-            };
-            let after = Some(item.number);
-            Some((item, (watcher, None, after)))
-        })))
+        Ok(Box::pin(stream::unfold(
+            (watcher, first, after),
+            |(watcher, first, after)| async move {
+                let item = match first {
+                    Some(first) => first,
+                    None => watcher.next(after).await?,
+                };
+                let after = Some(item.number);
+                Some((item, (watcher, None, after)))
+            },
+        )))
     }
 
     async fn open_log(self: Arc<Self>) -> Result<()> {

@@ -1,0 +1,172 @@
+//! Serves pages that are written with Vercel's AI SDK, such as with `useChat`.
+//!
+//! [`router`] is the whole protocol for axum. For another framework, parse a [`ChatRequest`], call
+//! the methods of [`Access`], and send a [`ChatStream`] or a [`Refusal`]. The manual's page on the
+//! AI SDK has a whole React page and its host.
+//!
+//! A client sends its whole history, which is only its word. Its newest message and its answer to
+//! the open prompt are all that is acted on.
+
+mod ids;
+mod post;
+mod refusal;
+mod reply;
+mod request;
+mod router;
+mod stored;
+mod stream;
+mod writer;
+
+pub use refusal::Refusal;
+pub use request::ChatRequest;
+pub use router::router;
+use serde::Serialize;
+use serde_json::Value;
+pub use stream::ChatStream;
+
+use crate::{
+    agent::Agent,
+    approval::parking,
+    conversation::Conversation,
+    turn::{Turn, input::Input},
+    types::budget::Budget,
+};
+
+/// What one caller may do: the conversation that they talk in, and the options of their turns.
+///
+/// The conversation is created by its first message that is accepted.
+///
+/// ```
+/// # use letta_agent::{Agent, ai_sdk::Access};
+/// # fn example(agent: Agent, user: &str, chat_id: &str) -> Access {
+/// Access::new(&agent, format!("{user}/{chat_id}"))
+///     .context(serde_json::json!({"user": user}))
+///     .only_tools(["look_up_order", "refund"])
+///     .max_steps(8)
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Access {
+    agent: Agent,
+    conversation: String,
+    /// An input with the options and no message.
+    options: Input,
+    may_approve: bool,
+}
+
+impl Access {
+    /// Lets the caller read and write the agent's conversation with this key, and answer its
+    /// questions. A chat's id is the client's choice, so put the user into the key or check it.
+    pub fn new(agent: &Agent, conversation: impl Into<String>) -> Self {
+        let (agent, conversation) = (agent.clone(), conversation.into());
+        Self { agent, conversation, options: Input::default(), may_approve: false }
+    }
+
+    /// Whether the caller may approve and deny calls. By default they may not, and their reply
+    /// waits until the host has [responded](Conversation::respond) some other way.
+    pub fn may_approve(self, may_approve: bool) -> Self {
+        Self { may_approve, ..self }
+    }
+
+    /// Sets each turn's [context](Input::context), which never reaches the client.
+    pub fn context(self, context: impl Serialize) -> Self {
+        Self { options: self.options.context(context), ..self }
+    }
+
+    /// Limits each turn to [these tools](Input::only_tools).
+    pub fn only_tools(self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { options: self.options.only_tools(names), ..self }
+    }
+
+    /// Caps each turn's [steps](Input::max_steps).
+    pub fn max_steps(self, steps: u64) -> Self {
+        Self { options: self.options.max_steps(steps), ..self }
+    }
+
+    /// Caps each turn's [tokens](Input::max_tokens).
+    pub fn max_tokens(self, tokens: u64) -> Self {
+        Self { options: self.options.max_tokens(tokens), ..self }
+    }
+
+    /// Draws each turn's tokens from a shared [budget](Input::budget).
+    pub fn budget(self, budget: &Budget) -> Self {
+        Self { options: self.options.budget(budget), ..self }
+    }
+
+    /// Acts on a client's POST: a new message, an edit, a regeneration, or the answer to a prompt.
+    /// A repeat joins the turn that it made. Once begun, it goes on even if this future is dropped.
+    ///
+    /// ```
+    /// # use futures::StreamExt;
+    /// # use letta_agent::{Agent, ai_sdk::{Access, ChatRequest, Refusal}};
+    /// # async fn example(agent: Agent, body: &[u8]) -> Result<(), Refusal> {
+    /// let request = ChatRequest::parse(body)?;
+    /// let mut stream = Access::new(&agent, request.id()).post(request).await?;
+    /// while let Some(text) = stream.next().await {
+    ///     print!("{text}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn post(&self, request: ChatRequest) -> Result<ChatStream, Refusal> {
+        let this = self.clone();
+        let act = async move { Ok(post::act(&this, request).await) };
+        self.agent.inner.runtime.services.tasks.finish(act).await?
+    }
+
+    /// The running turn from its start, for a page that was reloaded or lost its connection. If
+    /// there is none, answer with the status 204.
+    ///
+    /// ```
+    /// # use letta_agent::ai_sdk::{Access, Refusal};
+    /// # async fn example(access: Access) -> Result<(), Refusal> {
+    /// let status = if access.resume().await?.is_some() { 200 } else { 204 };
+    /// # Ok(()) }
+    /// ```
+    pub async fn resume(&self) -> Result<Option<ChatStream>, Refusal> {
+        let Some(chat) = self.find().await? else { return Ok(None) };
+        let running = chat.active_turns().await?.into_iter().next();
+        Ok(running.map(|turn| ChatStream::new(self, &chat, turn, &[])))
+    }
+
+    /// Cancels the turns that are queued or running, and returns once they have ended. The
+    /// follow-up of a decision on a parked call is not the caller's to stop, and goes on.
+    ///
+    /// ```
+    /// # use letta_agent::ai_sdk::{Access, Refusal};
+    /// # async fn example(access: Access) -> Result<(), Refusal> {
+    /// access.cancel().await?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn cancel(&self) -> Result<(), Refusal> {
+        if let Some(chat) = self.find().await? {
+            cancel(&chat.active_turns().await?).await;
+        }
+        Ok(())
+    }
+
+    /// The conversation as the SDK's `UIMessage`s, oldest first, with unended turns as they stand.
+    ///
+    /// ```
+    /// # use letta_agent::ai_sdk::{Access, Refusal};
+    /// # async fn example(access: Access) -> Result<(), Refusal> {
+    /// let body = serde_json::Value::from(access.messages().await?).to_string();
+    /// # Ok(()) }
+    /// ```
+    pub async fn messages(&self) -> Result<Vec<Value>, Refusal> {
+        match self.find().await? {
+            Some(chat) => Ok(stored::messages(&chat, self.may_approve).await?),
+            None => Ok(Vec::new()),
+        }
+    }
+
+    async fn find(&self) -> Result<Option<Conversation>, Refusal> {
+        Ok(self.agent.find_conversation(&self.conversation).await?)
+    }
+}
+
+/// The newest goes first, so that none begins because the one before it has stopped.
+async fn cancel(turns: &[Turn]) {
+    let own = turns.iter().rev().filter(|turn| parking::follows_up(turn.key()).is_none());
+    futures::future::join_all(own.map(Turn::cancel).collect::<Vec<_>>()).await;
+}
