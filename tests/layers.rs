@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "types",
     "util",
     "letta",
@@ -19,6 +19,7 @@ const LAYERS: [&str; 17] = [
     "runtime",
     "ai_sdk",
     "headless",
+    "mcp",
     "postgres",
     "testing",
 ];

@@ -2,12 +2,14 @@
 
 use std::{collections::BTreeMap, fmt, sync::Arc, time::Duration};
 
+use futures::future::join_all;
 use serde_json::{Map, Value};
 
 use super::{
     Callback, Permission, Tool,
     question::Question,
     schema::{ResultSchema, Schema},
+    source::ToolSource,
 };
 use crate::{
     letta::protocol::{
@@ -17,6 +19,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
+        nesting::{ArgumentLimits, depth},
     },
 };
 
@@ -30,6 +33,23 @@ pub(crate) struct RegisteredTool {
     pub action: Action,
     pub rule: Rule,
     pub idempotent: bool,
+    pub effect: EffectRules,
+    /// For a tool from a [`ToolSource`]: a digest of how the source describes it.
+    pub revision: Option<String>,
+}
+
+/// What a host's tool knows of its own effects.
+#[derive(Clone, Default)]
+pub(crate) struct EffectRules {
+    pub reconcile: Option<Callback<Option<String>>>,
+    pub once_per: Option<Callback<String>>,
+}
+
+impl EffectRules {
+    /// Whether there is a way to learn more of a call whose effect is unknown.
+    pub(crate) fn can_tell(&self) -> bool {
+        self.reconcile.is_some() || self.once_per.is_some()
+    }
 }
 
 #[derive(Clone)]
@@ -61,6 +81,8 @@ impl RegisteredTool {
             action: Action::Host { handler: tool.handler, timeout: tool.timeout },
             rule,
             idempotent: tool.idempotent,
+            effect: EffectRules { reconcile: tool.reconcile, once_per: tool.once_per },
+            revision: None,
         })
     }
 
@@ -73,6 +95,8 @@ impl RegisteredTool {
             action: Action::Builtin,
             rule,
             idempotent,
+            effect: EffectRules::default(),
+            revision: None,
         }
     }
 
@@ -97,12 +121,36 @@ impl RegisteredTool {
             action,
             rule: Rule::Always(Permission::Allow),
             idempotent: true,
+            effect: EffectRules::default(),
+            revision: None,
         }
     }
 
     pub(crate) fn is_always_allowed(&self) -> bool {
         matches!(self.rule, Rule::Always(Permission::Allow))
             && !matches!(self.action, Action::AskUser)
+    }
+
+    pub(crate) fn timeout(&self, limits: &Limits) -> Duration {
+        match self.action {
+            Action::Host { timeout: Some(timeout), .. } => timeout,
+            _ => limits.tool_timeout,
+        }
+    }
+
+    /// What is wrong with the arguments that a person put in place of the model's.
+    pub(crate) fn check_changed(
+        &self,
+        arguments: &Value,
+        limits: ArgumentLimits,
+    ) -> Result<(), String> {
+        let Some(schema) = &self.schema else {
+            return Err("those of a built-in tool can't be changed".to_owned());
+        };
+        if depth(arguments) > limits.depth || arguments.to_string().len() > limits.bytes {
+            return Err("they are too large or too deeply nested".to_owned());
+        }
+        schema.check(arguments)
     }
 
     pub(crate) fn is_builtin(&self) -> bool {
@@ -119,11 +167,15 @@ pub(crate) struct Toolset {
     tools: Arc<[Arc<RegisteredTool>]>,
     /// Changes when the registration does.
     digest: Arc<str>,
+    /// Their tools join the others in [`current`](Self::current), and nowhere else.
+    sources: Vec<Arc<dyn ToolSource>>,
+    /// The subset that the sources' tools are limited to.
+    only: Option<Vec<String>>,
 }
 
 impl FromIterator<Arc<RegisteredTool>> for Toolset {
     fn from_iter<I: IntoIterator<Item = Arc<RegisteredTool>>>(tools: I) -> Self {
-        let mut set = Self { tools: tools.into_iter().collect(), digest: Arc::default() };
+        let mut set = Self { tools: tools.into_iter().collect(), ..Self::default() };
         set.digest = crate::types::ids::json_hash(set.registration().into()).into();
         set
     }
@@ -139,15 +191,44 @@ impl Toolset {
     }
 
     pub(crate) fn with(&self, more: impl IntoIterator<Item = RegisteredTool>) -> Self {
-        self.iter().cloned().chain(more.into_iter().map(Arc::new)).collect()
+        let tools = self.iter().cloned().chain(more.into_iter().map(Arc::new));
+        Self { only: self.only.clone(), ..Self::from_iter(tools).with_sources(&self.sources) }
+    }
+
+    pub(crate) fn with_sources(self, sources: &[Arc<dyn ToolSource>]) -> Self {
+        Self { sources: sources.to_vec(), ..self }
+    }
+
+    /// Whether it has the tool, or one of its sources had.
+    pub(crate) fn knows(&self, name: &str) -> bool {
+        self.get(name).is_some() || self.sources.iter().any(|source| source.lists(name))
+    }
+
+    /// A fixed set, with the tools that the sources have now. None takes another tool's name.
+    pub(crate) async fn current(&self) -> Self {
+        if self.sources.is_empty() {
+            return self.clone();
+        }
+        let mut tools = self.tools.to_vec();
+        let offered = join_all(self.sources.iter().map(|source| source.tools())).await;
+        for tool in offered.into_iter().flatten() {
+            if tools.iter().any(|known| known.name == tool.name) {
+                tracing::warn!(tool = tool.name, "a server's tool is left out: its name is taken");
+            } else if self.only.as_ref().is_none_or(|only| only.contains(&tool.name)) {
+                tools.push(tool);
+            }
+        }
+        tools.into_iter().collect()
     }
 
     /// The named tools, and the crate's own hidden ones.
     pub(crate) fn only(&self, names: &[String]) -> Self {
-        self.iter()
-            .filter(|tool| names.contains(&tool.name) || is_hidden_tool(&tool.name))
-            .cloned()
-            .collect()
+        let kept =
+            self.iter().filter(|tool| names.contains(&tool.name) || is_hidden_tool(&tool.name));
+        Self {
+            only: Some(names.to_vec()),
+            ..Self::from_iter(kept.cloned()).with_sources(&self.sources)
+        }
     }
 
     pub(crate) fn names(&self, filter: impl Fn(&RegisteredTool) -> bool) -> Vec<String> {
@@ -187,6 +268,15 @@ impl fmt::Debug for Action {
             Self::AskUser => "AskUser",
             Self::SubmitResult(_) => "SubmitResult",
         })
+    }
+}
+
+impl fmt::Debug for EffectRules {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("EffectRules")
+            .field("reconcile", &self.reconcile.is_some())
+            .field("once_per", &self.once_per.is_some())
+            .finish()
     }
 }
 

@@ -9,6 +9,7 @@ use crate::{
     tool::{
         Permission, Tool, ToolContext, ToolError, callback,
         set::{RegisteredTool, Rule, Toolset, invalid_tool},
+        source::ToolSource,
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -49,6 +50,7 @@ pub(crate) struct Definition {
     pub settings: ModelSettings,
     pub limits: Limits,
     pub revision: u64,
+    pub resumes: bool,
 }
 
 impl AgentDefinition {
@@ -67,8 +69,9 @@ impl AgentDefinition {
             settings: ModelSettings::default(),
             limits: Limits::default(),
             revision: 0,
+            resumes: false,
         };
-        AgentDefinitionBuilder { draft, tools: Vec::new(), ask_user: false }
+        AgentDefinitionBuilder { draft, tools: Vec::new(), sources: Vec::new(), ask_user: false }
     }
 
     /// The logical id.
@@ -98,6 +101,8 @@ impl AgentDefinition {
 pub struct AgentDefinitionBuilder {
     draft: Definition,
     tools: Vec<Result<RegisteredTool>>,
+    /// Each with its name, which no other may have.
+    pub(crate) sources: Vec<(String, Result<Arc<dyn ToolSource>>)>,
     ask_user: bool,
 }
 
@@ -215,6 +220,28 @@ impl AgentDefinitionBuilder {
         self
     }
 
+    /// Makes a turn go on, under its key and to one outcome, after a crash, a lost link, a restart
+    /// of Letta or a shutdown. Without this, such a turn ends as
+    /// [`Interrupted`](crate::Status::Interrupted).
+    ///
+    /// It goes on by itself once the agent is open, on any replica, and so do the turns that were
+    /// queued behind it. No call starts twice because of it. See
+    /// [the manual](crate::guide::resuming).
+    ///
+    /// ```
+    /// # fn main() -> letta_agent::Result<()> {
+    /// let desk = letta_agent::AgentDefinition::builder("desk")
+    ///     .model("anthropic/claude-haiku-4-5")
+    ///     .instructions("Help with refunds.")
+    ///     .resume_after_crash()
+    ///     .build()?;
+    /// # Ok(()) }
+    /// ```
+    pub fn resume_after_crash(mut self) -> Self {
+        self.draft.resumes = true;
+        self
+    }
+
     /// Validates the definition.
     ///
     /// # Errors
@@ -230,7 +257,9 @@ impl AgentDefinitionBuilder {
         }
         self.draft.limits.validate()?;
         self.tools.extend(self.ask_user.then(|| RegisteredTool::ask_user(&self.draft.limits)));
-        self.draft.tools = expose(self.tools)?;
+        let tools = expose(self.tools)?;
+        let sources = check_sources(self.sources, &tools)?;
+        self.draft.tools = tools.with_sources(&sources);
         Ok(AgentDefinition(Arc::new(self.draft)))
     }
 }
@@ -287,6 +316,27 @@ fn builtin_tool(name: String, permission: Permission) -> Result<RegisteredTool> 
         ));
     }
     Ok(RegisteredTool::builtin(name, Rule::Always(permission)))
+}
+
+/// The sources, if all are valid and no name of a source or of a tool is used twice.
+fn check_sources(
+    named: Vec<(String, Result<Arc<dyn ToolSource>>)>,
+    tools: &Toolset,
+) -> Result<Vec<Arc<dyn ToolSource>>> {
+    let (mut names, mut sources) = (HashSet::new(), Vec::new());
+    for (name, source) in named {
+        if let Some(twice) = names.replace(name) {
+            let message =
+                format!("the server {twice:?} is added twice; give each a name of its own");
+            return Err(Error::new(ErrorKind::InvalidDefinition, message));
+        }
+        let source = source?;
+        if let Some(taken) = tools.iter().find(|tool| source.lists(&tool.name)) {
+            return Err(invalid_tool(&taken.name, "a server's tool has that name; choose another"));
+        }
+        sources.push(source);
+    }
+    Ok(sources)
 }
 
 /// The tools that the model is shown, if all are valid and no two share a name.

@@ -5,7 +5,7 @@ use std::{fmt, marker::PhantomData};
 use super::{
     journal::Entry,
     records::{
-        AgentRecord, ConversationRecord, Decided, Intent, Parked, RunEntry, Settled, Swept,
+        AgentRecord, ConversationRecord, Decided, Effect, Intent, Parked, RunEntry, Settled, Swept,
         Unfinished,
     },
 };
@@ -47,6 +47,7 @@ pub(crate) const UNFINISHED: Table<Unfinished> = Table("unfinished", PhantomData
 pub(crate) const PARKED: Table<Parked> = Table("approvals", PhantomData);
 pub(crate) const DECIDED: Table<Decided> = Table("decisions", PhantomData);
 pub(crate) const RUNS: Table<RunEntry> = Table("runs", PhantomData);
+pub(crate) const EFFECTS: Table<Effect> = Table("effects", PhantomData);
 
 pub(crate) const INTENT_NAME: &str = "intent";
 

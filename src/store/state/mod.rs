@@ -9,6 +9,8 @@ pub(crate) mod keys;
 mod lease;
 pub(crate) mod records;
 mod store;
+#[cfg(feature = "testing")]
+mod tripwire;
 
 use std::{sync::Arc, time::Duration};
 
@@ -45,6 +47,8 @@ struct Shared {
     /// Lines up this runtime's own waiters for a lease, so that they don't poll the store.
     turnstiles: Registry<String, tokio::sync::Mutex<()>>,
     threads: Threads,
+    #[cfg(feature = "testing")]
+    tripwire: tripwire::Tripwire,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +71,8 @@ impl State {
             timeout,
             turnstiles: Registry::default(),
             threads: Threads::default(),
+            #[cfg(feature = "testing")]
+            tripwire: Default::default(),
         }))
     }
 
@@ -74,9 +80,20 @@ impl State {
         &self.0.holder
     }
 
+    #[cfg(feature = "testing")]
+    pub(crate) fn tripwire(&self) -> &tripwire::Tripwire {
+        &self.0.tripwire
+    }
+
+    /// How soon the work of a replica that has died can be taken over. `None` if there are no
+    /// other replicas.
+    pub(crate) fn takeover_time(&self) -> Option<Duration> {
+        self.0.store.leases_expire().then_some(self.0.lease_ttl)
+    }
+
     /// Whether other replicas may be writing to the store.
     pub(crate) fn is_shared(&self) -> bool {
-        self.0.store.leases_expire()
+        self.takeover_time().is_some()
     }
 
     /// A record that has one entry.
@@ -111,7 +128,8 @@ impl State {
             let batch: Vec<_> = keys.by_ref().take(READ_BATCH).collect();
             let read = self.read_batch(batch.iter().map(|key| key.as_str().to_owned()).collect());
             for (key, lines) in batch.iter().zip(read.await?) {
-                records.extend(lines.last().map(|line| self.decode(key, line)).transpose()?);
+                let entries = lines.iter().map(|line| self.decode(key, line));
+                records.extend(entries.collect::<Result<Vec<T>>>()?.pop());
             }
         }
         Ok(records)
