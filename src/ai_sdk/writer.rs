@@ -40,7 +40,7 @@ enum ShownCall {
     Question,
     Requested(String),
     Responded { approved: bool },
-    Done,
+    Done { has_output: bool },
 }
 
 impl Writer {
@@ -99,7 +99,7 @@ impl Writer {
 
     /// A client posts again and again for a call that it has answered and that has no result.
     pub(super) fn end_strays(&mut self) {
-        for (id, _) in self.calls.drain().filter(|(_, shown)| *shown != ShownCall::Done) {
+        for (id, _) in self.calls.drain().filter(|(_, shown)| !matches!(shown, ShownCall::Done { .. })) {
             self.chunks.push(error(&id, "The call is no longer open."));
         }
     }
@@ -200,13 +200,16 @@ impl Writer {
     }
 
     fn end_call(&mut self, id: &str, call: &ToolCall) {
-        if self.calls.get(id) == Some(&ShownCall::Done) {
+        let end = CallEnd::of(call);
+        // An unknown effect can turn out to have happened.
+        let done = ShownCall::Done { has_output: matches!(end, CallEnd::Output(_)) };
+        if self.calls.get(id) == Some(&done) {
             return;
         }
         self.show(id, call);
-        let was = self.calls.insert(id.to_owned(), ShownCall::Done);
+        let was = self.calls.insert(id.to_owned(), done);
         let has_denied = was == Some(ShownCall::Responded { approved: false });
-        self.chunks.push(match CallEnd::of(call) {
+        self.chunks.push(match end {
             // The SDK takes a denied part for invalid unless it has the client's own denial.
             _ if has_denied && (call.output.is_none() || !call.status.started()) => {
                 json!({"type": "tool-output-denied", "toolCallId": id})
@@ -232,7 +235,7 @@ impl ShownCall {
             }
             _ if part.provider_executed != Some(true) => Self::Question,
             (Some("input-available"), _) => Self::Running,
-            _ => Self::Done,
+            (state, _) => Self::Done { has_output: state == Some("output-available") },
         }
     }
 }

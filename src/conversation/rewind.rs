@@ -65,8 +65,8 @@ impl Conversation {
     ///
     /// **What their tools did is not undone, and memory is not rewound.** The model is told of
     /// those calls, and a repeat of one needs approval unless its tool is
-    /// [idempotent](crate::Tool::idempotent) or names its effects. The dropped turns' keys still
-    /// return their outcomes, so send the new message under a new key.
+    /// [idempotent](crate::Tool::idempotent) or [`once_per`](crate::Tool::once_per). The dropped
+    /// turns' keys still return their outcomes, so send the new message under a new key.
     ///
     /// ```
     /// # use letta_agent::{Conversation, Input};
@@ -133,11 +133,12 @@ impl Conversation {
             .filter(|call| call.name != ASK_USER)
             .cloned()
             .collect();
-        let withdrawn: Vec<_> = parked.into_iter().map(|parked| parked.id).collect();
+        let own = parked.iter().filter(|parked| parked.joins.is_none());
+        let withdrawn = own.map(|parked| parked.id.clone()).collect();
         let rewinding = Rewinding {
             first_turn: dropped.first().map(|turn| turn.id.clone()).unwrap_or_default(),
             turns: turns.clone(),
-            parked: withdrawn.clone(),
+            parked: parked.into_iter().map(|parked| parked.id).collect(),
         };
         // The model heard of these in a turn that is now dropped.
         let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
@@ -151,8 +152,10 @@ impl Conversation {
             if is_empty {
                 (record.restoring, record.has_history) = (rebuilt, has_completed);
             }
-            let is_repeatable =
-                |call: &&ToolCall| inner.tools.get(&call.name).is_some_and(|tool| tool.idempotent);
+            let is_repeatable = |call: &&ToolCall| {
+                let tool = inner.tools.get(&call.name);
+                tool.is_some_and(|tool| tool.idempotent || tool.effect.once_per.is_some())
+            };
             record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
             record.retell(calls_of(incomplete).chain(&denied), &effects);
             record.rewinding = Some(rewinding);

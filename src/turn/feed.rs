@@ -62,7 +62,7 @@ impl FeedWriter {
         let keep = |events| self.update(|log| log.events.extend(events));
         match &self.1 {
             _ if self.0.has_ended() => {}
-            Some(hub) => hub.push(&self.0.key, Vec::from_iter(events), keep),
+            Some(hub) => hub.push(&self.0, Vec::from_iter(events), keep),
             None => keep(Vec::from_iter(events)),
         }
     }

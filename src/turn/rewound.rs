@@ -3,7 +3,7 @@
 use super::{ConversationLease, TurnQueue, notes};
 use crate::{
     approval::parking,
-    store::state::{keys::UNFINISHED, records::ConversationRecord},
+    store::state::{keys::{PARKED, UNFINISHED}, records::ConversationRecord},
     tool::run::cut,
     types::{error::Result, ids::TurnKey, message::ToolCall},
 };
@@ -23,6 +23,16 @@ impl TurnQueue {
         let (state, lease, address) = (&self.services.state, owner.lease(), &self.address);
         for id in &rewinding.parked {
             parking::retire(state, lease, &address.agent, id).await?;
+        }
+        // Calls of other conversations may have joined one of those, and now lapse.
+        if let Some(definition) = self.template().and_then(|job| job.definition)
+            && !rewinding.parked.is_empty()
+        {
+            for joiner in state.get_all(&PARKED.of_agent(&address.agent)).await? {
+                if joiner.joins.as_ref().is_some_and(|id| rewinding.parked.contains(id)) {
+                    self.services.schedule(&definition, &joiner, true);
+                }
+            }
         }
         for key in &rewinding.turns {
             let listed = UNFINISHED.of_turn(address, &TurnKey::new(key)?);

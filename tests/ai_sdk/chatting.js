@@ -151,7 +151,7 @@ await scenarios({
 
   async "a restart at an approval and during a reply"(id) {
     const chat = new Chat(id);
-    await script(["Paying.", call("pay", 41)], [call("pay", 41)], ["Half", WAIT], ["Whole."]);
+    await script(["Paying.", call("pay", 41)], ["Half", WAIT], ["Whole."]);
     await chat.sendMessage({ text: "Pay" });
     await host("restart");
     // The prompt that it answers is gone, so it is asked again.

@@ -11,7 +11,7 @@ use crate::{
     common::{unreliable::Mishap, *},
     next,
     replicas::Pair,
-    say,
+    say, until,
 };
 
 fn said<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Vec<String> {
@@ -61,8 +61,9 @@ async fn the_model_history_and_transcript_forget_the_dropped_turns() {
     chat.send(Input::text("never sent").key("f")).await.unwrap().cancel().await;
     within(running.cancel()).await;
     gate.open();
-    // The turn that was cancelled in the queue ended first.
-    assert_eq!(chat.rewind("f").await.unwrap().turns, ["f", "e"]);
+    for key in ["f", "e"] {
+        assert_eq!(chat.rewind(key).await.unwrap().turns, [key]);
+    }
     assert_goes_on(&model, &chat, &["a", "d", "g"]).await;
 
     chat.rewind("a").await.unwrap();
@@ -115,6 +116,33 @@ async fn effects_are_reported_told_and_not_repeated_unasked() {
     );
     let told = model.requests()[0].reminders();
     assert!(told.contains(r#"pay {"cents":5} finished with the result: paid 5"#), "{told}");
+    assert_eq!(ledger.cents(), [5]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_named_effect_is_not_repeated_and_a_withdrawn_one_frees_its_name() {
+    let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
+    let once = ledger.tool().once_per(|payment: Payment| payment.cents.to_string());
+    let agent = runtime.open(define("desk").tool(once, Permission::Defer).build().unwrap());
+    let agent = agent.await.unwrap();
+    let (chat, other) = (agent.conversation("main").await, agent.conversation("other").await);
+    let (chat, other) = (chat.unwrap(), other.unwrap());
+    let ask = async |chat, key| {
+        model.push([pay(5)]);
+        say(chat, key).await.tool_calls.remove(0)
+    };
+    let first = ask(&chat, "a").await.approval_id.unwrap();
+    ask(&other, "joins").await;
+    let mut feed = other.feed(None).await.unwrap();
+    assert_eq!(chat.rewind("a").await.unwrap().withdrawn, [first]);
+    // The conversation that joined the call is told that it came to nothing.
+    until(&mut feed, |update| matches!(update, Update::Ended { .. })).await;
+
+    let second = ask(&chat, "b").await.approval_id.unwrap();
+    within(agent.resolve(&second, Decision::approved_by("Dana")).await.unwrap().outcome()).await;
+    assert_eq!(chat.rewind("b").await.unwrap().effects.len(), 1);
+    assert_eq!(ask(&chat, "c").await.status, CallStatus::Succeeded);
     assert_eq!(ledger.cents(), [5]);
     runtime.shutdown().await.unwrap();
 }

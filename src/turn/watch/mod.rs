@@ -79,15 +79,17 @@ impl Hub {
     }
 
     /// `keep` adds the events to the turn's own log.
-    pub(super) fn push(&self, turn: &str, events: Vec<Event>, keep: impl FnOnce(Vec<Event>)) {
+    pub(super) fn push(&self, feed: &Arc<Feed>, events: Vec<Event>, keep: impl FnOnce(Vec<Event>)) {
         let concerns_a_person = events.iter().any(|event| match event {
             Event::PromptOpened { .. } | Event::PromptClosed { .. } => true,
             Event::ToolResult { call } => call.approval_id.is_some(),
             _ => false,
         });
         self.change(|board| {
-            for event in &events {
-                board.tell(|| Update::Event { turn: turn.to_owned(), event: event.clone() });
+            if board.log.is_some() && board.shows(feed) {
+                for event in &events {
+                    board.tell(|| Update::Event { turn: feed.key.clone(), event: event.clone() });
+                }
             }
             keep(events);
         });
@@ -98,10 +100,12 @@ impl Hub {
 
     pub(super) fn end(&self, feed: &Arc<Feed>, outcome: &Outcome) {
         self.change(|board| {
-            // A turn whose key was freed can be overtaken by the next with that key.
-            if matches!(board.get(&feed.key), Some(Source::Here(it)) if Arc::ptr_eq(it, feed)) {
+            if board.shows(feed) {
                 board.end(outcome);
-                board.log.iter_mut().for_each(|log| log.note_end(&feed.key));
+                // The real outcome of a turn that will resume may come from another replica.
+                if let Some(log) = board.log.as_mut().filter(|_| !outcome.will_resume) {
+                    log.note_end(&feed.key);
+                }
             }
         });
         self.touch();
@@ -144,6 +148,11 @@ impl Hub {
 impl Board {
     fn get(&self, key: &str) -> Option<&Source> {
         self.active.get(self.places.get(key)?)
+    }
+
+    /// A turn that is ending can be overtaken by the next attempt at its key.
+    fn shows(&self, feed: &Arc<Feed>) -> bool {
+        matches!(self.get(&feed.key), Some(Source::Here(shown)) if Arc::ptr_eq(shown, feed))
     }
 
     fn start(&mut self, source: Source) {
