@@ -44,6 +44,20 @@ pub mod healing {}
 #[doc = include_str!("../docs/history.md")]
 pub mod history {}
 
+#[doc = "[rewind page]: crate::guide::rewind"]
+#[doc = ""]
+#[doc = include_str!("../docs/feeds.md")]
+pub mod feeds {}
+
+#[doc = include_str!("../docs/rewind.md")]
+pub mod rewind {}
+
+#[cfg(any(not(doctest), feature = "ai-sdk"))]
+#[doc = "[rewind page]: crate::guide::rewind"]
+#[doc = ""]
+#[doc = include_str!("../docs/ai-sdk.md")]
+pub mod ai_sdk {}
+
 #[doc = include_str!("../docs/transcripts.md")]
 pub mod transcripts {}
 

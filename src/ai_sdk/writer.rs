@@ -99,7 +99,9 @@ impl Writer {
 
     /// A client posts again and again for a call that it has answered and that has no result.
     pub(super) fn end_strays(&mut self) {
-        for (id, _) in self.calls.drain().filter(|(_, shown)| !matches!(shown, ShownCall::Done { .. })) {
+        for (id, _) in
+            self.calls.drain().filter(|(_, shown)| !matches!(shown, ShownCall::Done { .. }))
+        {
             self.chunks.push(error(&id, "The call is no longer open."));
         }
     }

@@ -51,7 +51,7 @@ pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<A
             && state
                 .get(&keys::conversation(&parked.address))
                 .await?
-                .is_some_and(|record| !record.forgetting)
+                .is_some_and(|record| !record.forgetting && !record.is_withdrawing(&parked.id))
         {
             pending.push(describe(parked, None));
         }

@@ -385,7 +385,7 @@ impl Conversation {
     /// # Ok(()) }
     /// ```
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.inner.transcript(&self.queue.address).read().await
+        self.kept_transcript().await
     }
 
     fn job(&self, request: TurnRequest) -> Job {

@@ -22,7 +22,7 @@ use crate::{
             keys::{DECIDED, INTENT_NAME, PARKED, PENDING},
             records::{ConversationRecord, Health, Parked, Rewinding},
         },
-        transcript::TranscriptTurn,
+        transcript::{Transcript, TranscriptTurn},
     },
     turn::{Exclusive, Mode, archived},
     types::{
@@ -91,6 +91,17 @@ impl Conversation {
         // A failure is passed on as a value, so that the lease is released in good order.
         let rewind = |this: Self, owner| async move { Ok(this.rewind_to(&owner, &key).await) };
         self.exclusive(Mode::Idle, rewind).await?
+    }
+
+    /// The transcript, without the turns of a rewind that counts and has yet to finish.
+    pub(super) async fn kept_transcript(&self) -> Result<Option<Transcript>> {
+        // A transcript stays readable when its conversation's record is not.
+        let rewinding = self.stored_record().await.ok().and_then(|record| record.rewinding);
+        let mut transcript = self.inner.transcript(&self.queue.address).read().await?;
+        if let Some((Transcript { turns, .. }, rewinding)) = transcript.as_mut().zip(rewinding) {
+            turns.truncate(turns.iter().take_while(|turn| turn.id != rewinding.first_turn).count());
+        }
+        Ok(transcript)
     }
 
     async fn rewind_to(&self, owner: &Exclusive, key: &TurnKey) -> Result<Rewound> {

@@ -107,7 +107,7 @@ enum Admitted {
 impl TurnQueue {
     pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
         Self {
-            hub: Arc::new(Hub::new(address.clone(), Arc::clone(&services.activities))),
+            hub: services.activities.hub(&address),
             services,
             address,
             admission: Arc::default(),

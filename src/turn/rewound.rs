@@ -3,7 +3,10 @@
 use super::{ConversationLease, TurnQueue, notes};
 use crate::{
     approval::parking,
-    store::state::{keys::{PARKED, UNFINISHED}, records::ConversationRecord},
+    store::state::{
+        keys::{PARKED, UNFINISHED},
+        records::ConversationRecord,
+    },
     tool::run::cut,
     types::{error::Result, ids::TurnKey, message::ToolCall},
 };
@@ -51,6 +54,11 @@ impl TurnQueue {
 }
 
 impl ConversationRecord {
+    /// Whether a rewind that has yet to finish drops this parked call.
+    pub(crate) fn is_withdrawing(&self, id: &str) -> bool {
+        self.rewinding.iter().flat_map(|rewinding| &rewinding.parked).any(|parked| parked == id)
+    }
+
     /// Makes a repeat of these calls need approval, as that of an unknown effect does.
     pub(crate) fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
         for fingerprint in calls.map(ToolCall::fingerprint) {

@@ -151,7 +151,7 @@ await scenarios({
 
   async "a restart at an approval and during a reply"(id) {
     const chat = new Chat(id);
-    await script(["Paying.", call("pay", 41)], ["Half", WAIT], ["Whole."]);
+    await script(["Paying.", call("pay", 41)], ["Half", WAIT], ["Who", WAIT, "le."]);
     await chat.sendMessage({ text: "Pay" });
     await host("restart");
     // The prompt that it answers is gone, so it is asked again.
@@ -163,10 +163,12 @@ await scenarios({
     await until(() => chat.status === "error");
     match(chat.error.message, /goes on shortly/);
     const reloaded = await Chat.load(id);
-    await reloaded.resumeStream();
-    await until(async () => (await stored(id))[1].metadata.status === "completed");
+    const resumed = reloaded.resumeStream();
+    await until(() => reloaded.wire.received.includes("Who"));
+    await host("go");
+    await resumed;
     deepEqual(outline(await stored(id)), ["Pay", "Paying. | tool-pay output-available | Whole."]);
-    if (reloaded.lastMessage.metadata.status === "completed") await agrees(reloaded);
+    await agrees(reloaded);
     deepEqual((await state()).paid.filter((cents) => cents === 41), [41]);
   },
 });

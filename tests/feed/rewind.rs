@@ -219,6 +219,9 @@ async fn a_rewind_that_stops_at_any_write_is_whole_or_nothing_to_the_next_owner(
         store.hook.plan(words, mishap);
         chat.rewind("b").await.unwrap_err();
         assert!(!store.hook.has_plans());
+        // Readers take no lease, so they can come before anyone has finished the rewind.
+        assert_eq!(in_transcript(&chat).await.len(), if counts { 1 } else { 2 });
+        assert_eq!(agent.pending_approvals().await.unwrap().len(), 1);
         expected.push((key.to_string(), counts));
     }
     let agent = successor.open(desk).await.unwrap();

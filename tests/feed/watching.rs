@@ -2,8 +2,9 @@
 
 use futures::{FutureExt, StreamExt};
 use letta_agent::{
-    Activity, Decision, Event, FeedItem, Input, InteractionResponse, Permission, Status, Update,
-    testing::{Gate, Reply},
+    Activity, Decision, Event, FeedItem, Input, InteractionResponse, Permission, Runtime, Status,
+    Update,
+    testing::{Gate, Reply, local_server},
 };
 
 use crate::{common::*, ends, next, outline, say, until};
@@ -117,4 +118,22 @@ async fn an_agents_feed_says_what_has_changed_and_what_waits() {
 
     runtime.shutdown().await.unwrap();
     assert_eq!(within(other.next()).await, None);
+}
+
+#[tokio::test]
+async fn a_feed_outlasts_its_conversations_handles_but_keeps_no_runtime_running() {
+    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+    let builder = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
+    let builder = builder.server(local_server().await.unwrap());
+    let runtime = builder.clone().start().await.unwrap();
+    let open = async || chat(&runtime, define("desk")).await;
+    let number = next(&mut open().await.feed(None).await.unwrap()).await.number;
+    say(&open().await, "a").await;
+    let items = until(&mut open().await.feed(Some(number)).await.unwrap(), ends("a")).await;
+    assert_eq!(outline(&items), ["start a: a", "end a: ok"]);
+
+    // The state directory is free long before the minute for which the feed could be resumed.
+    drop(runtime);
+    let next = eventually(async || builder.clone().start().await.ok());
+    tokio::time::timeout(LIMIT, next).await.unwrap().shutdown().await.unwrap();
 }

@@ -7,14 +7,18 @@ use std::{
 
 use tokio::sync::Notify;
 
+use super::Hub;
 use crate::{
     types::ids::{AgentAddress, ConversationAddress},
     util::sync::{Registry, lock},
 };
 
-/// The watchers of all a runtime's agents.
+/// The feeds of all a runtime's agents and conversations.
 #[derive(Debug, Default)]
-pub(crate) struct Activities(Registry<AgentAddress, Watchers>);
+pub(crate) struct Activities {
+    agents: Registry<AgentAddress, Watchers>,
+    hubs: Registry<ConversationAddress, Hub>,
+}
 
 type Watchers = Mutex<Vec<Weak<Changes>>>;
 
@@ -27,8 +31,13 @@ pub(crate) struct Changes {
 }
 
 impl Activities {
+    /// A hub can outlive its conversation's queue, for a watcher who comes back.
+    pub(crate) fn hub(self: &Arc<Self>, address: &ConversationAddress) -> Arc<Hub> {
+        self.hubs.get_or_insert(address, || Hub::new(address.clone(), Arc::clone(self)))
+    }
+
     pub(crate) fn watch(&self, agent: &AgentAddress) -> Arc<Changes> {
-        let list = self.0.get_or_insert(agent, Watchers::default);
+        let list = self.agents.get_or_insert(agent, Watchers::default);
         let changes =
             Arc::new(Changes { keys: Mutex::default(), added: Notify::new(), _list: list.clone() });
         let mut list = lock(&list);
@@ -38,7 +47,7 @@ impl Activities {
     }
 
     pub(super) fn touch(&self, address: &ConversationAddress) {
-        let Some(list) = self.0.get(&address.agent) else { return };
+        let Some(list) = self.agents.get(&address.agent) else { return };
         for changes in lock(&list).iter().filter_map(Weak::upgrade) {
             lock(&changes.keys).insert(address.key.to_string());
             changes.added.notify_one();

@@ -4,14 +4,14 @@
 
 use std::collections::{HashMap, HashSet};
 
-use super::{Board, Source};
+use super::{Board, Hub, Source};
 use crate::{
     store::state::{
         journal::{self, Queued},
         keys::{self, INTENT_NAME, PENDING, SETTLED},
         records::Settled,
     },
-    turn::TurnQueue,
+    turn::Services,
     types::{
         error::Result,
         ids::{TurnKey, short_hash},
@@ -37,14 +37,14 @@ struct Found {
 }
 
 impl Elsewhere {
-    pub(super) async fn look(&mut self, queue: &TurnQueue) -> Result<()> {
+    pub(super) async fn look(&mut self, services: &Services, hub: &Hub) -> Result<()> {
         let (ended_before, rewinds_before) = {
-            let board = lock(&queue.hub.board);
+            let board = lock(&hub.board);
             let Some(log) = &board.log else { return Ok(()) };
             (log.ended_here.clone().unwrap_or_default(), log.rewinds)
         };
-        let found = self.read(queue, &ended_before).await?;
-        queue.hub.change(|board| {
+        let found = self.read(services, hub, &ended_before).await?;
+        hub.change(|board| {
             found.tell(board);
             let Some(log) = &mut board.log else { return };
             // Their outcomes were stored before this look began, so they are known from now on.
@@ -58,10 +58,15 @@ impl Elsewhere {
         Ok(())
     }
 
-    async fn read(&self, queue: &TurnQueue, ended_here: &HashSet<String>) -> Result<Found> {
-        let (state, address) = (&queue.services.state, &queue.address);
+    async fn read(
+        &self,
+        services: &Services,
+        hub: &Hub,
+        ended_here: &HashSet<String>,
+    ) -> Result<Found> {
+        let (state, address) = (&services.state, &hub.address);
         let active: HashSet<_> =
-            lock(&queue.hub.board).places.keys().map(|key| short_hash(key)).collect();
+            lock(&hub.board).places.keys().map(|key| short_hash(key)).collect();
         // An outcome is stored before its journal goes, so in this order a turn is in some list.
         let journals = state.list(&PENDING.of_conversation(address)).await?;
         let mut begun = Vec::new();
@@ -100,7 +105,7 @@ impl Elsewhere {
             }
         }
         if let Some(record) = record.as_ref().filter(|_| needs_transcript) {
-            let transcript = queue.services.transcripts.of(address.path(), &record.letta_agent);
+            let transcript = services.transcripts.of(address.path(), &record.letta_agent);
             for turn in transcript.read().await?.unwrap_or_default().turns {
                 let said = turn.messages.into_iter().find(|message| message.role == Role::User);
                 inputs.extend(said.map(|said| (turn.id, said)));

@@ -20,7 +20,7 @@ use futures::{Stream, stream};
 use tokio::{sync::Notify, time::Instant};
 
 use self::{elsewhere::Elsewhere, log::Log};
-use super::{TurnQueue, feed::Feed};
+use super::{Services, TurnQueue, feed::Feed};
 use crate::{
     types::{
         error::{Error, Result},
@@ -68,7 +68,7 @@ enum Source {
 struct Watcher(Arc<TurnQueue>);
 
 impl Hub {
-    pub(super) fn new(address: ConversationAddress, activities: Arc<Activities>) -> Self {
+    fn new(address: ConversationAddress, activities: Arc<Activities>) -> Self {
         let (board, changed, opening) = Default::default();
         Self { address, activities, board, changed, opening }
     }
@@ -311,24 +311,29 @@ impl TurnQueue {
         lock(&self.hub.board).log = Some(Log::new(is_shared));
         let mut elsewhere = is_shared.then(Elsewhere::default);
         if let Some(elsewhere) = &mut elsewhere {
-            elsewhere.look(&self).await.inspect_err(|_| lock(&self.hub.board).close())?;
+            let looked = elsewhere.look(&self.services, &self.hub).await;
+            looked.inspect_err(|_| lock(&self.hub.board).close())?;
         }
         let closing = self.services.tasks.closing.clone();
-        tokio::spawn(closing.run_until_cancelled_owned(Arc::clone(&self).keep_log(elsewhere)));
+        let keep = Arc::clone(&self.hub).keep_log(Arc::clone(&self.services), elsewhere);
+        tokio::spawn(closing.run_until_cancelled_owned(keep));
         Ok(())
     }
+}
 
-    /// Keeps the queue, and so its log, for as long as the log is of use.
-    async fn keep_log(self: Arc<Self>, mut elsewhere: Option<Elsewhere>) {
+impl Hub {
+    /// Keeps the log for as long as it is of use. It must not hold the queue, which would keep a
+    /// runtime running after its last handle is dropped.
+    async fn keep_log(self: Arc<Self>, services: Arc<Services>, mut elsewhere: Option<Elsewhere>) {
         let mut pause = if elsewhere.is_some() { POLL } else { LINGER };
         loop {
             tokio::time::sleep(pause).await;
-            if self.hub.close_if_unused() {
+            if self.close_if_unused() {
                 return;
             }
             if let Some(elsewhere) = &mut elsewhere {
                 let began = Instant::now();
-                if let Err(error) = elsewhere.look(&self).await {
+                if let Err(error) = elsewhere.look(&services, &self).await {
                     tracing::warn!(%error, "can't look for other replicas' turns this time");
                 }
                 pause = pause_after(began);
