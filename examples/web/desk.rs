@@ -1,10 +1,6 @@
 //! The agent behind the page, and the script that plays its model when none is configured.
 
-use std::{
-    collections::HashMap,
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::time::Duration;
 
 use letta_agent::{
     AgentDefinition, Permission, Tool, ToolError,
@@ -41,23 +37,15 @@ pub fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
         let (order, item, cents) = find(&args.order)?;
         Ok(json!({"order": order, "item": item, "cents": cents}))
     });
-    let refunds = Arc::new(Mutex::new(HashMap::new()));
-    let refund = Tool::with_state(
-        "refund",
-        "Refund an order",
-        refunds,
-        |refunds, args: Refund, _| async move {
-            let (order, _, price) = find(&args.order)?;
-            let mut refunds = refunds.lock().expect("no holder of the lock panics");
-            let refunded = refunds.entry(order).or_insert(0);
-            if args.cents > price - *refunded {
-                let left = price - *refunded;
-                return Err(ToolError::for_model(format!("Only {left} cents are left to refund.")));
-            }
-            *refunded += args.cents;
-            Ok(format!("Refunded {} cents on {order}.", args.cents))
-        },
-    );
+    let refund = Tool::new("refund", "Refund an order, once", |args: Refund, _| async move {
+        let (order, _, price) = find(&args.order)?;
+        if !(1..=price).contains(&args.cents) {
+            return Err(ToolError::for_model(format!("Refund from 1 to {price} cents.")));
+        }
+        Ok(format!("Refunded {} cents on {order}.", args.cents))
+    });
+    // A second refund of an order gets the first one's result, in any conversation or later run.
+    let refund = refund.once_per(|args: Refund| format!("refund:{}", args.order));
     AgentDefinition::builder("support-desk")
         .model(model)
         .instructions(
@@ -67,6 +55,7 @@ pub fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
         .tool(look_up.idempotent(), Permission::Allow)
         .tool(refund, Permission::Ask)
         .ask_user()
+        .resume_after_crash()
         .build()
 }
 
@@ -83,9 +72,17 @@ const RETURNS: &str = "You can return anything within 30 days of its delivery. P
     written until then.";
 
 pub fn script(request: &ModelRequest) -> Reply {
-    let said = request.user_text().to_uppercase();
     if let Some(result) = request.tool_results().pop() {
         return after_tool(&result);
+    }
+    let mut said = request.user_text().to_uppercase();
+    if said.is_empty() && pictures(request) == 0 {
+        // The turn goes on after a restart. Notes say what became of its calls, if it made any.
+        if let Some((_, call)) = request.reminders().rsplit_once("What became of your call") {
+            let result = call.split_once("the result: ").and_then(|(_, rest)| rest.lines().next());
+            return after_tool(result.unwrap_or_default());
+        }
+        said = request.user_texts().pop().unwrap_or_default().to_uppercase();
     }
     let order = said
         .split(|c: char| !c.is_alphanumeric() && c != '-')
@@ -119,6 +116,8 @@ fn after_tool(result: &str) -> Reply {
         typed(&format!("You chose: {day}."))
     } else if result.starts_with("Refunded") {
         typed("Done. The money is on its way back to you.")
+    } else if result.contains("Refunded") {
+        typed("That order has been refunded already, so I didn't refund it again.")
     } else {
         typed("That didn't go through, so nothing has changed.")
     }

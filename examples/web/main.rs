@@ -4,6 +4,7 @@
 
 mod app;
 mod desk;
+mod live;
 #[allow(dead_code)]
 #[path = "../support/mod.rs"]
 mod support;

@@ -6,6 +6,7 @@ use std::{
     net::TcpStream,
     path::{Path, PathBuf},
     process::{Child, Command},
+    sync::Mutex,
     time::{Duration, Instant},
 };
 
@@ -15,7 +16,10 @@ use tempfile::TempDir;
 
 use crate::common::{PATIENCE, eventually};
 
+const DOUBLE_CLICK: Duration = Duration::from_millis(500);
+
 pub struct Browser {
+    clicked: Mutex<Option<Instant>>,
     driver: Child,
     port: u16,
     session: String,
@@ -41,7 +45,8 @@ impl Browser {
         let driver =
             command.arg("--port=0").stdout(fs::File::create(&log).unwrap()).spawn().unwrap();
         let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build().unwrap();
-        let mut browser = Self { driver, port: 0, session: "session".into(), client, dir };
+        let clicked = Mutex::default();
+        let mut browser = Self { clicked, driver, port: 0, session: "session".into(), client, dir };
         browser.port = eventually(async || {
             let log = fs::read_to_string(&log).ok()?;
             log.split_once("successfully on port ")?.1.split_once('.')?.0.parse().ok()
@@ -107,19 +112,63 @@ impl Browser {
         }
     }
 
+    /// Acts on the last element that matches.
     async fn act(&self, xpath: &str, action: &str, body: Value) {
         self.retry(xpath, async || {
-            let found = self.post("/element", json!({"using": "xpath", "value": xpath})).await?;
+            let last = json!({"using": "xpath", "value": format!("({xpath})[last()]")});
+            let found = self.post("/element", last).await?;
             let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
             self.post(&format!("/element/{id}/{action}"), body.clone()).await
         })
         .await;
     }
 
-    /// Clicks the button, label or conversation with this text.
+    /// Clicks the last button, label or conversation with this text.
     pub async fn click(&self, text: &str) {
-        let xpath = format!("(//button[not(@disabled)] | //label | //nav//b)[. = '{text}']");
+        // The page takes a quick click on the same spot for half of a double click.
+        let rested = self.clicked.lock().unwrap().map(|last| last + DOUBLE_CLICK);
+        tokio::time::sleep_until(rested.unwrap_or_else(Instant::now).into()).await;
+        let shown = "[not(ancestor-or-self::*[@hidden])]";
+        let xpath = format!(
+            "(//button[not(@disabled)] | //label | //nav//b | //nav//small)[. = '{text}']{shown}"
+        );
         self.act(&xpath, "click", json!({})).await;
+        *self.clicked.lock().unwrap() = Some(Instant::now());
+    }
+
+    /// Presses the mouse's button without moving it: the second click of a double click.
+    pub async fn click_again(&self, (x, y): (f64, f64)) {
+        for kind in ["mousePressed", "mouseReleased"] {
+            let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 2});
+            self.devtools("Input.dispatchMouseEvent", event).await;
+        }
+    }
+
+    /// The middle of the element that matches.
+    pub async fn place_of(&self, selector: &str) -> (f64, f64) {
+        let script = format!(
+            "const box = document.querySelector({selector:?}).getBoundingClientRect();
+             return [box.x + box.width / 2, box.y + box.height / 2]"
+        );
+        serde_json::from_value(self.run(&script).await).unwrap()
+    }
+
+    /// Opens a tab, goes to it, and returns the one that was left.
+    pub async fn new_tab(&self, url: &str) -> Value {
+        let current = format!("http://127.0.0.1:{}/{}/window", self.port, self.session);
+        let left = self.client.get(current).send().await.unwrap().text().await.unwrap();
+        let tab = self.post("/window/new", json!({"type": "tab"})).await.unwrap();
+        self.switch_to(&tab["handle"]).await;
+        self.go(url).await;
+        serde_json::from_str::<Value>(&left).unwrap()["value"].take()
+    }
+
+    pub async fn switch_to(&self, tab: &Value) {
+        self.post("/window", json!({"handle": tab})).await.unwrap();
+    }
+
+    pub async fn devtools(&self, command: &str, params: Value) -> Value {
+        self.post("/goog/cdp/execute", json!({"cmd": command, "params": params})).await.unwrap()
     }
 
     /// Types into the field with this id or name. A file field takes a path.
@@ -158,9 +207,9 @@ impl Browser {
         log.as_array().unwrap().iter().map(|entry| entry["message"].to_string()).collect()
     }
 
-    pub async fn screenshot(&self, file: &Path) {
-        let capture = json!({"cmd": "Page.captureScreenshot", "params": {}});
-        let shot = self.post("/goog/cdp/execute", capture).await.unwrap();
+    pub async fn screenshot(&self, name: &str) {
+        let shot = self.devtools("Page.captureScreenshot", json!({})).await;
+        let file = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         fs::write(file, STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()).unwrap();
     }
 }

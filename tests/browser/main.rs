@@ -1,14 +1,15 @@
 //! Clicks through the web example in headless Chromium: `cargo test --test browser`.
 //!
-//! It needs `chromium` and `chromedriver` on `PATH`, and leaves a screenshot in `target/tmp`.
+//! It needs `chromium` and `chromedriver` on `PATH`, and leaves screenshots in `target/tmp`.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod driver;
+mod restarting;
+mod revising;
 #[path = "../web/site.rs"]
 mod site;
-
-use std::path::Path;
+mod tabs;
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use common::last_request;
@@ -19,6 +20,7 @@ use site::{PNG, Site};
 
 const ENTER: &str = "\u{e007}";
 const CLEAR: &str = "\u{e009}a\u{e000}\u{e003}";
+const DRAFT: &str = "return document.getElementById('text').value";
 const LAST_REPLY: &str = ".turn:last-child[data-status=completed] .assistant p:last-child";
 
 async fn say(page: &Browser, text: &str) {
@@ -69,13 +71,14 @@ async fn streaming(site: &Site, page: &Browser) {
     page.fill("text", &format!("Thanks{ENTER}")).await;
     common::eventually(async || site.model.requests().get(2).map(drop)).await;
     page.reload().await;
-    page.expect("return document.getElementById('text').value", json!("")).await;
+    page.expect(DRAFT, json!("")).await;
     page.see(LAST_REPLY, &["You are welcome."]).await;
     page.see(".user p", &["When are you open?", "And at weekends?", "Thanks"]).await;
     assert_eq!(site.model.requests().len(), 3);
 
     new_conversation(page).await;
     site.model.push([site::endless()]);
+    page.fill("text", "A draft").await;
     page.click("Explain the returns policy").await;
     page.expect("return document.querySelectorAll('.assistant p').length", json!(1)).await;
     page.click("Stop").await;
@@ -83,18 +86,14 @@ async fn streaming(site: &Site, page: &Browser) {
     let so_far = page.run("return document.querySelector('.assistant p').textContent").await;
     page.reload().await;
     page.see(".assistant p, .note", &[so_far.as_str().unwrap(), "Stopped."]).await;
+    page.expect(DRAFT, json!("A draft")).await;
 }
 
 async fn approvals_and_questions(site: &Site, page: &Browser) {
     new_conversation(page).await;
     page.click("Change my delivery day").await;
     page.click("Answer").await;
-    page.see("#problem", &["invalid response: it is empty; give an answer"]).await;
-    let errors = page.errors().await;
-    assert!(
-        errors.iter().all(|error| error.contains("400") || error.contains("is empty")),
-        "{errors:?}"
-    );
+    page.see("#problem", &["Please give an answer first."]).await;
     page.reload().await;
     page.see(".prompt b", &["Which day suits you?"]).await;
 
@@ -104,9 +103,7 @@ async fn approvals_and_questions(site: &Site, page: &Browser) {
     page.reload().await;
     page.see(".badge", &["done", "not started"]).await;
     page.see(".waiting", &["Waiting for you"; 2]).await;
-    let screenshot = Path::new(env!("CARGO_TARGET_TMPDIR")).join("web.png");
-    page.screenshot(&screenshot).await;
-    println!("the screenshot is {}", screenshot.display());
+    page.screenshot("web.png").await;
     page.click("Approve").await;
     page.see(LAST_REPLY, &["Done. The money is on its way back to you."]).await;
     say(page, "Refund B-42 too").await;
@@ -118,9 +115,13 @@ async fn approvals_and_questions(site: &Site, page: &Browser) {
 
     page.click("Change my delivery day").await;
     page.click("Friday").await;
+    let asked = "return document.body.innerText.split('Which day suits you?').length - 1";
+    page.expect(asked, json!(1)).await;
     page.click("Answer").await;
     page.see(LAST_REPLY, &["You chose: Friday."]).await;
     page.see(".waiting, .prompt", &[]).await;
+    page.see(".question span", &["Friday"]).await;
+    page.expect(asked, json!(1)).await;
 }
 
 async fn markup_and_images(site: &Site, page: &Browser) {
@@ -137,8 +138,9 @@ async fn markup_and_images(site: &Site, page: &Browser) {
     assert_eq!(page.run("return document.querySelectorAll('u, img').length").await, 0);
     page.fill("search", &format!("{CLEAR}SATURDAYS")).await;
     page.see("nav small", &["On Saturdays too."]).await;
-    page.click("When are you open?").await;
-    page.see(LAST_REPLY, &["You are welcome."]).await;
+    page.click("On Saturdays too.").await;
+    page.see(".found", &["On Saturdays too."]).await;
+    page.fill("search", CLEAR).await;
 
     page.upload("files", "square.png", &STANDARD.decode(PNG).unwrap()).await;
     page.see("#attached button", &[""]).await;
@@ -150,10 +152,26 @@ async fn markup_and_images(site: &Site, page: &Browser) {
     page.expect("return document.querySelector('.user img')?.naturalWidth", json!(8)).await;
     assert_eq!(page.errors().await, [""; 0]);
 
+    new_conversation(page).await;
+    let listed = page.run("return document.querySelectorAll('nav a').length").await;
+    page.fill("text", "And this?").await;
     page.upload("files", "notes.png", b"not a picture").await;
+    page.see("#problem", &["Only PNG, JPEG, GIF and WebP images can be sent."]).await;
+    page.upload("files", "huge.png", &vec![0; 6 << 20]).await;
+    page.see("#problem", &["That image is too large. Please choose one under 5 MB."]).await;
+
+    // As base64 it is more than a browser's storage holds.
+    let mut large = STANDARD.decode(PNG).unwrap();
+    large.resize(5_000_000, 0);
+    page.upload("files", "large.png", &large).await;
     page.see("#attached button", &[""]).await;
-    page.fill("text", &format!("And this?{ENTER}")).await;
-    let refusal = "the image's content is not PNG, JPEG, GIF or WebP; convert it to one of those";
-    page.see("#problem", &[refusal]).await;
-    assert_eq!(page.run("return document.getElementById('text').value").await, "And this?");
+    page.reload().await;
+    page.expect("return document.querySelector('#attached img')?.naturalWidth", json!(8)).await;
+    page.expect(DRAFT, json!("And this?")).await;
+    page.expect("return document.querySelectorAll('nav a').length", listed).await;
+
+    page.run("fetch = () => new Promise(() => {})").await;
+    page.upload("files", "slow.png", &large).await;
+    page.reload().await;
+    page.see("#problem", &["An image was still being attached. Please attach it again."]).await;
 }

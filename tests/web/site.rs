@@ -4,11 +4,19 @@
 mod app;
 #[path = "../../examples/web/desk.rs"]
 mod desk;
+#[path = "../../examples/web/live.rs"]
+mod live;
 
-use std::time::Duration;
+use std::{path::Path, time::Duration};
 
 use letta_agent::testing::{Reply, ScriptedModel, TestRuntime};
-use tokio::net::TcpListener;
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    net::TcpListener,
+    process::{Child, Command},
+};
+
+use crate::common::{example, within};
 
 /// A square of 8 by 8 pixels.
 pub const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAACXBIWXMAAAPoAAAD6AG1e1JrAAAAEklEQVR4nGP4z8CAFWEXHbQSACj/P8Fu7N9hAAAAAElFTkSuQmCC";
@@ -33,6 +41,30 @@ impl Site {
         let url = format!("http://{}", listener.local_addr().unwrap());
         tokio::spawn(axum::serve(listener, router).into_future());
         Self { url, model, runtime }
+    }
+}
+
+/// The example as a process of its own, on its demo model.
+pub struct Program {
+    pub url: String,
+    process: Child,
+}
+
+impl Program {
+    pub async fn start(home: &Path, port: &str) -> Self {
+        let mut command = example::command("web", home).await;
+        let mut process = command.args(["--port", port]).spawn().unwrap();
+        let mut lines = BufReader::new(process.stdout.take().unwrap()).lines();
+        let line = within(lines.next_line()).await.unwrap().expect("it should print its address");
+        Self { url: line.split(' ').nth(1).unwrap().to_owned(), process }
+    }
+
+    /// Presses Ctrl-C.
+    pub async fn stop(self) {
+        let pid = self.process.id().unwrap().to_string();
+        Command::new("sh").args(["-c", "kill -INT $0", &pid]).status().await.unwrap();
+        let output = within(self.process.wait_with_output()).await.unwrap();
+        assert!(output.status.success(), "{output:?}");
     }
 }
 
