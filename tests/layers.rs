@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "types",
     "util",
     "letta",
@@ -17,6 +17,7 @@ const LAYERS: [&str; 17] = [
     "conversation",
     "agent",
     "runtime",
+    "ai_sdk",
     "headless",
     "mcp",
     "postgres",

@@ -6,6 +6,7 @@
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
+mod feed;
 mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
@@ -14,6 +15,7 @@ mod posted;
 mod rebuild;
 mod replay;
 pub(crate) mod resuming;
+pub(crate) mod rewind;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
@@ -221,7 +223,7 @@ impl Conversation {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
                 manage::purge(&self.inner.runtime, &self.queue, owner).await.and(Err(gone))
             }
-            found => found.map(drop),
+            found => found.map(|_| self.queue.hub.touch()),
         }
     }
 
@@ -386,7 +388,7 @@ impl Conversation {
     /// # Ok(()) }
     /// ```
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
-        self.inner.transcript(&self.queue.address).read().await
+        self.kept_transcript().await
     }
 
     pub(crate) fn job(&self, request: TurnRequest) -> Job {

@@ -297,6 +297,7 @@ impl RuntimeBuilder {
             secrets: self.secrets(server),
             queues: Default::default(),
             cancelled: Default::default(),
+            activities: Default::default(),
             due: None,
             lanes: Default::default(),
             consumers: Default::default(),

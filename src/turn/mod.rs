@@ -27,9 +27,11 @@ pub(crate) mod recap;
 pub(crate) mod request;
 mod resume;
 mod review;
+mod rewound;
 pub(crate) mod run;
 mod settle;
 pub(crate) mod waiting;
+pub(crate) mod watch;
 
 use std::{
     collections::HashSet,
@@ -85,6 +87,7 @@ pub(crate) struct Services {
     pub queues: Registry<ConversationAddress, TurnQueue>,
     /// Turns that were cancelled while the store was failing, so that their journals may not say so.
     pub cancelled: Mutex<HashSet<TurnId>>,
+    pub activities: Arc<watch::Activities>,
     /// The way to the runtime's scheduler. Without one, no call can be parked.
     pub due: Option<UnboundedSender<Due>>,
     pub lanes: Lanes,

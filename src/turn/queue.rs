@@ -20,6 +20,7 @@ use super::{
     lease::Owned,
     live::LiveTurns,
     request::TurnRequest,
+    watch::Hub,
 };
 use crate::{
     approval::parking,
@@ -60,6 +61,7 @@ impl Job {
 pub(crate) struct TurnQueue {
     pub services: Arc<Services>,
     pub address: ConversationAddress,
+    pub hub: Arc<Hub>,
     admission: Arc<tokio::sync::Mutex<Admission>>,
     live: Mutex<LiveTurns>,
     transcript_opened: AtomicBool,
@@ -105,6 +107,7 @@ enum Admitted {
 impl TurnQueue {
     pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
         Self {
+            hub: services.activities.hub(&address),
             services,
             address,
             admission: Arc::default(),
@@ -266,6 +269,7 @@ impl TurnQueue {
     ) -> Box<Ticket> {
         let Queued { key, digest, message, .. } = &*queued;
         let feed = FeedWriter::new(key.to_string(), digest.clone(), Some(message.clone()));
+        let feed = feed.shown_in(&self.hub);
         lock(&self.live).add(key, Arc::clone(feed.feed()), place);
         let (done, last) = oneshot::channel();
         let (queue, previous) = (Arc::clone(self), admission.last.replace(last));

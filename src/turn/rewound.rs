@@ -1,0 +1,91 @@
+//! What a rewind leaves in the conversation's record, and the steps that finish it.
+
+use super::{ConversationLease, TurnQueue, notes};
+use crate::{
+    approval::parking,
+    store::state::{
+        keys::{PARKED, UNFINISHED},
+        records::ConversationRecord,
+    },
+    tool::run::cut,
+    types::{error::Result, ids::TurnKey, message::ToolCall},
+};
+
+/// The record is read before every turn, so it keeps few of these, and little of each.
+const MAX_DROPPED_CALLS: usize = 50;
+const MAX_ARGUMENT_CHARS: usize = 2_000;
+
+impl TurnQueue {
+    /// Drops what the record's rewind has yet to drop. Each step is safe to repeat.
+    pub(crate) async fn finish_rewind(&self, owner: &ConversationLease) -> Result<()> {
+        let Some(ConversationRecord { rewinding: Some(rewinding), letta_agent, rewinds, .. }) =
+            owner.find_record().await
+        else {
+            return Ok(());
+        };
+        let (state, lease, address) = (&self.services.state, owner.lease(), &self.address);
+        for id in &rewinding.parked {
+            parking::retire(state, lease, &address.agent, id).await?;
+        }
+        // Calls of other conversations may have joined one of those, and now lapse.
+        if let Some(definition) = self.template().and_then(|job| job.definition)
+            && !rewinding.parked.is_empty()
+        {
+            for joiner in state.get_all(&PARKED.of_agent(&address.agent)).await? {
+                if joiner.joins.as_ref().is_some_and(|id| rewinding.parked.contains(id)) {
+                    self.services.schedule(&definition, &joiner, true);
+                }
+            }
+        }
+        for key in &rewinding.turns {
+            let listed = UNFINISHED.of_turn(address, &TurnKey::new(key)?);
+            if state.has(&listed).await? {
+                lease.delete(&listed).await?;
+            }
+        }
+        // A transcript's store knows no fence, so this is the nearest thing to one.
+        let transcript = self.services.transcripts.of(address.path(), &letta_agent);
+        transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
+        let rewinds = rewinds + 1;
+        owner.update_record(|record| (record.rewinding, record.rewinds) = (None, rewinds)).await?;
+        self.hub.reload(Some(rewinds));
+        Ok(())
+    }
+}
+
+impl ConversationRecord {
+    /// Whether a rewind that has yet to finish drops this parked call.
+    pub(crate) fn is_withdrawing(&self, id: &str) -> bool {
+        self.rewinding.iter().flat_map(|rewinding| &rewinding.parked).any(|parked| parked == id)
+    }
+
+    /// Makes a repeat of these calls need approval, as that of an unknown effect does.
+    pub(crate) fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
+        for fingerprint in calls.map(ToolCall::fingerprint) {
+            if !self.unknown.contains(&fingerprint) {
+                self.unknown.push(fingerprint);
+            }
+        }
+    }
+
+    /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.
+    /// Those of earlier rewinds are among them, since the turn that told of them may be dropped.
+    pub(crate) fn retell<'a>(
+        &mut self,
+        kept: impl Iterator<Item = &'a ToolCall>,
+        effects: &[ToolCall],
+    ) {
+        self.dropped_calls.extend(effects.iter().map(|call| {
+            let mut call = notes::abridge(call);
+            let arguments = call.arguments.to_string();
+            if arguments.len() > MAX_ARGUMENT_CHARS {
+                call.arguments = cut(arguments, MAX_ARGUMENT_CHARS).into();
+            }
+            call
+        }));
+        self.dropped_calls.drain(..self.dropped_calls.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold = kept.map(notes::abridge).collect();
+        self.untold.drain(..self.untold.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold.extend(self.dropped_calls.iter().cloned());
+    }
+}
