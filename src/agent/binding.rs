@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{deletion, durability, model::check_model};
+use super::{deletion, durability, placement};
 use crate::{
     conversation::resuming,
     conversation::{
@@ -10,15 +10,15 @@ use crate::{
         inner::{AgentInner, RuntimeInner, missing_in_letta},
     },
     letta::{
+        Link,
         client::{AgentSpec, LettaAgent, Tagged},
-        protocol::{LETTA_VERSION, command::Scope, note::FORMER_LETTA_TOOLS},
+        protocol::command::Scope,
     },
     memory,
     store::state::{
         IdentityLease, keys,
         records::{AgentRecord, Intent},
     },
-    tool::set::invalid_tool,
     turn::definition::{AgentDefinition, Definition},
     types::{
         error::{Error, ErrorKind, Result},
@@ -30,6 +30,7 @@ use crate::{
 
 struct Binding<'a> {
     runtime: &'a Arc<RuntimeInner>,
+    link: &'a Link,
     definition: &'a Definition,
     address: &'a AgentAddress,
     spec: AgentSpec,
@@ -42,12 +43,13 @@ pub(crate) async fn open(
     address: AgentAddress,
     adopted: Option<LettaAgentId>,
 ) -> Result<Arc<AgentInner>> {
-    if definition.0.tools.iter().any(|tool| tool.is_builtin()) {
-        runtime.require_trusted_settings("built-in tools")?;
-    }
-    check_tool_names(&runtime, &definition.0).await?;
-    check_model(&runtime, &definition.0.model).await?;
-    let binding = Binding::new(&runtime, &definition.0, &address);
+    let link = match (placement::stored(&runtime, &address).await?, &adopted) {
+        (Some(link), _) => link,
+        (None, Some(id)) => placement::find(&runtime, id).await?,
+        (None, None) => placement::choose(&runtime, &definition.0).await?,
+    };
+    placement::check(link, &definition.0).await?;
+    let mut binding = Binding::new(&runtime, link, &definition.0, &address);
     let verified = match binding.stored().await? {
         Some(record) if binding.is_current(&record).await? => {
             Some(binding.verify(record, adopted.as_ref()).await?)
@@ -74,28 +76,22 @@ pub(crate) async fn open(
     Ok(inner)
 }
 
-async fn check_tool_names(runtime: &RuntimeInner, definition: &Definition) -> Result<()> {
-    let taken = FORMER_LETTA_TOOLS.into_iter().find(|name| definition.tools.get(name).is_some());
-    match taken {
-        Some(name) if runtime.link.connection().await?.peer.is_old => {
-            let why = format!(
-                "this older Letta may have a tool of that name; rename it, or use Letta {LETTA_VERSION}"
-            );
-            Err(invalid_tool(name, &why))
-        }
-        _ => Ok(()),
-    }
-}
-
 impl<'a> Binding<'a> {
     fn new(
         runtime: &'a Arc<RuntimeInner>,
+        link: &'a Link,
         definition: &'a Definition,
         address: &'a AgentAddress,
     ) -> Self {
         let Definition { name, model, instructions, memory, settings, .. } = definition;
         let system = format!("{instructions}{}", memory::tools::note(*memory));
-        Self { runtime, definition, address, spec: AgentSpec::new(name, model, &system, settings) }
+        Self {
+            runtime,
+            link,
+            definition,
+            address,
+            spec: AgentSpec::new(name, model, &system, settings),
+        }
     }
 
     fn differs_from(&self, record: &AgentRecord) -> bool {
@@ -115,16 +111,24 @@ impl<'a> Binding<'a> {
     /// so, it can be opened without taking the identity lease.
     async fn is_current(&self, record: &AgentRecord) -> Result<bool> {
         Ok(!record.deleting
+            && record.server.as_deref() == self.link.name()
             && !record.prompt_is_changing()
             && !self.needs_update(record)
             && self.runtime.state().get(&keys::agent_intent(self.address)).await?.is_none())
     }
 
     async fn reconcile(
-        &self,
+        &mut self,
         lease: &IdentityLease,
         adopted: Option<&LettaAgentId>,
     ) -> Result<AgentRecord> {
+        // Another open may have placed the agent while this one waited for the lease.
+        if let Some(link) = placement::stored(self.runtime, self.address).await?
+            && link.name() != self.link.name()
+        {
+            placement::check(link, self.definition).await?;
+            self.link = link;
+        }
         let mut stored = self.stored().await?;
         if let Some(half_deleted) = stored.take_if(|record| record.deleting) {
             deletion::finish(self.runtime, lease, &half_deleted).await?;
@@ -160,7 +164,7 @@ impl<'a> Binding<'a> {
             return Err(Error::new(ErrorKind::AlreadyExists, message));
         }
         let missing = || missing_in_letta(self.address, id);
-        if self.runtime.link.connection().await?.peer.backend != record.backend {
+        if self.link.connection().await?.peer.backend != record.backend {
             return Err(missing());
         }
         let agent = self
@@ -175,7 +179,7 @@ impl<'a> Binding<'a> {
     }
 
     async fn retrieve(&self, id: &LettaAgentId) -> Result<LettaAgent> {
-        let agent = self.runtime.link.connection().await?.retrieve_agent(id).await?;
+        let agent = self.link.connection().await?.retrieve_agent(id).await?;
         self.check_memfs(&agent).map(|()| agent)
     }
 
@@ -187,7 +191,10 @@ impl<'a> Binding<'a> {
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
 
-    async fn adopt(&self, lease: &IdentityLease, id: &LettaAgentId) -> Result<AgentRecord> {
+    async fn adopt(&mut self, lease: &IdentityLease, id: &LettaAgentId) -> Result<AgentRecord> {
+        // The store may have named the server of an earlier agent at this address.
+        self.link = placement::find(self.runtime, id).await?;
+        placement::check(self.link, self.definition).await?;
         self.retrieve(id).await?;
         let records = self.runtime.state().get_all(&keys::AGENTS.all()).await?;
         if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
@@ -201,9 +208,9 @@ impl<'a> Binding<'a> {
     }
 
     async fn create(&self, lease: &IdentityLease) -> Result<AgentRecord> {
-        let (link, key) = (&self.runtime.link, keys::agent_intent(self.address));
+        let (link, key) = (self.link, keys::agent_intent(self.address));
         let tag = match self.runtime.state().get(&key).await? {
-            Some(Intent::Create { tag }) => {
+            Some(Intent::Create { tag, .. }) => {
                 let connection = link.connection().await?;
                 if let Some(Tagged { oldest: id, duplicates }) = connection.find_agent(&tag).await?
                 {
@@ -217,7 +224,8 @@ impl<'a> Binding<'a> {
             }
             _ => {
                 let tag = format!("letta-agent:{}", random_id());
-                lease.0.put(&key, &Intent::Create { tag: tag.clone() }).await?;
+                let server = link.name().map(str::to_owned);
+                lease.0.put(&key, &Intent::Create { tag: tag.clone(), server }).await?;
                 tag
             }
         };
@@ -237,12 +245,12 @@ impl<'a> Binding<'a> {
         // Dreaming is set before the record is stored. An agent with no setting of its own inherits
         // Letta's default, which setting another agent's dreaming changes.
         let scope = Scope { agent_id: letta_id.clone(), conversation_id: "default".into() };
-        self.runtime.set_dreaming(&scope, self.definition.dreaming).await?;
-        durability::keep_new(self.runtime, &letta_id).await?;
+        self.link.set_dreaming(&scope, self.definition.dreaming).await?;
+        durability::keep_new(self.link, &letta_id).await?;
         let record = AgentRecord {
             address: self.address.clone(),
             letta_id,
-            backend: self.runtime.link.connection().await?.peer.backend.clone(),
+            backend: self.link.connection().await?.peer.backend.clone(),
             applied,
             settings: self.spec.settings.clone(),
             revision: self.definition.revision,
@@ -250,6 +258,7 @@ impl<'a> Binding<'a> {
             duplicates,
             deleting: false,
             changing_file: None,
+            server: self.link.name().map(str::to_owned),
         };
         lease.0.put(&keys::agent(self.address), &record).await.map(|()| record)
     }
@@ -266,9 +275,9 @@ impl<'a> Binding<'a> {
             record.begin_prompt_change();
             lease.0.put(&key, record).await?;
             let (connection, spec) =
-                (self.runtime.link.connection().await?, partial.as_ref().unwrap_or(&self.spec));
+                (self.link.connection().await?, partial.as_ref().unwrap_or(&self.spec));
             connection.update_agent(&record.letta_id, spec, &record.settings).await?;
-            durability::keep_record(self.runtime, &record.letta_id).await?;
+            durability::keep_record(self.link, &record.letta_id).await?;
             (record.applied, record.settings) = (self.spec.digest(), self.spec.settings.clone());
             record.end_prompt_change();
         }

@@ -2,7 +2,7 @@
 
 use crate::{
     conversation::{inner::RuntimeInner, manage::purge},
-    letta::client::Tagged,
+    letta::{Link, client::Tagged},
     store::state::{
         IdentityLease,
         keys::{self, CONVERSATIONS, EFFECTS, PENDING},
@@ -23,6 +23,8 @@ pub(crate) async fn delete(runtime: &RuntimeInner, address: &AgentAddress) -> Re
         lease.release().await;
         return Ok(was_made);
     };
+    // An agent whose server isn't here can't be deleted, and must not be marked.
+    runtime.links.named(record.server.as_deref())?;
     record.deleting = true;
     lease.0.put(&keys::agent(address), &record).await?;
     finish(runtime, &lease, &record).await?;
@@ -35,17 +37,15 @@ pub(super) async fn finish(
     lease: &IdentityLease,
     record: &AgentRecord,
 ) -> Result<()> {
-    let AgentRecord { address, letta_id, duplicates, .. } = record;
+    let AgentRecord { address, letta_id, duplicates, server, .. } = record;
+    let link = runtime.links.named(server.as_deref())?;
     // A fork that was under way during the first pass can add a conversation that the pass didn't
     // list, so there is a second. No new fork begins once the agent is marked as `deleting`.
     for _pass in 0..2 {
         for record in runtime.state().get_all(&CONVERSATIONS.of_agent(address)).await? {
             let queue = &runtime.services.queue(&record.address);
             queue
-                .exclusive(
-                    Mode::Removal,
-                    |owner| async move { purge(runtime, queue, &owner).await },
-                )
+                .exclusive(Mode::Removal, |owner| async move { purge(link, queue, &owner).await })
                 .await?;
         }
     }
@@ -56,7 +56,7 @@ pub(super) async fn finish(
             runtime.services.transcripts.of(id.to_owned(), letta_id).empty().await?;
         }
     }
-    remove_from_letta(runtime, letta_id, duplicates).await?;
+    remove_from_letta(link, letta_id, duplicates).await?;
     lease.0.delete_all(&EFFECTS.of_agent(address)).await?;
     lease.0.delete_all(&PENDING.of_agent(address)).await?;
     lease.0.delete(&keys::agent(address)).await
@@ -69,25 +69,24 @@ async fn abandon_creation(
     address: &AgentAddress,
 ) -> Result<bool> {
     let key = keys::agent_intent(address);
-    let Some(Intent::Create { tag }) = runtime.state().get(&key).await? else { return Ok(false) };
-    let made = runtime.link.connection().await?.find_agent(&tag).await?;
+    let Some(Intent::Create { tag, server }) = runtime.state().get(&key).await? else {
+        return Ok(false);
+    };
+    let link = runtime.links.named(server.as_deref())?;
+    let made = link.connection().await?.find_agent(&tag).await?;
     if let Some(Tagged { oldest, duplicates }) = &made {
-        remove_from_letta(runtime, oldest, duplicates).await?;
+        remove_from_letta(link, oldest, duplicates).await?;
     }
     lease.0.delete(&key).await.map(|()| made.is_some())
 }
 
-async fn remove_from_letta(
-    runtime: &RuntimeInner,
-    agent: &LettaAgentId,
-    duplicates: &[String],
-) -> Result<()> {
+async fn remove_from_letta(link: &Link, agent: &LettaAgentId, duplicates: &[String]) -> Result<()> {
     for id in duplicates.iter().map(|id| id.as_str().into()).chain([agent.clone()]) {
-        match runtime.link.connection().await?.delete_agent(&id).await {
+        match link.connection().await?.delete_agent(&id).await {
             Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
             _ => {}
         }
-        if let Some(home) = runtime.link.home() {
+        if let Some(home) = link.home() {
             home.purge(&id).await?;
         }
     }

@@ -3,14 +3,17 @@
 //! A definition's id and tenant name one Letta agent. It is created, updated and deleted under the
 //! identity lease, and each of those is marked in the store first, so the next open finishes one
 //! that was cut short. An agent that is missing from Letta is an error, and is never made again
-//! silently.
+//! silently. It stays on the server that it was placed on, which the store has before that is asked.
 
 pub(crate) mod binding;
 pub(crate) mod deletion;
 mod durability;
 mod model;
+mod placement;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
+
+use serde_json::Value;
 
 use crate::{
     approval::effect::EffectName,
@@ -138,6 +141,45 @@ impl Agent {
             Err(error) if error.kind() == ErrorKind::NotFound && !is_stored().await? => Ok(None),
             opened => opened.map(Some),
         }
+    }
+
+    /// The name of the [added server](crate::RuntimeBuilder::add_server) that it lives on, or
+    /// `None` for the first.
+    ///
+    /// ```
+    /// # fn example(agent: letta_agent::Agent) {
+    /// println!("{} is on {}", agent.letta_id(), agent.server_name().unwrap_or("the first server"));
+    /// # }
+    /// ```
+    pub fn server_name(&self) -> Option<&str> {
+        self.inner.link.name()
+    }
+
+    /// Whether the link to its server is up just now. While it isn't, its turns wait.
+    ///
+    /// ```
+    /// # fn example(agent: letta_agent::Agent) {
+    /// let status = if agent.is_connected() { 200 } else { 503 };
+    /// # }
+    /// ```
+    pub fn is_connected(&self) -> bool {
+        self.inner.link.is_up()
+    }
+
+    /// [`Runtime::request`](crate::Runtime::request), on the server that this agent lives on.
+    ///
+    /// ```
+    /// # async fn example(agent: letta_agent::Agent) -> letta_agent::Result<()> {
+    /// let command = serde_json::json!({"type": "agent_retrieve", "agent_id": agent.letta_id()});
+    /// let model = &agent.request(command).await?["agent"]["model"];
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Runtime::request`](crate::Runtime::request).
+    pub async fn request(&self, command: Value) -> Result<Value> {
+        self.inner.link.request(command).await
     }
 
     fn address_of(&self, key: &str) -> Result<ConversationAddress> {

@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use crate::{
-    conversation::inner::RuntimeInner,
-    letta::{connection::http_client, provider::Provider},
+    letta::{Link, connection::http_client, provider::Provider},
     types::error::{Error, ErrorKind, Result},
 };
 
 /// Fails unless Letta offers the model. Letta itself accepts an agent with an unknown model, and
 /// only fails its first turn.
-pub(super) async fn check_model(runtime: &RuntimeInner, model: &str) -> Result<()> {
+pub(super) async fn check_model(link: &Link, model: &str) -> Result<()> {
     const SHOWN: usize = 40;
-    let connection = runtime.link.connection().await?;
+    let connection = link.connection().await?;
     if connection.has_listed(model) {
         return Ok(());
     }
@@ -22,8 +21,8 @@ pub(super) async fn check_model(runtime: &RuntimeInner, model: &str) -> Result<(
     }
     // Probe the provider only for a server that the runtime started. A remote server may reach
     // addresses that this machine can't, so a probe from here would prove nothing.
-    let provider = runtime.link.providers().iter().find(|provider| provider.serves(model));
-    if let Some(provider) = provider.filter(|_| runtime.link.home().is_some()) {
+    let provider = link.providers().iter().find(|provider| provider.serves(model));
+    if let Some(provider) = provider.filter(|_| link.home().is_some()) {
         probe(provider).await?;
     }
     let prefix = model.split('/').next().unwrap_or_default();

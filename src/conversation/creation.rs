@@ -25,7 +25,7 @@ pub(super) async fn create(
     let (agent, key) = (inner.record().await?, keys::conversation_intent(address));
     let new_record = |made: LettaConversation| new_record(inner, address, &made);
     let tag = match inner.state().get(&key).await? {
-        Some(Intent::Create { tag }) => {
+        Some(Intent::Create { tag, .. }) => {
             let found = inner.connection().await?.find_conversation(&inner.letta_id, &tag).await?;
             if let Some(Tagged { oldest, duplicates }) = found {
                 let record = ConversationRecord { duplicates, ..new_record(oldest) };
@@ -35,11 +35,11 @@ pub(super) async fn create(
         }
         _ => {
             let tag = format!("letta-agent:{}", random_id());
-            owner.lease().put(&key, &Intent::Create { tag: tag.clone() }).await?;
+            owner.lease().put(&key, &Intent::Create { tag: tag.clone(), server: None }).await?;
             tag
         }
     };
-    let connection = inner.runtime.link.connection().await?;
+    let connection = inner.link.connection().await?;
     let mut record = new_record(connection.create_conversation(&inner.letta_id, &tag).await?);
     record.note_compiled(&agent, None);
     note_new(&connection, &record);
@@ -68,7 +68,7 @@ pub(super) async fn adopt(
     address: &ConversationAddress,
     id: &LettaConversationId,
 ) -> Result<()> {
-    let (agent, connection) = (inner.record().await?, inner.runtime.link.connection().await?);
+    let (agent, connection) = (inner.record().await?, inner.link.connection().await?);
     let adopted_from = Some(id.clone());
     // Letta has one run lock for the `default` conversations of all agents, so turns there would
     // wait for each other. That conversation is therefore adopted as a copy.

@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    letta::{Link, connection::Connection, process::home::Home, protocol::command::Scope},
+    letta::{Link, Links, connection::Connection, protocol::command::Scope},
     memory::{self, Memory},
     store::{
         state::{State, keys, records::AgentRecord},
@@ -18,7 +18,6 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
-        settings::Dreaming,
     },
     util::workspace::Allowlist,
 };
@@ -26,10 +25,7 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct RuntimeInner {
     pub services: Arc<Services>,
-    pub link: Arc<Link>,
-    /// Whether the host called `Server::accept_server_settings`, and so trusts the settings of a
-    /// server that isn't private.
-    pub accepts_server_settings: bool,
+    pub links: Links,
     pub directories: Allowlist,
     /// The agents whose memory this runtime has found sound, or has mended.
     pub checked_memories: Mutex<HashSet<LettaAgentId>>,
@@ -38,34 +34,6 @@ pub(crate) struct RuntimeInner {
 impl RuntimeInner {
     pub(crate) fn state(&self) -> &State {
         &self.services.state
-    }
-
-    pub(crate) fn has_private_server(&self) -> bool {
-        self.link.home().is_some_and(Home::is_private)
-    }
-
-    /// The real path of a directory that conversations may work in, created if it is missing.
-    pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
-        self.require_trusted_settings("working directories")?;
-        self.directories.admit(dir).await
-    }
-
-    /// Built-in tools and working directories are only as safe as the server's settings.
-    pub(crate) fn require_trusted_settings(&self, feature: &str) -> Result<()> {
-        if self.has_private_server() || self.accepts_server_settings {
-            return Ok(());
-        }
-        let message = format!(
-            "{feature} depend on the server's own allow rules and hooks; use a private server, or \
-             call `Server::accept_server_settings`"
-        );
-        Err(Error::new(ErrorKind::InvalidConfig, message))
-    }
-
-    /// Stores the dreaming setting: globally on a private server, and otherwise in the project's
-    /// settings, because the global ones are then the user's own defaults.
-    pub(crate) async fn set_dreaming(&self, scope: &Scope, wanted: Dreaming) -> Result<()> {
-        self.link.connection().await?.set_dreaming(scope, wanted, self.has_private_server()).await
     }
 }
 
@@ -80,6 +48,8 @@ impl Drop for RuntimeInner {
 #[derive(Debug)]
 pub(crate) struct AgentInner {
     pub runtime: Arc<RuntimeInner>,
+    /// The way to the server that it lives on.
+    pub link: Arc<Link>,
     pub definition: AgentDefinition,
     pub address: AgentAddress,
     pub letta_id: LettaAgentId,
@@ -98,12 +68,9 @@ impl AgentInner {
         record: &AgentRecord,
     ) -> Result<Arc<Self>> {
         let services = &runtime.services;
-        let memory = Memory::new(
-            Arc::clone(&runtime.link),
-            services.state.clone(),
-            services.tasks.clone(),
-            record,
-        );
+        let link = Arc::clone(runtime.links.named(record.server.as_deref())?);
+        let memory =
+            Memory::new(Arc::clone(&link), services.state.clone(), services.tasks.clone(), record);
         Ok(Arc::new(Self {
             tools: definition.0.tools.with(memory::tools::tools(&memory, definition.0.memory)?),
             is_outdated: definition.0.revision < record.revision,
@@ -111,6 +78,7 @@ impl AgentInner {
             letta_id: record.letta_id.clone(),
             duplicates: record.duplicates.clone(),
             runtime,
+            link,
             definition,
             memory,
         }))
@@ -121,7 +89,13 @@ impl AgentInner {
     }
 
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
-        self.runtime.link.connection().await
+        self.link.connection().await
+    }
+
+    /// The real path of a directory that conversations may work in, created if it is missing.
+    pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
+        self.link.require_trusted_settings("working directories")?;
+        self.runtime.directories.admit(dir).await
     }
 
     pub(crate) fn transcript(&self, address: &ConversationAddress) -> TranscriptHandle<'_> {
@@ -156,7 +130,7 @@ impl AgentInner {
         if self.is_outdated || self.connection().await?.dreams_as(&scope, wanted).await? {
             return Ok(());
         }
-        self.runtime.set_dreaming(&scope, wanted).await
+        self.link.set_dreaming(&scope, wanted).await
     }
 }
 

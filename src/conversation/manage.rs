@@ -4,10 +4,11 @@ use std::{cmp::Ordering, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Conversation, creation, decisions, identity, inner::RuntimeInner, rebuild, replay};
+use super::{Conversation, creation, decisions, identity, rebuild, replay};
 use crate::{
     approval::parking,
     letta::{
+        Link,
         client::{ConversationChange, LettaConversation},
         connection::Connection,
         process::repair::Repair,
@@ -243,7 +244,7 @@ impl Conversation {
                 _ => {}
             }
         }
-        purge(&self.inner.runtime, &self.queue, owner).await
+        purge(&self.inner.link, &self.queue, owner).await
     }
 
     /// Suppresses Letta's replay of an unfinished turn, and aborts it if it is running.
@@ -298,11 +299,7 @@ impl Conversation {
 }
 
 /// Deletes all that the stores hold of a conversation, its record last.
-pub(crate) async fn purge(
-    runtime: &RuntimeInner,
-    queue: &TurnQueue,
-    owner: &ConversationLease,
-) -> Result<()> {
+pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
     let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
     for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
@@ -319,7 +316,7 @@ pub(crate) async fn purge(
         let purge = move |repair: &Repair| {
             former_ids.iter().chain([&letta_id]).try_for_each(|id| repair.purge_conversation(id))
         };
-        runtime.link.repair(purge).await?;
+        link.repair(purge).await?;
     }
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;

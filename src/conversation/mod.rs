@@ -87,7 +87,7 @@ impl Conversation {
     pub(crate) async fn open(inner: &Arc<AgentInner>, key: &str, source: Source) -> Result<Self> {
         let this = Self::open_anywhere(inner, key, source).await?;
         if let Some(directory) = this.stored_record().await?.directory {
-            inner.runtime.admit_directory(&directory).await?;
+            inner.admit_directory(&directory).await?;
         }
         Ok(this)
     }
@@ -96,7 +96,7 @@ impl Conversation {
     pub(crate) async fn open_in(inner: &Arc<AgentInner>, key: &str, dir: &Path) -> Result<Self> {
         // Validate the key before the directory is admitted, since admitting it may create it.
         ConversationKey::new(key)?;
-        let directory = Some(inner.runtime.admit_directory(dir).await?);
+        let directory = Some(inner.admit_directory(dir).await?);
         let this = Self::open_anywhere(inner, key, Source::New).await?;
         if this.stored_record().await?.directory == directory {
             return Ok(this);
@@ -171,7 +171,7 @@ impl Conversation {
             (Some(record), _)
                 if record.health == Health::Unconfirmed
                     && owner.is_idle()
-                    && inner.runtime.link.is_up() =>
+                    && inner.link.is_up() =>
             {
                 let connection = inner.connection().await?;
                 // If the id is no longer this conversation's, its next turn rebuilds it.
@@ -217,7 +217,7 @@ impl Conversation {
     async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
         match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
-                manage::purge(&self.inner.runtime, &self.queue, owner).await.and(Err(gone))
+                manage::purge(&self.inner.link, &self.queue, owner).await.and(Err(gone))
             }
             found => found.map(drop),
         }

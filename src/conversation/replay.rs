@@ -45,7 +45,7 @@ pub(super) async fn suppress(
     }
     let dial = match record.health {
         Health::Ready => None,
-        _ => Some(inner.state().dial_lease().await?),
+        _ => Some(inner.state().dial_lease(inner.link.name()).await?),
     };
     let found = clear_queue(connection, &scope, route).await;
     if let Some(dial) = dial {

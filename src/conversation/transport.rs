@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde_json::Value;
-use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
 
 use super::{creation, identity, inner::AgentInner, rebuild, replay};
 use crate::{
@@ -45,13 +45,17 @@ struct Socket {
 
 #[async_trait]
 impl Transport for AppServer {
+    fn slots(&self) -> Arc<Semaphore> {
+        Arc::clone(self.0.link.slots())
+    }
+
     async fn prepare(
         &self,
         owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>> {
-        let connection = self.0.runtime.link.connection().await?;
+        let connection = self.0.link.connection().await?;
         let agent = self.0.record().await?;
         let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
         let mut socket = self.open_socket(connection, &record)?;
@@ -83,7 +87,7 @@ impl Transport for AppServer {
     }
 
     async fn check_disk(&self) -> Result<()> {
-        self.0.runtime.link.check_disk().await
+        self.0.link.check_disk().await
     }
 }
 
@@ -187,9 +191,9 @@ impl AppServer {
         tools: &[Value],
     ) -> Result<()> {
         if let Some(directory) = &record.directory {
-            self.0.runtime.admit_directory(directory).await?;
+            self.0.admit_directory(directory).await?;
         }
-        let workspace = self.0.runtime.link.home().map(|home| home.workspace());
+        let workspace = self.0.link.home().map(|home| home.workspace());
         let directory = record.directory.as_deref().or(workspace);
         let started = socket.connection.start_conversation(&socket.scope, directory, tools).await;
         started.map_err(|error| match error.kind() {

@@ -78,6 +78,8 @@ struct Shared {
     letta: LettaCode,
     directories: Allowlist,
     slots: Registry<String, Slot>,
+    /// Caps the turns in flight, in all sessions together.
+    in_flight: Arc<tokio::sync::Semaphore>,
     /// Letta numbers a new conversation from what it finds on disk, so two at once would collide.
     creating: tokio::sync::Mutex<()>,
     shutdown: Shutdown,
@@ -95,7 +97,7 @@ impl Headless {
     ///
     /// If the builder names no server, Letta Code runs in the user's own home, with their agents,
     /// keys and settings. With a [`Server::local`] it gets a private home in the state directory,
-    /// unless that server is told to [use the user's](Server::use_user_home). A remote server and
+    /// unless that server is told to [use the user's](Server::use_user_home). A remote or added server and
     /// [providers](RuntimeBuilder::provider) are refused.
     ///
     /// # Errors
@@ -110,6 +112,10 @@ impl Headless {
                            connect`, or give its variable to `Server::env`";
             return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
+        if builder.has_added_servers() {
+            let message = "headless mode has a process for each session; add no servers";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
         let (dir, directories) = builder.prepare().await?;
         let server = builder.server_or(|| Server::local().use_user_home());
         let letta = LettaCode::find(server, dir.clone()).await?;
@@ -121,6 +127,7 @@ impl Headless {
             letta,
             directories,
             slots: Registry::default(),
+            in_flight: builder.slots(),
             creating: Default::default(),
         })))
     }

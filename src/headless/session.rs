@@ -228,6 +228,10 @@ impl Session {
 
 #[async_trait]
 impl Transport for Stdio {
+    fn slots(&self) -> Arc<tokio::sync::Semaphore> {
+        Arc::clone(&self.session.shared.in_flight)
+    }
+
     async fn prepare(
         &self,
         _: &ConversationLease,

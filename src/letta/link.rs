@@ -4,22 +4,26 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
+use serde_json::Value;
 use tokio::{
-    sync::watch,
+    sync::{Semaphore, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{
     Server,
+    client::RawCommand,
     connection::{self, Connection, Endpoint, Timeouts},
     process::{child::Guarded, home::Home, local::Launcher, repair::Repair},
+    protocol::command::Scope,
     provider::Provider,
 };
 use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
+        settings::Dreaming,
     },
     util::{fs::PrivateDir, secret::Secret},
 };
@@ -58,6 +62,14 @@ impl Backend {
 
 #[derive(Debug)]
 pub(crate) struct LinkOptions {
+    /// `None` for a runtime's first server.
+    pub name: Option<String>,
+    /// Whether the host called `Server::accept_server_settings`, and so trusts the settings of a
+    /// server that isn't private.
+    pub accepts_settings: bool,
+    /// Caps the turns in flight. Each server has its own, or the turns that wait for a dead one
+    /// would hold up all others.
+    pub slots: Arc<Semaphore>,
     pub backend: Backend,
     pub providers: Vec<Provider>,
     pub timeouts: Timeouts,
@@ -72,11 +84,12 @@ pub(crate) struct LinkOptions {
 pub(crate) trait DialLock: fmt::Debug + Send + Sync {
     async fn hold_during(
         &self,
+        server: Option<&str>,
         dial: BoxFuture<'_, Result<Arc<Connection>>>,
     ) -> Result<Arc<Connection>>;
 }
 
-/// The runtime's way to Letta. It stays valid through restarts. Dropping it stops the server.
+/// The way to one Letta server. It stays valid through restarts. Dropping it stops the server.
 #[derive(Debug)]
 pub(crate) struct Link {
     options: Arc<LinkOptions>,
@@ -92,15 +105,47 @@ struct Session {
 }
 
 impl Link {
-    /// Connects for the first time. A failure is returned to the caller; after that, the supervisor
-    /// reconnects by itself.
-    pub(crate) async fn start(options: LinkOptions) -> Result<Self> {
+    /// Connects for the first time, and returns why if that failed. Either way the supervisor
+    /// keeps connecting from then on, until the link is closed or dropped.
+    pub(super) async fn start(options: LinkOptions) -> (Self, Option<Error>) {
         let options = Arc::new(options);
-        let session = options.establish().await?;
-        let (publish, current) = watch::channel(Ok(Arc::clone(&session.connection)));
+        let session = options.establish().await;
+        let now = session.as_ref().map(|session| Arc::clone(&session.connection));
+        let failure = now.as_ref().err().map(|&error| error.clone());
+        let (publish, current) = watch::channel(now.map_err(Error::clone));
         let stop = CancellationToken::new();
-        tokio::spawn(supervise(Arc::clone(&options), session, publish, stop.clone()));
-        Ok(Self { options, current, stop: stop.drop_guard() })
+        tokio::spawn(supervise(Arc::clone(&options), session.ok(), publish, stop.clone()));
+        (Self { options, current, stop: stop.drop_guard() }, failure)
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.options.name.as_deref()
+    }
+
+    pub(crate) fn slots(&self) -> &Arc<Semaphore> {
+        &self.options.slots
+    }
+
+    fn is_private(&self) -> bool {
+        self.home().is_some_and(Home::is_private)
+    }
+
+    /// Built-in tools and working directories are only as safe as the server's settings.
+    pub(crate) fn require_trusted_settings(&self, feature: &str) -> Result<()> {
+        if self.is_private() || self.options.accepts_settings {
+            return Ok(());
+        }
+        let message = format!(
+            "{feature} depend on the server's own allow rules and hooks; use a private server, or \
+             call `Server::accept_server_settings`"
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
+    /// Stores the dreaming setting: globally on a private server, and otherwise in the project's
+    /// settings, because the global ones are then the user's own defaults.
+    pub(crate) async fn set_dreaming(&self, scope: &Scope, wanted: Dreaming) -> Result<()> {
+        self.connection().await?.set_dreaming(scope, wanted, self.is_private()).await
     }
 
     /// The home of a started server.
@@ -132,6 +177,14 @@ impl Link {
                 Err(Error::new(ErrorKind::Disconnected, message))
             }
         }
+    }
+
+    /// Sends a command of the host's own.
+    pub(crate) async fn request(&self, command: Value) -> Result<Value> {
+        let command = RawCommand::new(command)?;
+        let sent = self.connection().await?.send_raw(command).await;
+        // The command may have had its effect whatever went wrong, so no error invites a retry.
+        sent.map_err(|error| error.retryable(false))
     }
 
     /// An error if a started server's disk is full.
@@ -175,7 +228,8 @@ impl LinkOptions {
                 // Dial under the dial lease. A new connection makes Letta start a replay that
                 // another replica is in the middle of removing.
                 let dial = connection::dial(endpoint, self.timeouts, &self.secrets);
-                let connection = self.dial_lock.hold_during(dial.boxed()).await;
+                let connection =
+                    self.dial_lock.hold_during(self.name.as_deref(), dial.boxed()).await;
                 Ok(Session { connection: self.warm(connection?).await?, process: None })
             }
             Backend::Started(launcher) => {
@@ -254,47 +308,49 @@ impl LinkOptions {
 
 async fn supervise(
     options: Arc<LinkOptions>,
-    mut session: Session,
+    mut session: Option<Session>,
     publish: watch::Sender<Result<Arc<Connection>>>,
     stop: CancellationToken,
 ) {
-    let mut backoff = FIRST_BACKOFF;
+    let (server, mut backoff) = (options.name.as_deref(), FIRST_BACKOFF);
     loop {
-        let since = Instant::now();
-        let cause = stop.run_until_cancelled(options.watch(&session.connection)).await;
-        session.connection.close(Error::shut_down());
-        publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
-        // A started server is replaced even if only its link broke, which cures stuck conversations.
-        if let Some(process) = session.process {
-            process.stop().await;
-        }
-        let Some(cause) = cause else { return };
-        tracing::warn!(%cause, "lost Letta; reconnecting");
-        if since.elapsed() > MAX_BACKOFF {
-            backoff = FIRST_BACKOFF;
-        }
-        session = loop {
-            let attempt = async {
-                sleep(backoff).await;
-                options.establish().await
-            };
-            let Some(attempt) = stop.run_until_cancelled(attempt).await else {
-                // The dropped attempt may have started a server, which the watchdog now kills. Wait
-                // for the home's lock, which is free once that server is gone.
-                if let Backend::Started(launcher) = &options.backend {
-                    let _ = launcher.home.claim().await;
-                }
-                return;
-            };
-            backoff = MAX_BACKOFF.min(backoff * 2);
-            match attempt {
-                Ok(session) => break session,
-                Err(error) => {
-                    tracing::warn!(%error, "can't reconnect to Letta yet");
-                    publish.send_modify(|now| *now = Err(error));
-                }
+        if let Some(Session { connection, process }) = session.take() {
+            let since = Instant::now();
+            let cause = stop.run_until_cancelled(options.watch(&connection)).await;
+            connection.close(Error::shut_down());
+            publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
+            // A started server is replaced even if only its link broke, which cures stuck
+            // conversations.
+            if let Some(process) = process {
+                process.stop().await;
             }
+            let Some(cause) = cause else { return };
+            tracing::warn!(server, %cause, "lost Letta; reconnecting");
+            if since.elapsed() > MAX_BACKOFF {
+                backoff = FIRST_BACKOFF;
+            }
+        }
+        if stop.run_until_cancelled(sleep(backoff)).await.is_none() {
+            return;
+        }
+        let Some(attempt) = stop.run_until_cancelled(options.establish()).await else {
+            // The dropped attempt may have started a server, which the watchdog now kills. Wait
+            // for the home's lock, which is free once that server is gone.
+            if let Backend::Started(launcher) = &options.backend {
+                let _ = launcher.home.claim().await;
+            }
+            return;
         };
-        publish.send_modify(|now| *now = Ok(Arc::clone(&session.connection)));
+        backoff = MAX_BACKOFF.min(backoff * 2);
+        match attempt {
+            Ok(new) => {
+                publish.send_modify(|now| *now = Ok(Arc::clone(&new.connection)));
+                session = Some(new);
+            }
+            Err(error) => {
+                tracing::warn!(server, %error, "can't reconnect to Letta yet");
+                publish.send_modify(|now| *now = Err(error));
+            }
+        }
     }
 }

@@ -1,8 +1,11 @@
 //! The options of the server that a runtime starts or dials.
 
-use std::{ffi::OsString, fmt, path::PathBuf, sync::Arc};
+use std::{collections::HashSet, ffi::OsString, fmt, path::PathBuf, sync::Arc};
 
-use crate::util::secret::{Address, Secret};
+use crate::{
+    types::error::{Error, ErrorKind, Result},
+    util::secret::{Address, Secret},
+};
 
 /// Which Letta App Server a [`Runtime`](crate::Runtime) uses: one that it starts, or a remote one.
 ///
@@ -105,6 +108,29 @@ impl Server {
     /// with no prompt, and its hooks run shell commands.
     pub fn accept_server_settings(self) -> Self {
         Self { accept_settings: true, ..self }
+    }
+
+    /// Fails unless each added server has a name of its own, and is not one of the others.
+    pub(crate) fn check_added(first: Option<&Self>, added: &[(String, Self)]) -> Result<()> {
+        let url =
+            |server: &Self| Some(server.url.as_ref()?.0.trim().trim_end_matches('/').to_owned());
+        let (mut names, mut urls) = (HashSet::new(), HashSet::<_>::from_iter(first.and_then(url)));
+        for (name, server) in added {
+            // It becomes a part of a path and of a lease's name.
+            let is_plain = |byte: u8| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_');
+            let problem = if !(1..=64).contains(&name.len()) || !name.bytes().all(is_plain) {
+                "needs a name of 1 to 64 of a-z, 0-9, - and _"
+            } else if !names.insert(name) {
+                "is added twice; give each its own name"
+            } else if url(server).is_some_and(|url| !urls.insert(url)) {
+                "has the URL of another; add each once"
+            } else {
+                continue;
+            };
+            let message = format!("the server {name:?} {problem}");
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        Ok(())
     }
 
     /// A variable that was set with [`env`](Self::env).

@@ -7,7 +7,7 @@ use crate::{
     approval::broker::ToolInteractions,
     conversation::inner::RuntimeInner,
     gateway::private::Routes,
-    letta::{Backend, Link, LinkOptions, Server, connection::Timeouts, provider::Provider},
+    letta::{Backend, LinkOptions, Links, Server, connection::Timeouts, provider::Provider},
     store::{
         state::{FileStateStore, State, StateStore},
         transcript::{
@@ -34,6 +34,7 @@ pub struct RuntimeBuilder {
     app: String,
     state_dir: Option<PathBuf>,
     server: Option<Server>,
+    added_servers: Vec<(String, Server)>,
     directories: Vec<PathBuf>,
     providers: Vec<Provider>,
     state_store: Option<Arc<dyn StateStore>>,
@@ -57,6 +58,7 @@ impl RuntimeBuilder {
             app,
             state_dir: None,
             server: None,
+            added_servers: Vec::new(),
             directories: Vec::new(),
             providers: Vec::new(),
             state_store: None,
@@ -90,6 +92,22 @@ impl RuntimeBuilder {
     /// The server to use. The default is [`Server::local`].
     pub fn server(self, server: Server) -> Self {
         Self { server: Some(server), ..self }
+    }
+
+    /// Adds a server beside the [first](Self::server), since one Letta uses one core.
+    ///
+    /// New agents go to the servers in turn, and stay where they are put. The store remembers that
+    /// by `name`, so keep it, and use the same on every replica. It is 1 to 64 of `a-z 0-9 - _`.
+    ///
+    /// ```
+    /// # use letta_agent::{Runtime, Server};
+    /// let builder = Runtime::builder("my-app")
+    ///     .server(Server::local())
+    ///     .add_server("second", Server::local());
+    /// ```
+    pub fn add_server(mut self, name: impl Into<String>, server: Server) -> Self {
+        self.added_servers.push((name.into(), server));
+        self
     }
 
     /// Lets conversations [work](crate::Agent::conversation_in) in this directory and below it. It
@@ -142,8 +160,8 @@ impl RuntimeBuilder {
         Self { replica: Some(name.into()), ..self }
     }
 
-    /// How many turns Letta works on at once, 100 by default. Others wait in the order that they
-    /// came, and one that waits for a person doesn't count.
+    /// How many turns each server works on at once, 100 by default. Others wait in the order that
+    /// they came, and one that waits for a person doesn't count.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
     }
@@ -189,7 +207,8 @@ impl RuntimeBuilder {
         Self { key_retention, ..self }
     }
 
-    /// Opens the stores, and starts or dials the server.
+    /// Opens the stores, and starts or dials the servers. Of several, one that is unreachable is
+    /// dialled again in the background, and is an error only if all are.
     ///
     /// ```
     /// # use letta_agent::{Provider, Runtime, Server};
@@ -220,7 +239,32 @@ impl RuntimeBuilder {
         let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();
         let services = self.services(dir.clone(), &server).await?;
         let services = Arc::new(Services { due: Some(scheduler), ..services });
-        let accepts_server_settings = server.accept_settings;
+        let first = self.link_options(None, server, dir.clone(), &services).await?;
+        let mut added = Vec::new();
+        for (name, server) in self.added_servers.clone() {
+            added.push(self.link_options(Some(name), server, dir.clone(), &services).await?);
+        }
+        let links = Links::start(first, added).await?;
+        let shutdown = self.begin(&services);
+        let runtime =
+            RuntimeInner { services, links, directories, checked_memories: Default::default() };
+        let (inner, agents) = (Arc::new(runtime), Arc::default());
+        background::start(&inner, Arc::clone(&agents), due);
+        Ok(Runtime { inner, agents, shutdown })
+    }
+
+    async fn link_options(
+        &self,
+        name: Option<String>,
+        server: Server,
+        mut dir: PrivateDir,
+        services: &Services,
+    ) -> Result<LinkOptions> {
+        if let Some(own) = name.as_ref().filter(|_| server.url.is_none()) {
+            let own = format!("servers/{own}");
+            dir = blocking(move || dir.subdir(&own)).await?;
+        }
+        let accepts_settings = server.accept_settings;
         let mut backend = Backend::new(server.clone(), dir).await?;
         if let Backend::Started(launcher) = &mut backend
             && launcher.home.has_own_backend()
@@ -228,25 +272,21 @@ impl RuntimeBuilder {
             launcher.preparation =
                 Some(Arc::new(Routes::start(server, self.providers.clone()).await?));
         }
-        let link = Link::start(LinkOptions {
+        Ok(LinkOptions {
+            name,
+            accepts_settings,
+            slots: self.slots(),
             backend,
             providers: self.providers.clone(),
             timeouts: self.timeouts,
             dial_lock: Box::new(services.state.clone()),
             secrets: services.secrets.clone(),
         })
-        .await?;
-        let shutdown = self.begin(&services);
-        let runtime = RuntimeInner {
-            services,
-            link: Arc::new(link),
-            accepts_server_settings,
-            directories,
-            checked_memories: Default::default(),
-        };
-        let (inner, agents) = (Arc::new(runtime), Arc::default());
-        background::start(&inner, Arc::clone(&agents), due);
-        Ok(Runtime { inner, agents, shutdown })
+    }
+
+    /// A new cap on turns in flight. Its queue is first come, first served.
+    pub(crate) fn slots(&self) -> Arc<Semaphore> {
+        Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS)))
     }
 
     /// Checks the options, and opens the state directory.
@@ -263,6 +303,11 @@ impl RuntimeBuilder {
     #[cfg(feature = "headless")]
     pub(crate) fn has_providers(&self) -> bool {
         !self.providers.is_empty()
+    }
+
+    #[cfg(feature = "headless")]
+    pub(crate) fn has_added_servers(&self) -> bool {
+        !self.added_servers.is_empty()
     }
 
     /// Opens the stores.
@@ -292,7 +337,6 @@ impl RuntimeBuilder {
             broker: ToolInteractions::new(),
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
-            slots: Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS))),
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
@@ -330,6 +374,7 @@ impl RuntimeBuilder {
         {
             "the replica's name must be one line of text"
         } else {
+            Server::check_added(self.server.as_ref(), &self.added_servers)?;
             return self.providers.iter().try_for_each(Provider::validate);
         };
         Err(Error::new(ErrorKind::InvalidConfig, problem))
@@ -356,8 +401,11 @@ impl RuntimeBuilder {
         let inherited = env::vars_os().filter(|(name, _)| is_secret(name));
         let inherited =
             inherited.filter_map(|(_, value)| value.into_string().ok().map(Secret::new));
-        let given =
-            server.env.iter().filter(|(name, _)| is_secret(name)).map(|(_, value)| value.clone());
+        let servers = self.added_servers.iter().map(|(_, added)| added).chain([server]);
+        let given = servers
+            .flat_map(|server| &server.env)
+            .filter(|(name, _)| is_secret(name))
+            .map(|(_, value)| value.clone());
         self.providers
             .iter()
             .filter_map(|provider| provider.api_key.clone())

@@ -1,4 +1,4 @@
-//! The root handle: it opens the stores and the link, and owns the background work.
+//! The root handle: it opens the stores and the links, and owns the background work.
 //!
 //! That work is the scheduler of follow-up and resumed turns, and the sweep of expired keys. Neither keeps a
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
@@ -23,7 +23,7 @@ use crate::{
     agent::{Agent, binding, deletion},
     approval::broker::ToolInteractions,
     conversation::{decisions, inner::RuntimeInner},
-    letta::{client::RawCommand, protocol::catalog::provider_of},
+    letta::protocol::catalog::provider_of,
     store::state::keys::PARKED,
     turn::definition::AgentDefinition,
     types::{
@@ -33,9 +33,9 @@ use crate::{
     },
 };
 
-/// One link to a Letta App Server, plus the stores. It is cheap to clone.
+/// The links to one or more Letta App Servers, plus the stores. It is cheap to clone.
 ///
-/// If the server or the link dies, it is restarted or redialled, and all handles stay valid. Call
+/// If a server or its link dies, it is restarted or redialled, and all handles stay valid. Call
 /// [`shutdown`](Self::shutdown) at the end. Dropping every handle also stops a started server, once
 /// the running turns have ended.
 ///
@@ -91,9 +91,10 @@ impl Runtime {
     ///
     /// - [`UnknownModel`](crate::ErrorKind::UnknownModel), with the models that there are, or
     ///   [`ModelUnreachable`](crate::ErrorKind::ModelUnreachable).
-    /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if this server doesn't have the stored agent.
+    /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if its server doesn't have the stored agent.
     /// - [`InvalidConfig`](crate::ErrorKind::InvalidConfig), if the server's settings don't fit the
-    ///   definition's memory, dreaming or built-in tools.
+    ///   definition's memory, dreaming or built-in tools, or the agent lives on a server that
+    ///   wasn't [added](RuntimeBuilder::add_server).
     /// - [`InvalidDefinition`](crate::ErrorKind::InvalidDefinition), if an older Letta may have a
     ///   tool with the name of one of its tools.
     /// - [`Busy`](crate::ErrorKind::Busy), if the agent has to be created or changed, and its
@@ -210,18 +211,25 @@ impl Runtime {
     }
 
     /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
-    /// wait for it.
+    /// wait for it. With several servers, one that is up is enough: see [`Agent::is_connected`].
     pub fn is_connected(&self) -> bool {
-        self.inner.link.is_up()
+        self.inner.links.all().any(|link| link.is_up())
     }
 
-    /// The models that Letta offers now, as `provider/model`.
+    /// The models that Letta offers now, as `provider/model`, on any server that is up.
     pub async fn models(&self) -> Result<Vec<String>> {
-        self.inner.link.connection().await?.list_models(true).await
+        let mut models = Vec::new();
+        for link in self.inner.links.reachable() {
+            let mut listed = link.connection().await?.list_models(true).await?;
+            listed.retain(|model| !models.contains(model));
+            models.append(&mut listed);
+        }
+        Ok(models)
     }
 
     /// Whether a model, named as `provider/model`, is reached through the
     /// [gateway](crate::guide::gateway). If not, a tool can get arguments that the model never finished.
+    /// With several servers, it has to hold on all that are up.
     ///
     /// ```
     /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {
@@ -234,7 +242,12 @@ impl Runtime {
     /// [`Disconnected`](crate::ErrorKind::Disconnected) or [`ShutDown`](crate::ErrorKind::ShutDown),
     /// if Letta can't be asked.
     pub async fn is_guarded(&self, model: &str) -> Result<bool> {
-        Ok(self.inner.link.connection().await?.detour_of(provider_of(model)).is_some())
+        for link in self.inner.links.reachable() {
+            if link.connection().await?.detour_of(provider_of(model)).is_none() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Sends an App Server command that the crate doesn't wrap, and returns its response frame.
@@ -245,6 +258,8 @@ impl Runtime {
     /// commands, and others that start or schedule turns or change a conversation's tools or mode.
     /// Change memory through [`Memory`](crate::Memory), or conversations won't keep the change.
     ///
+    /// It goes to the [first server](RuntimeBuilder::server). [`Agent::request`] reaches an agent's own.
+    ///
     /// # Errors
     ///
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), if the command has no `type` or is one
@@ -253,10 +268,7 @@ impl Runtime {
     ///   refuses it.
     /// - [`Timeout`](crate::ErrorKind::Timeout), if Letta doesn't answer.
     pub async fn request(&self, command: Value) -> Result<Value> {
-        let command = RawCommand::new(command)?;
-        let sent = self.inner.link.connection().await?.send_raw(command).await;
-        // The command may have had its effect whatever went wrong, so no error invites a retry.
-        sent.map_err(|error| error.retryable(false))
+        self.inner.links.first().request(command).await
     }
 
     /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and
@@ -270,7 +282,7 @@ impl Runtime {
     /// runtime is shut down all the same.
     pub async fn shutdown(&self) -> Result<()> {
         let runtime = Arc::clone(&self.inner);
-        self.shutdown.run(&self.inner.services, async move { runtime.link.close().await }).await
+        self.shutdown.run(&self.inner.services, async move { runtime.links.close().await }).await
     }
 }
 

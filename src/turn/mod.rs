@@ -70,8 +70,6 @@ pub(crate) struct Services {
     pub broker: ToolInteractions,
     pub audit: AuditTrail,
     pub tasks: Tasks,
-    /// Caps the turns in flight. Its queue is first come, first served.
-    pub slots: Arc<Semaphore>,
     /// Caps the turns that are queued or running. Nobody waits for one of these.
     pub places: Arc<Semaphore>,
     /// API keys and tokens to redact, since a provider may quote them in an error.
@@ -157,6 +155,9 @@ impl TurnQueue {
 /// How a conversation's turns reach Letta.
 #[async_trait]
 pub(crate) trait Transport: Send + Sync {
+    /// The cap on the turns in flight at its Letta.
+    fn slots(&self) -> Arc<Semaphore>;
+
     /// Makes the conversation ready for an input, without sending one. It is tried again after a
     /// `Disconnected`, and may be dropped at any point.
     async fn prepare(

@@ -148,8 +148,9 @@ impl State {
 
     /// The lease that is held while dialling a shared server and while suppressing a replay on it.
     /// A new connection sets off every replay that is half suppressed, so the two must not overlap.
-    pub(crate) async fn dial_lease(&self) -> Result<LeaseGuard> {
-        self.lease("dial", "the server").await
+    pub(crate) async fn dial_lease(&self, server: Option<&str>) -> Result<LeaseGuard> {
+        let name = server.map_or_else(|| "dial".to_owned(), |server| format!("dial/{server}"));
+        self.lease(&name, "the server").await
     }
 
     pub(crate) async fn identity_lease(&self, agent: &AgentAddress) -> Result<IdentityLease> {
@@ -172,9 +173,10 @@ impl State {
 impl DialLock for State {
     async fn hold_during(
         &self,
+        server: Option<&str>,
         dial: BoxFuture<'_, Result<Arc<Connection>>>,
     ) -> Result<Arc<Connection>> {
-        let lease = self.dial_lease().await?;
+        let lease = self.dial_lease(server).await?;
         let connection = dial.await;
         lease.release().await;
         connection

@@ -38,6 +38,9 @@ pub(crate) struct AgentRecord {
     /// The memory file whose change is under way, and so may be on disk but not committed.
     #[serde(default)]
     pub changing_file: Option<String>,
+    /// The server that it lives on, unless that is the runtime's first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
 }
 
 impl AgentRecord {
@@ -58,8 +61,15 @@ impl AgentRecord {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Intent {
-    Create { tag: String },
-    Fork { from: LettaConversationId },
+    Create {
+        tag: String,
+        /// For an agent: the server that is asked, unless that is the runtime's first.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        server: Option<String>,
+    },
+    Fork {
+        from: LettaConversationId,
+    },
 }
 
 /// Binds a conversation key to its Letta conversation, with what one turn hands on to the next.

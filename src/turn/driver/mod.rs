@@ -133,7 +133,7 @@ impl Driver {
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
-        let clock = Arc::new(Clock::new(Arc::clone(&queue.services.slots), &job.limits));
+        let clock = Arc::new(Clock::new(job.transport.slots(), &job.limits));
         let is_recovered = recovered.is_some();
         let course = recovered.unwrap_or_else(|| Course::new(queued.time));
         let stop = stop_signal(queue, &guard, &clock, &owner);

@@ -1,0 +1,86 @@
+//! Finds the server of an agent, or chooses one for an agent that is new.
+
+use std::sync::Arc;
+
+use super::model::check_model;
+use crate::{
+    conversation::inner::RuntimeInner,
+    letta::{
+        Link,
+        protocol::{LETTA_VERSION, note::FORMER_LETTA_TOOLS},
+    },
+    store::state::{keys, records::Intent},
+    tool::set::invalid_tool,
+    turn::definition::Definition,
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{AgentAddress, LettaAgentId},
+    },
+};
+
+/// The server that the store has for the agent: in its record, or in the intent of a creation that
+/// may have reached that server. It can change unless the identity lease is held.
+pub(super) async fn stored<'a>(
+    runtime: &'a RuntimeInner,
+    address: &AgentAddress,
+) -> Result<Option<&'a Arc<Link>>> {
+    let name = match runtime.state().get(&keys::agent(address)).await? {
+        Some(record) => record.server,
+        None => match runtime.state().get(&keys::agent_intent(address)).await? {
+            Some(Intent::Create { server, .. }) => server,
+            _ => return Ok(None),
+        },
+    };
+    runtime.links.named(name.as_deref()).map(Some)
+}
+
+/// The next server that is up and can serve the definition.
+pub(super) async fn choose<'a>(
+    runtime: &'a RuntimeInner,
+    definition: &Definition,
+) -> Result<&'a Arc<Link>> {
+    let mut refusal = None;
+    for link in runtime.links.in_turn() {
+        match check(link, definition).await {
+            Ok(()) => return Ok(link),
+            Err(error) => refusal = refusal.or(Some(error)),
+        }
+    }
+    Err(refusal.unwrap_or_else(Error::shut_down))
+}
+
+/// The server that has this Letta agent. Those that are down are waited for last.
+pub(super) async fn find<'a>(
+    runtime: &'a RuntimeInner,
+    agent: &LettaAgentId,
+) -> Result<&'a Arc<Link>> {
+    let (up, down): (Vec<_>, Vec<_>) = runtime.links.all().partition(|link| link.is_up());
+    let mut failure: Option<Error> = None;
+    for link in up.into_iter().chain(down) {
+        match async { link.connection().await?.retrieve_agent(agent).await }.await {
+            Ok(_) => return Ok(link),
+            // It is missing only if every server says so.
+            Err(error) => {
+                failure = failure.filter(|it| it.kind() != ErrorKind::NotFound).or(Some(error));
+            }
+        }
+    }
+    Err(failure.unwrap_or_else(Error::shut_down))
+}
+
+/// Fails unless the server can serve the definition.
+pub(super) async fn check(link: &Link, definition: &Definition) -> Result<()> {
+    if definition.tools.iter().any(|tool| tool.is_builtin()) {
+        link.require_trusted_settings("built-in tools")?;
+    }
+    let taken = FORMER_LETTA_TOOLS.into_iter().find(|name| definition.tools.get(name).is_some());
+    if let Some(name) = taken
+        && link.connection().await?.peer.is_old
+    {
+        let why = format!(
+            "this older Letta may have a tool of that name; rename it, or use Letta {LETTA_VERSION}"
+        );
+        return Err(invalid_tool(name, &why));
+    }
+    check_model(link, &definition.model).await
+}
