@@ -132,8 +132,8 @@ async fn extract(
         // A conversation for each attempt, so that nothing else is in its context.
         let chat = agent.conversation(format!("{label} {digest} {attempt}")).await?;
         let is_new = chat.turn("extract").await?.is_none();
-        let input =
-            Input::text(&text).key("extract").returning::<Facts>().max_steps(4).budget(budget);
+        let input = Input::text(&text).key("extract").returning::<Facts>().end_at_result();
+        let input = input.max_steps(4).budget(budget);
         let outcome = chat.send(input).await?.outcome().await;
         // A key returns its outcome whatever that was, so an earlier run's failure takes a new one.
         if outcome.status == Status::Completed || is_new {

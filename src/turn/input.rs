@@ -122,6 +122,21 @@ impl Input {
         }
     }
 
+    /// Ends the turn as soon as the model hands in a valid [result](Self::returning), which saves
+    /// the request in which it would close with some text.
+    ///
+    /// If the model makes other calls in the same step, they run, and the turn goes on as usual.
+    ///
+    /// ```
+    /// # use letta_agent::Input;
+    /// let input = Input::text("List the cities in this letter.").returning::<Vec<String>>();
+    /// let input = input.end_at_result();
+    /// ```
+    pub fn end_at_result(mut self) -> Self {
+        self.request.ends_at_result = true;
+        self
+    }
+
     /// Stops the turn if it needs more than this many requests to the model.
     pub fn max_steps(mut self, steps: u64) -> Self {
         self.request.caps.steps = Some(steps);

@@ -34,6 +34,8 @@ pub(crate) struct TurnRequest {
     pub context: Value,
     pub only_tools: Option<Vec<String>>,
     pub result: Option<ResultSchema>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ends_at_result: bool,
     pub caps: Caps,
 }
 
@@ -149,6 +151,11 @@ impl TurnRequest {
         if self.caps.steps == Some(0) || self.caps.tokens == Some(0) {
             return Err(Error::invalid_input(
                 "a cap of zero allows no turn; give it a positive value",
+            ));
+        }
+        if self.ends_at_result && self.result.is_none() {
+            return Err(Error::invalid_input(
+                "the turn has no typed result to end at; ask for one with `Input::returning`",
             ));
         }
         Image::check_turn(images.into_iter(), limits)

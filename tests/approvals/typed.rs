@@ -1,4 +1,4 @@
-use letta_agent::{ErrorKind, Input, Limits, Status, testing::Reply};
+use letta_agent::{ErrorKind, Input, Limits, Permission, Status, testing::Reply};
 use serde_json::{Value, json};
 
 use crate::common::*;
@@ -80,5 +80,35 @@ async fn a_typed_result_is_validated_mended_and_journalled() {
         ErrorKind::KeyConflict
     );
     assert!(model.requests().is_empty());
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_turn_that_ends_at_its_result_costs_one_request() {
+    let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
+    let chat = chat(&runtime, define("reader").tool(ledger.tool(), Permission::Allow)).await;
+    let input = |key: &str| Input::text(key).key(key).returning::<Invoice>().end_at_result();
+    let (valid, invalid) = (json!({"cents": 5}), json!({"cents": 0}));
+    for (key, replies, requests) in [
+        ("at once", vec![submit(valid.clone())], 1),
+        ("at once", vec![], 0),
+        ("once more", vec![submit(valid.clone())], 1),
+        ("mended", vec![submit(invalid), submit(valid.clone())], 2),
+        ("after a call", vec![pay(1), submit(valid.clone())], 2),
+        ("beside a call", vec![submit(valid).and_call("pay", json!({"cents": 2}))], 2),
+    ] {
+        model.push(replies);
+        let outcome = run(&chat, input(key)).await;
+        assert_eq!(outcome.value_as(), Ok(Invoice { cents: 5 }), "{key}");
+        let found = (outcome.status, model.take_requests().len());
+        assert_eq!(found, (Status::Completed, requests), "{key}");
+        assert!(outcome.usage.steps > 0, "{key}");
+    }
+    assert_eq!(ledger.cents(), [1, 2]);
+    assert_eq!(run(&chat, "untyped").await.text, "ok");
+    let said = ["at once", "once more", "mended", "after a call", "beside a call", "untyped"];
+    assert_eq!(last_request(&model).user_texts(), said);
+    let untyped = chat.send(Input::text("read").end_at_result()).await.unwrap_err();
+    assert_error(&untyped, ErrorKind::InvalidInput, "Input::returning");
     runtime.shutdown().await.unwrap();
 }

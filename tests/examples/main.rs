@@ -191,6 +191,6 @@ async fn extract_does_only_what_is_left_after_a_kill() {
     assert_eq!(titles, ["a", "b", "c", "d"]);
     assert_eq!(
         model.requests().iter().map(|request| request.user_text()).collect::<Vec<_>>(),
-        ["c", "c", "d", "d"]
+        ["c", "d"]
     );
 }

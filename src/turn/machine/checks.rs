@@ -48,10 +48,14 @@ impl Machine {
                     self.mark(Mark::Value { value: value.clone() });
                     self.value = Some(value);
                 }
-                self.approve(
-                    index,
-                    Stage::Answered(CallEnd::ok("The result is recorded. End your turn.")),
-                );
+                let answer = Stage::Answered(CallEnd::ok("The result is recorded. End your turn."));
+                // A stop would keep the step's other calls from running, or lose their results.
+                if self.plan.ends_at_result && self.calls.indices().count() == 1 {
+                    self.calls.get(index).stage = answer;
+                    self.stop(Ending::Completed);
+                } else {
+                    self.approve(index, answer);
+                }
             }
             (Action::SubmitResult(_), Some(problem)) => match self.spend_result_attempt(&problem) {
                 Err(error) if self.value.is_none() => self.stop(Ending::Failed(error)),

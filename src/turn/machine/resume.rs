@@ -92,6 +92,9 @@ impl Machine {
     fn take_from_backlog(&mut self) {
         let Some(index) = self.backlog.pop_front() else {
             return match self.plan.caps.check(self.steps, self.tokens) {
+                _ if self.value.is_some() && self.plan.ends_at_result => {
+                    self.stop(Ending::Completed)
+                }
                 Err(_) if self.value.is_some() => self.stop(Ending::Completed),
                 Err(reached) if self.resumes > 0 => self.stop(Ending::Failed(reached)),
                 _ => self.deliver(Delivery::Input),
