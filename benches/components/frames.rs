@@ -39,7 +39,7 @@ pub fn decoding(criterion: &mut Criterion) {
 }
 
 fn decode(text: &str) {
-    let frame = Envelope::parse(text).and_then(|envelope| envelope.into_frame(text));
+    let frame = Envelope::parse(text).and_then(|envelope| envelope.to_frame(text));
     std::hint::black_box(frame.expect("the frame should be understood"));
 }
 

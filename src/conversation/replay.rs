@@ -1,7 +1,7 @@
 //! Clears away what an unfinished turn left in Letta.
 //!
-//! After a restart, Letta queues each unfinished input again and runs it as soon as the
-//! conversation is started. After a disconnect, the old turn may still be running.
+//! After a restart, Letta queues each unfinished input of its ledger again, and runs it as soon as
+//! the conversation is started. After a disconnect, the old turn may still be running.
 
 use std::time::Duration;
 

@@ -16,7 +16,7 @@ use crate::{
             catalog::provider_of,
             command::{self, Outbound, Scope},
             detour::Detour,
-            frame::Frame,
+            frame::{Frame, LastRun},
             mark::{Directive, GATEWAY_TOOL},
             seal,
         },
@@ -218,6 +218,10 @@ impl Channel for Socket {
 
     fn is_guarded(&self) -> bool {
         self.detour.is_some()
+    }
+
+    fn last_run(&self) -> Option<LastRun> {
+        self.route.last_run()
     }
 
     fn take_recap(&mut self) -> Option<String> {

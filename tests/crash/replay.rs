@@ -57,6 +57,7 @@ async fn a_replay_that_was_set_off_is_aborted_and_runs_no_tool() {
     let agents = Order::Request(json!({"type": "agent_list", "query": {}}));
     let agent = rig.host.order::<Value>(agents).await.unwrap()["agents"][0]["id"].take();
     for job in [&theirs, &ours] {
+        rig.make_replayable(job).await;
         drop(rig.park(job, in_host(&["in-tool"])).await);
     }
     rig.inflict(&[Fault::KillServer, Fault::KillHost]).await;

@@ -24,7 +24,7 @@ use crate::{
     letta::protocol::{
         command::{self, Scope},
         detour::Detour,
-        frame::{Envelope, Frame},
+        frame::{Envelope, Frame, LastRun, StopReason},
         mark::Report,
         note,
     },
@@ -68,6 +68,8 @@ struct Lines {
     requests: HashMap<String, UnboundedSender<Utf8Bytes>>,
     routes: HashMap<String, (u64, UnboundedSender<Box<Frame>>)>,
     attached: HashMap<String, (Attachment, Instant)>,
+    /// The run that each attached conversation last finished with.
+    last_runs: HashMap<String, LastRun>,
 }
 
 /// What a conversation was started with on this connection.
@@ -301,6 +303,11 @@ impl Route {
         self.status_reader = wanted.then(|| Arc::clone(&self.board.status_readers));
     }
 
+    pub(crate) fn last_run(&self) -> Option<LastRun> {
+        let last_run = |lines: &mut Lines| lines.last_runs.get(&self.conversation).cloned();
+        self.board.with_lines(last_run).ok().flatten()
+    }
+
     pub(crate) fn discard_waiting(&mut self) {
         while self.waiting_between_turns().is_some() {}
     }
@@ -376,7 +383,14 @@ impl Switchboard {
         if route.is_none() && !envelope.is_tool_call() {
             return;
         }
-        let Some(frame) = envelope.into_frame(&text).map(Box::new) else { return };
+        let Some(frame) = envelope.to_frame(&text).map(Box::new) else { return };
+        if let Frame::Finished { run: Some(run), stop_reason, .. } = &*frame
+            && let Some(id) = envelope.conversation()
+        {
+            let last =
+                LastRun { id: run.clone(), was_cancelled: *stop_reason == StopReason::Cancelled };
+            let _ = self.with_lines(|lines| lines.last_runs.insert(id.to_owned(), last));
+        }
         let undelivered = match route {
             Some(route) => route.send(frame).err().map(|returned| returned.0),
             None => Some(frame),
@@ -402,11 +416,12 @@ impl Switchboard {
         let _ = self.outbox.send(Message::Ping(Default::default()));
         // The command is sent while the lock is held. Otherwise a turn could register its tools in
         // between, and this command would then remove them.
-        let _ = self.with_lines(|Lines { routes, attached, .. }| {
+        let _ = self.with_lines(|Lines { routes, attached, last_runs, .. }| {
             let scopes: Vec<_> = attached
                 .extract_if(|id, (_, used)| used.elapsed() >= idle && !routes.contains_key(id))
                 .filter_map(|(_, (attachment, _))| attachment.tools.map(|_| attachment.scope))
                 .collect();
+            last_runs.retain(|id, _| attached.contains_key(id));
             if !scopes.is_empty() {
                 let mut command = command::register_tools(&scopes, &[]);
                 command["request_id"] = "unregister".into();

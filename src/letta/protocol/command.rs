@@ -26,6 +26,9 @@ pub(crate) enum Outbound {
         content: Vec<Value>,
         tools: Vec<String>,
         builtins: Vec<String>,
+        /// Whether Letta may queue it. Letta then enters it in a ledger of the last hour's inputs,
+        /// which it rewrites whole each time. Any other input begins at once or is refused.
+        may_queue: bool,
     },
     Approve {
         request_id: String,
@@ -57,13 +60,13 @@ impl Outbound {
         };
         match self {
             // Without the toolset and the allowlist on every input, the model gets a shell.
-            Self::Input { client_id, content, tools, builtins } => json!({
+            Self::Input { client_id, content, tools, builtins, may_queue } => json!({
                 "type": "input",
                 "request_id": client_id,
                 "runtime": runtime,
                 "payload": {
                     "kind": "create_message",
-                    "messages": [{"role": "user", "content": content, "client_message_id": client_id}],
+                    "messages": [{"role": "user", "content": content, id_field(may_queue): client_id}],
                     "exclude_interactive_tools": true,
                     "client_toolset": {"base": "none", "include": builtins},
                     "client_tool_allowlist": tools,
@@ -84,6 +87,11 @@ impl Outbound {
             }
         }
     }
+}
+
+/// History has either as the message's `otid`.
+fn id_field(may_queue: bool) -> &'static str {
+    if may_queue { "client_message_id" } else { "otid" }
 }
 
 pub(crate) fn call_result(request_id: &str, content: Vec<Value>, is_error: bool) -> Value {

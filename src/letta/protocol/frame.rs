@@ -16,9 +16,11 @@ pub(crate) enum Frame {
         client_id: String,
         started: bool,
     },
+    /// Letta didn't take it. It `needs_queue` if Letta could have taken it only into its queue.
     Rejected {
         client_id: String,
         error: String,
+        needs_queue: bool,
     },
     Status {
         idle: bool,
@@ -43,6 +45,13 @@ pub(crate) enum Frame {
         stop_reason: StopReason,
         error: Option<String>,
     },
+}
+
+/// The run that ended a turn. Its frames may still be coming when the next turn begins.
+#[derive(Clone, Debug)]
+pub(crate) struct LastRun {
+    pub id: String,
+    pub was_cancelled: bool,
 }
 
 /// Why Letta ended a turn.
@@ -72,8 +81,8 @@ impl From<&str> for StopReason {
     }
 }
 
-/// Each recent run with the client ids that it serves. It stays JSON until it is needed, since
-/// Letta repeats the last 32 runs in every status.
+/// Each recent run of an input that could queue, with the client ids that it serves. It stays JSON
+/// until it is needed, since Letta repeats the last 32 such runs in every status.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Runs(String);
 
@@ -187,7 +196,7 @@ impl<'a> Envelope<'a> {
     }
 
     /// Decodes the rest of `text`, which this envelope was parsed from.
-    pub(crate) fn into_frame(self, text: &str) -> Option<Frame> {
+    pub(crate) fn to_frame(&self, text: &str) -> Option<Frame> {
         #[derive(Deserialize)]
         struct StatusUpdate<'a> {
             #[serde(borrow)]
@@ -219,18 +228,21 @@ impl<'a> Envelope<'a> {
                 Frame::Queue { items: serde_json::from_str::<QueueUpdate>(text).ok()?.queue }
             }
             "input_accepted" => {
-                let (body, client_id) = (body()?, self.request_id?);
+                let (body, client_id) = (body()?, self.request_id.clone()?);
                 if body["accepted"] == false {
                     let error = string(&body["error"]).unwrap_or_default();
-                    Frame::Rejected { client_id, error }
+                    let needs_queue = error.contains("rejected by the queue");
+                    Frame::Rejected { client_id, error, needs_queue }
                 } else {
                     Frame::Accepted { client_id, started: body["disposition"] == "started" }
                 }
             }
             "control_request" => {
-                Frame::Approval(call_request(self.request_id?, &body()?["request"])?)
+                Frame::Approval(call_request(self.request_id.clone()?, &body()?["request"])?)
             }
-            "external_tool_call_request" => Frame::Call(call_request(self.request_id?, &body()?)?),
+            "external_tool_call_request" => {
+                Frame::Call(call_request(self.request_id.clone()?, &body()?)?)
+            }
             "abort_message_response" if body()?["aborted"] != true => Frame::AbortMissed,
             "turn_finished" => {
                 let body = body()?;

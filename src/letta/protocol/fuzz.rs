@@ -18,7 +18,7 @@ pub fn frames(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     let mended = mend_surrogates(&text);
     check_mending(&text, &mended);
-    match Envelope::parse(&mended).and_then(|envelope| envelope.into_frame(&mended)) {
+    match Envelope::parse(&mended).and_then(|envelope| envelope.to_frame(&mended)) {
         Some(Frame::Status { runs, .. }) => runs.serving("la-1").for_each(drop),
         Some(Frame::Call(call) | Frame::Approval(call)) => {
             let broken = BrokenCall::read(&call.name, &call.arguments);

@@ -38,6 +38,11 @@ pub(crate) trait Channel: Send + Sync {
         false
     }
 
+    /// How the conversation's last turn ended, if this link saw it.
+    fn last_run(&self) -> Option<frame::LastRun> {
+        None
+    }
+
     /// The recent conversation, if Letta has lost it and the input has to bring it back.
     fn take_recap(&mut self) -> Option<String> {
         None

@@ -3,7 +3,7 @@
 use super::mark::GATEWAY_TOOL;
 use crate::types::message::CallStatus;
 
-/// Begins the `client_message_id` (history's `otid`) of every message that the crate sends.
+/// Begins the id, which history has as `otid`, of every message that the crate sends.
 pub(crate) const CLIENT_ID_PREFIX: &str = "la-";
 
 /// Stands between the texts of two model steps.

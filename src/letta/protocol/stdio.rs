@@ -230,8 +230,14 @@ mod tests {
 
     fn after_input(lines: &[&str]) -> Vec<Effect> {
         let mut wire = Wire::default();
-        let (content, tools, builtins) = Default::default();
-        wire.send(Outbound::Input { client_id: "mine".into(), content, tools, builtins });
+        let (content, tools, builtins, may_queue) = Default::default();
+        wire.send(Outbound::Input {
+            client_id: "mine".into(),
+            content,
+            tools,
+            builtins,
+            may_queue,
+        });
         lines.iter().flat_map(|line| wire.receive(line)).collect()
     }
 

@@ -14,6 +14,7 @@ impl Driver {
                 self.stop_for(Ending::Interrupted(error));
             }
         }
+        self.input.take_if(|_| !self.machine.may_send_again());
         self.recorder.publish();
     }
 
@@ -23,6 +24,9 @@ impl Driver {
                 if let Err(ending) = Box::pin(self.deliver(client_id, what)).await {
                     self.machine.undelivered(ending);
                 }
+            }
+            Command::SendAgain { pause, may_queue } => {
+                Box::pin(self.send_again(pause, may_queue)).await?
             }
             Command::Send(outbound) => self.send(outbound)?,
             Command::Emit(event) => self.recorder.add(event),
@@ -50,7 +54,9 @@ impl Driver {
         if !matches!(outbound, Outbound::CallResult { .. }) {
             self.recorder.owner.lease().check()?;
         }
-        self.channel.iter().for_each(|channel| channel.send(outbound.clone()));
+        if let Some(channel) = &self.channel {
+            channel.send(outbound);
+        }
         Ok(())
     }
 

@@ -1,6 +1,6 @@
 //! Gets the conversation ready, and sends Letta an input with the notes that go with it.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde_json::Value;
 
@@ -54,8 +54,9 @@ impl Driver {
         self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
         let tools = &self.job.tools;
         let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
-        self.send(Outbound::Input { client_id, content, tools, builtins })
-            .map_err(Ending::Interrupted)?;
+        let input = Outbound::Input { client_id, content, tools, builtins, may_queue: false };
+        self.send(input.clone()).map_err(Ending::Interrupted)?;
+        self.input = Some(input);
         if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
         {
             // The follow-up is sent, so free the call's slot: the model may ask for the same call
@@ -68,6 +69,17 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    pub(super) async fn send_again(&mut self, pause: Duration, queues: bool) -> Result<()> {
+        if !pause.is_zero() {
+            tokio::time::sleep(pause).await;
+        }
+        let Some(mut input) = self.input.clone() else { return Ok(()) };
+        if let Outbound::Input { may_queue, .. } = &mut input {
+            *may_queue = queues;
+        }
+        self.send(input)
     }
 
     /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the
@@ -108,6 +120,7 @@ impl Driver {
         }
         match prepared {
             Ok((channel, has_input)) => {
+                self.machine.follow(channel.last_run());
                 self.machine.set_guarded(self.channel.insert(channel).is_guarded());
                 Ok(has_input)
             }

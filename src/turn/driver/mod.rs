@@ -27,6 +27,7 @@ use crate::{
     approval::effect::HeldName,
     letta::protocol::{
         Channel,
+        command::Outbound,
         frame::{Delta, Frame},
     },
     store::state::journal::{Course, Mark, Queued},
@@ -64,6 +65,8 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
+    /// The last input, for as long as it may have to be sent again for Letta's queue.
+    input: Option<Outbound>,
     /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost or suspended lease or a time limit.
     /// It is fused, so it resolves only once.
     stop: BoxFuture<'static, Ending>,
@@ -155,6 +158,7 @@ impl Driver {
             machine,
             job,
             channel: None,
+            input: None,
             stop,
             review: None,
             tools: FuturesUnordered::new(),
@@ -308,6 +312,7 @@ fn plan(job: &Job, queued: &Queued) -> Plan {
         limits: job.limits.clone(),
         caps: job.request.caps.clone(),
         output_limit: job.output_limit,
+        ends_at_result: job.request.ends_at_result,
     }
 }
 

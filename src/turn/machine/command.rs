@@ -16,6 +16,11 @@ pub(crate) enum Command {
         client_id: String,
         what: Delivery,
     },
+    /// Send the last input again after a pause. Letta has refused it unread, for needing its queue.
+    SendAgain {
+        pause: std::time::Duration,
+        may_queue: bool,
+    },
     Send(Outbound),
     Emit(Event),
     Mark(Mark),

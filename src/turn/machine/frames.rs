@@ -25,7 +25,13 @@ impl Machine {
             Frame::Call(request) => self.on_call(request),
             _ if !matches!(self.phase, Phase::Sent | Phase::Running) => {}
             Frame::Accepted { client_id, started: true } if is_ours(&client_id) => self.started(),
-            Frame::Rejected { client_id, error } if is_ours(&client_id) => {
+            Frame::Accepted { client_id, .. } if is_ours(&client_id) => self.is_queued = true,
+            Frame::Rejected { client_id, needs_queue: true, .. }
+                if is_ours(&client_id) && self.may_send_again() && self.ending.is_none() =>
+            {
+                self.send_again();
+            }
+            Frame::Rejected { client_id, error, .. } if is_ours(&client_id) => {
                 let message = format!("Letta refused the input: {error}");
                 self.finish(Ending::Failed(Error::new(ErrorKind::Server, message)));
             }
@@ -49,7 +55,9 @@ impl Machine {
                     }
                     _ => {}
                 }
-                if self.owns(run.as_deref()) && self.is_new(run, seq) {
+                if self.phase == Phase::Sent {
+                    self.foreign_runs.extend(run);
+                } else if self.owns(run.as_deref()) && self.is_new(run, seq) {
                     self.on_delta(delta);
                 }
             }
@@ -57,6 +65,7 @@ impl Machine {
             Frame::Finished { run, stop_reason, error } if self.owns(run.as_deref()) => {
                 self.on_finished(run.is_some(), stop_reason, error);
             }
+            Frame::Finished { run, .. } => self.foreign_runs.extend(run),
             _ => {}
         }
     }

@@ -6,6 +6,7 @@ mod checks;
 mod command;
 mod failure;
 mod frames;
+mod refusals;
 mod resume;
 #[cfg(test)]
 mod tests;
@@ -45,6 +46,8 @@ pub(crate) struct Plan {
     pub limits: Limits,
     pub caps: Caps,
     pub output_limit: Option<u32>,
+    /// Whether a valid typed result ends the turn, with no further request to the model.
+    pub ends_at_result: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -73,6 +76,10 @@ pub(crate) struct Machine {
     deliveries: u32,
     /// Of the last input that was delivered.
     client_id: Arc<str>,
+    /// Whether that input went to Letta's queue.
+    is_queued: bool,
+    /// How often Letta has refused it, if waiting may help.
+    refusals: Option<u32>,
     /// Runs that serve other inputs, earlier turns among them.
     foreign_runs: HashSet<String>,
     /// Those of the last status since the delivery.
@@ -118,6 +125,8 @@ impl Machine {
             backlog: VecDeque::new(),
             deliveries: 0,
             client_id: Arc::default(),
+            is_queued: false,
+            refusals: None,
             foreign_runs: HashSet::new(),
             last_runs: Runs::default(),
             last_seq: HashMap::new(),
@@ -163,9 +172,9 @@ impl Machine {
         }
     }
 
-    /// Once its input has begun and the earlier runs are known, a status tells it nothing.
+    /// A status tells only when a queued input begins, and which runs were ahead of it.
     pub(crate) fn needs_statuses(&self) -> bool {
-        self.phase != Phase::Running || self.last_runs == Runs::default()
+        self.phase != Phase::Running || self.is_queued && self.last_runs == Runs::default()
     }
 
     pub(crate) fn value(&self) -> Option<&Value> {
@@ -228,7 +237,8 @@ impl Machine {
         self.deliveries += 1;
         self.client_id =
             format!("{CLIENT_ID_PREFIX}{}", self.numbered(self.deliveries as usize)).into();
-        self.phase = Phase::Sent;
+        (self.phase, self.is_queued) = (Phase::Sent, false);
+        self.refusals = (what == Delivery::Nudge).then_some(0);
         self.step.ended = true;
         self.last_runs = Runs::default();
         self.foreign_runs.extend(self.last_seq.drain().map(|(run, _)| run));

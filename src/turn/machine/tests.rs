@@ -7,7 +7,10 @@ use serde_json::json;
 
 use super::*;
 use crate::{
-    letta::protocol::{frame::Envelope, note::STEP_SEPARATOR},
+    letta::protocol::{
+        frame::{Envelope, LastRun},
+        note::STEP_SEPARATOR,
+    },
     store::state::journal::Course,
     tool::{
         Permission, Tool,
@@ -130,6 +133,8 @@ fn noise(kind: usize) -> Value {
 struct Bench {
     machine: Machine,
     client_id: String,
+    /// For each time that the input was sent again, whether it could queue.
+    sent_again: Vec<bool>,
     tally: Tally,
     marked: Vec<String>,
     ran: Vec<Value>,
@@ -146,6 +151,7 @@ impl Bench {
             limits: Limits::default(),
             caps: Caps::default(),
             output_limit: None,
+            ends_at_result: false,
         };
         let mut machine = Machine::new(plan);
         machine.begin(Start::default(), &Course::new(std::time::SystemTime::UNIX_EPOCH));
@@ -156,6 +162,7 @@ impl Bench {
         Self {
             machine,
             client_id,
+            sent_again: Vec::new(),
             tally,
             marked: Vec::new(),
             ran: Vec::new(),
@@ -169,8 +176,7 @@ impl Bench {
             self.machine.ran(index, CallEnd::ok("paid"));
         }
         let text = frame.to_string();
-        if let Some(frame) = Envelope::parse(&text).and_then(|envelope| envelope.into_frame(&text))
-        {
+        if let Some(frame) = Envelope::parse(&text).and_then(|envelope| envelope.to_frame(&text)) {
             self.machine.on_frame(frame);
         }
         self.obey();
@@ -180,6 +186,7 @@ impl Bench {
         while let Some(command) = self.machine.next_command() {
             match command {
                 Command::Deliver { .. } => panic!("the input is sent twice"),
+                Command::SendAgain { may_queue, .. } => self.sent_again.push(may_queue),
                 Command::Send(outbound) => self.sent.push(outbound),
                 Command::Emit(event) => self.tally.add(&event),
                 Command::Record { call, .. } => {
@@ -323,4 +330,47 @@ fn an_abort_that_came_too_early_is_repeated() {
     bench.machine.abort_again();
     bench.obey();
     assert_eq!(bench.sent, [Outbound::Abort, Outbound::Abort]);
+}
+
+#[test]
+fn an_input_that_needs_the_queue_is_queued_once_unless_its_turn_has_stopped() {
+    let refusal = |bench: &Bench, error: &str| json!({"type": "input_accepted", "request_id": bench.client_id, "accepted": false, "error": error});
+    let (needs_queue, other) = ("Input was rejected by the queue or durable ledger", "No");
+    for (errors, is_cancelled, queued) in
+        [(&[needs_queue; 2][..], false, 1), (&[needs_queue], true, 0), (&[other], false, 0)]
+    {
+        let mut bench = Bench::new();
+        if is_cancelled {
+            bench.machine.stop(Ending::Cancelled);
+        }
+        errors.iter().for_each(|error| bench.feed(&refusal(&bench, error)));
+        assert_eq!(bench.sent_again, vec![true; queued]);
+        assert_eq!(bench.machine.health(), Some(Health::Ready));
+        assert_eq!(bench.machine.ending() == Some(&Ending::Cancelled), is_cancelled);
+    }
+    for (was_cancelled, pauses) in [(true, 0), (false, super::refusals::PAUSES as usize)] {
+        let mut bench = Bench::new();
+        bench.machine.follow(Some(LastRun { id: "last".into(), was_cancelled }));
+        (0..=pauses).for_each(|_| bench.feed(&refusal(&bench, needs_queue)));
+        assert_eq!(bench.sent_again, [vec![false; pauses], vec![true]].concat());
+        assert_eq!(bench.machine.health(), None);
+    }
+}
+
+#[test]
+fn earlier_runs_are_told_apart_with_no_status() {
+    let mut bench = Bench::new();
+    let finished = |run| json!({"type": "turn_finished", "run_id": run, "stop_reason": "end_turn"});
+    bench.machine.follow(Some(LastRun { id: "last".into(), was_cancelled: false }));
+    bench.feed(&text("streaming", 1, "THEIRS"));
+    bench.feed(&finished("ended"));
+    bench.feed(
+        &json!({"type": "input_accepted", "request_id": bench.client_id, "disposition": "started"}),
+    );
+    for run in ["last", "streaming", "ended"] {
+        bench.feed(&text(run, 2, "LATE"));
+        bench.feed(&finished(run));
+    }
+    bench.feed(&text("own", 1, "ok"));
+    assert_eq!((bench.tally.text.as_str(), bench.machine.health()), ("ok", None));
 }

@@ -106,6 +106,11 @@ fn script(request: &ModelRequest, stream: &Gate) -> Reply {
     reply.and_call("pay", json!({"job": job}))
 }
 
+fn endless_reply() -> Reply {
+    let chunk = |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
+    (0..10_000).fold(Reply::new(), chunk)
+}
+
 impl Rig {
     pub async fn start(kind: Kind) -> Self {
         Self::start_with(kind, None).await
@@ -169,10 +174,16 @@ impl Rig {
 
     /// Holds a job in a reply that goes on streaming, where losing the link leaves Letta stuck.
     pub async fn get_stuck(&self, job: &Job) {
-        let chunk =
-            |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
-        self.model.push([(0..10_000).fold(Reply::new(), chunk)]);
+        self.model.push([endless_reply()]);
         drop(self.park(job, in_host(&["after append", "Paying."])).await);
+    }
+
+    /// Letta replays only an input that went through its queue, as the next after a cancel does.
+    pub async fn make_replayable(&self, job: &Job) {
+        self.model.push([endless_reply()]);
+        let earlier = Job { text: format!("cancelled in {}", job.conversation), ..job.clone() };
+        let outcome: Outcome = self.host.order(Order::Cancel(earlier)).await.unwrap();
+        assert_eq!(outcome.status, Status::Cancelled);
     }
 
     /// Inflicts the faults together, restarts what only an operator can, and lets all go on.

@@ -57,6 +57,8 @@ pub enum Order {
     /// Answered with the moment at which the store failed, if it did.
     Mend,
     Run(Job),
+    /// Sends the job, and cancels it at its first event.
+    Cancel(Job),
     Fork(Job, String),
     Compact(Job),
     Forget(Job),
@@ -195,6 +197,11 @@ impl Worker {
             Order::Run(job) => {
                 let input = Input::text(&job.text).key(&job.text).context(&job);
                 json!(self.open(&job).await?.send(input).await?.outcome().await)
+            }
+            Order::Cancel(job) => {
+                let mut turn = self.open(&job).await?.send(job.text.as_str()).await?;
+                turn.next().await;
+                json!(turn.cancel().await)
             }
             Order::Fork(job, key) => json!(self.open(&job).await?.fork(key).await.map(drop)?),
             Order::Compact(job) => json!(self.open(&job).await?.compact().await?),

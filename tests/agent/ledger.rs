@@ -1,0 +1,44 @@
+//! Letta rewrites a ledger of the last hour's inputs for each one that enters it.
+
+use letta_agent::{
+    Status,
+    testing::{Gate, Reply},
+};
+use serde_json::json;
+
+use crate::common::{files::mentions, *};
+
+#[tokio::test]
+async fn only_an_input_that_has_to_queue_enters_the_ledger() {
+    let (model, runtime) = start().await;
+    let chat = chat(&runtime, define("desk")).await;
+    for text in ["one", "two"] {
+        assert_eq!(run(&chat, text).await.text, "ok");
+    }
+    let gate = Gate::new();
+    model.push([Reply::text("so far").and_wait(&gate)]);
+    let mut turn = chat.send("cancelled").await.unwrap();
+    within(futures::StreamExt::next(&mut turn)).await;
+    assert_eq!(within(turn.cancel()).await.status, Status::Cancelled);
+    for text in ["after the cancel", "last"] {
+        assert_eq!(run(&chat, text).await.text, "ok");
+    }
+    let said = ["one", "two", "cancelled", "after the cancel", "last"];
+    assert_eq!(last_request(&model).user_texts(), said);
+
+    let list = json!({
+        "type": "conversation_messages_list",
+        "conversation_id": chat.info().await.unwrap().letta_id,
+        "query": {"order": "asc", "limit": 100},
+    });
+    let history = runtime.request(list).await.unwrap()["messages"].take();
+    let otids = history.as_array().unwrap().iter().filter_map(|record| record["otid"].as_str());
+    let state = runtime.state_dir().join("letta/.letta/state");
+    let entered: Vec<_> =
+        otids.filter(|id| id.starts_with("la-")).map(|id| mentions(&state, id)).collect();
+    // The older version keeps no ledger.
+    let has_ledger =
+        !is_old_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap());
+    assert_eq!(entered, [false, false, false, has_ledger, false]);
+    runtime.shutdown().await.unwrap();
+}
