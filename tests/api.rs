@@ -27,6 +27,7 @@ send! {
     Agent::find_conversation(_, "");
     Agent::identity_lease(_);
     Agent::pending_approvals(_);
+    Agent::request(_, _);
     Agent::resolve(_, _, _);
     Agent::search(_, "");
     Conversation::active_turns(_);

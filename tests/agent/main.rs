@@ -4,11 +4,13 @@ mod bad_input;
 #[path = "../common/mod.rs"]
 mod common;
 mod definitions;
+mod ledger;
 mod memory;
 mod prompts;
 mod secrets;
 mod server;
 mod shared;
+mod spread;
 mod stores;
 mod timeouts;
 #[cfg(all(feature = "tls", target_os = "linux"))]

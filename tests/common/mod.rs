@@ -7,6 +7,7 @@ pub mod matrix;
 pub mod pool;
 pub mod store;
 pub mod unreliable;
+pub mod upgrade;
 
 use std::{
     sync::{Arc, Mutex},

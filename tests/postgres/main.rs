@@ -15,6 +15,7 @@ mod own_server;
 mod replica;
 mod resuming;
 mod sharing;
+mod spread;
 mod store;
 #[path = "../load/tap.rs"]
 mod tap;
