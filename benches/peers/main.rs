@@ -1,22 +1,20 @@
 //! Compares the crate with Letta's own client and with a bare socket, on one real Letta.
 //!
-//! The method is in `docs/performance.md`. This program is also the two Rust clients: it starts
-//! itself with a client's name.
+//! The method is in `docs/performance.md`.
 
-mod floor;
-mod job;
-mod library;
+#[path = "../clients/mod.rs"]
+mod clients;
 mod stage;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::{collections::HashMap, env, io};
+use std::collections::HashMap;
 
-use anyhow::{Context, Result};
-use job::{Conversations, Done, Job};
+use anyhow::Result;
+use clients::{Client, job::Conversations, worker};
 use stage::Stage;
 use support::{Goal, Ratio, median};
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::Runtime;
 
 /// An open is short and so noisy, and is taken this many times in each repeat.
 const OPENS: usize = 7;
@@ -24,30 +22,11 @@ const OPENS: usize = 7;
 const EARLIER_TURNS: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Client {
-    Crate,
-    Official,
-    Floor,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Workload {
     Open,
     Turns,
     Stream,
     Fanout,
-}
-
-impl Client {
-    const ALL: [Self; 3] = [Self::Crate, Self::Official, Self::Floor];
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Crate => "crate",
-            Self::Official => "official",
-            Self::Floor => "floor",
-        }
-    }
 }
 
 impl Workload {
@@ -75,24 +54,11 @@ type Samples = HashMap<(Workload, Client), Vec<Sample>>;
 type Metric = fn(&Sample) -> f64;
 
 fn main() -> Result<()> {
-    match env::args().nth(1).as_deref() {
-        Some("crate") => serve(library::run),
-        Some("floor") => serve(floor::run),
-        _ if support::is_cargo_bench() => Runtime::new()?.block_on(compare()),
-        _ => Ok(()),
+    match worker::serve_if_asked() {
+        Some(served) => served,
+        None if support::is_cargo_bench() => Runtime::new()?.block_on(compare()),
+        None => Ok(()),
     }
-}
-
-/// Does one job as a client. Like Node, it has one thread for its event loop unless told otherwise.
-fn serve(client: impl AsyncFnOnce(&Job) -> Result<Done>) -> Result<()> {
-    let job = serde_json::from_str(&io::read_to_string(io::stdin())?)?;
-    let mut builder = match env::var_os("LETTA_BENCH_MULTI_THREAD") {
-        Some(_) => Builder::new_multi_thread(),
-        None => Builder::new_current_thread(),
-    };
-    let done = builder.enable_all().build()?.block_on(client(&job))?;
-    println!("{}", serde_json::to_string(&done)?);
-    Ok(())
 }
 
 async fn compare() -> Result<()> {
@@ -126,7 +92,7 @@ async fn compare() -> Result<()> {
                 samples.entry((workload, client)).or_default().push(Sample {
                     wall_ms: done.cost.wall_ms,
                     cpu_ms: done.cost.cpu_ms,
-                    peak_mib: done.peak_mib().context("the process's status has no peak")?,
+                    peak_mib: done.peak_mib()?,
                 });
             }
         }

@@ -1,7 +1,8 @@
-// Does a job (see job.rs) with Letta's own client. The argument is the installed package's root.
+// Does jobs (see job.rs) with Letta's own client. The argument is the installed package's root.
 
 import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
+import { createInterface } from "node:readline";
 import { pathToFileURL } from "node:url";
 
 const clientUrl = pathToFileURL(`${process.argv[2]}/dist/app-server-client.js`);
@@ -9,12 +10,12 @@ const { createAppServerClient } = await import(clientUrl);
 // The package's own `ws`, which can send the token as a header.
 const WebSocket = createRequire(clientUrl)("ws");
 
-const job = JSON.parse(readFileSync(0, "utf8"));
+let remote, client;
 /** The running turn of each conversation. */
 const running = new Map();
 
 function connect() {
-  const options = { url: job.url, authToken: job.token, WebSocket, requestTimeoutMs: 120_000 };
+  const options = { url: remote.url, authToken: remote.token, WebSocket, requestTimeoutMs: 120_000 };
   const client = createAppServerClient(options);
   client.onMessage((frame) => {
     const turn = running.get(frame.runtime?.conversation_id);
@@ -27,22 +28,26 @@ function connect() {
   return client.connect();
 }
 
-async function talk(client, id) {
-  const started = await client.runtimeStart({ ...job.start, conversation_id: id });
+async function talk(job, id) {
+  const started = await client.runtimeStart({ ...remote.start, conversation_id: id });
   if (!started.success) throw new Error(started.error);
   for (let index = 0; index < job.turns; index++) {
     const turn = { reply: "" };
     const finished = new Promise((resolve) => (turn.finish = resolve));
     running.set(id, turn);
-    const message = { ...job.payload.messages[0], client_message_id: `${job.name}-${id}-${index}` };
-    const payload = { ...job.payload, messages: [message] };
-    await client.submitInput({ runtime: started.runtime, payload });
+    // A `client_message_id` in place of `otid` would make Letta rewrite its ledger.
+    const content = [{ type: "text", text: job.prompt }];
+    const messages = [{ role: "user", content, otid: `${job.name}-${id}-${index}` }];
+    const payload = { ...remote.payload, messages };
+    const taken = await client.submitInput({ runtime: started.runtime, payload });
+    if (!taken.accepted) throw new Error(taken.error);
     const end = await finished;
     if (end.stop_reason !== "end_turn") throw new Error(`a turn failed: ${end.error}`);
     if (turn.reply.length !== job.reply_length) {
       throw new Error(`a reply has ${turn.reply.length} bytes`);
     }
   }
+  running.delete(id);
 }
 
 async function measure(work) {
@@ -52,19 +57,22 @@ async function measure(work) {
   return { wall_ms: performance.now() - wall, cpu_ms: (user + system) / 1000 };
 }
 
-let client, cost;
-const ids = [];
-if (job.conversations.existing) {
-  ids.push(job.conversations.existing);
-  cost = await measure(async () => talk((client = await connect()), ids[0]));
-} else {
-  client = await connect();
+async function run(job) {
+  const ids = job.conversations.existing ? [job.conversations.existing] : [];
   while (ids.length < job.conversations.new) {
-    const created = await client.request("conversation_create", { body: { agent_id: job.agent_id } });
-    ids.push(created.conversation.id);
+    client ??= await connect();
+    const body = { agent_id: remote.agent_id };
+    ids.push((await client.request("conversation_create", { body })).conversation.id);
   }
-  cost = await measure(() => Promise.all(ids.map((id) => talk(client, id))));
+  const cost = await measure(async () => {
+    client ??= await connect();
+    await Promise.all(ids.map((id) => talk(job, id)));
+  });
+  return { ...cost, conversation: ids[0], status: readFileSync("/proc/self/status", "utf8") };
 }
-client.close();
-const status = readFileSync("/proc/self/status", "utf8");
-console.log(JSON.stringify({ ...cost, conversation: ids[0], status }));
+
+for await (const line of createInterface({ input: process.stdin })) {
+  if (remote) console.log(JSON.stringify(await run(JSON.parse(line))));
+  else remote = JSON.parse(line).remote;
+}
+client?.close();
