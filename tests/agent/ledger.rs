@@ -1,9 +1,6 @@
 //! Letta rewrites a ledger of the last hour's inputs for each one that enters it.
 
-use letta_agent::{
-    Status,
-    testing::{Gate, Reply},
-};
+use letta_agent::{Permission, Status};
 use serde_json::json;
 
 use crate::common::{files::mentions, *};
@@ -11,14 +8,14 @@ use crate::common::{files::mentions, *};
 #[tokio::test]
 async fn only_an_input_that_has_to_queue_enters_the_ledger() {
     let (model, runtime) = start().await;
-    let chat = chat(&runtime, define("desk")).await;
+    let chat = chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Ask)).await;
     for text in ["one", "two"] {
         assert_eq!(run(&chat, text).await.text, "ok");
     }
-    let gate = Gate::new();
-    model.push([Reply::text("so far").and_wait(&gate)]);
-    let mut turn = chat.send("cancelled").await.unwrap();
-    within(futures::StreamExt::next(&mut turn)).await;
+    let mut prompts = runtime.interactions().connect().unwrap();
+    model.push([pay(1)]);
+    let turn = chat.send("cancelled").await.unwrap();
+    let _open = next_prompt(&mut prompts).await;
     assert_eq!(within(turn.cancel()).await.status, Status::Cancelled);
     for text in ["after the cancel", "last"] {
         assert_eq!(run(&chat, text).await.text, "ok");

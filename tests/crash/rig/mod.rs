@@ -106,11 +106,6 @@ fn script(request: &ModelRequest, stream: &Gate) -> Reply {
     reply.and_call("pay", json!({"job": job}))
 }
 
-fn endless_reply() -> Reply {
-    let chunk = |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
-    (0..10_000).fold(Reply::new(), chunk)
-}
-
 impl Rig {
     pub async fn start(kind: Kind) -> Self {
         Self::start_with(kind, None).await
@@ -174,16 +169,19 @@ impl Rig {
 
     /// Holds a job in a reply that goes on streaming, where losing the link leaves Letta stuck.
     pub async fn get_stuck(&self, job: &Job) {
-        self.model.push([endless_reply()]);
+        let chunk =
+            |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
+        self.model.push([(0..10_000).fold(Reply::new(), chunk)]);
         drop(self.park(job, in_host(&["after append", "Paying."])).await);
     }
 
     /// Letta replays only an input that went through its queue, as the next after a cancel does.
     pub async fn make_replayable(&self, job: &Job) {
-        self.model.push([endless_reply()]);
-        let earlier = Job { text: format!("cancelled in {}", job.conversation), ..job.clone() };
+        let left_open = self.watch(in_host(&["in-prompt"]));
+        let earlier = Job { text: format!("pay nothing in {}", job.conversation), ..job.clone() };
         let outcome: Outcome = self.host.order(Order::Cancel(earlier)).await.unwrap();
         assert_eq!(outcome.status, Status::Cancelled);
+        left_open.await;
     }
 
     /// Inflicts the faults together, restarts what only an operator can, and lets all go on.

@@ -6,7 +6,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt};
 use letta_agent::{
-    Agent, Conversation, Input, Limits, Permission, Provider, Result, Runtime, Server, Tool,
+    Agent, Conversation, Event, Input, Limits, Permission, Provider, Result, Runtime, Server, Tool,
     ToolContext, testing::local_server,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -57,7 +57,7 @@ pub enum Order {
     /// Answered with the moment at which the store failed, if it did.
     Mend,
     Run(Job),
-    /// Sends the job, and cancels it at its first event.
+    /// Sends the job, and cancels it at its first prompt.
     Cancel(Job),
     Fork(Job, String),
     Compact(Job),
@@ -200,7 +200,9 @@ impl Worker {
             }
             Order::Cancel(job) => {
                 let mut turn = self.open(&job).await?.send(job.text.as_str()).await?;
-                turn.next().await;
+                while turn.next().await.is_some_and(|it| !matches!(it, Event::PromptOpened { .. }))
+                {
+                }
                 json!(turn.cancel().await)
             }
             Order::Fork(job, key) => json!(self.open(&job).await?.fork(key).await.map(drop)?),
