@@ -29,6 +29,7 @@ send! {
     Agent::free_effect(_, _);
     Agent::identity_lease(_);
     Agent::pending_approvals(_);
+    Agent::request(_, _);
     Agent::resolve(_, _, _);
     Agent::search(_, "");
     Conversation::active_turns(_);

@@ -28,6 +28,7 @@ use crate::{
     approval::effect::HeldName,
     letta::protocol::{
         Channel,
+        command::Outbound,
         frame::{Delta, Frame},
     },
     store::state::journal::{Course, Mark, Queued},
@@ -65,6 +66,8 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
+    /// The last input, for as long as it may have to be sent again for Letta's queue.
+    input: Option<Outbound>,
     /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost or suspended lease or a time limit.
     /// It is fused, so it resolves only once.
     stop: BoxFuture<'static, Ending>,
@@ -136,8 +139,8 @@ impl Driver {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
         let slots = match job.request.levels_left {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
-            Some(_) => Arc::new(Semaphore::new(1)),
-            None => Arc::clone(&queue.services.slots),
+            Some(_) if !job.request.is_posted => Arc::new(Semaphore::new(1)),
+            _ => job.transport.slots(),
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
@@ -168,6 +171,7 @@ impl Driver {
             machine,
             job,
             channel: None,
+            input: None,
             stop,
             review: None,
             tools: FuturesUnordered::new(),
@@ -321,6 +325,7 @@ fn plan(job: &Job, queued: &Queued) -> Plan {
         limits: job.limits.clone(),
         caps: job.request.caps.clone(),
         output_limit: job.output_limit,
+        ends_at_result: job.request.ends_at_result,
     }
 }
 

@@ -175,6 +175,15 @@ impl Rig {
         drop(self.park(job, in_host(&["after append", "Paying."])).await);
     }
 
+    /// Letta replays only an input that went through its queue, as the next after a cancel does.
+    pub async fn make_replayable(&self, job: &Job) {
+        let left_open = self.watch(in_host(&["in-prompt"]));
+        let earlier = Job { text: format!("pay nothing in {}", job.conversation), ..job.clone() };
+        let outcome: Outcome = self.host.order(Order::Cancel(earlier)).await.unwrap();
+        assert_eq!(outcome.status, Status::Cancelled);
+        left_open.await;
+    }
+
     /// Inflicts the faults together, restarts what only an operator can, and lets all go on.
     pub async fn inflict(&mut self, faults: &[Fault]) {
         for fault in faults {

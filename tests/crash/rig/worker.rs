@@ -6,7 +6,7 @@ use std::{
 
 use futures::{FutureExt, StreamExt};
 use letta_agent::{
-    Agent, Conversation, Input, Limits, Permission, Provider, Result, Runtime, Server, Tool,
+    Agent, Conversation, Event, Input, Limits, Permission, Provider, Result, Runtime, Server, Tool,
     ToolContext, testing::local_server,
 };
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -57,6 +57,8 @@ pub enum Order {
     /// Answered with the moment at which the store failed, if it did.
     Mend,
     Run(Job),
+    /// Sends the job, and cancels it at its first prompt.
+    Cancel(Job),
     Fork(Job, String),
     Compact(Job),
     Forget(Job),
@@ -195,6 +197,13 @@ impl Worker {
             Order::Run(job) => {
                 let input = Input::text(&job.text).key(&job.text).context(&job);
                 json!(self.open(&job).await?.send(input).await?.outcome().await)
+            }
+            Order::Cancel(job) => {
+                let mut turn = self.open(&job).await?.send(job.text.as_str()).await?;
+                while turn.next().await.is_some_and(|it| !matches!(it, Event::PromptOpened { .. }))
+                {
+                }
+                json!(turn.cancel().await)
             }
             Order::Fork(job, key) => json!(self.open(&job).await?.fork(key).await.map(drop)?),
             Order::Compact(job) => json!(self.open(&job).await?.compact().await?),
