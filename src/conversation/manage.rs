@@ -329,7 +329,8 @@ pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLe
     }
     // The host's own inputs and schedules went before the purge began. Any that are there now came
     // since, and are for the next conversation under this key.
-    let is_a_turns = |slot: &Slot| matches!(slot.sort, Sort::Reminder | Sort::Awaited);
+    let is_a_turns =
+        |slot: &Slot| matches!(slot.sort, Sort::Reminder | Sort::Awaited | Sort::Completed);
     mailbox::clear(&queue.services, &address.path(), is_a_turns).await?;
     outbox::clear(state, &address.path()).await?;
     queue.services.transcripts.delete(&address.path()).await?;

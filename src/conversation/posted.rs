@@ -18,7 +18,8 @@ use crate::{
     },
     types::{
         error::{Error, ErrorKind, Result},
-        ids::ConversationAddress,
+        ids::{ConversationAddress, TurnKey},
+        outcome::Outcome,
     },
 };
 
@@ -30,27 +31,31 @@ impl Conversation {
     ) -> Result<()> {
         let this = Self::new(inner, address);
         let begin = |this: Self, owner| async move { this.begin_posted(owner).await };
-        let Some(turn) = this.exclusive(Mode::Wait, begin).await? else { return Ok(()) };
-        let outcome = turn.outcome().await;
-        match outcome.error {
-            Some(error) if outcome.will_resume => Err(error.retryable(true)),
-            Some(error) if !outcome.sent => {
-                // Given back, it can be withdrawn, merged with more or overtaken by its schedule.
-                let give_back = |this: Self, _owner: Exclusive| async move {
-                    let mut mailbox = this.mailbox().await?;
-                    this.look_at_taken(&mut mailbox).await.map(drop)
-                };
-                this.exclusive(Mode::Wait, give_back).await.and(Err(error))
-            }
-            _ => Ok(()),
-        }
+        let unsent = match this.exclusive(Mode::Wait, begin).await? {
+            None => return Ok(()),
+            Some(Err(error)) => error,
+            Some(Ok(turn)) => match turn.outcome().await {
+                Outcome { error: Some(error), will_resume: true, .. } => {
+                    return Err(error.retryable(true));
+                }
+                Outcome { error: Some(error), sent: false, .. } => error,
+                _ => return Ok(()),
+            },
+        };
+        // Given back, it can be withdrawn, merged with more or overtaken by its schedule.
+        let give_back = |this: Self, _owner: Exclusive| async move {
+            let mut mailbox = this.mailbox().await?;
+            this.look_at_taken(&mut mailbox).await.map(drop)
+        };
+        this.exclusive(Mode::Wait, give_back).await.and(Err(unsent))
     }
 
     async fn mailbox(&self) -> Result<Mailbox> {
         Mailbox::lock(&self.queue.services, &self.queue.address.path()).await
     }
 
-    async fn begin_posted(&self, owner: Exclusive) -> Result<Option<Turn>> {
+    /// The inner error is of a turn whose requests were taken.
+    async fn begin_posted(&self, owner: Exclusive) -> Result<Option<Result<Turn>>> {
         // It may have been forgotten meanwhile, and must not come back empty.
         if mailbox::slots(self.inner.state(), &self.queue.address.path()).await?.is_empty() {
             return self.mailbox().await?.set_progress(Progress::default()).await.map(|()| None);
@@ -58,7 +63,7 @@ impl Conversation {
         self.try_open(&owner, &Source::New).await?;
         let mut mailbox = self.mailbox().await?;
         if let Some(running) = self.look_at_taken(&mut mailbox).await? {
-            return Ok(Some(running));
+            return Ok(Some(Ok(running)));
         }
         let Next::Turn(pick) = mailbox.next(&self.inner.definition.0.limits).await? else {
             return Ok(None);
@@ -71,13 +76,22 @@ impl Conversation {
         let is_open = running.is_none() && mailbox.progress.taken.is_some();
         mailbox.release().await;
         if !is_open {
-            return Ok(running);
+            return Ok(running.map(Ok));
         }
+        Ok(self.submit_taken(owner, &key, request).await.transpose())
+    }
+
+    async fn submit_taken(
+        &self,
+        owner: Exclusive,
+        key: &TurnKey,
+        request: TurnRequest,
+    ) -> Result<Option<Turn>> {
         if let Kind::Completion(call) = &request.kind {
             self.queue.note_result(&owner, call).await?;
         }
         match self.objection(&request, owner.record().await?.archived) {
-            Some(why) => self.queue.refuse(&owner, &key, &request, why).await.map(|()| None),
+            Some(why) => self.queue.refuse(&owner, key, &request, why).await.map(|()| None),
             None => owner.submit(self.job(request)).await.map(Some),
         }
     }

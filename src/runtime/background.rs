@@ -13,7 +13,7 @@ use super::{
     delivering,
     registry::{OpenAgents, WeakRuntime},
     scheduler::{self, Attempt, Task},
-    serving,
+    serving, unfinished,
 };
 use crate::{
     agent::binding::Create,
@@ -28,7 +28,7 @@ use crate::{
         definition::AgentDefinition,
         waiting::{
             alarm::Alarm,
-            lanes::{HORIZON, Handler, POLL},
+            lanes::{HORIZON, Handler, POLL, ROOM},
         },
     },
     types::{
@@ -86,16 +86,25 @@ async fn poll(services: &Services) {
 
 /// It goes on after `cursor`, so that alarms which others are answering hide none behind them.
 async fn ring_due(services: &Services, lane: &str, cursor: &mut String) -> Result<()> {
-    let room = services.lanes.get(lane).map_or(0, |lane| lane.room.available_permits());
-    if room == 0 {
+    let has_room = || services.lanes.get(lane).is_some_and(|it| it.room.available_permits() > 0);
+    if !has_room() {
         return Ok(());
     }
     let (all, end) =
         (ALARMS.at(&format!("{lane}/")), Alarm::bound(lane, SystemTime::now() + HORIZON));
-    let keys = services.state.list_range(&all, cursor, Some(end.as_str()), room).await?;
-    let last = keys.last().filter(|_| keys.len() == room);
-    *cursor = last.map(|last| last.as_str().to_owned()).unwrap_or_default();
-    keys.iter().filter_map(Alarm::read).for_each(|alarm| services.ring(alarm, None));
+    let keys = services.state.list_range(&all, cursor, Some(end.as_str()), ROOM).await?;
+    for key in &keys {
+        if !has_room() {
+            return Ok(());
+        }
+        Alarm::read(key).into_iter().for_each(|alarm| services.ring(alarm, None));
+        key.as_str().clone_into(cursor);
+        // The scheduler gives the room back if it has that alarm already.
+        tokio::task::yield_now().await;
+    }
+    if keys.len() < ROOM {
+        cursor.clear();
+    }
     Ok(())
 }
 
@@ -117,8 +126,11 @@ async fn patrol(weak: WeakRuntime, interval: Duration) {
                     |agent: &str| served(agent).or_else(|| resuming.get(agent).cloned());
                 look_for_journals(services, definition_of, None).await?;
             }
-            match serves_any && round % PARKED_EVERY == 0 {
-                true => look_for_parked(services, served).await,
+            if round % PARKED_EVERY == 0 && serves_any {
+                look_for_parked(services, served).await?;
+            }
+            match round % PARKED_EVERY == 0 && lanes.names().iter().any(|it| served(it).is_none()) {
+                true => unfinished::conclude_orphans(services).await,
                 false => Ok(()),
             }
         };

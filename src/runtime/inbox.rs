@@ -33,6 +33,8 @@ use crate::{
     },
 };
 
+/// Of the keys that an inbox gives to turns.
+const OWN_PREFIXES: [&str; 4] = ["burst:", "completion:", "reminder:", "schedule:"];
 const MAX_NAME_BYTES: usize = 128;
 const MAX_QUIET: Duration = Duration::from_secs(60 * 60);
 
@@ -126,7 +128,8 @@ impl Inbox {
     ///
     /// # Errors
     ///
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) or an image's error, for the input.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) or an image's error, for the input. Its
+    ///   key can't begin with `burst:`, `completion:`, `reminder:` or `schedule:`.
     /// - [`KeyConflict`](crate::ErrorKind::KeyConflict), if the key was used with other input.
     /// - [`BudgetExhausted`](crate::ErrorKind::BudgetExhausted), if its budget is used up.
     /// - [`Busy`](crate::ErrorKind::Busy), if the inbox is [full](Limits::max_waiting_inputs).
@@ -147,6 +150,11 @@ impl Inbox {
         let (request, limits) = self.check(input.into())?;
         let key = TurnKey::new(&request.key.clone().unwrap_or_else(random_id))?.to_string();
         parking::check_not_reserved(&key)?;
+        if let Some(prefix) = OWN_PREFIXES.iter().find(|prefix| key.starts_with(**prefix)) {
+            let message =
+                format!("keys that begin with {prefix:?} are the inbox's own; use another");
+            return Err(Error::invalid_input(message));
+        }
         let waiting = Waiting { quiet: self.quiet, ..Waiting::new(&self.address, &key, &request)? };
         let replaces = self.replaces;
         self.locked(move |mut mailbox| async move {

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc, time::SystemTime};
 
 use futures::FutureExt;
 
-use super::Runtime;
+use super::{Runtime, unfinished};
 use crate::{
     store::state::{
         LeaseGuard, State,
@@ -16,7 +16,7 @@ use crate::{
         waiting::{
             alarm::Alarm,
             lanes::Handler,
-            outbox::{self, MEMORY},
+            outbox::{self, LEAVING, MEMORY},
         },
     },
     types::{
@@ -90,7 +90,11 @@ impl Outbox {
             if !known.is_some_and(|known| known.since.elapsed().is_ok_and(|age| age > MEMORY * 2)) {
                 let_replicas_notice(state).await;
             }
-            services.open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))
+            services.open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))?;
+            if let Err(error) = unfinished::conclude_orphans(&services).await {
+                tracing::warn!(%error, "can't look for outcomes that missed the outbox");
+            }
+            Ok(())
         })
         .await
     }
@@ -112,11 +116,14 @@ impl Outbox {
             let (state, key, lane) = (&services.state, CONSUMERS.at(&name), outbox::lane(&name));
             let lease = registration(state, &name).await?;
             let was_known = state.has(&key).await?;
+            let leaving = CONSUMERS.at(&format!("{name}{LEAVING}"));
+            lease.put(&leaving, &Consumer { since: SystemTime::now() }).await?;
             lease.delete(&key).await?;
             services.lanes.close(&lane);
             let_replicas_notice(state).await;
             lease.delete_all(&OUTBOX.at(&format!("{name}/"))).await?;
             lease.delete_all(&ALARMS.at(&format!("{lane}/"))).await?;
+            lease.delete(&leaving).await?;
             lease.release().await;
             Ok(was_known)
         })

@@ -9,8 +9,8 @@ use crate::{
     approval::parking,
     conversation::decisions,
     store::state::{
-        journal,
-        keys::{INTENT_NAME, PENDING, UNFINISHED},
+        journal::{self, Entry},
+        keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
         records::{Bounds, Unfinished},
     },
     turn::{Mode, Services, input::Input},
@@ -97,7 +97,9 @@ impl Runtime {
 
 pub(crate) async fn list(services: &Arc<Services>) -> Result<Vec<UnfinishedTurn>> {
     let owned = Arc::clone(services);
-    services.tasks.finish(async move { settle_orphans(&owned).await }).await?;
+    let settle =
+        async move { settle_orphans(&owned, owned.state.list(&PENDING.all()).await?).await };
+    services.tasks.finish(settle).await?;
     let mut stored = services.state.get_all(&UNFINISHED.all()).await?;
     for decided in decisions::approved_but_waiting(&services.state).await? {
         let origin =
@@ -127,10 +129,22 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
     services.tasks.finish(dismiss).await
 }
 
-/// Recovers each conversation that has a journal, unless another replica is at work in it.
-async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
+/// Finishes the turns that were cut off between their outcome and the outbox. That takes no
+/// definition, and nobody may serve theirs.
+pub(super) async fn conclude_orphans(services: &Arc<Services>) -> Result<()> {
+    let mut ended = Vec::new();
+    for key in services.state.list(&PENDING.all()).await? {
+        if services.state.has(&SETTLED.at(key.path())).await? {
+            ended.push(key);
+        }
+    }
+    settle_orphans(services, ended).await
+}
+
+/// Recovers the conversations of these journals, unless another replica is at work in them.
+async fn settle_orphans(services: &Arc<Services>, journals: Vec<Key<Entry>>) -> Result<()> {
     let mut seen = HashSet::new();
-    for key in &services.state.list(&PENDING.all()).await? {
+    for key in &journals {
         if key.name() == INTENT_NAME || seen.contains(&key.conversation_path()) {
             continue;
         }

@@ -151,6 +151,12 @@ impl TurnQueue {
                 Some(Finding::NoEffect) => (CallStatus::Failed, NO_EFFECT.to_owned()),
                 Some(Finding::Unknown) | None => continue,
             };
+            if status == CallStatus::Failed
+                && tool.effect.long.is_some()
+                && let Err(error) = self.await_no_result(call).await
+            {
+                tracing::warn!(%error, "a long call that never started is still awaited");
+            }
             let output = Some(cut(output, limits.tool_output_chars));
             let call = ToolCall { status, output, ..call.clone() };
             let audit = &self.services.audit;

@@ -280,7 +280,7 @@ impl TurnQueue {
     /// recorded, so its follow-up is taken all the same, and so is a task that a turn waits for.
     fn take_place(&self, job: &Job) -> Result<Option<OwnedSemaphorePermit>> {
         let place = || Arc::clone(&self.services.places).try_acquire_owned().ok();
-        if job.request.decided().is_some() || job.request.levels_left.is_some() {
+        if job.request.decided().is_some() || job.request.is_task() {
             return Ok(place());
         }
         let (key, limit) = (self.address.key.as_str(), job.limits.queued_turns);

@@ -85,6 +85,7 @@ impl TurnRequest {
             key: Some(parking::follow_up_key(&parked.id)),
             context: parked.origin.context.clone(),
             caps: Caps { steps: parked.max_steps, tokens: parked.max_tokens, budget: None },
+            levels_left: parked.levels_left,
             kind: Kind::FollowUp(Box::new(decided)),
             ..Self::default()
         }
@@ -108,6 +109,11 @@ impl TurnRequest {
             levels_left: self.levels_left,
             ..Self::default()
         }
+    }
+
+    /// Whether another agent's turn waits for this one. None waits for a task's later turns.
+    pub(super) fn is_task(&self) -> bool {
+        self.levels_left.is_some() && matches!(self.kind, Kind::Message)
     }
 
     pub(super) fn is_event(&self) -> bool {

@@ -61,9 +61,9 @@ impl ConversationRecord {
 
     /// Makes a repeat of these calls need approval, as that of an unknown effect does.
     pub(crate) fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
-        for fingerprint in calls.map(ToolCall::fingerprint) {
-            if !self.unknown.contains(&fingerprint) {
-                self.unknown.push(fingerprint);
+        for entry in calls.map(|call| call.guard_entry(call.own_key.is_some())) {
+            if !self.unknown.contains(&entry) {
+                self.unknown.push(entry);
             }
         }
     }

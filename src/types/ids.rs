@@ -88,10 +88,6 @@ macro_rules! host_key {
             pub(crate) fn new(key: &str) -> Result<Self> {
                 check_key($what, key).map(|()| Self(key.to_owned()))
             }
-
-            pub(crate) fn file_name(&self) -> String {
-                short_hash(&self.0)
-            }
         }
     };
 }
@@ -109,6 +105,12 @@ fn check_key(what: &str, key: &str) -> Result<()> {
 host_key!(/** The host's name for one of its users. */ TenantKey, "tenant");
 host_key!(/** The host's name for a conversation. */ ConversationKey, "conversation");
 host_key!(/** The host's name for one piece of work in a conversation. */ TurnKey, "turn");
+
+impl TurnKey {
+    pub(crate) fn file_name(&self) -> String {
+        short_hash(&self.0)
+    }
+}
 
 text_id!(/** Letta's id of an agent. */ LettaAgentId);
 text_id!(/** Letta's id of a conversation, which changes when it is forked. */ LettaConversationId);
@@ -205,6 +207,6 @@ impl ConversationAddress {
 
     /// Two segments of a store key, which also name the conversation's transcript.
     pub(crate) fn path(&self) -> String {
-        format!("{}/{}", self.agent.path(), self.key.file_name())
+        format!("{}/{}", self.agent.path(), short_hash(self.key.as_str()))
     }
 }

@@ -175,6 +175,7 @@ async fn an_input_that_cannot_run_fails_or_says_why_it_waits() {
     for refused in [
         mail.send(" ").await.map(drop),
         mail.send(Input::text("hi").key("")).await.map(drop),
+        mail.send(message("schedule:digest")).await.map(drop),
         mail.send_at(far, "hi").await.map(drop),
         runtime.inbox("Desk!", None, "main").map(drop),
         runtime.inbox("desk", None, "").map(drop),

@@ -2,10 +2,17 @@
 
 use std::time::Duration;
 
-use letta_agent::{Delivery, WorkKind::Undelivered};
+use letta_agent::{Delivery, Error, ErrorKind, FileStateStore, Result, WorkKind::Undelivered};
 use tokio::sync::mpsc::unbounded_channel;
 
-use crate::{Deliveries, common::*, message, open_work, until_open};
+use crate::{
+    Deliveries,
+    common::{
+        store::{Hooked, Write},
+        *,
+    },
+    message, open_work, until_open,
+};
 
 #[tokio::test]
 async fn a_failing_delivery_holds_up_only_its_conversation_until_it_is_dropped() {
@@ -54,5 +61,33 @@ async fn a_failing_delivery_holds_up_only_its_conversation_until_it_is_dropped()
     assert_eq!((outbox.remove().await, outbox.remove().await), (Ok(true), Ok(false)));
     run(&a, message("after")).await;
     assert_eq!(open_work(&runtime).await, []);
+    runtime.shutdown().await.unwrap();
+}
+
+#[derive(Debug)]
+struct NoOutbox;
+
+impl store::Hook for NoOutbox {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        match write.key.starts_with("outbox/") {
+            true => Err(Error::new(ErrorKind::Store, "the disk is full")),
+            false => make.await,
+        }
+    }
+}
+
+#[tokio::test]
+async fn an_outcome_that_missed_the_outbox_is_delivered_though_nobody_opens_its_agent() {
+    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+    let failing = Hooked::open(dir.path(), NoOutbox).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder.state_store(failing)).await;
+    let _registered = Deliveries::of(&runtime).await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    run(&agent.conversation("main").await.unwrap(), message("late")).await;
+    runtime.shutdown().await.unwrap();
+
+    let files = FileStateStore::open(dir.path()).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder.state_store(files)).await;
+    assert_eq!(Deliveries::of(&runtime).await.next_key().await, "late");
     runtime.shutdown().await.unwrap();
 }

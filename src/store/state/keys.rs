@@ -10,7 +10,7 @@ use super::{
     },
     waiting::{Bell, Consumer, Progress, Undelivered, Waiting},
 };
-use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey};
+use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash};
 
 /// The key of a record of `T`s or, if it ends with `/`, the prefix of many.
 pub(crate) struct Key<T>(String, PhantomData<fn() -> T>);
@@ -108,7 +108,7 @@ pub(crate) fn agent_intent(agent: &AgentAddress) -> Key<Intent> {
 }
 
 pub(crate) fn conversation(conversation: &ConversationAddress) -> Key<ConversationRecord> {
-    CONVERSATIONS.named(&conversation.agent, &conversation.key.file_name())
+    CONVERSATIONS.named(&conversation.agent, &short_hash(conversation.key.as_str()))
 }
 
 /// The same by the conversation's [path](ConversationAddress::path).

@@ -270,6 +270,8 @@ pub(crate) struct Parked {
     pub only_tools: Option<Vec<String>>,
     pub max_steps: Option<u64>,
     pub max_tokens: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub levels_left: Option<u32>,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
     #[serde(with = "crate::types::time::option")]

@@ -17,6 +17,7 @@ use crate::{
     turn::{
         TurnQueue,
         machine::{Machine, Start},
+        request::Kind,
         review::Reviewer,
         settle::Pass,
     },
@@ -78,6 +79,11 @@ impl Driver {
         self.machine.set_tools(self.job.tools.clone());
         self.reviewer.tools = self.job.tools.clone();
         self.reviewer.caller.iter_mut().for_each(|caller| caller.will_resume = Default::default());
+        if let Kind::Completion(call) = &self.job.request.kind {
+            // The turn that made the call may have ended since, and noted it as a success.
+            let guard = self.recorder.owner.update_record(|it| call.track_unknown(&mut it.unknown));
+            guard.await.map_err(Ending::Interrupted)?;
+        }
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
         let span = tracing::Span::current();
         span.record("gen_ai.agent.id", record.letta_agent.as_str());
@@ -192,12 +198,11 @@ impl Driver {
         };
         if let Err(error) = &concluded {
             tracing::error!(%error, "can't finish recording a turn; recovery will");
-            // Nobody may come back to the conversation of a served definition.
+            // Nobody may come back to the conversation, while an inbox or a consumer waits for it.
             let TurnQueue { services, address, .. } = &*self.reviewer.queue;
-            services
-                .lanes
-                .served(&address.agent.id)
-                .inspect(|it| services.resume_soon(it, address));
+            if !services.lanes.names().is_empty() {
+                self.job.definition.iter().for_each(|it| services.resume_soon(it, address));
+            }
         }
         (outcome, concluded.is_ok())
     }

@@ -173,6 +173,7 @@ impl Driver {
             only_tools: self.job.request.allowed_tools().map(<[_]>::to_vec),
             max_steps: self.job.request.caps.steps,
             max_tokens: self.job.request.caps.tokens,
+            levels_left: self.job.request.levels_left,
             time: now,
             expires: joins.as_ref().map_or(expires, |first| first.expires),
             joins: joins.map(|first| first.id),

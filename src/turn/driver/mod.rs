@@ -137,10 +137,10 @@ impl Driver {
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
-        let slots = match job.request.levels_left {
+        let slots = match job.request.is_task() {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
-            Some(_) if !job.request.is_posted => Arc::new(Semaphore::new(1)),
-            _ => job.transport.slots(),
+            true => Arc::new(Semaphore::new(1)),
+            false => job.transport.slots(),
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();

@@ -66,13 +66,13 @@ impl Alarm {
     }
 }
 
-/// The folders span about 200 days, 19 hours and 4 minutes.
+/// The folders span about 200 days, 19 hours, 4 minutes and a second.
 fn spell(micros: u64) -> String {
     if micros == 0 {
         return format!("{AT_ONCE}0");
     }
-    let (top, middle, low) = (micros >> 44, micros >> 36 & 0xff, micros >> 28 & 0xff);
-    format!("{top:05x}/{middle:02x}/{low:02x}/{:07x}", micros & 0xfff_ffff)
+    let [hours, minutes, second] = [36, 28, 20].map(|shift| micros >> shift & 0xff);
+    format!("{:05x}/{hours:02x}/{minutes:02x}/{second:02x}/{:05x}", micros >> 44, micros & 0xf_ffff)
 }
 
 #[test]

@@ -16,7 +16,6 @@ use crate::{
         request::{Piece, TurnRequest},
     },
     types::{
-        budget::Caps,
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey},
         limits::MAX_TOOL_TIMEOUT,
@@ -26,6 +25,8 @@ use crate::{
 };
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a cancel tries to reach a task that is between two attempts.
+const CANCEL_TRIES: u32 = 60;
 
 #[derive(Deserialize, JsonSchema)]
 struct Task {
@@ -81,8 +82,7 @@ async fn hand_over(
         key: Some(key),
         pieces: vec![Piece::Text(task)],
         context: cx.context().clone(),
-        // The budget has the token cap in it.
-        caps: Caps { tokens: None, ..caller.bounds.caps.clone() },
+        caps: caller.bounds.caps.clone(),
         levels_left: Some(levels_left),
         is_unattended: caller.is_unattended,
         ..TurnRequest::default()
@@ -111,7 +111,10 @@ async fn see_through(
     let may_pass = |error: &Error| {
         error.is_retryable() || matches!(error.kind(), ErrorKind::ShutDown | ErrorKind::Store)
     };
-    while !cx.is_cancelled() {
+    let mut cancel_tries = 0_u32;
+    while !cx.is_cancelled() || cancel_tries > 0 && !caller.will_resume.load(Ordering::SeqCst) {
+        cancel_tries =
+            if cx.is_cancelled() { cancel_tries.saturating_sub(1) } else { CANCEL_TRIES };
         match opener.submit(&definition, &address, request.clone()).await {
             Ok(turn) => tokio::select! {
                 outcome = turn.outcome() => if !outcome.will_resume {
@@ -124,7 +127,10 @@ async fn see_through(
             Err(error) if may_pass(&error) => {}
             Err(error) => return Err(error.into()),
         }
-        let _ = tokio::time::timeout(RETRY_INTERVAL, cx.cancelled()).await;
+        if cx.is_cancelled() && caller.queue.services.tasks.closing.is_cancelled() {
+            break;
+        }
+        tokio::time::sleep(RETRY_INTERVAL).await;
     }
     Err(ToolError::from("the call was stopped").effect_unknown())
 }

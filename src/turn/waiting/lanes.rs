@@ -28,7 +28,7 @@ pub(crate) const POLL: Duration = Duration::from_secs(1);
 /// How far ahead the scheduler is given alarms. Later ones wait in the store alone.
 pub(crate) const HORIZON: Duration = Duration::from_secs(2);
 /// How many of a lane's conversations are seen to at once.
-const ROOM: usize = 512;
+pub(crate) const ROOM: usize = 512;
 
 /// A host's consumer. Its error is the reason to show in the inventory.
 pub(crate) type Consume =

@@ -123,7 +123,9 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
         (call.status, call.output) = (end.status, Some(cut(end.output, limit)));
     }
     let waiting = Waiting::new(&waiting.address, &key, &request)?;
-    mailbox.insert(Slot::new(Sort::Now, &key, to_micros(SystemTime::now())), &waiting).await?;
+    mailbox
+        .insert(Slot::new(Sort::Completed, &key, to_micros(SystemTime::now())), &waiting)
+        .await?;
     mailbox.remove(|other| *other == slot).await?;
     mailbox.release().await;
     Ok(true)

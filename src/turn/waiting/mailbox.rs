@@ -156,13 +156,13 @@ impl Mailbox {
     pub(super) async fn insert(&mut self, mut slot: Slot, waiting: &Waiting) -> Result<()> {
         for other in &self.slots {
             // Another replica's clock may be ahead of this one's.
-            let goes_first = slot.sort == Sort::Now && other.sort == Sort::Now;
+            let goes_first = slot.sort.is_at_once() && other.sort.is_at_once();
             if other.time == slot.time || goes_first && other.time > slot.time {
                 slot.time = other.time.saturating_add(1);
             }
         }
         // The alarm for "at once" is shared, and this runtime may be answering it already.
-        let is_timed = slot.sort != Sort::Now || slot.replaces;
+        let is_timed = !slot.sort.is_at_once() || slot.replaces;
         if slot.time != NEVER {
             self.wake_at(if is_timed { slot.time } else { 0 }).await?;
         }

@@ -22,6 +22,8 @@ use crate::{
 
 /// How long a replica goes by its last look at the consumers. Whoever adds one waits as long.
 pub(crate) const MEMORY: Duration = Duration::from_secs(1);
+/// Ends the name of a record that stands in for a consumer until its deliveries are removed.
+pub(crate) const LEAVING: &str = "_leaving";
 
 /// The consumers' names, remembered so that a turn seldom has to ask a database for them.
 #[derive(Debug, Default)]
@@ -35,7 +37,8 @@ impl Consumers {
         {
             return Ok(names.clone());
         }
-        let names = names(state).await?;
+        let mut names = names(state).await?;
+        names.retain(|name| !name.ends_with(LEAVING));
         // The file store has a memory of its own, which is never stale.
         *lock(&self.0) = state.is_shared().then(|| (asked, names.clone()));
         Ok(names)
@@ -110,7 +113,7 @@ pub(crate) async fn post(
 pub(crate) async fn clear(state: &State, path: &str) -> Result<()> {
     for consumer in names(state).await? {
         let lease = lease(state, path).await?;
-        lease.delete_all(&deliveries(&consumer, path)).await?;
+        lease.delete_all(&deliveries(consumer.trim_end_matches(LEAVING), path)).await?;
         lease.release().await;
     }
     Ok(())

@@ -28,14 +28,23 @@ pub(crate) enum Sort {
     Timed,
     /// The follow-up of a long call, as it would be at the deadline.
     Awaited,
+    /// The follow-up of a long call that has its result. It is due like [`Now`](Self::Now).
+    Completed,
     Schedule,
     Reminder,
 }
 
-const SORTS: [(Sort, &str); 5] = [
+impl Sort {
+    pub(crate) fn is_at_once(self) -> bool {
+        matches!(self, Self::Now | Self::Completed)
+    }
+}
+
+const SORTS: [(Sort, &str); 6] = [
     (Sort::Now, "now"),
     (Sort::Timed, "timed"),
     (Sort::Awaited, "awaited"),
+    (Sort::Completed, "completed"),
     (Sort::Schedule, "schedule"),
     (Sort::Reminder, "reminder"),
 ];
@@ -65,7 +74,7 @@ impl Slot {
 
     /// For one that doesn't recur.
     pub(crate) fn is_due(&self, now: SystemTime) -> bool {
-        self.sort == Sort::Now || !self.recurs() && self.time <= to_micros(now)
+        self.sort.is_at_once() || !self.recurs() && self.time <= to_micros(now)
     }
 
     pub(crate) fn due(&self) -> Option<SystemTime> {
