@@ -25,7 +25,10 @@ async fn main() -> Result<()> {
     let sites = [small.path(), large.path()].map(|dir| builder.clone().state_dir(dir));
     for site in &sites {
         let runtime = site.clone().start().await?;
-        let definition = AgentDefinition::builder("desk").model(ScriptedModel::MODEL).build()?;
+        let definition = AgentDefinition::builder("desk")
+            .model(ScriptedModel::MODEL)
+            .instructions("Help.")
+            .build()?;
         runtime
             .open(definition)
             .await?

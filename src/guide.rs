@@ -79,6 +79,9 @@ pub mod headless {}
 #[doc = include_str!("../docs/deployment.md")]
 pub mod deployment {}
 
+#[doc = include_str!("../docs/upgrading.md")]
+pub mod upgrading {}
+
 #[cfg(any(not(doctest), feature = "testing"))]
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}

@@ -18,13 +18,10 @@ use crate::{
 /// Deletes the agent at `address`, and returns whether there was one.
 pub(crate) async fn delete(runtime: &RuntimeInner, address: &AgentAddress) -> Result<bool> {
     let lease = runtime.state().identity_lease(address).await?;
-    let record = runtime.state().get(&keys::agent(address)).await?;
-    if let Some(record) = &record {
-        // An agent whose server isn't here can't be deleted, and must stay whole.
-        runtime.links.named(record.server.as_deref())?;
-    }
+    // An agent whose server isn't here can't be deleted, and must stay whole.
+    super::placement::stored(runtime, address).await?;
     mailbox::clear_agent(&runtime.services, address).await?;
-    let Some(mut record) = record else {
+    let Some(mut record) = runtime.state().get(&keys::agent(address)).await? else {
         let was_made = abandon_creation(runtime, &lease, address).await?;
         lease.release().await;
         return Ok(was_made);

@@ -6,6 +6,8 @@
 use crate::types::{ids::short_hash, message::ToolCall};
 
 const REPLY: &str = "~reply";
+/// A client that took such a key would keep the turn that it is meant for from running.
+const CRATES_OWN: [&str; 4] = ["approval:", "completion:", "reminder:", "schedule:"];
 /// Leaves room for the suffix within a turn key.
 const MAX_ID_BYTES: usize = 200;
 
@@ -39,7 +41,9 @@ pub(super) fn split(key: &str) -> (&str, Version) {
 
 /// Whether a client may give its message this id, which no reply or later turn can then have.
 pub(super) fn is_free_form(id: &str) -> bool {
-    (1..=MAX_ID_BYTES).contains(&id.len()) && split(id).0 == id && turn_of_reply(id).is_none()
+    let is_crates = CRATES_OWN.iter().any(|prefix| id.starts_with(prefix));
+    let is_derived = split(id).0 != id || turn_of_reply(id).is_some();
+    (1..=MAX_ID_BYTES).contains(&id.len()) && !is_crates && !is_derived
 }
 
 pub(super) fn reply(key: &str) -> String {
@@ -63,7 +67,7 @@ fn a_key_gives_back_its_message_and_version() {
     for id in ["a~", "a~e", "a~e0", "a~e01", "a~r+1", "a~x1", "a~é1", "a~e99999999999"] {
         assert!(is_free_form(id), "{id}");
     }
-    for id in ["", "a~e1", "a~r2", "a~reply", &"x".repeat(201)] {
+    for id in ["", "a~e1", "a~r2", "a~reply", "schedule:digest:2030", &"x".repeat(201)] {
         assert!(!is_free_form(id), "{id}");
     }
 }

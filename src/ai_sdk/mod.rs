@@ -26,7 +26,6 @@ pub use stream::ChatStream;
 
 use crate::{
     agent::Agent,
-    approval::parking,
     conversation::Conversation,
     turn::{Turn, input::Input},
     types::budget::Budget,
@@ -129,8 +128,8 @@ impl Access {
         Ok(running.map(|turn| ChatStream::new(self, &chat, turn, &[])))
     }
 
-    /// Cancels the turns that are queued or running, and returns once they have ended. The
-    /// follow-up of a decision on a parked call is not the caller's to stop, and goes on.
+    /// Cancels the turns that are queued or running, and returns once they have ended. One that
+    /// no user wrote, such as an event or a follow-up, is not the caller's to stop, and goes on.
     ///
     /// ```
     /// # use letta_agent::ai_sdk::{Access, Refusal};
@@ -165,8 +164,13 @@ impl Access {
     }
 }
 
+/// Whether the user wrote its input. The others are events, reminders and follow-ups.
+fn is_users(turn: &Turn) -> bool {
+    turn.input().is_some_and(|said| !said.parts.is_empty())
+}
+
 /// The newest goes first, so that none begins because the one before it has stopped.
 async fn cancel(turns: &[Turn]) {
-    let own = turns.iter().rev().filter(|turn| parking::follows_up(turn.key()).is_none());
+    let own = turns.iter().rev().filter(|turn| is_users(turn));
     futures::future::join_all(own.map(Turn::cancel).collect::<Vec<_>>()).await;
 }

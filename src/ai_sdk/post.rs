@@ -10,10 +10,12 @@ use super::{
 };
 use crate::{
     conversation::Conversation,
+    store::transcript::TranscriptTurn,
     turn::{Turn, input::Input},
     types::{
         error::{Error, ErrorKind, Result},
         interaction::{Answer, InteractionResponse},
+        message::Role,
     },
 };
 
@@ -86,6 +88,13 @@ async fn revise(
     keys.extend(active.iter().map(Turn::key));
     let current = keys.iter().copied().rfind(|key| ids::split(key).0 == id);
 
+    let is_hosts = |turn: &TranscriptTurn| {
+        turn.key.as_deref() == current && turn.messages.iter().all(|it| it.role != Role::User)
+    };
+    if current.is_some() && recorded.iter().any(is_hosts) {
+        return Err(Error::new(ErrorKind::NotFound, "the conversation has no such message"));
+    }
+
     let latest = latest(chat, id, current.map(|key| ids::split(key).1)).await?;
     if let Some(latest) = latest {
         let key = latest.key(id);
@@ -108,6 +117,10 @@ async fn revise(
     }
     is_affordable?;
     if let Some(current) = current {
+        // The rewind would be refused, with the user's own reply cancelled for nothing.
+        if !active.iter().all(super::is_users) {
+            return Err(Error::new(ErrorKind::Busy, "a turn that no user wrote is running"));
+        }
         super::cancel(&active).await;
         // A turn that has failed without being sent is in no transcript.
         let recorded = chat.transcript().await?.unwrap_or_default().turns;
@@ -148,10 +161,12 @@ async fn leave_prompt(access: &Access, chat: &Conversation, shown: &[ClientPart]
     let Some((running, queued)) = active.split_first() else { return };
     let reply = Reply::so_far(running.clone());
     let was_shown = reply.prompt.as_ref().is_some_and(|prompt| {
-        (prompt.is_question() || access.may_approve) && part_of(prompt, shown).is_some()
+        // A page has no stream of a turn that no user wrote, so it would never answer.
+        let is_passed = !super::is_users(running) || part_of(prompt, shown).is_some();
+        (prompt.is_question() || access.may_approve) && is_passed
     });
     if was_shown && queued.iter().any(|turn| turn.key() == new.key()) {
-        super::cancel(std::slice::from_ref(running)).await;
+        running.cancel().await;
     }
 }
 

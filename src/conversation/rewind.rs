@@ -24,7 +24,7 @@ use crate::{
         },
         transcript::{Transcript, TranscriptTurn},
     },
-    turn::{Exclusive, Mode, archived},
+    turn::{Exclusive, Mode, archived, waiting::long_calls},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
@@ -144,6 +144,11 @@ impl Conversation {
             .filter(|call| call.name != ASK_USER)
             .cloned()
             .collect();
+        // The outcomes of calls that stay, which only a dropped turn told the model of.
+        let is_dropped = |call: &&ToolCall| turns.contains(&long_calls::follow_up_key(call));
+        let completed = record.completed.iter().filter(is_dropped);
+        let told = effects.iter().chain(&denied).chain(approved_in_vain(&dropped)).chain(completed);
+        let told: Vec<_> = told.cloned().collect();
         let own = parked.iter().filter(|parked| parked.joins.is_none());
         let withdrawn = own.map(|parked| parked.id.clone()).collect();
         let rewinding = Rewinding {
@@ -168,7 +173,7 @@ impl Conversation {
                 tool.is_some_and(|tool| tool.idempotent || tool.effect.once_per.is_some())
             };
             record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
-            record.retell(calls_of(incomplete).chain(&denied), &effects);
+            record.retell(calls_of(incomplete), &told);
             record.rewinding = Some(rewinding);
         };
         owner.update_record(commit).await?;
@@ -218,6 +223,14 @@ impl Conversation {
 
 fn calls_of(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
     turns.iter().flat_map(|turn| &turn.messages).flat_map(|message| message.tool_calls())
+}
+
+/// The approved calls of these follow-up turns that had no effect.
+fn approved_in_vain(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
+    let follow_ups =
+        turns.iter().filter(|it| it.key.as_deref().and_then(parking::follows_up).is_some());
+    let approved = follow_ups.filter_map(|turn| calls_of(std::slice::from_ref(turn)).next());
+    approved.filter(|call| matches!(call.status, CallStatus::Failed | CallStatus::Refused))
 }
 
 /// Reads back from Letta's newest record until it is past the dropped turns.

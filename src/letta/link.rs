@@ -230,6 +230,11 @@ impl LinkOptions {
                 let dial = connection::dial(endpoint, self.timeouts, &self.secrets);
                 let connection =
                     self.dial_lock.hold_during(self.name.as_deref(), dial.boxed()).await;
+                let connection = connection.map_err(|error| match error.kind() {
+                    // Another replica can't get through to it either.
+                    ErrorKind::Busy => Error::new(ErrorKind::Disconnected, error.to_string()),
+                    _ => error,
+                });
                 Ok(Session { connection: self.warm(connection?).await?, process: None })
             }
             Backend::Started(launcher) => {

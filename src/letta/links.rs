@@ -62,6 +62,15 @@ impl Links {
         })
     }
 
+    /// Fails at once if one of several servers is down. Work that waited for it would take the room
+    /// of the others' work.
+    pub(crate) fn require_up(&self, name: Option<&str>) -> Result<()> {
+        match self.added.is_empty() || self.named(name)?.is_up() {
+            true => Ok(()),
+            false => Err(Error::new(ErrorKind::Disconnected, "the agent's server is unreachable")),
+        }
+    }
+
     /// The links that are up. If none is, the first stands in, to be waited for.
     pub(crate) fn reachable(&self) -> Vec<&Arc<Link>> {
         let up: Vec<_> = self.all().filter(|link| link.is_up()).collect();

@@ -82,10 +82,14 @@ impl OpenAgents {
     ) -> Result<Arc<AgentInner>> {
         let record = runtime.state().get(&keys::agent(address)).await?;
         let find = || self.find(record.as_ref().filter(|record| !record.deleting)?, definition);
+        let require_up =
+            || record.iter().try_for_each(|it| runtime.links.require_up(it.server.as_deref()));
+        require_up()?;
         if let Some(open) = find() {
             return Ok(open);
         }
         let _turn = self.opening.acquire().await;
+        require_up()?;
         match find() {
             Some(open) => Ok(open),
             None => self.bind(runtime, definition.clone(), address.clone(), None, create).await,

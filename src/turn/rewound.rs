@@ -13,6 +13,7 @@ use crate::{
 
 /// The record is read before every turn, so it keeps few of these, and little of each.
 const MAX_DROPPED_CALLS: usize = 50;
+const MAX_COMPLETED_CALLS: usize = 10;
 const MAX_ARGUMENT_CHARS: usize = 2_000;
 
 impl TurnQueue {
@@ -68,6 +69,18 @@ impl ConversationRecord {
         }
     }
 
+    /// Notes how a long call ended. It is safe to repeat.
+    pub(crate) fn note_completed(&mut self, call: &ToolCall) {
+        match self.dropped_calls.iter_mut().find(|dropped| dropped.key() == call.key()) {
+            // Its turn was rewound, so a repeat needs approval however it ended.
+            Some(dropped) => *dropped = brief(call),
+            None => call.track_unknown(&mut self.unknown),
+        }
+        self.completed.retain(|known| known.key() != call.key());
+        self.completed.push(brief(call));
+        self.completed.drain(..self.completed.len().saturating_sub(MAX_COMPLETED_CALLS));
+    }
+
     /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.
     /// Those of earlier rewinds are among them, since the turn that told of them may be dropped.
     pub(crate) fn retell<'a>(
@@ -75,17 +88,22 @@ impl ConversationRecord {
         kept: impl Iterator<Item = &'a ToolCall>,
         effects: &[ToolCall],
     ) {
-        self.dropped_calls.extend(effects.iter().map(|call| {
-            let mut call = notes::abridge(call);
-            let arguments = call.arguments.to_string();
-            if arguments.len() > MAX_ARGUMENT_CHARS {
-                call.arguments = cut(arguments, MAX_ARGUMENT_CHARS).into();
-            }
-            call
-        }));
+        for call in effects {
+            self.dropped_calls.retain(|known| known.key() != call.key());
+            self.dropped_calls.push(brief(call));
+        }
         self.dropped_calls.drain(..self.dropped_calls.len().saturating_sub(MAX_DROPPED_CALLS));
         self.untold = kept.map(notes::abridge).collect();
         self.untold.drain(..self.untold.len().saturating_sub(MAX_DROPPED_CALLS));
         self.untold.extend(self.dropped_calls.iter().cloned());
     }
+}
+
+fn brief(call: &ToolCall) -> ToolCall {
+    let mut call = notes::abridge(call);
+    let arguments = call.arguments.to_string();
+    if arguments.len() > MAX_ARGUMENT_CHARS {
+        call.arguments = cut(arguments, MAX_ARGUMENT_CHARS).into();
+    }
+    call
 }

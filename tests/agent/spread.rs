@@ -202,6 +202,6 @@ async fn an_agent_stays_where_it_was_put() {
 
 #[tokio::test]
 async fn a_state_directory_of_the_first_release_opens_whole_and_keeps_its_server() {
-    let dir = upgrade::unpack("files.tar.gz");
+    let dir = upgrade::unpack("0.1.0/files.tar.gz");
     upgrade::assert_opens_whole(dir.path(), Runtime::builder("test")).await;
 }

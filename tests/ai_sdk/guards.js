@@ -31,6 +31,18 @@ await scenarios({
     equal((await post(API, body(id, user("n", text("other words"))))).status, 409);
   },
 
+  async "an event is not the client's to stop or edit"(id) {
+    await script(["Your parcel", WAIT, " is here."]);
+    await host("event", id);
+    await until(async () => (await state()).requests.length === 1);
+    await post(`${API}/${id}/cancel`, {});
+    await host("go");
+    await until(async () => (await stored(id)).at(-1).metadata.status === "completed");
+    equal((await post(API, { ...body(id, user("event", text("mine"))), messageId: "event" })).status, 404);
+    equal((await post(API, body(id, user("schedule:digest:1", text("mine"))))).status, 400);
+    deepEqual(outline(await stored(id)), ["Your parcel is here."]);
+  },
+
   async "history and results are not taken from the client"(id) {
     const chat = new Chat(id);
     await script([call("pay", 1)], ["Paid."]);

@@ -9,7 +9,7 @@ use axum::{
     routing::post,
 };
 use letta_agent::{
-    Agent, AgentDefinition, Budget, InteractionResponse, Permission, Prompts, Tool,
+    Agent, AgentDefinition, Budget, Input, InteractionResponse, Permission, Prompts, Tool,
     ai_sdk::{self, Access, Refusal},
     testing::{Gate, Reply, ScriptedModel, TestRuntime},
 };
@@ -102,6 +102,10 @@ async fn obey(
             desk.model.push(body.as_array().unwrap().iter().map(|steps| reply(steps, &desk.gate)));
         }
         "go" => desk.gate.open(),
+        "event" => {
+            let chat = desk.agent.conversation(body.as_str().unwrap()).await.unwrap();
+            drop(chat.send(Input::event("SECRET parcel").key("event")).await.unwrap());
+        }
         "approve" => {
             let response = InteractionResponse::approve(&open[0].id);
             desk.runtime.interactions().respond(response).unwrap();

@@ -12,7 +12,7 @@ use super::*;
 
 pub fn unpack(name: &str) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/0.1.0").join(name);
+    let archive = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name);
     let mut tar = Command::new("tar");
     assert!(tar.arg("-xzf").arg(archive).arg("-C").arg(dir.path()).status().unwrap().success());
     dir

@@ -150,7 +150,7 @@ async fn extract_does_only_what_is_left_after_a_kill() {
     let (home, gate) = (tempfile::tempdir().unwrap(), Gate::new());
     let held = gate.clone();
     let script = move |request: &letta_agent::testing::ModelRequest| {
-        let title = request.user_text();
+        let title = request.user_texts().remove(0);
         let start = if title == "c" { Reply::new().and_wait(&held) } else { Reply::new() };
         match request.tool_results().len() {
             0 => start
@@ -191,7 +191,7 @@ async fn extract_does_only_what_is_left_after_a_kill() {
         .collect();
     assert_eq!(titles, ["a", "b", "c", "d"]);
     assert_eq!(
-        model.requests().iter().map(|request| request.user_text()).collect::<Vec<_>>(),
-        ["c", "d"]
+        model.requests().iter().map(|request| request.user_texts()).collect::<Vec<_>>(),
+        [["c"], ["d"]]
     );
 }

@@ -233,3 +233,41 @@ async fn a_rewind_that_stops_at_any_write_is_whole_or_nothing_to_the_next_owner(
     assert_eq!(pending.iter().map(|it| &it.origin.conversation).collect::<Vec<_>>(), ["0"]);
     pair.shutdown().await;
 }
+
+#[tokio::test]
+async fn a_long_calls_result_outlasts_a_rewind_and_does_not_free_a_repeat() {
+    let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
+    let desk = define("desk").tool(ledger.tool().completes_later(None), Permission::Allow);
+    let desk = desk.build().unwrap();
+    runtime.serve(desk.clone()).await.unwrap();
+    let chat = runtime.open(desk).await.unwrap().conversation("main").await.unwrap();
+    let mut feed = chat.feed(None).await.unwrap();
+    let mut complete = async |call: usize, result: &str| {
+        let id = ledger.contexts()[call].completion_id();
+        assert_eq!(runtime.complete(&id, Ok(result.into())).await, Ok(true));
+        let is_told = |update: &Update| matches!(update, Update::Ended { outcome, .. } if outcome.key.starts_with("completion:"));
+        until(&mut feed, is_told).await;
+        eventually(async || {
+            runtime.open_work(None, 1).await.unwrap().items.is_empty().then_some(())
+        })
+        .await;
+    };
+    model.push([pay(1)]);
+    say(&chat, "a").await;
+    say(&chat, "b").await;
+    complete(0, "receipt 17").await;
+    for (dropped, key) in [("b", "c"), ("c", "d")] {
+        chat.rewind(dropped).await.unwrap();
+        say(&chat, key).await;
+        assert!(last_request(&model).mentions("receipt 17"), "{key}");
+    }
+
+    model.push([pay(2)]);
+    say(&chat, "e").await;
+    chat.rewind("e").await.unwrap();
+    complete(1, "receipt 18").await;
+    model.push([pay(2)]);
+    say(&chat, "f").await;
+    assert_eq!(ledger.cents(), [1, 2]);
+    runtime.shutdown().await.unwrap();
+}

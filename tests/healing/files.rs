@@ -150,7 +150,7 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     let on_shelf = |shelf: &str| {
         site.quarantined().iter().filter(|file| file.to_str().unwrap().contains(shelf)).count()
     };
-    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, 2));
+    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, 1));
     chat.forget().await.unwrap();
     assert!(on_shelf("/conversations/") == 0 && on_shelf("/agents/") > 0);
     assert!(runtime.delete_agent("desk", Some("alpha")).await.unwrap());

@@ -44,9 +44,10 @@ async fn a_task_runs_in_its_callers_slot_with_its_tenant_context_and_budget() {
     let cx = &ledger.contexts()[0];
     assert_eq!((cx.agent_id(), cx.tenant_key(), cx.context()), ("clerk", Some("ann"), &json!(3)));
 
-    model.push([ask("pay 6"), pay(6).usage(500, 0, 0)].into_iter());
+    model.push([ask("pay 6"), pay(6).usage(500, 0, 0), ask("try again")]);
     let capped = run(&chat, Input::text("go").max_tokens(400)).await;
     assert_eq!(capped.error.unwrap().kind(), ErrorKind::BudgetExhausted);
+    assert_eq!(ledger.cents(), [5]);
     runtime.shutdown().await.unwrap();
 }
 

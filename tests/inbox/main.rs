@@ -8,6 +8,7 @@ mod kills;
 mod long_tools;
 mod outbox;
 mod schedules;
+mod stored;
 
 use letta_agent::{Delivery, Inbox, Input, OpenWork, Runtime, WorkKind};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -27,9 +28,13 @@ struct Deliveries(UnboundedReceiver<Delivery>);
 
 impl Deliveries {
     async fn of(runtime: &Runtime) -> Self {
+        Self::of_consumer(runtime, "test").await
+    }
+
+    async fn of_consumer(runtime: &Runtime, name: &str) -> Self {
         let (sender, receiver) = unbounded_channel();
         let consume = move |delivery| std::future::ready(sender.send(delivery).map_err(Into::into));
-        runtime.outbox("test").unwrap().consume(consume).await.unwrap();
+        runtime.outbox(name).unwrap().consume(consume).await.unwrap();
         Self(receiver)
     }
 

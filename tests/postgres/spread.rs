@@ -40,7 +40,7 @@ async fn replicas_agree_on_each_agents_server() {
 
 #[tokio::test]
 async fn a_schema_of_the_first_release_opens_whole_and_keeps_its_server() {
-    let (dir, database) = (upgrade::unpack("postgres.tar.gz"), Database::start().await);
+    let (dir, database) = (upgrade::unpack("0.1.0/postgres.tar.gz"), Database::start().await);
     let dump = std::fs::read_to_string(dir.path().join("dump.sql")).unwrap();
     let dump = dump.replace("fixture_schema", &database.schema);
     database.client().await.batch_execute(&dump).await.unwrap();

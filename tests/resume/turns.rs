@@ -285,3 +285,22 @@ async fn a_round_that_will_resume_is_not_counted_by_its_run() {
     assert_eq!((rounds.len(), rounds[0].text.as_str(), model.requests().len()), (1, "ok", 1));
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_turn_that_would_end_at_its_result_first_finishes_the_calls_beside_it() {
+    let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
+    let mut runtime = impatient(&model).await;
+    let desk = || desk(ledger.tool(), Permission::Allow);
+    let step =
+        Reply::call("submit_result", json!({"value": 7})).and_call("pay", json!({"cents": 5}));
+    model.push([step, Reply::new().and_wait(&gate), Reply::text("Done.")]);
+    let input = Input::text("count").key("k").returning::<u32>().end_at_result();
+    let _turn = chat(&runtime, desk()).await.send(input).await.unwrap();
+    within(gate.reached()).await;
+    runtime.restart().await.unwrap();
+
+    let outcome = outcome_of(&chat(&runtime, desk()).await, "k").await;
+    assert_eq!((outcome.value_as(), outcome.text.as_str()), (Ok(7), "Done."));
+    assert!(last_request(&model).mentions("paid 5") && ledger.cents() == [5]);
+    runtime.shutdown().await.unwrap();
+}

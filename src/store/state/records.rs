@@ -130,6 +130,9 @@ pub(crate) struct ConversationRecord {
     /// The latest calls that had an effect in turns that were rewound.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dropped_calls: Vec<ToolCall>,
+    /// The latest long calls with their results, for a rewind that drops the turn that told of one.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub completed: Vec<ToolCall>,
 }
 
 /// What a rewind drops.
@@ -199,6 +202,7 @@ impl ConversationRecord {
             rewinding: None,
             rewinds: 0,
             dropped_calls: Vec::new(),
+            completed: Vec::new(),
         }
     }
 }

@@ -81,7 +81,7 @@ impl Driver {
         self.reviewer.caller.iter_mut().for_each(|caller| caller.will_resume = Default::default());
         if let Kind::Completion(call) = &self.job.request.kind {
             // The turn that made the call may have ended since, and noted it as a success.
-            let guard = self.recorder.owner.update_record(|it| call.track_unknown(&mut it.unknown));
+            let guard = self.recorder.owner.update_record(|it| it.note_completed(call));
             guard.await.map_err(Ending::Interrupted)?;
         }
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;

@@ -37,6 +37,10 @@ impl Machine {
         self.tokens = course.tally.usage.total_tokens();
         self.has_text = !course.tally.text.is_empty();
         self.value.clone_from(&course.value);
+        // The result's step may have had other calls, which the model has yet to hear of.
+        let is_told = |call| course.facts(call).is_some_and(|it| it.receipt == Receipt::Had);
+        self.plan.ends_at_result &=
+            self.value.is_none() || course.tally.message.tool_calls().all(is_told);
         course.tally.message.tool_calls().for_each(|call| self.restore(call, course));
         if let Some((call, grant)) = start.approved.filter(|(call, _)| course.facts(call).is_none())
         {

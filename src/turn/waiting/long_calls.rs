@@ -40,6 +40,11 @@ fn key(name: &str) -> String {
     format!("{KEY_PREFIX}{name}")
 }
 
+/// The key of the turn that tells the model how a call ended.
+pub(crate) fn follow_up_key(call: &ToolCall) -> String {
+    key(&completion_name(call.key()))
+}
+
 /// The last part of the completion id, by the follow-up's key.
 pub(crate) fn name_in(key: &str) -> &str {
     key.strip_prefix(KEY_PREFIX).unwrap_or(key)
@@ -53,7 +58,7 @@ impl TurnQueue {
         long: Long,
         bounds: TurnRequest,
     ) -> Result<()> {
-        let key = key(&completion_name(call.key()));
+        let key = follow_up_key(call);
         let lapsed =
             ToolCall { status: CallStatus::Unknown, output: Some(LAPSED.into()), ..call.clone() };
         let request = TurnRequest { kind: Kind::Completion(Box::new(lapsed)), ..bounds };
@@ -69,7 +74,7 @@ impl TurnQueue {
     /// For a call whose tool failed to start the work.
     pub(crate) async fn await_no_result(&self, call: &ToolCall) -> Result<()> {
         let mut mailbox = Mailbox::lock(&self.services, &self.address.path()).await?;
-        let key = key(&completion_name(call.key()));
+        let key = follow_up_key(call);
         if mailbox.find(&key).is_some_and(|slot| slot.sort == Sort::Awaited) {
             mailbox.withdraw(&key).await?;
         }
@@ -94,7 +99,7 @@ impl TurnQueue {
             }
             held.lease.release().await;
         }
-        owner.update_record(|record| call.track_unknown(&mut record.unknown)).await
+        owner.update_record(|record| record.note_completed(call)).await
     }
 }
 

@@ -87,7 +87,9 @@ impl Elsewhere {
                 None => journals.iter().any(|journal| journal.name() == key.name()),
             };
             if is_new {
-                settled.extend(state.get(key).await?);
+                // The inputs of a burst each have a copy of its one outcome.
+                let found = state.get(key).await?;
+                settled.extend(found.filter(|it| short_hash(&it.outcome.key) == key.name()));
             }
         }
         settled.retain(|settled| !ended_here.contains(&settled.outcome.key));
