@@ -92,11 +92,7 @@ async fn fill(site: &Site, size: u32) -> Result<()> {
             .await
             .map(drop)
     };
-    stream::iter(0..size)
-        .map(|number| send(number))
-        .buffer_unordered(32)
-        .try_collect::<()>()
-        .await?;
+    stream::iter(0..size).map(send).buffer_unordered(32).try_collect::<()>().await?;
     Ok(runtime.shutdown().await?)
 }
 
