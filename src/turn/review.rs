@@ -49,6 +49,9 @@ const REPEAT_WARNING: &str = "An identical call was started earlier, and its eff
 
 pub(super) enum Ruling {
     Final(Verdict),
+    /// A person has approved. The driver journals that before the review goes on, since it may
+    /// then wait long for a slot or a name.
+    Approved,
     /// The call is to be parked. The driver writes the record, because a review is dropped when the
     /// turn stops, which could cut the write short.
     Park {
@@ -112,28 +115,26 @@ impl Reviewer {
         self.parked.as_deref().filter(|parked| parked.call.key() == call.key())
     }
 
-    pub(super) async fn review(&self, case: &mut Case) -> Result<Ruling> {
-        loop {
-            if let Some(ruling) = self.rule(case).await? {
-                return Ok(ruling);
-            }
-            if let Some(held) = case.held.take() {
-                held.lease.release().await;
-            }
+    /// Arguments that a person changed go through the same steps as the model's.
+    pub(super) async fn after_approval(&self, case: &mut Case) -> Result<Ruling> {
+        if let Some(grant) = case.grant.as_ref().filter(|grant| !grant.changed) {
+            self.clock.run().await;
+            return Ok(Ruling::Final(Verdict::Run { warned: grant.warned }));
         }
+        if let Some(held) = case.held.take() {
+            held.lease.release().await;
+        }
+        self.clock.run().await;
+        self.review(case).await
     }
 
-    /// `None` if a person changed the arguments, which then go through the same steps.
-    async fn rule(&self, case: &mut Case) -> Result<Option<Ruling>> {
+    pub(super) async fn review(&self, case: &mut Case) -> Result<Ruling> {
         if case.grant.as_ref().is_some_and(|grant| grant.revision != case.tool.revision) {
-            return Ok(Some(refused(
-                "tool_changed",
-                "The tool has changed since the call was made.",
-            )));
+            return Ok(refused("tool_changed", "The tool has changed since the call was made."));
         }
         let name = match self.name_effect(&case.tool, &case.call).await {
             Ok(name) => name,
-            Err(end) => return Ok(Some(Ruling::Final(Verdict::Reject(end)))),
+            Err(end) => return Ok(Ruling::Final(Verdict::Reject(end))),
         };
         name.iter().for_each(|name| case.call.share_key(name.idempotency_key()));
         let permission = match (&case.tool.action, self.permission(case).await) {
@@ -142,7 +143,7 @@ impl Reviewer {
             (_, permission) => permission,
         };
         if permission == Permission::Deny {
-            return Ok(Some(denied("denied", "The application does not permit this call.")));
+            return Ok(denied("denied", "The application does not permit this call."));
         }
         if let Some(name) = name {
             let wait_for_person = self.limits.prompt_expiry.unwrap_or(FOREVER);
@@ -150,22 +151,20 @@ impl Reviewer {
             let patience = if case.may_wait { patience } else { Duration::ZERO };
             let claim = self.off_the_clock(self.claim(&name, &case.call, patience)).await?;
             if let Some(ruling) = self.rule_by_claim(claim, case) {
-                return Ok(Some(ruling));
+                return Ok(ruling);
             }
         }
         let (state, address) = (&self.queue.services.state, &self.queue.address);
         if self.parked_as(&case.call).is_none()
             && let Some(parked) = parking::find_identical(state, address, &case.call).await?
         {
-            return Ok(Some(Ruling::Final(Verdict::Parked {
-                id: parked.approval_id().to_owned(),
-            })));
+            return Ok(Ruling::Final(Verdict::Parked { id: parked.approval_id().to_owned() }));
         }
         if let Some(grant) = &case.grant {
-            return Ok(Some(Ruling::Final(Verdict::Run { warned: grant.warned })));
+            return Ok(Ruling::Final(Verdict::Run { warned: grant.warned }));
         }
         let warning = case.repeats_unknown.then(|| REPEAT_WARNING.to_owned());
-        Ok(Some(match permission {
+        Ok(match permission {
             Permission::Allow => Ruling::Final(Verdict::Run { warned: false }),
             Permission::Defer => Ruling::Park { warning, joins: None },
             _ if case.stage == ReviewStage::Unapproved => refused(
@@ -173,8 +172,8 @@ impl Reviewer {
                 "The call needs a person, and Letta's settings skipped that step.",
             ),
             _ if matches!(case.tool.action, Action::AskUser) => self.ask_question(case).await,
-            _ => return Ok(self.ask_approval(case, warning).await),
-        }))
+            _ => self.ask_approval(case, warning).await,
+        })
     }
 
     /// `None` if the effect is this call's to have.
@@ -213,17 +212,17 @@ impl Reviewer {
         }
     }
 
-    async fn ask_approval(&self, case: &mut Case, warning: Option<String>) -> Option<Ruling> {
+    async fn ask_approval(&self, case: &mut Case, warning: Option<String>) -> Ruling {
         let text = approval_text(&case.call, warning.as_deref());
         let kind = InteractionKind::Approval {
             tool: case.call.name.clone(),
             arguments: case.call.arguments.clone(),
             warning: warning.clone(),
         };
-        Some(match self.ask(case, text, kind).await {
-            Ok(Reply::Approve) => return case.approve(None, None, None),
+        match self.ask(case, text, kind).await {
+            Ok(Reply::Approve) => case.approve(None, None, None),
             Ok(Reply::ApproveAs { by, reason, arguments }) => {
-                return case.approve(Some(by), reason, arguments);
+                case.approve(Some(by), reason, arguments)
             }
             Ok(Reply::Defer) if !case.tool.is_builtin() && self.queue.services.due.is_some() => {
                 Ruling::Park { warning, joins: None }
@@ -233,7 +232,7 @@ impl Reviewer {
             }
             Ok(_) => denied("cancelled", "The request for approval was closed without a decision."),
             Err(unanswered) => unanswered,
-        })
+        }
     }
 
     async fn ask_question(&self, case: &Case) -> Ruling {
@@ -252,6 +251,7 @@ impl Reviewer {
         }
     }
 
+    /// An approval leaves the clock paused, for [`after_approval`](Self::after_approval) to start.
     async fn ask(&self, case: &Case, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
         let services = &self.queue.services;
         let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
@@ -289,7 +289,9 @@ impl Reviewer {
         if reply == Some(Reply::Cancel) {
             self.outlast_shutdown().await;
         }
-        self.clock.run().await;
+        if !matches!(reply, Some(Reply::Approve | Reply::ApproveAs { .. })) {
+            self.clock.run().await;
+        }
         reply.ok_or_else(|| denied("expired", "Nobody answered in time, and the request expired."))
     }
 
@@ -316,13 +318,12 @@ impl Reviewer {
 }
 
 impl Case {
-    /// `None` if the arguments are new.
     fn approve(
         &mut self,
         by: Option<String>,
         reason: Option<String>,
         arguments: Option<Value>,
-    ) -> Option<Ruling> {
+    ) -> Ruling {
         let changed = arguments.filter(|arguments| *arguments != self.call.arguments);
         // The warning was about the model's arguments.
         let warned = self.repeats_unknown && changed.is_none();
@@ -333,11 +334,10 @@ impl Case {
             changed: changed.is_some(),
             revision: self.tool.revision.clone(),
         });
-        match changed {
-            Some(arguments) => self.call.arguments = arguments,
-            None => return Some(Ruling::Final(Verdict::Run { warned })),
+        if let Some(arguments) = changed {
+            self.call.arguments = arguments;
         }
-        None
+        Ruling::Approved
     }
 }
 

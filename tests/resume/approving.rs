@@ -1,10 +1,15 @@
+use std::time::Duration;
+
+use futures::StreamExt;
 use letta_agent::{
-    AgentDefinitionBuilder, CallStatus::*, Decision, ErrorKind, InteractionResponse, Message,
-    Permission,
+    AgentDefinitionBuilder,
+    CallStatus::*,
+    Decision, ErrorKind, Event, Input, InteractionResponse, Message, Permission, RuntimeBuilder,
+    testing::{Gate, Reply, TestRuntime},
 };
 use serde_json::json;
 
-use crate::{common::*, history, once};
+use crate::{common::*, history, once, outcome_of};
 
 fn desk(ledger: &Ledger, permission: Permission) -> AgentDefinitionBuilder {
     define("desk").tool_when(once(ledger.tool()), move |Payment { cents }, _| async move {
@@ -80,4 +85,35 @@ fn json_from_outside_cannot_name_an_approver_or_change_arguments() {
     assert_eq!(read(forged).unwrap(), InteractionResponse::approve("1"));
     let decided = InteractionResponse::decide("1", for_cents(9));
     assert!(decided.is_approval() && read(json!(decided)).is_err());
+}
+
+#[tokio::test]
+async fn an_approval_counts_after_a_cut_while_its_turn_waits_for_a_slot() {
+    let model = model().await;
+    let one_at_a_time =
+        |builder: RuntimeBuilder| builder.max_turns_in_flight(1).shutdown_grace(Duration::ZERO);
+    let mut runtime = TestRuntime::start_with(&model, one_at_a_time).await.unwrap();
+    for cents in [900, 450] {
+        let (ledger, gate) = (Ledger::default(), Gate::new());
+        let definition = desk(&ledger, Permission::Ask).resume_after_crash().build().unwrap();
+        let tenant = cents.to_string();
+        let agent = runtime.open_for(definition.clone(), &tenant).await.unwrap();
+        let mut prompts = runtime.interactions().connect().unwrap();
+        model.push([pay(900), Reply::text("Busy").and_wait(&gate)]);
+        let input = Input::text("pay").key("k");
+        let mut turn = agent.conversation("main").await.unwrap().send(input).await.unwrap();
+        let prompt = next_prompt(&mut prompts).await;
+        let other = chat(&runtime, define("other")).await;
+        let _takes_the_slot = other.send("wait").await.unwrap();
+        within(gate.reached()).await;
+        prompt.decide(for_cents(cents)).unwrap();
+        while !matches!(within(turn.next()).await.unwrap(), Event::PromptClosed { .. }) {}
+        assert!(ledger.cents().is_empty());
+
+        runtime.restart().await.unwrap();
+        let agent = runtime.open_for(definition, &tenant).await.unwrap();
+        let outcome = outcome_of(&agent.conversation("main").await.unwrap(), "k").await;
+        assert_eq!((statuses(&outcome), ledger.cents()), (vec![Succeeded], vec![cents]));
+    }
+    runtime.shutdown().await.unwrap();
 }

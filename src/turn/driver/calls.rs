@@ -78,7 +78,7 @@ impl Driver {
             Some(_) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
             None => Duration::ZERO,
         };
-        let mut case = Box::new(Case {
+        let case = Box::new(Case {
             grant: facts.and_then(|facts| facts.grant.clone()),
             may_wait: self.names.is_empty(),
             held: None,
@@ -89,13 +89,20 @@ impl Driver {
             renderer_patience,
             parks_unattended,
         });
+        self.review_case(index, case, false);
+        Ok(())
+    }
+
+    fn review_case(&mut self, index: CallIndex, mut case: Box<Case>, is_just_approved: bool) {
         let reviewer = self.reviewer.clone();
         let review = async move {
-            let ruling = reviewer.review(&mut case).await;
+            let ruling = match is_just_approved {
+                true => reviewer.after_approval(&mut case).await,
+                false => reviewer.review(&mut case).await,
+            };
             (index, case, ruling)
         };
         self.review = Some(review.boxed());
-        Ok(())
     }
 
     /// The journal has to have a call as it will run, for that is what a crash leaves unknown.
@@ -109,41 +116,50 @@ impl Driver {
     pub(super) async fn apply_ruling(
         &mut self,
         index: CallIndex,
-        case: Case,
+        case: Box<Case>,
         ruling: Result<Ruling>,
     ) {
         let is_changed = case.grant.as_ref().is_some_and(|grant| grant.changed);
         self.machine.revise(index, case.call.clone(), is_changed);
-        match self.record_ruling(case, ruling).await {
-            Ok(verdict) => self.machine.reviewed(index, verdict),
-            Err(error) => self.stop_for(Ending::Interrupted(error)),
+        if let Err(error) = self.record_ruling(index, case, ruling).await {
+            self.stop_for(Ending::Interrupted(error));
         }
     }
 
-    async fn record_ruling(&mut self, case: Case, ruling: Result<Ruling>) -> Result<Verdict> {
-        let Case { call, grant, mut held, .. } = case;
-        self.note_revision(&call);
-        let known = self.recorder.course.facts(&call).and_then(|facts| facts.grant.as_ref());
-        if let Some(grant) = grant.filter(|grant| Some(grant) != known) {
-            self.recorder.mark(Mark::Approved { key: call.key().to_owned(), grant });
+    async fn record_ruling(
+        &mut self,
+        index: CallIndex,
+        case: Box<Case>,
+        ruling: Result<Ruling>,
+    ) -> Result<()> {
+        let key = case.call.key().to_owned();
+        self.note_revision(&case.call);
+        let known = self.recorder.course.facts(&case.call).and_then(|facts| facts.grant.as_ref());
+        if let Some(grant) = case.grant.clone().filter(|grant| Some(grant) != known) {
+            self.recorder.mark(Mark::Approved { key: key.clone(), grant });
             if self.recorder.queued.resumable.is_some() {
                 self.recorder.flush(None).await?;
             }
         }
-        let key = call.key().to_owned();
         let verdict = match ruling? {
             Ruling::Final(verdict) => verdict,
+            Ruling::Approved => {
+                self.review_case(index, case, true);
+                return Ok(());
+            }
             Ruling::Park { warning, joins } => {
-                self.park(call, warning, joins, held.as_ref()).await?
+                self.park(case.call, warning, joins, case.held.as_ref()).await?
             }
         };
+        let mut held = case.held;
         self.names.extend(
             held.take_if(|_| matches!(verdict, Verdict::Run { .. })).map(|held| (key, held)),
         );
         if let Some(held) = held {
             held.lease.release().await;
         }
-        Ok(verdict)
+        self.machine.reviewed(index, verdict);
+        Ok(())
     }
 
     async fn park(

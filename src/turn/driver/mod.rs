@@ -236,7 +236,7 @@ impl Driver {
             Some(event) = self.recorder.prompts.recv() => self.recorder.show(event),
             (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
-                Box::pin(self.apply_ruling(index, *case, ruling)).await;
+                Box::pin(self.apply_ruling(index, case, ruling)).await;
             }
             () = until(self.recorder.checkpoint_at) => self.checkpoint().await,
             () = until(self.abort_again_at) => {
