@@ -7,7 +7,10 @@ use std::sync::Arc;
 
 use super::{Conversation, Source, inner::AgentInner};
 use crate::{
-    store::state::{keys::PENDING, waiting::Progress},
+    store::state::{
+        keys::PENDING,
+        waiting::{Progress, Refusal, Taken},
+    },
     turn::{
         Exclusive, Mode, Turn, archived,
         request::{Kind, TurnRequest},
@@ -43,9 +46,9 @@ impl Conversation {
             },
         };
         // Given back, it can be withdrawn, merged with more or overtaken by its schedule.
-        let give_back = |this: Self, _owner: Exclusive| async move {
+        let give_back = |this: Self, owner: Exclusive| async move {
             let mut mailbox = this.mailbox().await?;
-            this.look_at_taken(&mut mailbox).await.map(drop)
+            this.look_at_taken(&owner, &mut mailbox).await.map(drop)
         };
         this.exclusive(Mode::Wait, give_back).await.and(Err(unsent))
     }
@@ -62,7 +65,7 @@ impl Conversation {
         }
         self.try_open(&owner, &Source::New).await?;
         let mut mailbox = self.mailbox().await?;
-        if let Some(running) = self.look_at_taken(&mut mailbox).await? {
+        if let Some(running) = self.look_at_taken(&owner, &mut mailbox).await? {
             return Ok(Some(Ok(running)));
         }
         let Next::Turn(pick) = mailbox.next(&self.inner.definition.0.limits).await? else {
@@ -90,10 +93,16 @@ impl Conversation {
         if let Kind::Completion(call) = &request.kind {
             self.queue.note_result(&owner, call).await?;
         }
-        match self.objection(&request, owner.record().await?.archived) {
-            Some(why) => self.queue.refuse(&owner, key, &request, why).await.map(|()| None),
-            None => owner.submit(self.job(request)).await.map(Some),
+        let Some(why) = self.objection(&request, owner.record().await?.archived) else {
+            return owner.submit(self.job(request)).await.map(Some);
+        };
+        let mut mailbox = self.mailbox().await?;
+        let mut progress = mailbox.progress.clone();
+        if let Some(taken) = &mut progress.taken {
+            taken.refusal = Some(Box::new(Refusal::new(key, request, why)));
         }
+        mailbox.set_progress(progress).await?;
+        self.look_at_taken(&owner, &mut mailbox).await
     }
 
     /// What no later try would mend.
@@ -103,13 +112,23 @@ impl Conversation {
         refused.or_else(|| is_archived.then(|| archived(&self.queue.address)))
     }
 
-    /// The turn that was taken, if it is running. If it was never sent, its requests are given back.
-    async fn look_at_taken(&self, mailbox: &mut Mailbox) -> Result<Option<Turn>> {
-        let running = self.look_at(mailbox).await?;
-        if running.is_none() {
+    /// The turn that was taken, if it is running. If it was never sent, its requests are given back,
+    /// unless it is being refused.
+    async fn look_at_taken(
+        &self,
+        owner: &Exclusive,
+        mailbox: &mut Mailbox,
+    ) -> Result<Option<Turn>> {
+        if let Some(running) = self.look_at(mailbox).await? {
+            return Ok(Some(running));
+        }
+        if let Some(Taken { turn, refusal: Some(refusal), .. }) = &mailbox.progress.taken {
+            self.queue.refuse(owner, turn, refusal).await?;
+            mailbox.finish().await?;
+        } else {
             mailbox.set_progress(Progress { taken: None, ..mailbox.progress.clone() }).await?;
         }
-        Ok(running)
+        Ok(None)
     }
 
     /// The turn that was taken, if it is running. If it has ended, its requests leave the inbox.

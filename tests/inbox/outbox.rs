@@ -1,8 +1,16 @@
 //! Delivering outcomes.
 
-use std::time::Duration;
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::SeqCst},
+    },
+    time::Duration,
+};
 
-use letta_agent::{Delivery, Error, ErrorKind, FileStateStore, Result, WorkKind::Undelivered};
+use letta_agent::{
+    Delivery, Error, ErrorKind, FileStateStore, Result, Status, WorkKind::Undelivered,
+};
 use tokio::sync::mpsc::unbounded_channel;
 
 use crate::{
@@ -11,7 +19,7 @@ use crate::{
         store::{Hooked, Write},
         *,
     },
-    message, open_work, until_open,
+    inbox, message, open_work, until_open,
 };
 
 #[tokio::test]
@@ -89,5 +97,41 @@ async fn an_outcome_that_missed_the_outbox_is_delivered_though_nobody_opens_its_
     let files = FileStateStore::open(dir.path()).await.unwrap();
     let runtime = pool::start_with(&model, |builder| builder.state_store(files)).await;
     assert_eq!(Deliveries::of(&runtime).await.next_key().await, "late");
+    runtime.shutdown().await.unwrap();
+}
+
+#[derive(Debug)]
+struct NoOutcomes(Arc<AtomicBool>);
+
+impl store::Hook for NoOutcomes {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        match write.key.starts_with("turns/") && self.0.load(SeqCst) {
+            true => Err(Error::new(ErrorKind::Store, "the disk is full")),
+            false => make.await,
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_that_was_delivered_stands_though_its_cause_goes_away() {
+    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+    let is_full = Arc::new(AtomicBool::new(true));
+    let store = Hooked::open(dir.path(), NoOutcomes(is_full.clone())).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder.state_store(store)).await;
+    let (mut deliveries, desk) = (Deliveries::of(&runtime).await, define("desk").build().unwrap());
+    let agent = runtime.open_for(desk.clone(), "ann").await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    chat.archive().await.unwrap();
+    runtime.serve(desk).await.unwrap();
+    let mail = inbox(&runtime, "main");
+    mail.send(message("late")).await.unwrap();
+    let delivered = deliveries.next().await.outcome;
+    assert_eq!(delivered.status, Status::Failed);
+
+    chat.unarchive().await.unwrap();
+    is_full.store(false, SeqCst);
+    assert_eq!(eventually(async || mail.outcome("late").await.unwrap()).await, delivered);
+    until_open(&runtime, &[]).await;
+    assert_eq!(model.requests().len(), 0);
     runtime.shutdown().await.unwrap();
 }

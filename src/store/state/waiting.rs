@@ -3,7 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
+use super::records::Settled;
 use crate::types::{
     ids::{ConversationAddress, TurnKey},
     interaction::Origin,
@@ -53,6 +55,17 @@ pub(crate) struct Taken {
     /// For a schedule, the occurrence that the turn is.
     #[serde(default, with = "crate::types::time::option")]
     pub occurrence: Option<SystemTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub refusal: Option<Box<Refusal>>,
+}
+
+/// The outcome of a turn that can never be sent. Once it is stored it stands, even if its cause
+/// goes away, since a consumer may have had it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Refusal {
+    pub context: Value,
+    pub merged: Vec<String>,
+    pub settled: Settled,
 }
 
 /// The failures in a row of something that is tried again.

@@ -116,7 +116,7 @@ fn pick(
     occurrence: Option<SystemTime>,
 ) -> Result<Next> {
     let (turn, slots) = (TurnKey::new(key)?, slots.iter().map(ToString::to_string).collect());
-    let taken = Taken { address, turn, slots, last_due: String::new(), occurrence };
+    let taken = Taken { address, turn, slots, last_due: String::new(), occurrence, refusal: None };
     let request = TurnRequest { key: Some(key.to_owned()), is_posted: true, ..request };
     Ok(Next::Turn(Box::new(Pick { taken, request })))
 }

@@ -8,6 +8,7 @@ use crate::{
         journal::Course,
         keys::SETTLED,
         records::{Health, Settled},
+        waiting::Refusal,
     },
     turn::{ConversationLease, TurnQueue, request::TurnRequest},
     types::{
@@ -17,15 +18,8 @@ use crate::{
     },
 };
 
-impl TurnQueue {
-    /// It has no journal. The request stays in its inbox instead, until this has succeeded.
-    pub(crate) async fn refuse(
-        &self,
-        owner: &ConversationLease,
-        key: &TurnKey,
-        request: &TurnRequest,
-        why: Error,
-    ) -> Result<()> {
+impl Refusal {
+    pub(crate) fn new(key: &TurnKey, request: TurnRequest, why: Error) -> Self {
         let time = SystemTime::now();
         let settled = Settled {
             id: TurnId::of_refusal(key),
@@ -36,7 +30,19 @@ impl TurnQueue {
             told: Vec::new(),
             outcome: Course::new(time).outcome(key, Ending::Failed(why)),
         };
-        outbox::post(self, owner, &request.context, &request.merged, &settled).await?;
-        owner.lease().put(&SETTLED.of_turn(&self.address, key), &settled).await
+        Self { context: request.context, merged: request.merged, settled }
+    }
+}
+
+impl TurnQueue {
+    /// It has no journal. The inbox keeps the refusal instead, until this has succeeded.
+    pub(crate) async fn refuse(
+        &self,
+        owner: &ConversationLease,
+        key: &TurnKey,
+        Refusal { context, merged, settled }: &Refusal,
+    ) -> Result<()> {
+        outbox::post(self, owner, context, merged, settled).await?;
+        owner.lease().put(&SETTLED.of_turn(&self.address, key), settled).await
     }
 }
