@@ -33,7 +33,7 @@ await scenarios({
 
   async "an event is not the client's to stop or edit"(id) {
     await script(["Your parcel", WAIT, " is here."]);
-    await host("event", id);
+    await host("event", JSON.stringify(id));
     await until(async () => (await state()).requests.length === 1);
     await post(`${API}/${id}/cancel`, {});
     await host("go");
