@@ -61,7 +61,12 @@ impl Conversation {
     async fn begin_posted(&self, owner: Exclusive) -> Result<Option<Result<Turn>>> {
         // It may have been forgotten meanwhile, and must not come back empty.
         if mailbox::slots(self.inner.state(), &self.queue.address.path()).await?.is_empty() {
-            return self.mailbox().await?.set_progress(Progress::default()).await.map(|()| None);
+            let mut mailbox = self.mailbox().await?;
+            // A schedule can be removed while one of its occurrences is being refused.
+            if let Some(Taken { refusal: Some(_), .. }) = mailbox.progress.taken {
+                self.look_at_taken(&owner, &mut mailbox).await?;
+            }
+            return mailbox.set_progress(Progress::default()).await.map(|()| None);
         }
         self.try_open(&owner, &Source::New).await?;
         let mut mailbox = self.mailbox().await?;

@@ -90,7 +90,10 @@ impl Machine {
     pub(super) fn leave_backlog(&mut self, index: CallIndex) {
         let entry = self.calls.get(index);
         if self.resumes == 0 || entry.call.status == CallStatus::Unknown {
-            entry.repeatable_as = None;
+            // The model's own arguments differ if a person changed them.
+            let is_in_doubt =
+                entry.call.status == CallStatus::Unknown && entry.call.own_key.is_none();
+            self.unknown.extend(entry.repeatable_as.take().filter(|_| is_in_doubt));
         } else {
             entry.repeatable_as.get_or_insert_with(|| entry.call.fingerprint());
         }
