@@ -43,7 +43,10 @@ impl Stage {
     pub async fn rewind(&mut self) -> Result<()> {
         self.server.kill().await;
         let home = self.server.dir().join("letta");
-        tokio::fs::remove_dir_all(&home).await?;
+        // Moved and not deleted: ext4 passes over recently deleted inodes to make a file, and
+        // only the crate makes files, so it would pay for this tidying.
+        let aside = TempDir::new_in(self.server.dir())?.keep();
+        tokio::fs::rename(&home, aside.join("letta")).await?;
         copy(&self.server.dir().join("mark"), &home).await?;
         self.server.restart().await?;
         self.run(Client::Crate, Conversations::New(1), WARM_UP_TURNS, 1).await.map(drop)
