@@ -142,20 +142,22 @@ pub(super) async fn is_whole(
     record: &ConversationRecord,
     turns: &[TranscriptTurn],
 ) -> Result<bool> {
-    let has_records = match connection.has_records(&record.letta_id).await {
+    // The turns from before a rebuild are in Letta only as a recap.
+    let last = turns.iter().rposition(|turn| turn.status == Some(Status::Completed));
+    let completed = last.filter(|_| !record.restoring).and_then(|last| turns.get(..=last));
+    let history = history_of(connection, record);
+    let (has_records, trace) = futures::join!(
+        connection.has_records(&record.letta_id),
+        trace(&history, completed.unwrap_or_default(), skew(connection)),
+    );
+    let has_records = match has_records {
         Err(error) if is_unreadable(&error) => return Ok(false),
         has_records => has_records?,
     };
-    // The turns from before a rebuild are in Letta only as a recap.
-    if record.restoring {
-        return Ok(true);
-    }
-    let Some(last) = turns.iter().rposition(|turn| turn.status == Some(Status::Completed)) else {
-        return Ok(has_records || !record.has_history);
-    };
-    let history = history_of(connection, record);
-    let trace = trace(&history, turns.get(..=last).unwrap_or_default(), skew(connection)).await?;
-    Ok(matches!(trace, Trace::Whole | Trace::Summarised))
+    Ok(match completed {
+        Some(_) => matches!(trace?, Trace::Whole | Trace::Summarised),
+        None => has_records || record.restoring || !record.has_history,
+    })
 }
 
 /// How far Letta's clock may be from the host's.

@@ -33,8 +33,21 @@ pub(super) async fn ensure_whole(
     if connection.proof(&record.proof_key()) == Some(Proof::Content) {
         return Ok(record);
     }
-    let found = identity::find(inner, connection, &record).await?;
-    let turns = identity::recorded_turns(inner, &record).await?;
+    // Boxed, since few turns get here and all would carry its size.
+    Box::pin(prove_or_replace(inner, owner, connection, record)).await
+}
+
+async fn prove_or_replace(
+    inner: &AgentInner,
+    owner: &ConversationLease,
+    connection: &Arc<Connection>,
+    record: ConversationRecord,
+) -> Result<ConversationRecord> {
+    let (found, turns) = futures::join!(
+        identity::find(inner, connection, &record),
+        identity::recorded_turns(inner, &record),
+    );
+    let (found, turns) = (found?, turns?);
     let has_transcript = turns.iter().any(|turn| turn.status == Some(Status::Completed));
     match found {
         Some(found) if identity::is_whole(connection, &record, &turns).await? => {

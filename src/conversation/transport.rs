@@ -62,7 +62,8 @@ impl Transport for AppServer {
         let health =
             replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
         if health == Health::Stuck {
-            record = creation::continue_in_fork(&self.0, owner, &socket.connection).await?;
+            record =
+                Box::pin(creation::continue_in_fork(&self.0, owner, &socket.connection)).await?;
             socket = self.open_socket(socket.connection, &record)?;
         }
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
@@ -116,7 +117,7 @@ impl AppServer {
         // commit is compared as well.
         let commit = match self.0.definition.0.dreaming {
             Dreaming::Off => None,
-            _ => self.0.memory.changes(1).await?.pop().map(|change| change.commit),
+            _ => Box::pin(self.0.memory.changes(1)).await?.pop().map(|change| change.commit),
         };
         if record.compiled == Some(agent.prompt_version) && record.memory_commit == commit {
             return Ok(());
@@ -201,7 +202,7 @@ impl AppServer {
             _ => error,
         })?;
         if record.directory.is_some() {
-            self.0.enforce_dreaming(&record.letta_id).await?;
+            Box::pin(self.0.enforce_dreaming(&record.letta_id)).await?;
         }
         Ok(())
     }

@@ -305,8 +305,9 @@ impl LinkOptions {
         }
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until
         // there has been a second.
-        connection.list_models(false).await?;
-        connection.list_models(false).await?;
+        if connection.list_models(false).await?.is_empty() || is_changed {
+            connection.list_models(false).await?;
+        }
         Ok(connection)
     }
 }

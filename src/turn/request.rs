@@ -227,7 +227,10 @@ impl TurnRequest {
             Piece::Text(text) => Part::text(text),
             Piece::Image(image) => Part::Image { image: image.reference() },
         });
-        Message { parts: parts.collect(), ..Message::new(Role::User) }
+        let mut parts: Vec<_> = parts.collect();
+        // It is kept for as long as its turn is queued.
+        parts.shrink_to_fit();
+        Message { parts, ..Message::new(Role::User) }
     }
 
     /// The message's content in the form that is sent to Letta.

@@ -83,7 +83,7 @@ pub(super) struct Case {
 pub(super) struct Reviewer {
     pub queue: Arc<TurnQueue>,
     /// Takes the events of prompts to the driver, which alone writes to the turn's feed.
-    pub prompts: UnboundedSender<Event>,
+    pub prompts: UnboundedSender<Box<Event>>,
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
     pub tools: Toolset,
@@ -281,7 +281,7 @@ impl Reviewer {
             ));
         };
         let mut shown = Shown { asked, prompts: &self.prompts };
-        let _ = self.prompts.send(Event::PromptOpened { request: Box::new(request) });
+        let _ = self.prompts.send(Box::new(Event::PromptOpened { request: Box::new(request) }));
         self.clock.pause();
         let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
         let reply = reply.or_else(|| shown.asked.expire());
@@ -352,12 +352,12 @@ pub(super) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant
 /// Tells the turn's watchers when its prompt closes, however it does.
 struct Shown<'a> {
     asked: Asked,
-    prompts: &'a UnboundedSender<Event>,
+    prompts: &'a UnboundedSender<Box<Event>>,
 }
 
 impl Drop for Shown<'_> {
     fn drop(&mut self) {
-        let _ = self.prompts.send(Event::PromptClosed { id: self.asked.id().to_owned() });
+        let _ = self.prompts.send(Box::new(Event::PromptClosed { id: self.asked.id().to_owned() }));
     }
 }
 

@@ -39,13 +39,21 @@ impl Connection {
 
     /// Asks Letta which providers are behind a gateway. Its answer holds whoever set them up.
     pub(crate) async fn find_detours(&self) -> Result<()> {
+        #[derive(Default, Deserialize)]
+        struct Listed {
+            providers: Vec<Entry>,
+        }
+        #[derive(Deserialize)]
+        struct Entry {
+            #[serde(default)]
+            connected: Value,
+        }
         let list = json!({"type": "list_connect_providers", "target": "local"});
-        let listed = match self.request(list).await {
-            Err(error) if error.is_refusal() => Value::Null,
-            listed => listed?,
+        let listed = match self.request_text(list).await {
+            Err(error) if error.is_refusal() => Listed::default(),
+            text => serde_json::from_str(&text?).unwrap_or_default(),
         };
-        let providers = listed["providers"].as_array().into_iter().flatten();
-        let urls = providers.filter_map(|provider| provider["connected"]["base_url"].as_str());
+        let urls = listed.providers.iter().filter_map(|entry| entry.connected["base_url"].as_str());
         *lock(&self.detours) = urls.filter_map(|url| Some(Detour::parse(url)?.0)).collect();
         Ok(())
     }

@@ -233,7 +233,7 @@ impl Driver {
             },
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
-            Some(event) = self.recorder.prompts.recv() => self.recorder.show(event),
+            Some(event) = self.recorder.prompts.recv() => self.recorder.show(*event),
             (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
                 Box::pin(self.apply_ruling(index, case, ruling)).await;

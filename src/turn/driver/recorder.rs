@@ -29,7 +29,8 @@ pub(super) struct Recorder {
     pub checkpoint_at: Option<Instant>,
     pub guard: OutcomeGuard,
     /// The openings and closings of prompts, which the reviewer reports. They aren't journalled.
-    pub prompts: UnboundedReceiver<Event>,
+    /// They are boxed because a channel makes room for 32 items up front.
+    pub prompts: UnboundedReceiver<Box<Event>>,
     unjournalled: Vec<Event>,
     marks: Vec<(usize, Mark)>,
     unpublished: Vec<Event>,
@@ -43,7 +44,7 @@ impl Recorder {
         queued: Arc<Queued>,
         course: Course,
         guard: OutcomeGuard,
-        prompts: UnboundedReceiver<Event>,
+        prompts: UnboundedReceiver<Box<Event>>,
     ) -> Self {
         Self {
             owner,
@@ -94,7 +95,8 @@ impl Recorder {
 
     /// A prompt's event happened before whatever the driver adds next, so it has to go first.
     fn take_prompts(&mut self) {
-        self.unpublished.extend(std::iter::from_fn(|| self.prompts.try_recv().ok()));
+        self.unpublished
+            .extend(std::iter::from_fn(|| self.prompts.try_recv().ok().map(|event| *event)));
     }
 
     /// Publishes what is left, and hands over what is needed to end the turn.
