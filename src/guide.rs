@@ -86,6 +86,7 @@ pub mod upgrading {}
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 
+#[doc = "[deployment page]: crate::guide::deployment"]
 #[doc = "[gateway page]: crate::guide::gateway"]
 #[doc = ""]
 #[doc = include_str!("../docs/performance.md")]
