@@ -156,7 +156,12 @@ impl Memory {
                 let _ = self.store(path, old.as_deref()).await;
             }
             let text = error.to_string();
-            let why = text.split_once('\n').map_or(text.as_str(), |(_git_command, why)| why.trim());
+            let mut why =
+                text.split_once('\n').map_or(text.as_str(), |(_git_command, why)| why.trim());
+            // The commit hook of Letta's older layout splits names at spaces.
+            if why.contains("could not read Git contents") && path.as_str().contains(' ') {
+                why = "this agent's memory can't have a space in a file's name";
+            }
             return Err(refusal(format!("Letta refused the change; mend it and try again: {why}")));
         }
         Ok(())

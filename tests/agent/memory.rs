@@ -85,11 +85,16 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
     let memory = agent.memory();
 
     let is_indexed = paths(&agent).await == ["MEMORY.md"];
-    try_join_all(["a.md", "b.md", "Ünï c.md", "deep/d.md"].map(|path| memory.write(path, "text")))
+    let odd = if is_indexed { "Ünï c.md" } else { "Ünï-c.md" };
+    if !is_indexed {
+        let refused = memory.write("Ünï c.md", "text").await.unwrap_err();
+        assert_error(&refused, ErrorKind::MemoryRefused, "a space");
+    }
+    try_join_all(["a.md", "b.md", odd, "deep/d.md"].map(|path| memory.write(path, "text")))
         .await
         .unwrap();
     memory.delete("b.md").await.unwrap();
-    let mut expected = vec!["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", "Ünï c.md"];
+    let mut expected = vec!["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", odd];
     // Older versions of Letta have no indexes.
     expected.retain(|path| is_indexed || !path.ends_with("MEMORY.md"));
     assert_eq!(paths(&agent).await, expected);
