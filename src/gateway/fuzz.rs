@@ -10,9 +10,14 @@ use super::{
     format::Format,
     reply::{Expected, Reply},
 };
-use crate::letta::protocol::mark::{GATEWAY_TOOL, Report};
+use crate::{
+    letta::protocol::mark::{GATEWAY_TOOL, Report},
+    types::nesting::ArgumentLimits,
+};
 
 const FORMATS: [Format; 3] = [Format::Chat, Format::Messages, Format::Responses];
+/// Limits that even a short input can exceed.
+const TIGHT_LIMITS: ArgumentLimits = ArgumentLimits { bytes: 32, depth: 2 };
 
 /// Takes a byte each for the format, the request's flags and the size of a chunk, a line end, and
 /// then a provider's stream.
@@ -24,6 +29,7 @@ pub fn reply(data: &[u8]) {
         is_summary: flags & 2 != 0,
         output_limit: (flags & 4 != 0).then_some(5),
         used_ids: (flags & 8 != 0).then(|| "a".to_owned()).into_iter().collect(),
+        arguments: if flags & 16 == 0 { ArgumentLimits::default() } else { TIGHT_LIMITS },
     };
     let (output, ended) = relay(format, expected.clone(), stream, usize::MAX);
     let (in_chunks, ended_in_chunks) = relay(format, expected, stream, usize::from(size % 64) + 1);

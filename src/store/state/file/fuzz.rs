@@ -16,5 +16,10 @@ pub(crate) fn closed_store() -> FileStateStore {
     let (held, writes, cache) = Default::default();
     let books = Books { os_lock: None, last_fence: 0, held, writes, cache };
     let records = PrivateDir::open(&std::env::temp_dir()).unwrap();
-    FileStateStore { records, books: Arc::new(Mutex::new(books)), threads: Threads::default() }
+    FileStateStore {
+        records,
+        books: Arc::new(Mutex::new(books)),
+        layout: Arc::default(),
+        threads: Threads::default(),
+    }
 }
