@@ -6,10 +6,10 @@ mod tap;
 
 use std::time::Duration;
 
-use common::{Ledger, define, eventually, next_prompt, pay, run, statuses, within};
-use futures::future::try_join_all;
+use common::{Ledger, define, eventually, next_prompt, pay, pool, run, statuses, within};
+use futures::{StreamExt, future::try_join_all};
 use letta_agent::{
-    CallStatus, Permission, Runtime, Server,
+    CallStatus, Event, Permission, Runtime, Server,
     testing::{Gate, ModelRequest, Reply, TestServer},
 };
 use tap::Tap;
@@ -59,5 +59,32 @@ async fn one_slot_is_shared_fairly_and_idle_conversations_give_back_their_tools(
     let approve = async { next_prompt(&mut prompts).await.approve() };
     let (again, _) = tokio::join!(run(&chats[1], "again"), approve);
     assert_eq!((statuses(&again), ledger.cents()), (vec![CallStatus::Succeeded], vec![1, 2]));
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_approved_turn_does_not_wait_for_all_that_were_sent_meanwhile() {
+    let model = common::model().await;
+    let runtime = pool::start_with(&model, |builder| builder.max_turns_in_flight(1)).await;
+    let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
+    let definition = define("support").tool(ledger.tool(), Permission::Ask).build().unwrap();
+    let agent = runtime.open(definition).await.unwrap();
+    let keys = ["asks", "busy", "first", "second", "third"];
+    let chats = try_join_all(keys.map(|key| agent.conversation(key))).await.unwrap();
+
+    let gate = Gate::new();
+    model.push([pay(1), Reply::new().and_wait(&gate).and_text("ok")]);
+    let mut turns = vec![chats[0].send("asks").await.unwrap()];
+    let prompt = next_prompt(&mut prompts).await;
+    for (chat, text) in chats.iter().zip(keys).skip(1) {
+        turns.push(chat.send(text).await.unwrap());
+    }
+    within(gate.reached()).await;
+    assert!(prompt.approve());
+    while !matches!(within(turns[0].next()).await.unwrap(), Event::PromptClosed { .. }) {}
+    gate.open();
+    within(try_join_all(turns.iter().map(|turn| turn.text()))).await.unwrap();
+    let asked: Vec<_> = model.requests().iter().map(ModelRequest::user_text).collect();
+    assert_eq!(asked, ["asks", "busy", "first", "asks", "second", "third"]);
     runtime.shutdown().await.unwrap();
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use serde_json::Value;
-use tokio::sync::{Semaphore, mpsc::UnboundedReceiver};
+use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{creation, identity, inner::AgentInner, rebuild, replay};
 use crate::{
@@ -30,6 +30,7 @@ use crate::{
         limits::Limits,
         settings::Dreaming,
     },
+    util::slots::Slots,
 };
 
 pub(super) struct AppServer(pub Arc<AgentInner>);
@@ -45,7 +46,7 @@ struct Socket {
 
 #[async_trait]
 impl Transport for AppServer {
-    fn slots(&self) -> Arc<Semaphore> {
+    fn slots(&self) -> Arc<Slots> {
         Arc::clone(self.0.link.slots())
     }
 

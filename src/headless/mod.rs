@@ -49,7 +49,7 @@ use crate::{
     store::state::keys::{self, CONVERSATIONS},
     turn::Services,
     types::error::{Error, ErrorKind, Result},
-    util::{sync::Registry, threads::blocking, workspace::Allowlist},
+    util::{slots::Slots, sync::Registry, threads::blocking, workspace::Allowlist},
 };
 
 /// Letta Code plus the stores: what a [`Runtime`](crate::Runtime) is to an App Server. It is cheap
@@ -79,7 +79,7 @@ struct Shared {
     directories: Allowlist,
     slots: Registry<String, Slot>,
     /// Caps the turns in flight, in all sessions together.
-    in_flight: Arc<tokio::sync::Semaphore>,
+    in_flight: Arc<Slots>,
     /// Letta numbers a new conversation from what it finds on disk, so two at once would collide.
     creating: tokio::sync::Mutex<()>,
     shutdown: Shutdown,

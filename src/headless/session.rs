@@ -25,7 +25,7 @@ use crate::{
         limits::Limits,
         outcome::{Outcome, RunOutcome},
     },
-    util::sync::lock,
+    util::{slots::Slots, sync::lock},
 };
 
 /// A session's one process, which all its handles share.
@@ -228,7 +228,7 @@ impl Session {
 
 #[async_trait]
 impl Transport for Stdio {
-    fn slots(&self) -> Arc<tokio::sync::Semaphore> {
+    fn slots(&self) -> Arc<Slots> {
         Arc::clone(&self.session.shared.in_flight)
     }
 

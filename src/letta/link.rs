@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::{
-    sync::{Semaphore, watch},
+    sync::watch,
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -25,7 +25,7 @@ use crate::{
         ids::random_id,
         settings::Dreaming,
     },
-    util::{fs::PrivateDir, secret::Secret},
+    util::{fs::PrivateDir, secret::Secret, slots::Slots},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -69,7 +69,7 @@ pub(crate) struct LinkOptions {
     pub accepts_settings: bool,
     /// Caps the turns in flight. Each server has its own, or the turns that wait for a dead one
     /// would hold up all others.
-    pub slots: Arc<Semaphore>,
+    pub slots: Arc<Slots>,
     pub backend: Backend,
     pub providers: Vec<Provider>,
     pub timeouts: Timeouts,
@@ -122,7 +122,7 @@ impl Link {
         self.options.name.as_deref()
     }
 
-    pub(crate) fn slots(&self) -> &Arc<Semaphore> {
+    pub(crate) fn slots(&self) -> &Arc<Slots> {
         &self.options.slots
     }
 

@@ -22,7 +22,7 @@ use crate::{
         ids::random_id,
         time::FOREVER,
     },
-    util::{fs::PrivateDir, secret::Secret, threads::blocking, workspace::Allowlist},
+    util::{fs::PrivateDir, secret::Secret, slots::Slots, threads::blocking, workspace::Allowlist},
 };
 
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
@@ -285,8 +285,8 @@ impl RuntimeBuilder {
     }
 
     /// A new cap on turns in flight. Its queue is first come, first served.
-    pub(crate) fn slots(&self) -> Arc<Semaphore> {
-        Arc::new(Semaphore::new(self.turns_in_flight.min(Semaphore::MAX_PERMITS)))
+    pub(crate) fn slots(&self) -> Arc<Slots> {
+        Slots::new(self.turns_in_flight)
     }
 
     /// Checks the options, and opens the state directory.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::OwnedSemaphorePermit,
     time::{Instant, sleep},
 };
 
@@ -15,12 +15,12 @@ use crate::{
         error::{Error, ErrorKind},
         limits::Limits,
     },
-    util::sync::lock,
+    util::{slots::Slots, sync::lock},
 };
 
 #[derive(Debug)]
 pub(super) struct Clock {
-    slots: Arc<Semaphore>,
+    slots: Arc<Slots>,
     idle: Duration,
     total: Duration,
     times: Mutex<Times>,
@@ -38,13 +38,22 @@ struct Times {
 }
 
 impl Clock {
-    pub(super) fn new(slots: Arc<Semaphore>, limits: &Limits) -> Self {
+    pub(super) fn new(slots: Arc<Slots>, limits: &Limits) -> Self {
         Self { slots, idle: limits.idle, total: limits.total, times: Mutex::default() }
     }
 
-    /// Waits for a slot, and then starts the clock.
+    /// Waits for the turn's first slot, and then starts the clock.
+    pub(super) async fn start(&self) {
+        self.run_in(self.slots.take().await);
+    }
+
+    /// The same after a pause.
     pub(super) async fn run(&self) {
-        if let Ok(slot) = Arc::clone(&self.slots).acquire_owned().await {
+        self.run_in(self.slots.take_again().await);
+    }
+
+    fn run_in(&self, slot: Option<OwnedSemaphorePermit>) {
+        if let Some(slot) = slot {
             let mut times = lock(&self.times);
             times.running = Some((slot, Instant::now()));
             times.quiet_since = Some(Instant::now());

@@ -66,6 +66,7 @@ use crate::{
     },
     util::{
         secret::{Secret, redact_all},
+        slots::Slots,
         sync::{Registry, Tasks},
     },
 };
@@ -185,7 +186,7 @@ impl TurnQueue {
 #[async_trait]
 pub(crate) trait Transport: Send + Sync {
     /// The cap on the turns in flight at its Letta.
-    fn slots(&self) -> Arc<Semaphore>;
+    fn slots(&self) -> Arc<Slots>;
 
     /// Makes the conversation ready for an input, without sending one. It is tried again after a
     /// `Disconnected`, and may be dropped at any point.

@@ -7,6 +7,7 @@
 pub(crate) mod fs;
 pub(crate) mod image;
 pub(crate) mod secret;
+pub(crate) mod slots;
 pub(crate) mod sync;
 pub(crate) mod threads;
 pub(crate) mod workspace;

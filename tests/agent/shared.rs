@@ -1,70 +1,13 @@
 //! A server that another client uses too.
 
-use futures::{FutureExt, SinkExt, StreamExt};
+use futures::{FutureExt, StreamExt};
 use letta_agent::{
     CallStatus, Permission, RuntimeBuilder,
     testing::{Gate, Reply, TestRuntime, TestServer},
 };
-use serde_json::{Value, json};
-use tokio::net::TcpStream;
-use tokio_tungstenite::{
-    WebSocketStream, client_async,
-    tungstenite::{Message, client::IntoClientRequest},
-};
+use serde_json::json;
 
-use crate::common::*;
-
-struct OtherClient {
-    socket: WebSocketStream<TcpStream>,
-    scope: Value,
-}
-
-impl OtherClient {
-    async fn join(server: &TestServer, scope: Value) -> Self {
-        let mut request = server.url().into_client_request().unwrap();
-        request
-            .headers_mut()
-            .insert("authorization", format!("Bearer {}", server.token()).parse().unwrap());
-        let stream = TcpStream::connect(request.uri().authority().unwrap().as_str()).await.unwrap();
-        let mut client = Self { socket: client_async(request, stream).await.unwrap().0, scope };
-        client
-            .send(json!({"type": "sync", "request_id": "join", "recover_approvals": false}))
-            .await;
-        client.next("sync_response").await;
-        client
-    }
-
-    async fn send(&mut self, mut command: Value) {
-        command["runtime"] = self.scope.clone();
-        self.socket.send(Message::text(command.to_string())).await.unwrap();
-    }
-
-    async fn next(&mut self, kind: &str) -> Value {
-        within(async {
-            loop {
-                let message = self.socket.next().await.unwrap().unwrap();
-                match serde_json::from_slice::<Value>(&message.into_data()) {
-                    Ok(frame) if frame["type"] == kind => return frame,
-                    _ => {}
-                }
-            }
-        })
-        .await
-    }
-
-    async fn say(&mut self, text: &str) {
-        // Letta 0.32.18 needs this before an input that closely follows a turn.
-        self.send(json!({"type": "resume_queue"})).await;
-        let messages = json!([{"role": "user", "content": text, "client_message_id": "theirs"}]);
-        let input = json!({"kind": "create_message", "messages": messages, "client_toolset": {"base": "none"}, "client_tool_allowlist": ["pay"]});
-        self.send(json!({"type": "input", "payload": input})).await;
-    }
-
-    async fn approve(&mut self, request: Value) {
-        let decision = json!({"kind": "approval_response", "request_id": request["request_id"], "decision": {"behavior": "allow"}});
-        self.send(json!({"type": "input", "payload": decision})).await;
-    }
-}
+use crate::common::{other_client::OtherClient, *};
 
 #[tokio::test]
 async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {

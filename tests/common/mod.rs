@@ -4,6 +4,7 @@
 pub mod example;
 pub mod files;
 pub mod matrix;
+pub mod other_client;
 pub mod pool;
 pub mod store;
 pub mod unreliable;

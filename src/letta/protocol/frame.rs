@@ -8,6 +8,9 @@ use serde_json::{Value, value::RawValue};
 use super::mark::Report;
 use crate::types::{event::Usage, nesting::parse_pruned};
 
+/// Begins the result that Letta gives a call, unrun, once it has dropped the turn's tools.
+pub(crate) const TOOLS_FORGOTTEN: &str = "Tool execution context not found: ";
+
 /// A frame about one conversation.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Frame {

@@ -42,7 +42,7 @@ impl Driver {
                 let _ = ahead.await;
                 *previous = None;
             }
-            clock.run().await;
+            clock.start().await;
         };
         tokio::select! {
             biased;
@@ -127,11 +127,16 @@ impl Driver {
         }
     }
 
-    /// Begins another attempt if this one lost only Letta, and says whether there is one to drive.
+    /// Begins another attempt if Letta alone cut this one off, and says whether there is one to drive.
     pub(super) async fn try_again(&mut self) -> bool {
-        let Some(cause) = self.lost_letta.take() else { return false };
-        if self.machine.ending() != Some(&Ending::Interrupted(cause.clone())) || !self.may_resume()
-        {
+        let lost_letta = self.lost_letta.take();
+        let Some(Ending::Interrupted(cause)) = self.machine.ending().cloned() else { return false };
+        let goes_on = match self.machine.is_forgotten() {
+            // Nothing crashed and nothing is in doubt, so this is for every turn.
+            true => self.recorder.course.resumes < self.job.limits.resumes,
+            false => lost_letta.as_ref() == Some(&cause) && self.may_resume(),
+        };
+        if !goes_on {
             return false;
         }
         self.left_unconfirmed |= self.machine.health() != Some(Health::Ready);

@@ -11,7 +11,7 @@ use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
-    sync::{Semaphore, mpsc, oneshot},
+    sync::{mpsc, oneshot},
     time::{Instant, sleep_until},
 };
 
@@ -38,6 +38,7 @@ use crate::{
         outcome::{Ending, Outcome},
         time::after,
     },
+    util::slots::Slots,
 };
 
 const ABORT_RETRY: Duration = Duration::from_millis(50);
@@ -139,7 +140,7 @@ impl Driver {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
         let slots = match job.request.is_task() {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
-            true => Arc::new(Semaphore::new(1)),
+            true => Slots::new(1),
             false => job.transport.slots(),
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));

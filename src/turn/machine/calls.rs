@@ -12,7 +12,7 @@ use crate::{
     letta::protocol::{
         account, builtin,
         command::Outbound,
-        frame::CallRequest,
+        frame::{CallRequest, TOOLS_FORGOTTEN},
         mark::{self, BrokenCall, Flaw},
         note,
     },
@@ -225,9 +225,11 @@ impl Machine {
         self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
         let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
+        let is_forgotten = !ok && output.starts_with(TOOLS_FORGOTTEN);
         let entry = self.calls.get(index);
         let end = match entry.stage {
             Stage::Ended => return,
+            _ if is_forgotten && !is_builtin => return self.stop_as_forgotten(),
             _ if is_builtin && ok => CallEnd::ok(output),
             Stage::Running if is_builtin => CallEnd::new(CallStatus::Failed, "error", output),
             // Letta gave up on it, but the tool runs on and its own end counts.
@@ -236,6 +238,9 @@ impl Machine {
         };
         entry.waiter = None;
         self.end_call(index, end);
+        if is_forgotten {
+            self.stop_as_forgotten();
+        }
     }
 
     /// A tool whose `Run` is still queued hasn't started, so its effect is not in doubt.

@@ -68,6 +68,8 @@ pub(crate) struct Machine {
     phase: Phase,
     /// Set by the first stop, or by Letta's report of the end.
     ending: Option<Ending>,
+    /// Whether the only cause of the stop is that Letta forgot the turn's tools.
+    is_forgotten: bool,
     commands: VecDeque<Command>,
     /// How often the turn has resumed.
     resumes: u32,
@@ -120,6 +122,7 @@ impl Machine {
             plan,
             phase: Phase::Local,
             ending: None,
+            is_forgotten: false,
             commands: VecDeque::new(),
             resumes: 0,
             backlog: VecDeque::new(),
@@ -164,6 +167,10 @@ impl Machine {
         self.ending.as_ref()
     }
 
+    pub(crate) fn is_forgotten(&self) -> bool {
+        self.is_forgotten
+    }
+
     /// What the turn left behind in Letta. `None` while Letta has yet to report its end.
     pub(crate) fn health(&self) -> Option<Health> {
         match self.phase {
@@ -184,6 +191,7 @@ impl Machine {
     /// Ends the turn from this side. It is over once Letta has confirmed.
     pub(crate) fn stop(&mut self, ending: Ending) {
         if self.ending.is_some() {
+            self.is_forgotten &= !matches!(ending, Ending::Interrupted(_));
             return;
         }
         self.ending = Some(ending);

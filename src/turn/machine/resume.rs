@@ -12,6 +12,7 @@ use crate::{
     },
     tool::{reconcile::NO_EFFECT, run::CallEnd},
     types::{
+        error::{Error, ErrorKind},
         message::{CallStatus, ToolCall},
         outcome::Ending,
     },
@@ -84,6 +85,15 @@ impl Machine {
                 }
             }
         }
+    }
+
+    /// Letta keeps the tools of only its last 4,096 turns, and fails every call of an older one. So
+    /// this attempt ends, and the next runs the calls that were approved.
+    pub(super) fn stop_as_forgotten(&mut self) {
+        let message = "Letta forgot the turn's tools while thousands of newer turns began; \
+                       use `Permission::Defer` for long waits, or raise `Limits::max_resumes`";
+        self.stop(Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)));
+        self.is_forgotten = true;
     }
 
     /// A call of the backlog has ended.

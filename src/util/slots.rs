@@ -1,0 +1,29 @@
+//! The cap on turns in flight.
+
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
+
+/// Given out in order, except that a turn that has had one goes ahead of those that have not.
+#[derive(Debug)]
+pub(crate) struct Slots {
+    free: Arc<Semaphore>,
+    /// New turns line up here, so that only the first of them is in the semaphore's queue.
+    newcomers: Mutex<()>,
+}
+
+impl Slots {
+    pub(crate) fn new(count: usize) -> Arc<Self> {
+        let free = Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
+        Arc::new(Self { free, newcomers: Mutex::default() })
+    }
+
+    pub(crate) async fn take(&self) -> Option<OwnedSemaphorePermit> {
+        let _first_in_line = self.newcomers.lock().await;
+        self.take_again().await
+    }
+
+    pub(crate) async fn take_again(&self) -> Option<OwnedSemaphorePermit> {
+        Arc::clone(&self.free).acquire_owned().await.ok()
+    }
+}
