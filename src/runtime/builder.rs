@@ -161,7 +161,8 @@ impl RuntimeBuilder {
     }
 
     /// How many turns each server works on at once, 100 by default. Others wait in the order that
-    /// they came, and one that waits for a person doesn't count.
+    /// they came, and one that waits for a person doesn't count. Once answered, it goes ahead of
+    /// those that have not begun.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
     }

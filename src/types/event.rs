@@ -53,7 +53,8 @@ pub enum Event {
         id: String,
     },
     /// The model failed and Letta is trying again, or the turn was cut off and
-    /// [resumes](crate::AgentDefinitionBuilder::resume_after_crash).
+    /// [resumes](crate::AgentDefinitionBuilder::resume_after_crash). Any turn also resumes if a
+    /// prompt was open for so long that Letta forgot the turn's tools.
     #[non_exhaustive]
     Retry {
         /// Which retry or resumption this is, from 1.

@@ -175,8 +175,8 @@ impl Limits {
         Self { parked_expiry: Some(expiry), ..self }
     }
 
-    /// How often one turn may [resume](crate::AgentDefinitionBuilder::resume_after_crash). The
-    /// default is 3.
+    /// How often one turn may [resume](crate::AgentDefinitionBuilder::resume_after_crash), or go
+    /// on after Letta has forgotten its tools. The default is 3.
     pub fn max_resumes(self, resumes: u32) -> Self {
         Self { resumes, ..self }
     }

@@ -75,12 +75,14 @@ pub async fn serve() {
 
 /// Looks the order up, refunds some, and then streams a reply that names the order in each piece.
 fn script(request: &ModelRequest) -> Reply {
-    let order = Order { number: request.user_text().parse().unwrap() };
+    let order = Order { number: request.user_texts().last().unwrap().parse().unwrap() };
+    // A turn that resumes has its refund's result in a note, with no words of the user's.
+    let is_resumed = request.user_text().is_empty();
     match request.tool_results().first() {
-        None => Reply::call("look_up", json!(order)),
+        None if !is_resumed => Reply::call("look_up", json!(order)),
         Some(result) if order.is_refunded() && result.starts_with("found") => {
             Reply::call("refund", json!(order))
         }
-        Some(_) => order.reply_pieces().fold(Reply::new(), Reply::and_text),
+        _ => order.reply_pieces().fold(Reply::new(), Reply::and_text),
     }
 }

@@ -216,8 +216,11 @@ fn approve_all_but_one(runtime: &Runtime) -> oneshot::Receiver<Prompt> {
 /// The turn has exactly its own order's events, in their order.
 async fn check_events(order: Order, mut turn: Turn) {
     let (mut events, mut reply, mut steps) = (Vec::new(), String::new(), 0);
+    let mut resumes = 0;
     while let Some(event) = turn.next().await {
         match event {
+            // Letta forgets a turn's tools after 4,096 newer turns.
+            Event::Retry { .. } if order.number == UNANSWERED => resumes += 1,
             Event::Text { text, .. } => reply.push_str(&text),
             Event::Usage { usage, .. } => steps += usage.steps,
             Event::ToolCall { call, .. } => {
@@ -236,7 +239,9 @@ async fn check_events(order: Order, mut turn: Turn) {
     assert_eq!(turn.text().await.unwrap(), reply);
     events.push(reply);
     assert_eq!(events, order.expected_events());
-    assert_eq!(steps, 2 + u64::from(order.is_refunded()));
+    // The step that follows Letta's refusal may end before the abort reaches it.
+    let planned = 2 + u64::from(order.is_refunded());
+    assert!(resumes <= 1 && (planned..=planned + resumes).contains(&steps), "{resumes} {steps}");
 }
 
 async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
