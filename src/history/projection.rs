@@ -7,7 +7,9 @@ use serde_json::Value;
 use super::user_text;
 use crate::{
     letta::protocol::{
-        account, mark, note,
+        account,
+        frame::TOOLS_FORGOTTEN,
+        mark, note,
         record::{Body, Call, CallResult, Content, Record, StoredImage, UserBody},
     },
     types::{
@@ -137,7 +139,8 @@ impl<'a> Piece<'a> {
 
 impl Asked<'_> {
     fn shown(self) -> Option<ToolCall> {
-        let result = self.result.filter(|result| self.account.is_none() || !is_cut_off(result));
+        let is_own = |result| !is_cut_off(result) && !is_forgotten(result);
+        let result = self.result.filter(|result| self.account.is_none() || is_own(result));
         let call = result.map(|result| finished_call(self.call, result));
         call.or(self.account.map(sanitize_call)).filter(|call| !note::is_hidden_tool(&call.name))
     }
@@ -197,7 +200,8 @@ impl<'a> Projector<'a> {
                     || asked.account.as_ref().is_some_and(|earlier| earlier.id == told.id)
             };
             if let Some(asked) = calls.find(is_it) {
-                asked.may_repeat = told.status != CallStatus::Unknown;
+                asked.may_repeat =
+                    told.status != CallStatus::Unknown && !note::is_to_be_made_again(&told);
                 asked.account = Some(told);
             }
         }
@@ -321,10 +325,15 @@ fn is_cut_off(result: &CallResult) -> bool {
     CUT_OFF.contains(&text) || text.starts_with(CLOSED_AS_STALE)
 }
 
+fn is_forgotten(result: &CallResult) -> bool {
+    result.output.starts_with(TOOLS_FORGOTTEN)
+}
+
 fn finished_call(call: &Call, result: &CallResult) -> ToolCall {
     let (status, output) = note::unmark_output(&result.output).unwrap_or_else(|| {
         let status = match result.is_error {
             _ if is_cut_off(result) => CallStatus::Unknown,
+            true if is_forgotten(result) => CallStatus::Refused,
             true => CallStatus::Failed,
             false => CallStatus::Succeeded,
         };

@@ -285,7 +285,7 @@ impl RuntimeBuilder {
         })
     }
 
-    /// A new cap on turns in flight. Its queue is first come, first served.
+    /// A new cap on turns in flight.
     pub(crate) fn slots(&self) -> Arc<Slots> {
         Slots::new(self.turns_in_flight)
     }

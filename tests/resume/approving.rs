@@ -4,16 +4,12 @@ use futures::StreamExt;
 use letta_agent::{
     AgentDefinitionBuilder,
     CallStatus::*,
-    Decision, ErrorKind, Event, Input, InteractionResponse, Limits, Message, Permission,
-    RuntimeBuilder,
-    testing::{Gate, Reply, TestRuntime, TestServer},
+    Decision, ErrorKind, Event, Input, InteractionResponse, Message, Permission, RuntimeBuilder,
+    testing::{Gate, Reply, TestRuntime},
 };
 use serde_json::json;
 
-use crate::{
-    common::{other_client::OtherClient, *},
-    history, once, outcome_of,
-};
+use crate::{common::*, history, once, outcome_of};
 
 fn desk(ledger: &Ledger, permission: Permission) -> AgentDefinitionBuilder {
     define("desk").tool_when(once(ledger.tool()), move |Payment { cents }, _| async move {
@@ -119,57 +115,5 @@ async fn an_approval_counts_after_a_cut_while_its_turn_waits_for_a_slot() {
         let outcome = outcome_of(&agent.conversation("main").await.unwrap(), "k").await;
         assert_eq!((statuses(&outcome), ledger.cents()), (vec![Succeeded], vec![cents]));
     }
-    runtime.shutdown().await.unwrap();
-}
-
-#[tokio::test]
-async fn an_approval_counts_after_letta_has_forgotten_its_turns_tools() {
-    let (model, server) = (model().await, TestServer::start().await.unwrap());
-    let remote = |builder: RuntimeBuilder| builder.server(server.remote());
-    let runtime = TestRuntime::start_with(&model, remote).await.unwrap();
-    let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
-    let asks = |id| define(id).tool(ledger.tool(), Permission::Ask);
-    let definitions = [
-        asks("plain"),
-        asks("resuming").resume_after_crash(),
-        asks("spent").limits(Limits::default().max_resumes(0)),
-    ];
-    let mut waiting = Vec::new();
-    for (cents, definition) in (1..).zip(definitions) {
-        let chat = chat(&runtime, definition).await;
-        model.push([Reply::text("Paying.")
-            .and_call("pay", json!({"cents": cents}))
-            .and_call("pay", json!({"cents": cents * 10}))]);
-        let turn = chat.send("pay").await.unwrap();
-        assert!(next_prompt(&mut prompts).await.approve());
-        waiting.push((chat, turn, next_prompt(&mut prompts).await));
-    }
-
-    // Each of these takes one of Letta's 4,096 places, as a turn does, in a fraction of the time.
-    let other = runtime.open(define("other").build().unwrap()).await.unwrap();
-    let scope = json!({"agent_id": other.letta_id(), "conversation_id": "default"});
-    let mut client = OtherClient::join(&server, scope).await;
-    let update = json!({"type": "update_toolset", "request_id": "u", "toolset_preference": "auto"});
-    for _ in 0..4096 {
-        client.send(update.clone()).await;
-        assert_eq!(client.next("update_toolset_response").await["success"], true);
-    }
-
-    let (_, spent, prompt) = waiting.pop().unwrap();
-    assert!(prompt.approve());
-    let outcome = within(spent.outcome()).await;
-    assert_error(outcome.error.as_ref().unwrap(), ErrorKind::Interrupted, "Letta forgot");
-    assert_eq!((statuses(&outcome), ledger.cents()), (vec![NotStarted; 2], vec![]));
-
-    for (chat, turn, prompt) in waiting {
-        assert!(prompt.approve());
-        let outcome = within(turn.outcome()).await;
-        assert_eq!((statuses(&outcome), &outcome.error), (vec![Succeeded; 2], &None));
-        assert_eq!(turn.text().await.unwrap(), "Paying.\n\nok");
-        let last_result = format!("paid {}", ledger.cents().last().unwrap());
-        assert!(format!("{:?}", last_request(&model)).contains(&last_result));
-        assert_eq!(run(&chat, "thanks").await.error, None);
-    }
-    assert_eq!(ledger.cents(), [1, 10, 2, 20]);
     runtime.shutdown().await.unwrap();
 }

@@ -4,6 +4,7 @@ mod approving;
 #[path = "../common/mod.rs"]
 mod common;
 mod effects;
+mod forgotten;
 mod turns;
 mod unfinished;
 

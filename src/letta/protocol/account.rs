@@ -63,7 +63,12 @@ pub(crate) fn of_call(id: &str, description: &str) -> String {
 
 pub(crate) fn read_call(part: &str) -> Option<ToolCall> {
     let (id, rest) = leading_json(body(part)?.strip_prefix(YOUR_CALL)?)?;
-    read(id.as_str()?, rest.strip_prefix(":\n")?)
+    let mut call = read(id.as_str()?, rest.strip_prefix(":\n")?)?;
+    // A note has the same words for every call that didn't run.
+    if call.status == CallStatus::NotStarted && call.output.as_deref() == Some(note::NOT_RUN) {
+        call.status = CallStatus::Refused;
+    }
+    Some(call)
 }
 
 pub(crate) fn is_resumption(part: &str) -> bool {

@@ -1,7 +1,7 @@
 //! The crate's own words on the wire, which history has to recognise again.
 
 use super::mark::GATEWAY_TOOL;
-use crate::types::message::CallStatus;
+use crate::types::message::{CallStatus, ToolCall};
 
 /// Begins the id, which history has as `otid`, of every message that the crate sends.
 pub(crate) const CLIENT_ID_PREFIX: &str = "la-";
@@ -67,6 +67,8 @@ pub(crate) const FORMER_LETTA_TOOLS: [&str; 15] = [
 ];
 
 pub(crate) const NO_TURN: &str = "No turn is running, so the call was not started.";
+/// The result of a built-in's call in a turn whose tools Letta had forgotten.
+pub(crate) const NOT_RUN: &str = "The call did not run. Make it again.";
 
 /// Whether the name belongs to the crate or to Letta.
 pub(crate) fn is_reserved_tool(name: &str) -> bool {
@@ -75,6 +77,11 @@ pub(crate) fn is_reserved_tool(name: &str) -> bool {
         || is_hidden_tool(name)
         || BUILTIN_TOOLS.contains(&name)
         || OTHER_LETTA_TOOLS.contains(&name)
+}
+
+/// Whether the model's repeat of the call is a new one, and not a request for its result.
+pub(crate) fn is_to_be_made_again(call: &ToolCall) -> bool {
+    call.status == CallStatus::Refused && call.output.as_deref() == Some(NOT_RUN)
 }
 
 /// Whether calls of this tool are the crate's plumbing, which no display shows.

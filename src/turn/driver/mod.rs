@@ -197,7 +197,8 @@ impl Driver {
     async fn drive(&mut self) {
         let mut give_up = None;
         loop {
-            if self.recorder.course.is_cancelled && give_up.is_none() {
+            let is_stop_new = give_up.is_none() || self.machine.is_forgotten();
+            if self.recorder.course.is_cancelled && is_stop_new {
                 // The cancel has to outlast a crash during the wait for Letta.
                 self.checkpoint_cancel().await;
             }
@@ -288,7 +289,8 @@ impl Driver {
     /// Stops the turn. If the lease is lost, no abort is sent to Letta, because it could hit the
     /// turn of the conversation's next owner.
     fn stop_for(&mut self, ending: Ending) {
-        if ending == Ending::Cancelled && self.machine.ending().is_none() {
+        let would_go_on = self.machine.ending().is_none() || self.machine.is_forgotten();
+        if ending == Ending::Cancelled && would_go_on {
             self.recorder.mark(Mark::Cancelled);
         }
         match self.recorder.owner.lease().check() {

@@ -225,11 +225,10 @@ impl Machine {
         self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
         let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
-        let is_forgotten = !ok && output.starts_with(TOOLS_FORGOTTEN);
         let entry = self.calls.get(index);
         let end = match entry.stage {
             Stage::Ended => return,
-            _ if is_forgotten && !is_builtin => return self.stop_as_forgotten(),
+            _ if !ok && output.starts_with(TOOLS_FORGOTTEN) => return self.on_forgotten(index),
             _ if is_builtin && ok => CallEnd::ok(output),
             Stage::Running if is_builtin => CallEnd::new(CallStatus::Failed, "error", output),
             // Letta gave up on it, but the tool runs on and its own end counts.
@@ -238,9 +237,6 @@ impl Machine {
         };
         entry.waiter = None;
         self.end_call(index, end);
-        if is_forgotten {
-            self.stop_as_forgotten();
-        }
     }
 
     /// A tool whose `Run` is still queued hasn't started, so its effect is not in doubt.
@@ -331,7 +327,7 @@ impl Machine {
         self.commands.push_back(Command::Send(approval));
     }
 
-    fn start(&mut self, index: CallIndex) {
+    pub(super) fn start(&mut self, index: CallIndex) {
         match std::mem::replace(&mut self.calls.get(index).stage, Stage::Announced) {
             Stage::Answered(end) => self.end_call(index, end),
             Stage::Following => {

@@ -6,6 +6,7 @@ use super::{
     call_list::{Call, Stage},
 };
 use crate::{
+    letta::protocol::note,
     store::state::{
         journal::{Course, Mark, Receipt},
         records::Grant,
@@ -77,7 +78,8 @@ impl Machine {
                 self.backlog.extend((is_open && can_run).then_some(index));
             }
             _ => {
-                entry.repeatable_as.take_if(|_| facts.receipt != Receipt::Owed);
+                let never_ran = note::is_to_be_made_again(call);
+                entry.repeatable_as.take_if(|_| facts.receipt != Receipt::Owed || never_ran);
                 call.track_unknown(&mut self.unknown);
                 // The model's own arguments differ if a person changed them.
                 if call.status == CallStatus::Unknown && call.own_key.is_none() {
@@ -89,7 +91,23 @@ impl Machine {
 
     /// Letta keeps the tools of only its last 4,096 turns, and fails every call of an older one. So
     /// this attempt ends, and the next runs the calls that were approved.
-    pub(super) fn stop_as_forgotten(&mut self) {
+    pub(super) fn on_forgotten(&mut self, index: CallIndex) {
+        let is_builtin = |this: &Self, index| this.tool(index).is_some_and(|it| it.is_builtin());
+        if is_builtin(self, index) {
+            self.calls.get(index).waiter = None;
+            self.refuse(index, "refused_by_letta", note::NOT_RUN);
+        }
+        // The step's results come together. A stop before a built-in's would leave that in doubt.
+        let is_running = |index: CallIndex| self.calls.all[index.0].stage == Stage::Running;
+        if self.calls.indices().any(|index| is_running(index) && is_builtin(self, index)) {
+            return;
+        }
+        // A person's answer is nowhere else yet.
+        for index in self.calls.indices() {
+            if let Stage::Answered(_) = self.calls.get(index).stage {
+                self.start(index);
+            }
+        }
         let message = "Letta forgot the turn's tools while thousands of newer turns began; \
                        use `Permission::Defer` for long waits, or raise `Limits::max_resumes`";
         self.stop(Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)));
