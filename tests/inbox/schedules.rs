@@ -22,8 +22,11 @@ fn rewrite(dir: &Path, change: &impl Fn(&mut Value)) {
             continue;
         }
         let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-        change(&mut record["data"]["recurrence"]);
-        fs::write(path, format!("{record}\n")).unwrap();
+        // A shutdown can leave an input here whose turn has just ended. It has no recurrence.
+        if let Some(recurrence) = record["data"].get_mut("recurrence") {
+            change(recurrence);
+            fs::write(path, format!("{record}\n")).unwrap();
+        }
     }
 }
 
