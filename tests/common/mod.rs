@@ -11,6 +11,7 @@ pub mod unreliable;
 pub mod upgrade;
 
 use std::{
+    panic::Location,
     sync::{Arc, Mutex},
     time::Duration,
 };
@@ -26,13 +27,20 @@ use serde_json::json;
 /// Bounds a wait that should end long before, on however busy a machine.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
-pub async fn within<T>(future: impl Future<Output = T>) -> T {
-    tokio::time::timeout(PATIENCE, future).await.expect("the wait should have ended")
+/// It is no `async fn`, since one of those can't tell who called it.
+#[track_caller]
+pub fn within<T>(future: impl Future<Output = T>) -> impl Future<Output = T> {
+    let caller = Location::caller();
+    async move {
+        let ended = tokio::time::timeout(PATIENCE, future).await;
+        ended.unwrap_or_else(|_| panic!("the wait at {caller} should have ended"))
+    }
 }
 
 /// Polls until `check` gives a value.
-pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
-    within(async {
+#[track_caller]
+pub fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> impl Future<Output = T> {
+    within(async move {
         loop {
             match check().await {
                 Some(value) => return value,
@@ -40,7 +48,6 @@ pub async fn eventually<T>(mut check: impl AsyncFnMut() -> Option<T>) -> T {
             }
         }
     })
-    .await
 }
 
 /// A limit that no healthy step reaches, and that a test can [`skip`] past without also passing the

@@ -32,6 +32,9 @@ impl Deliveries {
     }
 
     async fn of_consumer(runtime: &Runtime, name: &str) -> Self {
+        // Background work tells only the log why it waits. A test that fails prints this.
+        let log = tracing_subscriber::fmt().with_test_writer();
+        let _ = log.with_max_level(tracing::Level::WARN).try_init();
         let (sender, receiver) = unbounded_channel();
         let consume = move |delivery| std::future::ready(sender.send(delivery).map_err(Into::into));
         runtime.outbox(name).unwrap().consume(consume).await.unwrap();
