@@ -29,6 +29,8 @@ const MAX_IN_FLIGHT: usize = 100;
 const UNANSWERED: usize = 0;
 /// The next order, whose turn is not read until then.
 const STALLED: usize = 1;
+/// Letta forgets a turn's tools after this many newer turns, and the turn then has to resume.
+const REMEMBERED_TURNS: usize = 4_096;
 /// Bounds each wait for Letta, which a hundred turns make slow.
 const PATIENCE: Duration = Duration::from_secs(299);
 
@@ -158,7 +160,11 @@ async fn run(size: usize) {
     let read_others = join_all(others.drain(..).map(|(order, turn)| check_events(order, turn)));
     tokio::join!(fill_and_release, read_others);
     assert!(unanswered.await.unwrap().approve(), "the prompt stayed open");
-    join_all(turns.into_iter().map(|(order, turn)| check_events(order, turn))).await;
+    let resumes = join_all(turns.into_iter().map(|(order, turn)| check_events(order, turn))).await;
+    // The unanswered turn may have reached Letta at any place among the first in flight.
+    if size.abs_diff(REMEMBERED_TURNS) > in_flight {
+        assert_eq!(resumes[UNANSWERED], u64::from(size > REMEMBERED_TURNS), "resumes");
+    }
     gauges.report_peak();
 
     assert!(look_ups.sorted().into_iter().eq(0..size), "each look-up ran once");
@@ -213,13 +219,12 @@ fn approve_all_but_one(runtime: &Runtime) -> oneshot::Receiver<Prompt> {
     kept
 }
 
-/// The turn has exactly its own order's events, in their order.
-async fn check_events(order: Order, mut turn: Turn) {
+/// The turn has exactly its own order's events, in their order. Returns how often it resumed.
+async fn check_events(order: Order, mut turn: Turn) -> u64 {
     let (mut events, mut reply, mut steps) = (Vec::new(), String::new(), 0);
     let mut resumes = 0;
     while let Some(event) = turn.next().await {
         match event {
-            // Letta forgets a turn's tools after 4,096 newer turns.
             Event::Retry { .. } if order.number == UNANSWERED => resumes += 1,
             Event::Text { text, .. } => reply.push_str(&text),
             Event::Usage { usage, .. } => steps += usage.steps,
@@ -242,6 +247,7 @@ async fn check_events(order: Order, mut turn: Turn) {
     // The step that follows Letta's refusal may end before the abort reaches it.
     let planned = 2 + u64::from(order.is_refunded());
     assert!(resumes <= 1 && (planned..=planned + resumes).contains(&steps), "{resumes} {steps}");
+    resumes
 }
 
 async fn until(what: &str, mut holds: impl AsyncFnMut() -> bool) {
