@@ -213,8 +213,8 @@ impl Machine {
     pub(super) fn on_call_started(&mut self, id: &str) {
         self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
-        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
-        if is_builtin && !matches!(self.calls.get(index).stage, Stage::Running | Stage::Ended) {
+        let has_begun = matches!(self.calls.get(index).stage, Stage::Running | Stage::Ended);
+        if self.is_builtin(index) && !has_begun {
             self.leave_review(index);
             self.mark_started(index);
         }
@@ -224,7 +224,7 @@ impl Machine {
     pub(super) fn on_call_returned(&mut self, id: &str, ok: bool, output: String) {
         self.announce_step_of(id);
         let Some(index) = self.calls.find(id) else { return };
-        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
+        let is_builtin = self.is_builtin(index);
         let entry = self.calls.get(index);
         let end = match entry.stage {
             Stage::Ended => return,
@@ -286,6 +286,10 @@ impl Machine {
         self.plan.tools.get(&self.calls.all[index.0].call.name).cloned()
     }
 
+    pub(super) fn is_builtin(&self, index: CallIndex) -> bool {
+        self.tool(index).is_some_and(|tool| tool.is_builtin())
+    }
+
     /// Reviews go one at a time and in order, and so do the prompts that they open.
     pub(super) fn review_next(&mut self) {
         if self.calls.all.iter().any(|call| call.stage == Stage::InReview) {
@@ -317,7 +321,7 @@ impl Machine {
         else {
             return self.start(index);
         };
-        if self.tool(index).is_some_and(|tool| tool.is_builtin()) {
+        if self.is_builtin(index) {
             self.mark_started(index);
         }
         let approval = match builtin::in_foreground(&self.calls.get(index).call) {

@@ -74,7 +74,7 @@ impl Machine {
             // One that was never checked may not be what the model meant, and only Letta can run a
             // built-in. Those wait for the model to ask again.
             CallStatus::NotStarted => {
-                let can_run = facts.is_checked && tool.is_none_or(|tool| !tool.is_builtin());
+                let can_run = facts.is_checked && !self.is_builtin(index);
                 self.backlog.extend((is_open && can_run).then_some(index));
             }
             _ => {
@@ -92,14 +92,13 @@ impl Machine {
     /// Letta keeps the tools of only its last 4,096 turns, and fails every call of an older one. So
     /// this attempt ends, and the next runs the calls that were approved.
     pub(super) fn on_forgotten(&mut self, index: CallIndex) {
-        let is_builtin = |this: &Self, index| this.tool(index).is_some_and(|it| it.is_builtin());
-        if is_builtin(self, index) {
+        if self.is_builtin(index) {
             self.calls.get(index).waiter = None;
             self.refuse(index, "refused_by_letta", note::NOT_RUN);
         }
         // The step's results come together. A stop before a built-in's would leave that in doubt.
         let is_running = |index: CallIndex| self.calls.all[index.0].stage == Stage::Running;
-        if self.calls.indices().any(|index| is_running(index) && is_builtin(self, index)) {
+        if self.calls.indices().any(|index| is_running(index) && self.is_builtin(index)) {
             return;
         }
         // A person's answer is nowhere else yet.
@@ -192,13 +191,12 @@ impl Machine {
 
     /// Answers a repeat with the recorded result.
     pub(super) fn echo(&mut self, index: CallIndex) {
-        let is_builtin = self.tool(index).is_some_and(|tool| tool.is_builtin());
         let call = &self.calls.get(index).call;
         let end = CallEnd::new(call.status, "repeat", call.output.clone().unwrap_or_default());
         let key = call.key().to_owned();
         self.mark(Mark::Repeated { key });
         // Letta would run a built-in that was approved, so that gets its result in a refusal.
-        match end.status == CallStatus::Succeeded && !is_builtin {
+        match end.status == CallStatus::Succeeded && !self.is_builtin(index) {
             true => self.approve(index, Stage::Answered(end)),
             false => self.end_call(index, end),
         }
