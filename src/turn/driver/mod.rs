@@ -197,8 +197,9 @@ impl Driver {
     async fn drive(&mut self) {
         let mut give_up = None;
         loop {
-            let is_stop_new = give_up.is_none() || self.machine.is_forgotten();
-            if self.recorder.course.is_cancelled && is_stop_new {
+            // A stop for forgotten tools leads to another attempt, so a cancel can still follow it.
+            let cancel_may_be_new = give_up.is_none() || self.machine.is_forgotten();
+            if self.recorder.course.is_cancelled && cancel_may_be_new {
                 // The cancel has to outlast a crash during the wait for Letta.
                 self.checkpoint_cancel().await;
             }
