@@ -11,6 +11,14 @@ use tokio_tungstenite::{
 
 use super::within;
 
+pub async fn dial(server: &TestServer) -> WebSocketStream<TcpStream> {
+    let mut request = server.url().into_client_request().unwrap();
+    let bearer = format!("Bearer {}", server.token());
+    request.headers_mut().insert("authorization", bearer.parse().unwrap());
+    let stream = TcpStream::connect(request.uri().authority().unwrap().as_str()).await.unwrap();
+    client_async(request, stream).await.unwrap().0
+}
+
 pub struct OtherClient {
     socket: WebSocketStream<TcpStream>,
     scope: Value,
@@ -18,12 +26,7 @@ pub struct OtherClient {
 
 impl OtherClient {
     pub async fn join(server: &TestServer, scope: Value) -> Self {
-        let mut request = server.url().into_client_request().unwrap();
-        request
-            .headers_mut()
-            .insert("authorization", format!("Bearer {}", server.token()).parse().unwrap());
-        let stream = TcpStream::connect(request.uri().authority().unwrap().as_str()).await.unwrap();
-        let mut client = Self { socket: client_async(request, stream).await.unwrap().0, scope };
+        let mut client = Self { socket: dial(server).await, scope };
         client
             .send(json!({"type": "sync", "request_id": "join", "recover_approvals": false}))
             .await;

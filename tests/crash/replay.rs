@@ -7,13 +7,12 @@ use letta_agent::{
 };
 use serde_json::{Value, json};
 use tokio::net::TcpStream;
-use tokio_tungstenite::{
-    WebSocketStream, client_async,
-    tungstenite::{Message, client::IntoClientRequest},
-};
+use tokio_tungstenite::{WebSocketStream, tungstenite::Message};
 
 use crate::{
-    common::{Ledger, define, eventually, last_request, next_prompt, statuses, within},
+    common::{
+        Ledger, define, eventually, last_request, next_prompt, other_client::dial, statuses, within,
+    },
     rig::{
         Fault, Kind, Rig, in_host, job, on_link,
         worker::{Job, Order},
@@ -21,11 +20,7 @@ use crate::{
 };
 
 async fn other_client(server: &TestServer, command: Value) -> WebSocketStream<TcpStream> {
-    let mut request = server.url().into_client_request().unwrap();
-    let bearer = format!("Bearer {}", server.token());
-    request.headers_mut().insert("authorization", bearer.parse().unwrap());
-    let stream = TcpStream::connect(request.uri().authority().unwrap().as_str()).await.unwrap();
-    let (mut socket, _) = client_async(request, stream).await.unwrap();
+    let mut socket = dial(server).await;
     socket.send(Message::text(command.to_string())).await.unwrap();
     socket
 }
