@@ -151,6 +151,16 @@ async fn calls_with_one_id_or_none_each_run_once_and_get_their_own_result() {
             run(&chat, "after a compaction").await;
             assert_eq!(last_request(&model).tool_results(), [format!("paid {cents}")], "{name}");
         }
+
+        // Some models number their calls afresh in each step, with a character that others forbid.
+        model.take_requests();
+        model.push([8, 9].map(|cents| pay_as(Reply::new(), "pay:0", cents)));
+        let outcome = run(&chat, "in two steps").await;
+        let requests = model.take_requests();
+        let told: Vec<_> = requests[1..].iter().map(|request| request.tool_results()).collect();
+        assert_eq!(told, [["paid 8"], ["paid 9"]], "{name}");
+        assert!(outcome.tool_calls.iter().all(|call| call.id.starts_with("pay:0")), "{outcome:?}");
+        assert_eq!(ledger.cents()[12..], [6, 7, 8, 9], "{name}");
     }
     runtime.shutdown().await.unwrap();
 }
