@@ -1,8 +1,13 @@
 //! Each kind of file that Letta keeps, with each kind of damage.
 
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+};
 
-use letta_agent::ErrorKind;
+use letta_agent::{ErrorKind, Permission};
+use serde_json::json;
 
 use crate::{
     common::{files::*, *},
@@ -161,6 +166,41 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     site.start().await.shutdown().await.unwrap();
     assert_eq!(files_below(&site.letta().join("backend/agents")).len(), 1);
     assert!(!mentions(&site.letta().join("backend"), "alpha "));
+}
+
+#[tokio::test]
+async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
+    let site = Site::new().await;
+    let runtime = site.start().await;
+    // Only an input that has to queue enters the ledger, as the one after a cancelled prompt does.
+    let desk = define("desk").tool(Ledger::default().tool(), Permission::Ask).build().unwrap();
+    let chat = runtime.open_for(desk, "alpha").await.unwrap().conversation("main").await.unwrap();
+    let mut prompts = runtime.interactions().connect().unwrap();
+    site.model.push([pay(1)]);
+    let turn = chat.send("alpha pays").await.unwrap();
+    let _open = next_prompt(&mut prompts).await;
+    within(turn.cancel()).await;
+    say(&chat, "alpha says one").await;
+    // The older version keeps no ledger.
+    let info = runtime.request(json!({"type": "app_server_info"})).await.unwrap();
+    let count = usize::from(!is_old_letta(&info));
+    runtime.shutdown().await.unwrap();
+
+    for damage in [|file: &Path| overwrite(file, b""), cut_in_the_middle] {
+        let site = site.copy();
+        let mut ledgers = files_below(&site.letta().join(".letta"));
+        ledgers.retain(|file| file.ends_with("input-dispositions-v2.json"));
+        assert_eq!(ledgers.len(), count);
+        ledgers.iter().for_each(|file| damage(file));
+
+        let runtime = site.start().await;
+        for tenant in TENANTS {
+            let outcome = say(&main_of(&runtime, tenant).await, &format!("{tenant} asks")).await;
+            assert!(!outcome.rebuilt);
+        }
+        assert_eq!(site.quarantined().len(), count);
+        runtime.shutdown().await.unwrap();
+    }
 }
 
 #[tokio::test]
