@@ -173,7 +173,7 @@ async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> 
 }
 
 fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork> {
-    let (consumer, path) = key.path().rsplit_once('/')?.0.split_once('/')?;
+    let (consumer, path) = outbox::consumer_and_path(key)?;
     let id = located_id(path, outbox::split_name(key.name()).1);
     let listed = work(WorkKind::Undelivered, id, waiting.origin, waiting.setback);
     Some(OpenWork { consumer: Some(consumer.to_owned()), ..listed })

@@ -8,7 +8,7 @@ use super::{Runtime, unfinished};
 use crate::{
     store::state::{
         LeaseGuard, State,
-        keys::{ALARMS, CONSUMERS, OUTBOX},
+        keys::{ALARMS, CONSUMERS},
         waiting::Consumer,
     },
     turn::{
@@ -121,7 +121,7 @@ impl Outbox {
             lease.delete(&key).await?;
             services.lanes.close(&lane);
             let_replicas_notice(state).await;
-            lease.delete_all(&OUTBOX.at(&format!("{name}/"))).await?;
+            outbox::clear_consumer(state, &name).await?;
             lease.delete_all(&ALARMS.at(&format!("{lane}/"))).await?;
             lease.delete(&leaving).await?;
             lease.release().await;

@@ -3,13 +3,14 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
 };
 
 use letta_agent::{
     Delivery, Error, ErrorKind, FileStateStore, Result, Status, WorkKind::Undelivered,
+    testing::Gate,
 };
 use tokio::sync::mpsc::unbounded_channel;
 
@@ -70,6 +71,47 @@ async fn a_failing_delivery_holds_up_only_its_conversation_until_it_is_dropped()
     run(&a, message("after")).await;
     assert_eq!(open_work(&runtime).await, []);
     runtime.shutdown().await.unwrap();
+}
+
+/// Holds up one write to the outbox, after letting so many through.
+#[derive(Debug)]
+struct SlowOutbox(AtomicUsize, Gate);
+
+impl store::Hook for SlowOutbox {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        if write.key.starts_with("outbox/") && self.0.fetch_sub(1, SeqCst) == 0 {
+            self.1.pass().await;
+        }
+        make.await
+    }
+}
+
+#[tokio::test]
+async fn a_write_that_is_under_way_leaves_nothing_for_a_removed_consumer() {
+    for (before, write) in ["the outcome", "its failure"].into_iter().enumerate() {
+        let (model, dir, gate) = (model().await, tempfile::tempdir().unwrap(), Gate::new());
+        let store =
+            Hooked::open(dir.path(), SlowOutbox(before.into(), gate.clone())).await.unwrap();
+        let runtime = pool::start_with(&model, |builder| builder.state_store(store)).await;
+        let outbox = runtime.outbox("replies").unwrap();
+        outbox.consume(|_| async { Err("410 Gone".into()) }).await.unwrap();
+        let turn = chat(&runtime, define("desk")).await.send("hi").await.unwrap();
+        within(gate.reached()).await;
+
+        let mut removal = tokio::spawn(async move { outbox.remove().await.unwrap() });
+        // The removal may wait for the write. If it doesn't, this lets it finish first.
+        let early = tokio::time::timeout(Duration::from_secs(1), &mut removal).await;
+        gate.open();
+        let removed = match early {
+            Ok(removed) => removed,
+            Err(_) => within(removal).await,
+        };
+        assert!(removed.unwrap());
+        within(turn.outcome()).await;
+        runtime.shutdown().await.unwrap();
+        let left = files::files_below(&dir.path().join("records/outbox"));
+        assert!(left.is_empty(), "{write}: {left:?}");
+    }
 }
 
 #[derive(Debug)]

@@ -1,6 +1,7 @@
 //! Keeps a copy of each outcome for each consumer.
 
 use std::{
+    collections::BTreeSet,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -62,6 +63,11 @@ pub(crate) fn deliveries(consumer: &str, path: &str) -> Key<Undelivered> {
     OUTBOX.at(&format!("{consumer}/{path}/"))
 }
 
+/// Whose a delivery is, and the path of its conversation.
+pub(crate) fn consumer_and_path(key: &Key<Undelivered>) -> Option<(&str, &str)> {
+    key.path().rsplit_once('/')?.0.split_once('/')
+}
+
 /// A delivery's name is its place in its conversation's order, and its turn's id.
 pub(crate) fn split_name(name: &str) -> (u64, &str) {
     let (place, turn) = name.split_once('-').unwrap_or_default();
@@ -103,6 +109,11 @@ pub(crate) async fn post(
             };
             let key = OUTBOX.at(&format!("{consumer}/{path}/{place:016x}-{}", settled.id));
             owner.lease().put(&key, &delivery).await?;
+            // A removal that began during the write may not have seen it.
+            if !services.consumers.names(&services.state).await?.contains(&consumer) {
+                owner.lease().delete(&key).await?;
+                continue;
+            }
         }
         services.set_alarm(owner.lease(), alarm(&consumer, &path, place)).await?;
     }
@@ -112,9 +123,25 @@ pub(crate) async fn post(
 /// Removes what a conversation has yet to deliver.
 pub(crate) async fn clear(state: &State, path: &str) -> Result<()> {
     for consumer in names(state).await? {
-        let lease = lease(state, path).await?;
-        lease.delete_all(&deliveries(consumer.trim_end_matches(LEAVING), path)).await?;
-        lease.release().await;
+        clear_one(state, consumer.trim_end_matches(LEAVING), path).await?;
     }
+    Ok(())
+}
+
+/// Removes what waits for a consumer.
+pub(crate) async fn clear_consumer(state: &State, consumer: &str) -> Result<()> {
+    let keys = state.list(&OUTBOX.at(&format!("{consumer}/"))).await?;
+    let paths: BTreeSet<_> =
+        keys.iter().filter_map(consumer_and_path).map(|(_, path)| path).collect();
+    for path in paths {
+        clear_one(state, consumer, path).await?;
+    }
+    Ok(())
+}
+
+async fn clear_one(state: &State, consumer: &str, path: &str) -> Result<()> {
+    let lease = lease(state, path).await?;
+    lease.delete_all(&deliveries(consumer, path)).await?;
+    lease.release().await;
     Ok(())
 }
