@@ -91,7 +91,11 @@ impl Repair {
 impl Repository<'_> {
     async fn is_sound(&self) -> Result<bool> {
         let has_commit = self.git(&["rev-parse", "--verify", "HEAD^{tree}"]).await?.is_some();
-        let has_index = self.git(&["ls-files"]).await?.is_some_and(|files| !files.is_empty());
+        let has_index = match self.git(&["ls-files"]).await? {
+            // Git reads a missing index as an empty one, which is right only for an empty memory.
+            Some(files) if files.is_empty() => self.git(&["ls-tree", "HEAD"]).await? == Some(files),
+            listed => listed.is_some(),
+        };
         // The index holds nothing that the last commit doesn't, so that alone costs no history.
         if has_commit && !has_index {
             let index = format!("{}/index", self.git_dir);
