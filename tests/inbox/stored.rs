@@ -2,14 +2,24 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use letta_agent::{Input, Permission, Runtime, Status, Tool, WorkKind::*, testing::local_server};
+use letta_agent::{
+    Input, Permission, Runtime, Status, Tool,
+    WorkKind::*,
+    testing::{ModelRequest, Reply, ScriptedModel, local_server},
+};
 
 use crate::{Deliveries, common::*, inbox, open_work};
 
 #[tokio::test]
 async fn the_work_in_a_stored_state_directory_is_finished() {
     let (dir, ledger) = (upgrade::unpack("waiting/files.tar.gz"), Ledger::default());
-    let (model, server) = (model().await, local_server().await.unwrap());
+    // The stored schedule recurs each minute, so one more of its turns can come at any point.
+    let script = |request: &ModelRequest| match request.user_text() == "Pay again" {
+        true if request.tool_results().is_empty() => pay(5),
+        _ => Reply::text("ok"),
+    };
+    let (model, server) =
+        (ScriptedModel::start(script).await.unwrap(), local_server().await.unwrap());
     let builder = Runtime::builder("test").state_dir(dir.path()).key_retention(Duration::MAX);
     let builder = builder.server(server.clone()).add_server("second", server);
     let runtime = builder.provider(model.provider()).start().await.unwrap();
@@ -42,10 +52,10 @@ async fn the_work_in_a_stored_state_directory_is_finished() {
 
     let agent = runtime.open_for(desk, "ann").await.unwrap();
     assert_eq!(agent.server_name(), Some("second"));
-    model.push([pay(5)]);
     let again = run(&agent.conversation("edited").await.unwrap(), Input::text("Pay again")).await;
     assert!(again.tool_calls[0].output.as_ref().unwrap().ends_with("paid 5"), "{again:?}");
-    assert_eq!(last_request(&model).user_texts(), ["Hello", "Pay again"]);
+    let asked = model.requests().into_iter().rfind(|request| request.mentions("Pay again"));
+    assert_eq!(asked.unwrap().user_texts(), ["Hello", "Pay again"]);
     assert!(ledger.cents().is_empty());
     runtime.shutdown().await.unwrap();
 }

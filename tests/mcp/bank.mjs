@@ -19,8 +19,9 @@ const capabilities = { tools: {} };
 
 function call({ name, arguments: args, _meta }) {
   if (name === "pay") {
-    log(`pay ${args.cents} ${_meta?.["letta-agent/idempotency-key"]}`);
+    // The log comes last, since a test may kill the bank as soon as it sees the line.
     console.error(`paying ${args.cents}`);
+    log(`pay ${args.cents} ${_meta?.["letta-agent/idempotency-key"]}`);
     return has("hold") ? null : say(`paid ${args.cents}`);
   }
   if (name === "find") return say(read("log").includes(args.key) ? "paid" : "unpaid");

@@ -10,7 +10,7 @@ use std::{
 use letta_agent::{
     Agent,
     CallStatus::*,
-    Decision, ErrorKind, Input, Message, Permission, Runtime, Status, Tool, ToolError,
+    Decision, ErrorKind, Input, Message, Permission, Runtime, Status, Tool, ToolError, WorkKind,
     testing::{Gate, Reply},
 };
 use serde_json::json;
@@ -43,7 +43,8 @@ fn doubt() -> ToolError {
 #[tokio::test]
 async fn a_check_settles_a_timeout_and_a_call_starts_again_only_after_its_deadline() {
     let (model, runtime) = pool::start().await;
-    let timeout = Duration::from_secs(1);
+    // A start whose journal takes this long to write is skipped, and three starts are counted below.
+    let timeout = Duration::from_secs(3);
     let pay_with = async |tool: Tool| {
         model.push([pay(7)]);
         let agent = open(&runtime, tool.timeout(timeout), Permission::Allow).await;
@@ -221,6 +222,12 @@ async fn calls_join_a_parked_one_and_every_conversation_hears_of_its_result() {
         assert_eq!(ids, [pending.id.as_str(); 4]);
 
         within(agent.resolve(&pending.id, decision).await.unwrap().outcome()).await;
+        // A call that joined stays parked until its own follow-up has been sent.
+        eventually(async || {
+            let open = runtime.open_work(None, 100).await.unwrap().items;
+            open.iter().all(|work| work.kind != WorkKind::Parked).then_some(())
+        })
+        .await;
         for chat in [&a, &b] {
             let calls = eventually(async || {
                 let shown = history(chat).await;
