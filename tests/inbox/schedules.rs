@@ -64,9 +64,10 @@ async fn each_occurrence_is_one_turn_and_setting_a_schedule_again_changes_nothin
 #[tokio::test]
 async fn after_downtime_only_the_latest_missed_occurrence_runs_and_only_once() {
     let (model, mut runtime) = pool::start().await;
-    let yearly = Schedule::cron("0 0 1 1 *", "UTC").unwrap();
+    // Months from today either way, so that no occurrence falls within the test.
+    let latest = jiff::Timestamp::now() - Duration::from_secs(180 * 24 * 3_600);
+    let yearly = Schedule::cron(&latest.strftime("0 0 1 %-m *").to_string(), "UTC").unwrap();
     let next = inbox(&runtime, "main").schedule("year", yearly, "Happy new year").await.unwrap();
-    let this_year = jiff::Timestamp::now().strftime("%Y").to_string();
     // The second round is what a clock that was set back, or a crash before the schedule moved on, leaves.
     for round in ["first", "second"] {
         runtime.shutdown().await.unwrap();
@@ -79,7 +80,7 @@ async fn after_downtime_only_the_latest_missed_occurrence_runs_and_only_once() {
         if round == "first" {
             assert_eq!(
                 deliveries.next_key().await,
-                format!("schedule:year:{this_year}-01-01T00:00:00Z")
+                latest.strftime("schedule:year:%Y-%m-01T00:00:00Z").to_string()
             );
         }
         assert_eq!(deliveries.next_key().await, round);
