@@ -75,23 +75,29 @@ async fn a_failing_delivery_holds_up_only_its_conversation_until_it_is_dropped()
 
 /// Holds up one write to the outbox, after letting so many through.
 #[derive(Debug)]
-struct SlowOutbox(AtomicUsize, Gate);
+struct SlowOutbox {
+    before: AtomicUsize,
+    gate: Gate,
+    landed: Gate,
+}
 
 impl store::Hook for SlowOutbox {
     async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
-        if write.key.starts_with("outbox/") && self.0.fetch_sub(1, SeqCst) == 0 {
-            self.1.pass().await;
+        if !write.key.starts_with("outbox/") || self.before.fetch_sub(1, SeqCst) != 0 {
+            return make.await;
         }
-        make.await
+        self.gate.pass().await;
+        make.await.inspect(|()| self.landed.open())
     }
 }
 
 #[tokio::test]
 async fn a_write_that_is_under_way_leaves_nothing_for_a_removed_consumer() {
     for (before, write) in ["the outcome", "its failure"].into_iter().enumerate() {
-        let (model, dir, gate) = (model().await, tempfile::tempdir().unwrap(), Gate::new());
-        let store =
-            Hooked::open(dir.path(), SlowOutbox(before.into(), gate.clone())).await.unwrap();
+        let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+        let (gate, landed) = (Gate::new(), Gate::new());
+        let slow = SlowOutbox { before: before.into(), gate: gate.clone(), landed: landed.clone() };
+        let store = Hooked::open(dir.path(), slow).await.unwrap();
         let runtime = pool::start_with(&model, |builder| builder.state_store(store)).await;
         let outbox = runtime.outbox("replies").unwrap();
         outbox.consume(|_| async { Err("410 Gone".into()) }).await.unwrap();
@@ -107,6 +113,8 @@ async fn a_write_that_is_under_way_leaves_nothing_for_a_removed_consumer() {
             Err(_) => within(removal).await,
         };
         assert!(removed.unwrap());
+        // A shutdown would drop the write.
+        within(landed.pass()).await;
         within(turn.outcome()).await;
         runtime.shutdown().await.unwrap();
         let left = files::files_below(&dir.path().join("records/outbox"));
