@@ -1,14 +1,20 @@
 //! Prompts that stay open until Letta has forgotten their turns' tools.
 
+use std::sync::Mutex;
+
 use letta_agent::{
     CallStatus::{self, *},
-    Conversation, ErrorKind, Limits, Message, Permission, RuntimeBuilder, Turn,
-    testing::{ModelRequest, Reply, ScriptedModel, TestRuntime, TestServer},
+    Conversation, ErrorKind, Limits, Message, Permission, Result, RuntimeBuilder, Status, Turn,
+    testing::{Gate, ModelRequest, Reply, ScriptedModel, TestRuntime, TestServer},
 };
 use serde_json::json;
 
 use crate::{
-    common::{other_client::OtherClient, *},
+    common::{
+        other_client::OtherClient,
+        store::{Hook, Hooked, Write},
+        *,
+    },
     history,
 };
 
@@ -94,5 +100,58 @@ async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
     assert!(last_request(&model).reminders().contains("because of rain"));
 
     assert_eq!(ledger.cents(), [1, 10, 2, 20, 4, 5]);
+    runtime.shutdown().await.unwrap();
+}
+
+/// Holds each turn at a gate of its own, as it journals its second attempt.
+#[derive(Debug)]
+struct SlowResumes(Mutex<Vec<Gate>>);
+
+impl Hook for SlowResumes {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        if write.entry.contains(r#""type":"retry""#) {
+            let gate = self.0.lock().unwrap().remove(0);
+            gate.pass().await;
+        }
+        make.await
+    }
+}
+
+#[tokio::test]
+async fn between_the_attempts_a_cancel_stops_the_call_and_the_loss_of_letta_does_not() {
+    let (model, dir, gates) =
+        (model().await, tempfile::tempdir().unwrap(), [Gate::new(), Gate::new()]);
+    let store = Hooked::open(dir.path(), SlowResumes(gates.to_vec().into())).await.unwrap();
+    let mut server = TestServer::start().await.unwrap();
+    let remote = |builder: RuntimeBuilder| builder.server(server.remote()).state_store(store);
+    let runtime = TestRuntime::start_with(&model, remote).await.unwrap();
+    let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
+    let mut ask_to_pay = async |id, cents| {
+        let chat = chat(&runtime, define(id).tool(ledger.tool(), Permission::Ask)).await;
+        model.push([pay(cents)]);
+        let turn = chat.send("go").await.unwrap();
+        (chat, turn, next_prompt(&mut prompts).await)
+    };
+    let (cancelled, lost) = (ask_to_pay("cancelled", 1).await, ask_to_pay("lost", 2).await);
+    crowd_out_open_turns(&runtime, &server).await;
+
+    let (chat, turn, prompt) = cancelled;
+    assert!(prompt.approve());
+    within(gates[0].reached()).await;
+    let (outcome, ()) = futures::join!(within(turn.cancel()), async { gates[0].open() });
+    assert_eq!((outcome.status, statuses(&outcome)), (Status::Cancelled, vec![NotStarted]));
+    assert_eq!(run(&chat, "and now?").await.error, None);
+
+    let (chat, turn, prompt) = lost;
+    assert!(prompt.approve());
+    within(gates[1].reached()).await;
+    server.restart().await.unwrap();
+    gates[1].open();
+    let outcome = within(turn.outcome()).await;
+    assert_eq!(statuses(&outcome), [Succeeded]);
+    assert_eq!(run(&chat, "and now?").await.error, None);
+    assert!(last_request(&model).mentions("paid 2"), "the model hears of it, then or later");
+
+    assert_eq!(ledger.cents(), [2]);
     runtime.shutdown().await.unwrap();
 }
