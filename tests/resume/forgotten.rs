@@ -1,10 +1,8 @@
 //! Prompts that stay open until Letta has forgotten their turns' tools.
 
-use std::sync::Mutex;
-
 use letta_agent::{
     CallStatus::{self, *},
-    Conversation, ErrorKind, Limits, Message, Permission, Result, RuntimeBuilder, Status, Turn,
+    Conversation, ErrorKind, Limits, Message, Permission, RuntimeBuilder, Status, Turn,
     testing::{Gate, ModelRequest, Reply, ScriptedModel, TestRuntime, TestServer},
 };
 use serde_json::json;
@@ -12,7 +10,7 @@ use serde_json::json;
 use crate::{
     common::{
         other_client::OtherClient,
-        store::{Hook, Hooked, Write},
+        unreliable::{Mishap, Unreliable},
         *,
     },
     history,
@@ -103,28 +101,15 @@ async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
     runtime.shutdown().await.unwrap();
 }
 
-/// Holds each turn at a gate of its own, as it journals its second attempt.
-#[derive(Debug)]
-struct SlowResumes(Mutex<Vec<Gate>>);
-
-impl Hook for SlowResumes {
-    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
-        if write.entry.contains(r#""type":"retry""#) {
-            let gate = self.0.lock().unwrap().remove(0);
-            gate.pass().await;
-        }
-        make.await
-    }
-}
-
 #[tokio::test]
 async fn between_the_attempts_a_cancel_stops_the_call_and_the_loss_of_letta_does_not() {
-    let (model, dir, gates) =
-        (model().await, tempfile::tempdir().unwrap(), [Gate::new(), Gate::new()]);
-    let store = Hooked::open(dir.path(), SlowResumes(gates.to_vec().into())).await.unwrap();
     let mut server = TestServer::start().await.unwrap();
-    let remote = |builder: RuntimeBuilder| builder.server(server.remote()).state_store(store);
-    let runtime = TestRuntime::start_with(&model, remote).await.unwrap();
+    let (model, runtime, store) = Unreliable::start(false, |it| it.server(server.remote())).await;
+    // Each turn waits at a gate of its own, as it journals its second attempt.
+    let gates = [Gate::new(), Gate::new()];
+    for gate in &gates {
+        store.hook.plan(r#""type":"retry""#, Mishap::Wait(gate.clone()));
+    }
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let mut ask_to_pay = async |id, cents| {
         let chat = chat(&runtime, define(id).tool(ledger.tool(), Permission::Ask)).await;
