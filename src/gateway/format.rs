@@ -8,6 +8,8 @@ pub(crate) enum Format {
     Messages,
     /// OpenAI's Responses.
     Responses,
+    /// Google's `streamGenerateContent`.
+    Gemini,
 }
 
 impl Format {
@@ -17,7 +19,11 @@ impl Format {
             "chat/completions" => Some(Self::Chat),
             "messages" => Some(Self::Messages),
             "responses" => Some(Self::Responses),
-            _ => None,
+            path => {
+                let model = path.strip_prefix("models/")?.strip_suffix(":streamGenerateContent")?;
+                let is_name = model.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+                is_name.then_some(Self::Gemini)
+            }
         }
     }
 }

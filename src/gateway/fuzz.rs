@@ -15,7 +15,7 @@ use crate::{
     types::nesting::ArgumentLimits,
 };
 
-const FORMATS: [Format; 3] = [Format::Chat, Format::Messages, Format::Responses];
+const FORMATS: [Format; 4] = [Format::Chat, Format::Messages, Format::Responses, Format::Gemini];
 /// Limits that even a short input can exceed.
 const TIGHT_LIMITS: ArgumentLimits = ArgumentLimits { bytes: 32, depth: 2 };
 
@@ -74,6 +74,7 @@ fn without_random_ids(output: &[u8]) -> String {
 /// The arguments of each call that a client finds if it trusts the stream's indexes.
 fn arguments_in(format: Format, mut output: &[u8]) -> Vec<String> {
     let (mut parser, mut calls) = (SseDecoder::new(), Vec::<(Value, String)>::new());
+    let mut whole = Vec::new();
     let mut add = |index: &Value, begins: bool, piece: &Value| {
         // JavaScript has one kind of number.
         let index = &index.as_f64().map_or_else(|| index.clone(), Value::from);
@@ -94,6 +95,16 @@ fn arguments_in(format: Format, mut output: &[u8]) -> Vec<String> {
                     add(&piece["index"], true, &piece["function"]["arguments"]);
                 }
             }
+            (Format::Gemini, _) => {
+                let parts = data["candidates"][0]["content"]["parts"].as_array();
+                let calls = parts.into_iter().flatten().map(|part| &part["functionCall"]);
+                whole.extend(calls.filter(|call| !call.is_null()).map(
+                    |call| match &call["args"] {
+                        Value::Null => String::new(),
+                        arguments => arguments.to_string(),
+                    },
+                ));
+            }
             (Format::Messages, "content_block_start") => {
                 add(&data["index"], data["content_block"]["type"] == "tool_use", &Value::Null);
             }
@@ -110,18 +121,24 @@ fn arguments_in(format: Format, mut output: &[u8]) -> Vec<String> {
             _ => {}
         }
     }
-    calls.into_iter().map(|(_, arguments)| arguments).collect()
+    calls.into_iter().map(|(_, arguments)| arguments).chain(whole).collect()
 }
 
 /// The fields of a request that a repair may change.
-const REPAIRED: [&str; 8] = [
+const REPAIRED: [&str; 14] = [
+    "contents",
+    "generationConfig",
     "input",
     "max_completion_tokens",
     "max_output_tokens",
     "max_tokens",
     "messages",
     "system",
+    "systemInstruction",
+    "temperature",
+    "toolConfig",
     "tool_stream",
+    "top_p",
     "tools",
 ];
 

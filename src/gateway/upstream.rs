@@ -23,7 +23,7 @@ use crate::{
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
 /// The headers that a provider's key can be in.
-const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
+const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-goog-api-key"];
 /// Headers that describe one hop. A reply has to come uncompressed to be read.
 const HOP_HEADERS: [&str; 9] = [
     "accept-encoding",

@@ -36,7 +36,8 @@ const KEY: &str = "sk-scripted";
 
 /// A model server on loopback that answers from a script and logs its requests.
 ///
-/// It speaks OpenAI's chat completions, Anthropic's messages and OpenAI's Responses, below any path.
+/// It speaks OpenAI's chat completions, Anthropic's messages, OpenAI's Responses and Gemini's own
+/// format, below any path.
 ///
 /// Clones share the server, which stops when the last one is dropped.
 #[derive(Clone)]
@@ -64,6 +65,8 @@ impl ScriptedModel {
     pub const ANTHROPIC_MODEL: &str = "anthropic/claude-haiku-4-5";
     /// Its name through [`openai_provider`](Self::openai_provider).
     pub const OPENAI_MODEL: &str = "openai/gpt-4.1";
+    /// Its name through [`google_provider`](Self::google_provider).
+    pub const GOOGLE_MODEL: &str = "google/gemini-3-flash-preview";
 
     /// Starts a model that answers each request with what `script` returns.
     pub async fn start(
@@ -133,6 +136,14 @@ impl ScriptedModel {
         Provider::new("openai").base_url(self.base_url()).api_key(KEY)
     }
 
+    /// The provider of [`GOOGLE_MODEL`](Self::GOOGLE_MODEL), which speaks Gemini's own format.
+    ///
+    /// As Google does, it sends no call whose arguments aren't JSON, and ends such a reply with
+    /// `MALFORMED_FUNCTION_CALL`. It has no mark for a refusal, which is a reply that `SAFETY` stopped.
+    pub fn google_provider(&self) -> Provider {
+        Provider::new("google").base_url(format!("http://{}/v1beta", self.address)).api_key(KEY)
+    }
+
     /// The requests so far, oldest first.
     pub fn requests(&self) -> Vec<ModelRequest> {
         lock(&self.script.requests).clone()
@@ -171,9 +182,8 @@ fn respond(format: Format, Reply { steps, failure, retry_after, end, tokens }: R
         let wait = retry_after.map(|wait| [(header::RETRY_AFTER, wait.as_secs_f64().to_string())]);
         return (status, wait, Json(json!({"error": {"message": message}}))).into_response();
     }
-    let has_calls = steps.iter().any(|step| matches!(step, Step::Call { .. }));
     let opening = (end != End::Unwritten).then(|| Ok(wire::opening(format, tokens)));
-    let closing = Ok(wire::closing(format, end, has_calls, tokens));
+    let closing = Ok(wire::closing(format, end, &steps, tokens));
     let chunks =
         stream::iter(steps).enumerate().then(move |(index, step)| play(format, index, step));
     let body = stream::iter(opening).chain(chunks).chain(stream::iter([closing]));

@@ -77,7 +77,9 @@ impl ModelRequest {
 
     /// The names of the tools that the model is shown.
     pub fn tool_names(&self) -> Vec<&str> {
-        let tools = self.json()["tools"].as_array().into_iter().flatten();
+        let tools = &self.json()["tools"];
+        let tools =
+            tools[0].get("functionDeclarations").unwrap_or(tools).as_array().into_iter().flatten();
         tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str()).collect()
     }
 
@@ -97,7 +99,18 @@ impl ModelRequest {
 
 fn as_chat(body: &Value) -> Vec<Value> {
     let result = |content: &Value| json!({"role": "tool", "content": content});
-    let mut messages = vec![json!({"role": "system", "content": body["system"]})];
+    let system = body.pointer("/systemInstruction/parts").unwrap_or(&body["system"]);
+    let mut messages = vec![json!({"role": "system", "content": system})];
+    for content in body["contents"].as_array().into_iter().flatten() {
+        let parts = content["parts"].as_array().into_iter().flatten();
+        let (results, said): (Vec<_>, Vec<_>) =
+            parts.partition(|part| part.get("functionResponse").is_some());
+        let responses = results.iter().map(|part| &part["functionResponse"]["response"]);
+        messages.extend(responses.map(|it| result(it.get("error").unwrap_or(&it["output"]))));
+        if !said.is_empty() {
+            messages.push(json!({"role": content["role"], "content": said}));
+        }
+    }
     for message in body["messages"].as_array().or(body["input"].as_array()).into_iter().flatten() {
         let parts = message["content"].as_array().into_iter().flatten();
         let mut results = parts.filter(|part| part["type"] == "tool_result").peekable();

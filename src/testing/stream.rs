@@ -1,5 +1,6 @@
 //! Writes a scripted reply in a provider's format.
 
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::reply::{End, Step, Tokens};
@@ -7,7 +8,7 @@ use crate::{gateway::format::Format, types::ids::random_id};
 
 pub(super) fn opening(format: Format, tokens: Tokens) -> String {
     match format {
-        Format::Chat => String::new(),
+        Format::Chat | Format::Gemini => String::new(),
         Format::Messages => {
             let usage = json!({"input_tokens": tokens.input, "cache_read_input_tokens": tokens.cached, "output_tokens": 0});
             let message = json!({"id": format!("msg_{}", random_id()), "role": "assistant", "model": "scripted", "usage": usage});
@@ -30,6 +31,7 @@ pub(super) fn events(format: Format, index: usize, step: &Step) -> String {
         Format::Chat => chat(index, &id, step),
         Format::Messages => messages(index, &id, step),
         Format::Responses => responses(index, &id, step),
+        Format::Gemini => gemini(step),
     };
     written.unwrap_or_else(|| ":\n\n".to_owned())
 }
@@ -106,7 +108,33 @@ fn responses(index: usize, id: &str, step: &Step) -> Option<String> {
     ]))
 }
 
-pub(super) fn closing(format: Format, end: End, has_calls: bool, tokens: Tokens) -> String {
+fn gemini(step: &Step) -> Option<String> {
+    let part = match step {
+        Step::Text(text) | Step::Refusal(text) => json!({"text": text}).to_string(),
+        Step::Reasoning(text) => json!({"text": text, "thought": true}).to_string(),
+        Step::Call { id, name, arguments } if is_readable(arguments) => {
+            let id = id.as_ref().map(|id| format!(r#""id":{},"#, json!(id))).unwrap_or_default();
+            // They are written as given, so that no number is rounded.
+            let arguments = match arguments.trim() {
+                "" => String::new(),
+                given => format!(r#","args":{}"#, given.replace(['\n', '\r'], " ")),
+            };
+            let call = format!(r#"{{{id}"name":{}{arguments}}}"#, json!(name));
+            format!(r#"{{"functionCall":{call},"thoughtSignature":"c2NyaXB0ZWQ="}}"#)
+        }
+        _ => return None,
+    };
+    let candidate = format!(r#"{{"content":{{"role":"model","parts":[{part}]}}}}"#);
+    Some(format!("data: {{\"candidates\":[{candidate}]}}\r\n\r\n"))
+}
+
+/// Whether Google could make a call of these arguments.
+fn is_readable(arguments: &str) -> bool {
+    arguments.trim().is_empty() || serde_json::from_str::<IgnoredAny>(arguments).is_ok()
+}
+
+pub(super) fn closing(format: Format, end: End, steps: &[Step], tokens: Tokens) -> String {
+    let has_calls = steps.iter().any(|step| matches!(step, Step::Call { .. }));
     let input = tokens.input.saturating_add(tokens.cached);
     let (total, cached) =
         (input.saturating_add(tokens.output), json!({"cached_tokens": tokens.cached}));
@@ -133,6 +161,24 @@ pub(super) fn closing(format: Format, end: End, has_calls: bool, tokens: Tokens)
             let usage = json!({"input_tokens": input, "input_tokens_details": cached, "output_tokens": tokens.output, "total_tokens": total});
             let response = json!({"status": status, "incomplete_details": incomplete.map(|why| json!({"reason": why})), "usage": usage});
             typed([json!({"type": format!("response.{status}"), "response": response})])
+        }
+        Format::Gemini => {
+            let unread = steps.iter().find_map(|step| match step {
+                Step::Call { name, arguments, .. } if !is_readable(arguments) => {
+                    Some(format!("Malformed function call: call:default_api:{name}{arguments}"))
+                }
+                _ => None,
+            });
+            let candidate = match (end, unread) {
+                (End::Filtered | End::Refused, _) => json!({"finishReason": "SAFETY"}),
+                (_, Some(message)) => {
+                    json!({"finishReason": "MALFORMED_FUNCTION_CALL", "finishMessage": message})
+                }
+                (End::OutputLimit, None) => json!({"finishReason": "MAX_TOKENS"}),
+                _ => json!({"finishReason": "STOP"}),
+            };
+            let usage = json!({"promptTokenCount": input, "cachedContentTokenCount": tokens.cached, "candidatesTokenCount": tokens.output, "totalTokenCount": total});
+            format!("data: {}\r\n\r\n", json!({"candidates": [candidate], "usageMetadata": usage}))
         }
     }
 }

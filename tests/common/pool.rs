@@ -63,7 +63,7 @@ pub struct PooledRuntime {
     borrowed: Option<Pooled>,
 }
 
-/// Like [`super::start`], with the model in all three formats.
+/// Like [`super::start`], with the model in every format.
 pub async fn start() -> (ScriptedModel, PooledRuntime) {
     let model = super::model().await;
     let runtime = start_with(&model, |builder| builder).await;
@@ -80,13 +80,19 @@ pub async fn start_with(
         Some(idle) => idle,
         None => KEEPER.spawn(Pooled::start()).await.unwrap(),
     };
-    let with_keys = [model.provider(), model.anthropic_provider(), model.openai_provider()];
+    let with_keys = [
+        model.provider(),
+        model.anthropic_provider(),
+        model.openai_provider(),
+        model.google_provider(),
+    ];
     let gateway = Gateway::start(([127, 0, 0, 1], 0).into(), TOKEN, with_keys).await.unwrap();
     // Each test sets them all, so that none still leads to the gateway of the test before.
     let providers = [
         model.provider(),
         Provider::new("anthropic").base_url(model.base_url().trim_end_matches("/v1")),
         Provider::new("openai").base_url(model.base_url()),
+        Provider::new("google").base_url(model.base_url() + "beta"),
     ];
     let runtime = TestRuntime::start_with(model, |builder| {
         let guarded = providers.map(|provider| provider.through_gateway(gateway.url(), TOKEN));

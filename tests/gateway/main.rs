@@ -5,6 +5,7 @@ mod calls;
 mod common;
 mod failures;
 mod front;
+mod gemini;
 mod keys;
 mod remote;
 mod requests;

@@ -13,12 +13,17 @@ use crate::{
     types::nesting::ArgumentLimits,
 };
 
+/// How the ids begin that stand for those which Letta left out of a request.
+pub(crate) const UNSENT_ID: &str = "id-not-sent-";
+
 /// A call, as far as it has come.
 #[derive(Debug, Default)]
 pub(super) struct Call {
     /// The provider's number for it within the reply.
     pub index: Option<u64>,
     pub id: String,
+    /// Whether it has no id in a format that needs none, so that Letta makes one up.
+    pub needs_no_id: bool,
     pub name: String,
     pub arguments: String,
     /// Whether the provider has said that its arguments are at an end.
@@ -77,9 +82,11 @@ impl Call {
 /// Puts a mark in place of each broken call and each unusable id, and says whether any call changed.
 pub(super) fn repair(calls: &mut [Call], step_finished: bool, expected: &mut Expected) -> bool {
     let (used, mut changed, mut step_bytes) = (&mut expected.used_ids, false, 0);
+    let any_may_be_used = used.iter().any(|id| id.starts_with(UNSENT_ID));
     for call in calls {
         let looks_marked = mark::unique_part(&call.id).is_some();
-        if call.id.trim().is_empty() || looks_marked || !used.insert(comparable_id(&call.id)) {
+        let is_unusable = call.id.trim().is_empty() || looks_marked || any_may_be_used;
+        if !call.needs_no_id && (is_unusable || !used.insert(comparable_id(&call.id))) {
             call.id = mark::new_call_id(&call.id);
             changed = true;
         }

@@ -6,6 +6,7 @@
 
 mod calls;
 mod chat;
+mod gemini;
 mod messages;
 mod responses;
 mod sse;
@@ -18,7 +19,7 @@ use std::collections::HashSet;
 use axum::body::Bytes;
 use serde_json::json;
 
-pub(super) use self::calls::comparable_id;
+pub(super) use self::calls::{UNSENT_ID, comparable_id};
 use self::{calls::Call, sse::Event};
 use super::{fault::Fault, format::Format};
 use crate::{
@@ -148,6 +149,7 @@ impl Reply {
             Format::Chat => Box::<chat::Chat>::default(),
             Format::Messages => Box::<messages::Messages>::default(),
             Format::Responses => Box::<responses::Responses>::default(),
+            Format::Gemini => Box::<gemini::Gemini>::default(),
         };
         Self { events: sse::Decoder::new(), dialect, step: Step::default(), expected, received: 0 }
     }
@@ -166,6 +168,9 @@ impl Reply {
 
     /// The provider's bytes have ended.
     pub(crate) fn finish(&mut self) -> Result<(), Fault> {
+        if let Some(error) = self.events.bare_error() {
+            return Err(Fault::of_error(None, &error));
+        }
         // The last event may lack its blank line. If it lacks more than that, it is no event.
         match self.read(Bytes::from_static(b"\n\n")) {
             Err(fault) if fault == sse::unreadable() => Err(broke_off()),
@@ -248,6 +253,9 @@ fn broke_off() -> Fault {
 
 /// The event that makes Letta fail a reply with this text.
 pub(super) fn error_event(format: Format, text: &str) -> Vec<u8> {
+    if format == Format::Gemini {
+        return gemini::error_event(text);
+    }
     let name = if format == Format::Chat { "" } else { "error" };
     sse::write(name, &json!({"type": "error", "message": text, "error": {"message": text}}))
 }

@@ -94,6 +94,7 @@ fn read_item(
 ) -> Result<(), Fault> {
     let sent = if item["type"] == "function_call" { &item["arguments"] } else { &item["input"] };
     let new = Call {
+        needs_no_id: false,
         index,
         id: as_text(&item["call_id"]).into_owned(),
         name: as_text(&item["name"]).into_owned(),

@@ -58,6 +58,12 @@ impl Decoder {
         Ok(None)
     }
 
+    /// An error that came as plain JSON after the last event, as Gemini's do in a stream.
+    pub(super) fn bare_error(&self) -> Option<String> {
+        let rest: Value = serde_json::from_slice(&self.bytes).ok()?;
+        rest.get("error").map(|_| rest.to_string())
+    }
+
     fn event(&mut self, name: Cow<'static, str>, data: &str) -> Result<Event, Fault> {
         let mut bytes = std::mem::take(&mut self.bytes);
         // The parser ends an event at the last carriage return, but Letta waits for the line feed.

@@ -8,12 +8,13 @@ use serde_json::Value;
 use super::*;
 use crate::letta::protocol::mark::{BrokenCall, Flaw, GATEWAY_TOOL};
 
-const FORMATS: [Format; 3] = [Format::Chat, Format::Messages, Format::Responses];
+const FORMATS: [Format; 4] = [Format::Chat, Format::Messages, Format::Responses, Format::Gemini];
 
 /// A reply with reasoning, text and a call for each of `calls`, whose arguments come in two pieces.
 /// Its layout is a provider's own, with fields and comments that the gateway doesn't know.
 fn stream(format: Format, calls: &[String], at_limit: bool) -> String {
     let mut events = match format {
+        Format::Gemini => return gemini_stream(calls, at_limit),
         Format::Chat => vec![
             json!({"choices": [{"delta": {"role": "assistant", "content": null, "reasoning": "Hm"}}]}),
             json!({"choices": [{"delta": {"content": "Ja, é"}, "finish_reason": null}], "new": 1.50}),
@@ -40,17 +41,17 @@ fn stream(format: Format, calls: &[String], at_limit: bool) -> String {
         events.push(match format {
             Format::Chat => fragment(json!({"index": index, "id": id, "function": {"name": "pay"}})),
             Format::Messages => json!({"type": "content_block_start", "index": index, "content_block": {"type": "tool_use", "id": id, "name": "pay", "input": {}}}),
-            Format::Responses => json!({"type": "response.output_item.added", "output_index": index, "item": item("")}),
+            _ => json!({"type": "response.output_item.added", "output_index": index, "item": item("")}),
         });
         events.extend(pieces.map(|piece| match format {
             Format::Chat => fragment(json!({"index": index, "function": {"arguments": piece}})),
             Format::Messages => json!({"type": "content_block_delta", "index": index, "delta": {"type": "input_json_delta", "partial_json": piece}}),
-            Format::Responses => json!({"type": "response.function_call_arguments.delta", "output_index": index, "delta": piece}),
+            _ => json!({"type": "response.function_call_arguments.delta", "output_index": index, "delta": piece}),
         }));
         events.extend(match format {
             Format::Chat => None,
             Format::Messages => Some(json!({"type": "content_block_stop", "index": index})),
-            Format::Responses => Some(json!({"type": "response.output_item.done", "output_index": index, "item": item(arguments)})),
+            _ => Some(json!({"type": "response.output_item.done", "output_index": index, "item": item(arguments)})),
         });
     }
     let reason = |finished, cut| if at_limit { cut } else { finished };
@@ -60,7 +61,7 @@ fn stream(format: Format, calls: &[String], at_limit: bool) -> String {
             json!({"type": "message_delta", "delta": {"stop_reason": reason("tool_use", "max_tokens")}}),
             json!({"type": "message_stop"}),
         ],
-        Format::Responses => {
+        _ => {
             let details = at_limit.then(|| json!({"reason": "max_output_tokens"}));
             vec![json!({"type": reason("response.completed", "response.incomplete"), "response": {"incomplete_details": details}})]
         }
@@ -71,6 +72,30 @@ fn stream(format: Format, calls: &[String], at_limit: bool) -> String {
     };
     events.iter().map(write).collect::<String>()
         + if format == Format::Chat { "data: [DONE]\n\n" } else { "" }
+}
+
+/// Arguments that aren't JSON come as a string, as from a server that translates another format.
+fn gemini_stream(calls: &[String], at_limit: bool) -> String {
+    let is_json = |text: &str| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok();
+    let mut parts =
+        vec![r#"{"text": "Hm", "thought": true}"#.to_owned(), r#"{"text": "Ja, é"}"#.into()];
+    parts.extend(calls.iter().map(|arguments| {
+        let arguments = match arguments.as_str() {
+            "" => String::new(),
+            text if is_json(text) => format!(r#", "args": {text}"#),
+            text => format!(r#", "args": {}"#, json!(text)),
+        };
+        format!(r#"{{"functionCall": {{"name": "pay"{arguments}}}, "thoughtSignature": "c2ln"}}"#)
+    }));
+    if at_limit && calls.iter().all(|arguments| is_json(arguments)) {
+        parts.push(r#"{"text": "And th"}"#.to_owned());
+    }
+    let reason = if at_limit { "MAX_TOKENS" } else { "STOP" };
+    let candidates = parts.iter().map(|part| format!(r#"{{"content": {{"parts": [{part}]}}}}"#));
+    let write = |candidate| {
+        format!(": hello\n\ndata: {{\"candidates\": [{candidate}], \"new\": 1.50}}\n\n")
+    };
+    candidates.chain([json!({"finishReason": reason}).to_string()]).map(write).collect()
 }
 
 fn relay(format: Format, bytes: &[u8], sizes: &[usize]) -> (String, Result<(), Fault>) {
@@ -95,6 +120,11 @@ fn calls_in(output: &str) -> Vec<(String, String)> {
         .filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
     let mut calls = BTreeMap::<Option<u64>, (String, String)>::new();
     for event in events {
+        let parts = event["candidates"][0]["content"]["parts"].as_array().into_iter().flatten();
+        for call in parts.filter_map(|part| part.get("functionCall")) {
+            let name = call["name"].as_str().unwrap().to_owned();
+            calls.insert(Some(calls.len() as u64), (name, call["args"].to_string()));
+        }
         let fragments = event["choices"][0]["delta"]["tool_calls"].as_array().into_iter().flatten();
         let mut parts: Vec<_> = fragments.map(|it| (&it["index"], &it["function"])).collect();
         parts
@@ -131,7 +161,7 @@ proptest! {
 
     #[test]
     fn a_good_reply_passes_byte_for_byte_in_any_pieces(
-        format in 0..3usize, calls in arguments(), sizes in sizes(), at_limit: bool, end in "\n|\r\n|\r",
+        format in 0..FORMATS.len(), calls in arguments(), sizes in sizes(), at_limit: bool, end in "\n|\r\n|\r",
     ) {
         let sent = stream(FORMATS[format], &calls, at_limit).replace('\n', &end);
         assert_eq!(relay(FORMATS[format], sent.as_bytes(), &sizes), (sent, Ok(())));
@@ -139,7 +169,7 @@ proptest! {
 
     #[test]
     fn a_call_that_the_model_did_not_finish_never_reaches_letta_as_a_tools(
-        format in 0..3usize, mut calls in arguments(), sizes in sizes(), at_limit: bool, cut: prop::sample::Index,
+        format in 0..FORMATS.len(), mut calls in arguments(), sizes in sizes(), at_limit: bool, cut: prop::sample::Index,
     ) {
         let mut last = calls.pop().unwrap();
         last = last.chars().take(cut.index(last.chars().count())).collect();
@@ -270,7 +300,7 @@ fn blank_arguments_count_only_if_the_model_ended_the_call_itself() {
         };
         let unclosed: String =
             sent.split_inclusive("\n\n").filter(|event| !closes(event)).collect();
-        if format != Format::Chat {
+        if matches!(format, Format::Messages | Format::Responses) {
             assert_eq!(name(&relay(format, unclosed.as_bytes(), &[64]).0), GATEWAY_TOOL);
         }
     }

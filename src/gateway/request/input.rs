@@ -8,10 +8,10 @@ use axum::body::Bytes;
 use serde_json::json;
 
 use super::{
-    LEVELS, Repaired,
+    Repaired,
     json::Json,
     messages::{SUMMARY_WANTED, SYSTEM_ROLES, is_sealed, sent_at, texts},
-    settings,
+    open, settings, write,
 };
 use crate::{
     gateway::format::Format,
@@ -72,12 +72,12 @@ pub(super) fn turn_of(input: &str) -> Option<String> {
 
 /// The request with no history before its input.
 pub(crate) fn without_history(format: Format, body: &[u8]) -> Option<Bytes> {
-    let mut request = Json::open(serde_json::from_slice(body).ok()?, LEVELS);
+    let mut request = open(format, body)?;
     let history = request.items_mut(list_name(format))?;
     let prompt = history.iter().take_while(|message| message.is("role", &SYSTEM_ROLES)).count();
     let input = history.iter().rposition(|message| sent_at(message).is_some())?;
     history.drain(prompt.min(input)..input);
-    serde_json::to_vec(&request).ok().map(Bytes::from)
+    write(format, request)
 }
 
 impl Repaired {
@@ -93,7 +93,7 @@ impl Repaired {
         }
         parts.push(json!({"type": kind, "text": said}));
 
-        let mut request = Json::open(serde_json::from_slice(&self.body).ok()?, LEVELS);
+        let mut request = open(format, &self.body)?;
         let message = Json::New(json!({"role": "user", "content": parts}));
         request.items_mut(list_name(format))?.push(message);
         if format == Format::Chat {
@@ -104,7 +104,7 @@ impl Repaired {
                 self.context_window,
             );
         }
-        self.body = serde_json::to_vec(&request).ok()?.into();
+        self.body = write(format, request)?;
         self.turn = turn_of(input);
         (self.long_input, self.expected.must_answer) = (LongInput::Alone, true);
         Some(())

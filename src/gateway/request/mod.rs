@@ -1,6 +1,7 @@
 //! The repairs of a request to a model, as a pure function of that request.
 
 mod calls;
+mod gemini;
 mod input;
 mod json;
 mod messages;
@@ -50,12 +51,26 @@ pub(crate) enum Pictures {
     InThisTurn,
 }
 
+/// A request in the shape that the repairs work on. For Gemini, that is Anthropic's.
+fn open(format: Format, body: &[u8]) -> Option<Json<'_>> {
+    let mut request = Json::open(serde_json::from_slice(body).ok()?, LEVELS);
+    if format == Format::Gemini {
+        gemini::open(&mut request);
+    }
+    matches!(request, Json::Object(_)).then_some(request)
+}
+
+/// The body of a request from [`open`].
+fn write(format: Format, mut request: Json<'_>) -> Option<Bytes> {
+    if format == Format::Gemini {
+        gemini::close(&mut request);
+    }
+    serde_json::to_vec(&request).ok().map(Bytes::from)
+}
+
 /// `None` if the body is not a JSON object.
 pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Repaired> {
-    let mut request = Json::open(serde_json::from_slice(body).ok()?, LEVELS);
-    if !matches!(request, Json::Object(_)) {
-        return None;
-    }
+    let mut request = open(format, body)?;
     let list = input::list_name(format);
     let is_summary =
         request.get("tools").is_none() && messages::asks_for_summary(request.items(list));
@@ -78,6 +93,9 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
         directive.is_some() && settle_tools(&mut request, format, used_ids.is_empty());
     if let Some(directive) = &directive {
         restore_definitions(&mut request, directive);
+        if format == Format::Gemini {
+            gemini::add_sampling(&mut request, directive);
+        }
     }
     if directive.is_some() || is_summary {
         settings::mend_output_limit(&mut request, directive.as_ref(), body.len(), is_ollama);
@@ -86,7 +104,7 @@ pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Rep
     let arguments = directive.as_ref().map(|directive| directive.arguments).unwrap_or_default();
     Some(Repaired {
         additions: settings::additions(&request, format, directive.as_ref()),
-        body: serde_json::to_vec(&request).ok()?.into(),
+        body: write(format, request)?,
         lost_all_tools,
         turn: turn.as_deref().and_then(input::turn_of),
         context_window: directive.as_ref().and_then(|directive| directive.context_window),

@@ -44,7 +44,7 @@ const fn own(
     KnownProvider { id, url, url_variables, key_variable, listing: Listing::OwnServer }
 }
 
-pub(crate) static KNOWN_PROVIDERS: [KnownProvider; 24] = [
+pub(crate) static KNOWN_PROVIDERS: [KnownProvider; 25] = [
     own("openai-compatible", "", None, &[]),
     own("ollama", "http://localhost:11434/v1", Some("OLLAMA_LOCAL_API_KEY"), &["OLLAMA_BASE_URL"]),
     own("lmstudio", "http://127.0.0.1:1234/v1", Some("LMSTUDIO_API_KEY"), &["LMSTUDIO_BASE_URL"]),
@@ -70,6 +70,10 @@ pub(crate) static KNOWN_PROVIDERS: [KnownProvider; 24] = [
     hosted("cerebras", "https://api.cerebras.ai/v1", "CEREBRAS_API_KEY"),
     hosted("deepseek", "https://api.deepseek.com", "DEEPSEEK_API_KEY"),
     hosted("fireworks", "https://api.fireworks.ai/inference/v1", "FIREWORKS_API_KEY"),
+    KnownProvider {
+        url_variables: &["GOOGLE_GENERATIVE_AI_BASE_URL"],
+        ..hosted("google", "https://generativelanguage.googleapis.com/v1beta", "GEMINI_API_KEY")
+    },
     hosted("groq", "https://api.groq.com/openai/v1", "GROQ_API_KEY"),
     hosted("huggingface", "https://router.huggingface.co/v1", "HF_TOKEN"),
     hosted("meta", "https://api.meta.ai/v1", "META_API_KEY"),
