@@ -11,6 +11,7 @@ mod secrets;
 mod server;
 mod shared;
 mod spread;
+mod stored;
 mod stores;
 mod timeouts;
 #[cfg(all(feature = "tls", target_os = "linux"))]

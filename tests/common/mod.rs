@@ -1,6 +1,7 @@
 //! What the integration tests share. Each uses a part of it.
 #![allow(dead_code)]
 
+pub mod every_record;
 pub mod example;
 pub mod files;
 pub mod matrix;

@@ -1,10 +1,11 @@
 //! Several servers, with the agents' places in the database.
 
 use futures::future::join_all;
-use letta_agent::{Runtime, testing::TestServer};
+use letta_agent::{Runtime, RuntimeBuilder, testing::TestServer};
+use tempfile::TempDir;
 
 use crate::{
-    common::{define, model, run, upgrade},
+    common::{define, every_record, model, run, upgrade},
     database::Database,
 };
 
@@ -40,11 +41,24 @@ async fn replicas_agree_on_each_agents_server() {
 
 #[tokio::test]
 async fn a_schema_of_the_first_release_opens_whole_and_keeps_its_server() {
-    let (dir, database) = (upgrade::unpack("0.1.0/postgres.tar.gz"), Database::start().await);
-    let dump = std::fs::read_to_string(dir.path().join("dump.sql")).unwrap();
-    let dump = dump.replace("fixture_schema", &database.schema);
-    database.client().await.batch_execute(&dump).await.unwrap();
-    let store = database.store().await;
-    let builder = Runtime::builder("test").state_store(store.clone()).transcript_store(store);
+    let (dir, _database, builder) = restore("0.1.0/postgres.tar.gz").await;
     upgrade::assert_opens_whole(dir.path(), builder).await;
+}
+
+#[tokio::test]
+async fn a_database_with_every_kind_of_record_opens_whole() {
+    let (dir, _database, builder) = restore("every-record/postgres.tar.gz").await;
+    every_record::assert_opens_whole(dir.path(), builder).await;
+}
+
+/// A fixture's state directory, and a runtime's builder on a database that holds its dump.
+async fn restore(fixture: &str) -> (TempDir, Database, RuntimeBuilder) {
+    let (dir, database) = (upgrade::unpack(fixture), Database::start().await);
+    let dump = std::fs::read_to_string(dir.path().join("dump.sql")).unwrap();
+    // The dead writer's leases have run out, whatever this machine's clock says.
+    let script = dump + "UPDATE fixture_schema.leases SET expires = now();";
+    let script = script.replace("fixture_schema", &database.schema);
+    database.client().await.batch_execute(&script).await.unwrap();
+    let store = database.store().await;
+    (dir, database, Runtime::builder("test").state_store(store.clone()).transcript_store(store))
 }
