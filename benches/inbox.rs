@@ -70,7 +70,8 @@ async fn main() -> Result<()> {
 
 async fn start(site: &Site) -> Result<Runtime> {
     let builder = Runtime::builder("bench").state_dir(&site.dir);
-    let builder = builder.server(Server::remote(&site.letta.0).token(&site.letta.1));
+    let builder =
+        builder.server(Server::remote(&site.letta.0).without_gateway().token(&site.letta.1));
     let builder = builder.provider(Provider::openai_compatible(&site.model_url));
     #[cfg(feature = "postgres")]
     if let Ok(url) = std::env::var("DATABASE_URL") {

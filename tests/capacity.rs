@@ -20,7 +20,7 @@ async fn one_slot_is_shared_fairly_and_idle_conversations_give_back_their_tools(
     let (tap, dir) = (Tap::start(&letta).await, tempfile::tempdir().unwrap());
     let runtime = Runtime::builder("test")
         .state_dir(dir.path())
-        .server(Server::remote(&tap.url).token(letta.token()))
+        .server(Server::remote(&tap.url).without_gateway().token(letta.token()))
         .provider(model.provider())
         .max_turns_in_flight(1)
         .registration_ttl(Duration::from_millis(1));

@@ -113,7 +113,7 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
     let (model, letta) = (common::model().await, TestServer::start().await.unwrap());
     let (dir, gate) = (tempfile::tempdir().unwrap(), Gate::new());
     let builder = Runtime::builder("test").state_dir(dir.path());
-    let builder = builder.server(letta.remote()).provider(model.provider());
+    let builder = builder.server(letta.remote().without_gateway()).provider(model.provider());
     let query = |end: &str| json!({"text": format!("{PRIVATE} {end}")});
 
     // A host whose async runtime is dropped in the middle of a tool leaves what a crash would.

@@ -70,7 +70,7 @@ impl Host {
         let builder = Runtime::builder("peers");
         match &self.setup {
             Setup::Remote(remote) => {
-                let server = Server::remote(&remote.url).token(&remote.token);
+                let server = Server::remote(&remote.url).without_gateway().token(&remote.token);
                 let runtime = builder.state_dir(&remote.state_dir).server(server).start().await?;
                 self.agents.push(self.runtime.insert(runtime).open(self.definition.clone()).await?);
             }

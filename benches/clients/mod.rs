@@ -78,7 +78,11 @@ pub async fn model() -> Result<ScriptedModel> {
 /// Gives the server its model and its agent, which the crate's records in `state_dir` then name.
 pub async fn set_up(server: &TestServer, model: &ScriptedModel, state_dir: &Path) -> Result<Setup> {
     let builder = Runtime::builder("peers").state_dir(state_dir);
-    let runtime = builder.server(server.remote()).provider(model.provider()).start().await?;
+    let runtime = builder
+        .server(server.remote().without_gateway())
+        .provider(model.provider())
+        .start()
+        .await?;
     let agent_id = runtime.open(library::definition()?).await?.letta_id().to_owned();
     runtime.shutdown().await?;
     let tool = json!({

@@ -18,7 +18,7 @@ const MODEL: &str = "fake/model";
 /// An agent whose every conversation has this many records.
 pub async fn agent(records: usize) -> Result<(Agent, TempDir)> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
-    let server = Server::remote(format!("ws://{}", listener.local_addr()?));
+    let server = Server::remote(format!("ws://{}", listener.local_addr()?)).without_gateway();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             tokio::spawn(serve(stream, records));

@@ -70,7 +70,7 @@ impl Stage {
             .state_dir(dir)
             .state_store(Timed(FileStateStore::open(dir).await?, self.in_stores.clone()))
             .transcript_store(Timed(transcripts, self.in_stores.clone()))
-            .server(self.server.remote())
+            .server(self.server.remote().without_gateway())
             .provider(self.model.provider())
             .start()
             .await?;

@@ -16,6 +16,14 @@ pub struct ModelOptions {
     base_url: Option<String>,
 }
 
+/// A Letta server that runs elsewhere, and the `letta-agent-gateway` beside it.
+#[allow(dead_code, reason = "one example chooses its server")]
+pub struct Remote {
+    pub server: Server,
+    pub gateway_url: String,
+    pub gateway_token: String,
+}
+
 /// A running Letta, and the model to use on it.
 pub struct Setup {
     pub runtime: Runtime,
@@ -36,27 +44,37 @@ impl ModelOptions {
         self.start_on(None, builder, script).await
     }
 
-    /// The same on a server of the caller's, if one is given.
+    /// The same on a remote server, if one is given.
     pub async fn start_on(
         &self,
-        server: Option<Server>,
+        remote: Option<Remote>,
         builder: RuntimeBuilder,
         script: impl Fn(&ModelRequest) -> Reply + Send + Sync + 'static,
     ) -> anyhow::Result<Setup> {
-        let server = server.unwrap_or_else(|| {
-            Server::local().install_if_missing().on_install_progress(|step| eprintln!("{step}"))
-        });
-        let mut builder = builder.server(server);
         let mut demo = None;
-        if let Some(base_url) = &self.base_url {
-            builder = builder.provider(provider(self.model.as_deref(), base_url));
-        } else if self.model.is_none() {
+        let mut chosen = self.base_url.as_ref().map(|url| provider(self.model.as_deref(), url));
+        if chosen.is_none() && self.model.is_none() {
             eprintln!(
                 "No model is configured (see --help), so this is real Letta on a scripted demo model."
             );
-            let scripted = demo.insert(ScriptedModel::start(script).await?);
-            builder = builder.provider(scripted.vision_provider());
+            chosen = Some(demo.insert(ScriptedModel::start(script).await?).vision_provider());
         }
+        let builder = match remote {
+            // The gateway has the provider's key.
+            Some(Remote { server, gateway_url, gateway_token }) => {
+                let id = self.model.as_deref().and_then(|model| model.split('/').next());
+                let chosen = chosen.unwrap_or_else(|| Provider::new(id.unwrap_or_default()));
+                builder.server(server).provider(chosen.through_gateway(gateway_url, gateway_token))
+            }
+            None => {
+                let server = Server::local().install_if_missing();
+                let builder =
+                    builder.server(server.on_install_progress(|step| eprintln!("{step}")));
+                let key = std::env::var("LETTA_AGENT_API_KEY").ok();
+                let chosen = chosen.map(|chosen| key.into_iter().fold(chosen, Provider::api_key));
+                chosen.into_iter().fold(builder, RuntimeBuilder::provider)
+            }
+        };
         let runtime = builder.start().await?;
         let model = match (&self.model, &self.base_url) {
             (None, None) => ScriptedModel::VISION_MODEL.to_owned(),
@@ -84,14 +102,10 @@ fn has_local_provider(model: &str) -> bool {
 }
 
 fn provider(model: Option<&str>, base_url: &str) -> Provider {
-    let provider = match model.and_then(|model| model.split_once('/')) {
+    match model.and_then(|model| model.split_once('/')) {
         Some(("lmstudio", _)) => Provider::lm_studio(base_url),
         Some(("llama.cpp", _)) => Provider::llama_cpp(base_url),
         Some(("ollama", _)) => Provider::ollama(base_url),
         _ => Provider::openai_compatible(base_url),
-    };
-    match std::env::var("LETTA_AGENT_API_KEY") {
-        Ok(key) => provider.api_key(key),
-        Err(_) => provider,
     }
 }

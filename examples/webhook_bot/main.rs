@@ -6,7 +6,8 @@
 //! ```
 //!
 //! `bot.rs` has all that uses the crate. A real bot would also check who calls its routes.
-//! Replicas need `--features postgres`, and the same `--database-url` and `--letta-url`.
+//! Replicas need `--features postgres`, and the same `--database-url`, `--letta-url` and model.
+//! `letta-agent-gateway` has to run beside that server, with the model's provider.
 
 mod bot;
 mod outside;
@@ -44,8 +45,13 @@ struct Options {
     #[arg(long, requires = "letta_url")]
     database_url: Option<String>,
     /// The Letta server that replicas share. Its token is read from LETTA_AGENT_TOKEN.
-    #[arg(long)]
+    #[arg(long, requires_all = ["model", "gateway_token"])]
     letta_url: Option<String>,
+    /// The gateway beside that server, as the server sees it.
+    #[arg(long, default_value = "http://127.0.0.1:4600")]
+    gateway_url: String,
+    #[arg(long, env = "LETTA_AGENT_GATEWAY_TOKEN", hide_env_values = true)]
+    gateway_token: Option<String>,
     #[command(flatten)]
     model: support::ModelOptions,
 }
@@ -59,8 +65,10 @@ async fn main() -> anyhow::Result<()> {
     let listener = tokio::net::TcpListener::bind(options.listen).await?;
     let own_url = format!("http://{}", listener.local_addr()?);
     let builder = with_database(Runtime::builder("webhook-bot"), options.database_url).await?;
-    let remote = options.letta_url.map(|url| {
-        std::env::var("LETTA_AGENT_TOKEN").into_iter().fold(Server::remote(url), Server::token)
+    let remote = options.letta_url.zip(options.gateway_token).map(|(url, gateway_token)| {
+        let token = std::env::var("LETTA_AGENT_TOKEN");
+        let server = token.into_iter().fold(Server::remote(url), Server::token);
+        support::Remote { server, gateway_url: options.gateway_url, gateway_token }
     });
     let support::Setup { runtime, model, demo: _demo } =
         options.model.start_on(remote, builder, demo_model).await?;

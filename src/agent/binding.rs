@@ -202,6 +202,9 @@ impl<'a> Binding<'a> {
             .retrieve(id)
             .await
             .map_err(|error| if error.kind() == ErrorKind::NotFound { missing() } else { error })?;
+        if !self.needs_update(&record) {
+            self.check_own_model(&agent).await?;
+        }
         if agent.was_remade() {
             // Nothing of any definition is in it, so this one is applied whatever its revision.
             (record.applied, record.revision) = (String::new(), self.definition.revision);
@@ -212,6 +215,14 @@ impl<'a> Binding<'a> {
     async fn retrieve(&self, id: &LettaAgentId) -> Result<LettaAgent> {
         let agent = self.link.connection().await?.retrieve_agent(id).await?;
         self.check_memfs(&agent).map(|()| agent)
+    }
+
+    /// An agent that was adopted, or that has a newer revision, keeps a model of its own.
+    async fn check_own_model(&self, agent: &LettaAgent) -> Result<()> {
+        match agent.model.as_ref().filter(|_| self.definition.runs_tools() && !agent.was_remade()) {
+            Some(model) => self.link.require_guard(&*self.link.connection().await?, model).await,
+            None => Ok(()),
+        }
     }
 
     fn check_memfs(&self, agent: &LettaAgent) -> Result<()> {
@@ -226,7 +237,7 @@ impl<'a> Binding<'a> {
         // The store may have named the server of an earlier agent at this address.
         self.link = placement::find(self.runtime, id).await?;
         placement::check(self.link, self.definition).await?;
-        self.retrieve(id).await?;
+        self.check_own_model(&self.retrieve(id).await?).await?;
         let records = self.runtime.state().get_all(&keys::AGENTS.all()).await?;
         if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
             let message =

@@ -82,5 +82,9 @@ pub(super) async fn check(link: &Link, definition: &Definition) -> Result<()> {
         );
         return Err(invalid_tool(name, &why));
     }
-    check_model(link, &definition.model).await
+    check_model(link, &definition.model).await?;
+    if definition.runs_tools() {
+        link.require_guard(&*link.connection().await?, &definition.model).await?;
+    }
+    Ok(())
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -12,8 +13,7 @@ use crate::{
         client::ConversationChange,
         connection::{Attachment, Connection, Route},
         protocol::{
-            Channel,
-            catalog::provider_of,
+            Channel, Guard,
             command::{self, Outbound, Scope},
             detour::Detour,
             frame::{Frame, LastRun},
@@ -41,6 +41,8 @@ struct Socket {
     route: Route,
     /// The way to the gateway, if the model is guarded.
     detour: Option<Detour>,
+    /// Whether a call runs only if its model is guarded.
+    needs_guard: bool,
     recap: Option<String>,
 }
 
@@ -57,6 +59,10 @@ impl Transport for AppServer {
         limits: &Limits,
     ) -> Result<Box<dyn Channel>> {
         let connection = self.0.link.connection().await?;
+        let definition = &self.0.definition.0;
+        if definition.runs_tools() || !tools.is_empty() {
+            self.0.link.require_guard(&connection, &definition.model).await?;
+        }
         let agent = self.0.record().await?;
         let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
         let mut socket = self.open_socket(connection, &record)?;
@@ -100,8 +106,16 @@ impl AppServer {
         record: &ConversationRecord,
     ) -> Result<Socket> {
         let scope = self.0.scope(&record.letta_id);
-        let detour = connection.detour_of(provider_of(&self.0.definition.0.model));
-        Ok(Socket { route: connection.route(&scope)?, connection, scope, detour, recap: None })
+        let detour = connection.detour_for(&self.0.definition.0.model);
+        let needs_guard = !self.0.link.accepts_unguarded();
+        Ok(Socket {
+            route: connection.route(&scope)?,
+            connection,
+            scope,
+            detour,
+            needs_guard,
+            recap: None,
+        })
     }
 
     /// Recompiles the conversation's prompt if the agent's definition or memory has changed.
@@ -220,6 +234,18 @@ impl Channel for Socket {
 
     fn is_guarded(&self) -> bool {
         self.detour.is_some()
+    }
+
+    fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {
+        let (connection, scope) = (Arc::clone(&self.connection), self.scope.clone());
+        let check = async move {
+            match connection.confirm_guard(&scope).await {
+                Ok(()) => Guard::Holds,
+                Err(_) if !connection.is_open() => Guard::LettaIsLost,
+                Err(error) => Guard::Unproven(error),
+            }
+        };
+        self.needs_guard.then(|| check.boxed())
     }
 
     fn last_run(&self) -> Option<LastRun> {

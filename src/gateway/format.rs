@@ -20,6 +20,8 @@ impl Format {
             "messages" => Some(Self::Messages),
             "responses" => Some(Self::Responses),
             path => {
+                // Vertex AI has the same models under their publisher.
+                let path = path.strip_prefix("publishers/google/").unwrap_or(path);
                 let model = path.strip_prefix("models/")?.strip_suffix(":streamGenerateContent")?;
                 let is_name = model.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
                 is_name.then_some(Self::Gemini)

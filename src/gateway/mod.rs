@@ -32,11 +32,7 @@ use self::{
     upstream::{Clients, Upstream, found_key, found_url},
 };
 use crate::{
-    letta::{
-        Server,
-        protocol::{catalog::KnownProvider, detour},
-        provider::Provider,
-    },
+    letta::{Server, protocol::detour, provider::Provider},
     types::error::{Error, ErrorKind, Result},
     util::{secret::Secret, sync::lock, threads::blocking},
 };
@@ -135,14 +131,14 @@ fn configured_upstream(
         let message = format!("the gateway can't serve the provider {:?}: {why}", provider.id());
         Error::new(ErrorKind::InvalidConfig, message)
     };
-    let known = KnownProvider::find(provider.id()).ok_or_else(|| {
+    let known = provider.known().ok_or_else(|| {
         unserved("it isn't one whose API it knows; connect it without the gateway")
     })?;
     let url = provider.base_url.as_ref().map(|url| url.0.clone());
     let url = url.unwrap_or_else(|| found_url(known, server));
     let key = provider.api_key.clone().or_else(|| found_key(known, server));
     if key.is_none() && known.needs_key() {
-        let variable = known.key_variable.unwrap_or_default();
+        let variable = known.key_variables.join(" or ");
         return Err(unserved(&format!("it has no key; set {variable}")));
     }
     Upstream::new(known, &url, key, clients).map(Arc::new).map_err(|why| unserved(&why))

@@ -9,14 +9,15 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Gateway,
-    upstream::{Clients, Upstream, found_key, found_url},
+    upstream::{Clients, Upstream, filled_in, found_key, found_url},
 };
 use crate::{
     letta::{
         Server,
+        guard::PROVIDERS_FILE,
         process::local::Preparation,
         protocol::{
-            catalog::{KNOWN_PROVIDERS, KnownProvider},
+            catalog::{AZURE, AZURE_RESOURCE, KNOWN_PROVIDERS, KnownProvider, ZAI_BESIDE_PLAN},
             detour::{self, Detour, STAND_IN_KEY},
         },
         provider::Provider,
@@ -25,7 +26,6 @@ use crate::{
     util::{fs::PrivateDir, secret::Secret, sync::lock},
 };
 
-const FILE: &str = "providers/auth.json";
 /// What Letta stores for a provider that has no key of its own.
 const NO_KEY: &str = "not-needed";
 /// With one of these, and no stored key, Letta logs in to Anthropic and ignores the API key.
@@ -68,10 +68,10 @@ impl Routes {
         records: &mut Map<String, Value>,
         clients: &mut Clients<'_>,
     ) -> Option<Upstream> {
-        let mut names = known.record_names().into_iter();
-        let name = names.find(|name| records.contains_key(name)).unwrap_or(known.id.to_owned());
-        let record = records.get(&name).unwrap_or(&Value::Null);
-        let mut given = self.providers.iter().filter(|provider| provider.id() == known.id);
+        let name = record_name(known, records);
+        let record = records.get(name).unwrap_or(&Value::Null);
+        let is_it = |provider: &&Provider| provider.known().is_some_and(|its| its.id == known.id);
+        let mut given = self.providers.iter().filter(is_it);
         let last_given = given.clone().next_back();
         if last_given.is_some_and(|provider| provider.gateway.is_some()) {
             return None;
@@ -101,6 +101,8 @@ impl Routes {
             _ => Key::None,
         };
 
+        // Letta has no use for the provider either, though it shares its key with one that it has.
+        filled_in(&url, &self.server).ok()?;
         let (for_letta, for_gateway) = match key {
             Key::InLetta(key) if known.is_login(&url, &key) => return None,
             Key::InLetta(key) => (key, None),
@@ -119,16 +121,33 @@ impl Routes {
             is_given: chosen_url.is_some(),
             upstream: url,
         };
-        let record = records.entry(&name).or_insert_with(|| new_record(known)).as_object_mut()?;
+        let record = records.entry(name).or_insert_with(|| new_record(known)).as_object_mut()?;
         record.insert("base_url".to_owned(), detour.url().into());
         record.insert("auth".to_owned(), json!({"type": "api", "key": for_letta}));
         Some(upstream)
+    }
+
+    /// The variables that Letta is not to see: the keys that the gateway has, and what would lead
+    /// Letta past it.
+    fn withheld(&self, upstreams: &[Arc<Upstream>]) -> Vec<&'static str> {
+        // Two providers can share a variable, and one that goes direct still needs it.
+        let goes_direct = |known: &&'static KnownProvider| {
+            !is_routed(upstreams, Some(known)) && filled_in(known.url, &self.server).is_ok()
+        };
+        let keys = |known: &'static KnownProvider| known.key_variables.iter().copied();
+        let needed: Vec<_> = KNOWN_PROVIDERS.iter().filter(goes_direct).flat_map(keys).collect();
+        let mut withheld: Vec<_> = upstreams.iter().flat_map(|it| keys(it.known)).collect();
+        withheld.retain(|name| !needed.contains(name));
+        if let Some(azure) = upstreams.iter().find(|upstream| upstream.known.id == AZURE) {
+            withheld.extend(azure.known.url_variables.iter().chain([&AZURE_RESOURCE]));
+        }
+        withheld
     }
 }
 
 impl Preparation for Routes {
     fn prepare(&self, backend: &PrivateDir) -> Result<Vec<&'static str>> {
-        let stored = match backend.read(FILE)? {
+        let stored = match backend.read(PROVIDERS_FILE)? {
             Some(bytes) => serde_json::from_slice(&bytes).unwrap_or_default(),
             None => json!({"version": 1, "providers": {}}),
         };
@@ -142,21 +161,19 @@ impl Preparation for Routes {
         let mut withheld = Vec::new();
         if let Some(gateway) = &self.gateway {
             let mut clients = Clients::new(&self.server);
-            let route = |known| self.route(gateway, known, records, &mut clients).map(Arc::new);
-            let upstreams: Vec<_> = KNOWN_PROVIDERS.iter().filter_map(route).collect();
-            let is_routed = |id| upstreams.iter().any(|upstream| upstream.known.id == id);
-            // Two providers can share a variable, and one that goes direct still needs it.
-            let is_needed = |name: &str| {
-                let mut users =
-                    KNOWN_PROVIDERS.iter().filter(|known| known.key_variable == Some(name));
-                users.any(|known| !is_routed(known.id))
-            };
-            withheld.extend(KNOWN_PROVIDERS.iter().filter_map(|known| known.key_variable));
-            withheld.retain(|name| !is_needed(name));
+            let mut upstreams: Vec<Arc<Upstream>> = Vec::new();
+            for mut known in KNOWN_PROVIDERS {
+                if known.id == ZAI_BESIDE_PLAN.id && is_routed(&upstreams, known.twin()) {
+                    known = &ZAI_BESIDE_PLAN;
+                }
+                upstreams.extend(self.route(gateway, known, records, &mut clients).map(Arc::new));
+            }
+            upstreams.iter().for_each(|upstream| copy_to_twin(upstream.known, records));
+            withheld = self.withheld(&upstreams);
             *lock(&gateway.relay.upstreams) = upstreams;
         }
         if file != stored {
-            backend.write(FILE, file.to_string().as_bytes())?;
+            backend.write(PROVIDERS_FILE, file.to_string().as_bytes())?;
         }
         Ok(withheld)
     }
@@ -166,17 +183,42 @@ impl Preparation for Routes {
     }
 }
 
+fn is_routed(upstreams: &[Arc<Upstream>], known: Option<&KnownProvider>) -> bool {
+    known.is_some_and(|known| upstreams.iter().any(|upstream| upstream.known.id == known.id))
+}
+
+/// The name of the record that Letta uses for a provider, or that a new one is to have.
+fn record_name(known: &KnownProvider, records: &Map<String, Value>) -> &'static str {
+    let stored = known.record_names().iter().find(|name| records.contains_key(**name));
+    stored.unwrap_or(&known.new_record().0)
+}
+
+/// Gives a provider's twin the same way to the gateway, unless it has a record of its own.
+fn copy_to_twin(known: &KnownProvider, records: &mut Map<String, Value>) {
+    let (Some(twin), Some(routed)) = (known.twin(), records.get(record_name(known, records)))
+    else {
+        return;
+    };
+    let mut copy = new_record(twin);
+    (copy["base_url"], copy["auth"]) = (routed["base_url"].clone(), routed["auth"].clone());
+    records.entry(record_name(twin, records)).or_insert(copy);
+}
+
 /// Makes a record what it would be with no gateway, and says whether there would be one at all.
 fn undo_detour(record: &mut Value) -> bool {
     let Some((detour, _)) = record["base_url"].as_str().and_then(Detour::parse) else {
         return true;
     };
+    let known = KnownProvider::find(&detour.provider);
+    if known.and_then(KnownProvider::twin).is_some_and(|twin| record["name"] == twin.new_record().0)
+    {
+        return false;
+    }
     let key_is_elsewhere = record["auth"]["key"] == STAND_IN_KEY;
     if key_is_elsewhere {
         record["auth"]["key"] = NO_KEY.into();
     }
-    let needs_key =
-        KNOWN_PROVIDERS.iter().any(|known| known.id == detour.provider && known.needs_key());
+    let needs_key = known.is_some_and(KnownProvider::needs_key);
     if detour.is_given {
         record["base_url"] = detour.upstream.into();
     } else if let Some(fields) = record.as_object_mut() {
@@ -188,10 +230,11 @@ fn undo_detour(record: &mut Value) -> bool {
 
 fn new_record(known: &KnownProvider) -> Value {
     let now = jiff::Timestamp::now().to_string();
+    let (name, kind) = known.new_record();
     json!({
-        "id": format!("local-provider-{}", known.id),
-        "name": known.id,
-        "provider_type": known.record_type(),
+        "id": format!("local-provider-{name}"),
+        "name": name,
+        "provider_type": kind,
         "provider_category": "byok",
         "created_at": now,
         "updated_at": now,

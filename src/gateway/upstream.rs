@@ -13,7 +13,7 @@ use crate::{
         Server,
         connection::is_loopback,
         protocol::{
-            catalog::{KnownProvider, Listing},
+            catalog::{AZURE, AZURE_RESOURCE, KnownProvider, Listing},
             detour::STAND_IN_KEY,
         },
     },
@@ -23,7 +23,8 @@ use crate::{
 const CONNECT_LIMIT: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 5;
 /// The headers that a provider's key can be in.
-const KEY_HEADERS: [&str; 3] = ["authorization", "x-api-key", "x-goog-api-key"];
+const KEY_HEADERS: [&str; 5] =
+    ["api-key", "authorization", "cf-aig-authorization", "x-api-key", "x-goog-api-key"];
 /// Headers that describe one hop. A reply has to come uncompressed to be read.
 const HOP_HEADERS: [&str; 9] = [
     "accept-encoding",
@@ -41,6 +42,9 @@ const HOP_HEADERS: [&str; 9] = [
 pub(super) struct Upstream {
     pub known: &'static KnownProvider,
     pub client: Client,
+    /// Its URL as hosts and Letta name it.
+    named: Url,
+    /// The same with its variables filled in.
     base: Url,
     /// `None` if it needs no key, or if Letta has it.
     key: Option<Secret>,
@@ -54,22 +58,29 @@ impl Upstream {
         key: Option<Secret>,
         clients: &mut Clients<'_>,
     ) -> Result<Self, String> {
-        let base = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let base = base.ok_or("it needs a URL such as http://127.0.0.1:8000/v1")?;
+        let parse = |url: &str| {
+            let url = Url::parse(url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+            url.ok_or("it needs a URL such as http://127.0.0.1:8000/v1")
+        };
+        let (named, mut base) = (parse(url)?, parse(&filled_in(url, clients.server)?)?);
+        if known.id == AZURE {
+            complete_for_azure(&mut base);
+        }
         let key = key.map(|key| Secret::new(key.expose().trim()));
         match key.as_ref().map(Secret::expose) {
             Some(key) if known.is_login(url, key) => Err("its key is an OAuth login's".to_owned()),
             Some(key) if HeaderValue::from_str(key).is_err() => {
                 Err("its key has characters that a header can't hold".to_owned())
             }
-            _ => Ok(Self { known, client: clients.for_url(&base)?, base, key }),
+            _ => Ok(Self { known, client: clients.for_url(&base)?, named, base, key }),
         }
     }
 
     /// Whether a host that names this URL means this upstream.
     pub(super) fn is_at(&self, url: &str) -> bool {
         let trimmed = |url: &Url| url.as_str().trim_end_matches('/').to_owned();
-        Url::parse(url).is_ok_and(|url| trimmed(&url) == trimmed(&self.base))
+        Url::parse(url)
+            .is_ok_and(|url| [&self.named, &self.base].map(trimmed).contains(&trimmed(&url)))
     }
 
     pub(super) fn is_ollama(&self) -> bool {
@@ -82,13 +93,11 @@ impl Upstream {
         let endpoint = given.strip_suffix("/chat/completions");
         let root = endpoint.unwrap_or(given);
         let full = match (self.known.listing, path.strip_prefix("v1/")) {
-            // Letta's catalogue leaves the `/v1` off for a provider's models in Anthropic's format.
-            (Listing::Catalogue, Some(rest))
-                if root.ends_with("/v1") && self.is_at(self.known.url) =>
-            {
-                format!("{root}/{rest}")
+            (Listing::Catalogue, rest) => {
+                let root = format!("{root}{}", self.root_of(path, root));
+                // For some formats Letta leaves the `/v1` off a provider's URL, and adds it itself.
+                format!("{root}/{}", rest.filter(|_| root.ends_with("/v1")).unwrap_or(path))
             }
-            (Listing::Catalogue, _) => format!("{root}/{path}"),
             // Letta has put a `/v1` after the detour, whatever the upstream's URL ends in.
             (_, Some(rest)) if endpoint.is_some() || names_version(root) => {
                 format!("{root}/{rest}")
@@ -100,6 +109,18 @@ impl Upstream {
         let queries: Vec<_> = self.base.query().into_iter().chain(query).collect();
         url.set_query(Some(queries.join("&").as_str()).filter(|query| !query.is_empty()));
         url
+    }
+
+    /// The path of a request's format, for a provider that has several. A URL that doesn't end as
+    /// the provider's own does is taken to lead to the format already.
+    fn root_of(&self, path: &str, base: &str) -> &'static str {
+        let own: Vec<_> = self.known.url.split('/').skip(3).collect();
+        let given: Vec<_> = base.split('/').collect();
+        let matches = |(own, given): (&&str, &&str)| own == given || own.starts_with('{');
+        let ends_alike =
+            given.len() > own.len() && own.iter().rev().zip(given.iter().rev()).all(matches);
+        let root = self.known.roots.iter().find(|(start, _)| ends_alike && path.starts_with(start));
+        root.map_or("", |(_, root)| root)
     }
 
     /// Letta's headers, with the real key in place of the stand-in.
@@ -141,13 +162,45 @@ fn names_version(path: &str) -> bool {
 
 /// The key that Letta would find in its environment.
 pub(super) fn found_key(known: &KnownProvider, server: &Server) -> Option<Secret> {
-    server.variable(known.key_variable?).map(|key| Secret::new(key.trim()))
+    known
+        .key_variables
+        .iter()
+        .find_map(|name| server.variable(name))
+        .map(|key| Secret::new(key.trim()))
 }
 
 /// The URL that Letta would use if it were given none.
 pub(super) fn found_url(known: &KnownProvider, server: &Server) -> String {
     let overridden = known.url_variables.iter().find_map(|name| server.variable(name));
-    overridden.unwrap_or_else(|| known.url.to_owned())
+    let resource = server.variable(AZURE_RESOURCE).filter(|_| known.id == AZURE);
+    let of_resource = resource.map(|name| format!("https://{}.openai.azure.com", name.trim()));
+    overridden.or(of_resource).unwrap_or_else(|| known.url.to_owned())
+}
+
+/// A URL with the values of Cloudflare's variables in place of their names. The error names one
+/// that isn't set.
+pub(super) fn filled_in(url: &str, server: &Server) -> Result<String, String> {
+    let mut url = url.to_owned();
+    for name in ["CLOUDFLARE_ACCOUNT_ID", "CLOUDFLARE_GATEWAY_ID"] {
+        let placeholder = format!("{{{name}}}");
+        if url.contains(&placeholder) {
+            let value = server.variable(name).ok_or(format!("its URL needs {name}; set that"))?;
+            url = url.replace(&placeholder, value.trim());
+        }
+    }
+    Ok(url)
+}
+
+/// Letta takes the address of a resource, or of its endpoint, for that of its API.
+fn complete_for_azure(url: &mut Url) {
+    let hosts = [".openai.azure.com", ".cognitiveservices.azure.com", ".ai.azure.com"];
+    let is_azures = url.host_str().is_some_and(|host| hosts.iter().any(|end| host.ends_with(end)));
+    if is_azures
+        && matches!(url.path().trim_end_matches('/'), "" | "/openai" | "/openai/v1/responses")
+    {
+        url.set_path("/openai/v1");
+        url.set_query(None);
+    }
 }
 
 /// A proxy variable, in either case. The gateway runs in the host, so the host's own count even
@@ -252,4 +305,47 @@ fn a_request_goes_where_the_base_url_means() {
     assert_eq!(path_at("ollama", "/v1", "api/tags"), "/api/tags");
     assert_eq!(path_at("anthropic", "/relay", "v1/messages"), "/relay/v1/messages");
     assert_eq!(path_at("openai", "/v1", "responses"), "/v1/responses");
+}
+
+#[cfg(feature = "tls")]
+#[test]
+fn a_hosted_providers_request_goes_where_letta_would_send_it() {
+    let server = Server::local().env_clear().env(AZURE_RESOURCE, "shop");
+    let server = server.env("CLOUDFLARE_ACCOUNT_ID", "a1").env("CLOUDFLARE_GATEWAY_ID", "g1");
+    let mut clients = Clients::new(&server);
+    let cloudflare = "gateway.ai.cloudflare.com/v1/a1/g1";
+    for (id, given, path, expected) in [
+        ("azure", "", "responses", "shop.openai.azure.com/openai/v1/responses"),
+        (
+            "azure",
+            "a.ai.azure.com/openai/v1/responses?x",
+            "responses",
+            "a.ai.azure.com/openai/v1/responses",
+        ),
+        ("mistral", "", "v1/chat/completions", "api.mistral.ai/v1/chat/completions"),
+        ("openrouter", "", "v1/messages", "openrouter.ai/api/v1/messages"),
+        ("kimi-coding", "", "v1/messages", "api.kimi.com/coding/v1/messages"),
+        ("kimi-coding", "", "chat/completions", "api.kimi.com/coding/v1/chat/completions"),
+        ("opencode", "", "responses", "opencode.ai/inference/openai/v1/responses"),
+        ("opencode", "opencode.ai/zen/v1", "responses", "opencode.ai/zen/v1/responses"),
+        (
+            "cloudflare-ai-gateway",
+            "",
+            "v1/messages",
+            &format!("{cloudflare}/anthropic/v1/messages"),
+        ),
+        (
+            "cloudflare-ai-gateway",
+            &format!("{cloudflare}/openai"),
+            "responses",
+            &format!("{cloudflare}/openai/responses"),
+        ),
+    ] {
+        let known = KnownProvider::find(id).unwrap();
+        let url =
+            if given.is_empty() { found_url(known, &server) } else { format!("https://{given}") };
+        let upstream = Upstream::new(known, &url, None, &mut clients).unwrap();
+        assert!(upstream.is_at(&url));
+        assert_eq!(upstream.url(path, None).as_str(), format!("https://{expected}"));
+    }
 }

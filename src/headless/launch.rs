@@ -78,6 +78,19 @@ impl LettaCode {
         &self.server
     }
 
+    /// Headless mode has no gateway, so only Letta Code's own tools run unless the host says so.
+    pub(super) fn admit(&self, tools: &Toolset) -> Result<()> {
+        let own = tools.iter().find(|tool| !tool.is_builtin() && !self.server.no_gateway);
+        let Some(tool) = own else { return Ok(()) };
+        let message = format!(
+            "headless mode has no gateway, so the tool {:?} could get arguments that the model never \
+             finished. Use a `Runtime`; or leave out host tools and typed results; or accept that with \
+             `Server::without_gateway`, as in `Server::local().use_user_home().without_gateway()`",
+            tool.name
+        );
+        Err(Error::new(ErrorKind::InvalidConfig, message))
+    }
+
     pub(super) fn transcript_root(&self) -> PathBuf {
         variable(&self.server, "LETTA_TRANSCRIPT_ROOT")
             .map_or_else(|| self.home.letta_dir().join("transcripts"), PathBuf::from)

@@ -152,7 +152,8 @@ impl Headless {
     ///   allowlist.
     /// - [`NotFound`](ErrorKind::NotFound), if Letta doesn't have the agent that the options name.
     /// - [`InvalidConfig`](ErrorKind::InvalidConfig), if the home is private and Letta's settings
-    ///   turn dreaming on.
+    ///   turn dreaming on, or if there are host tools and the server isn't
+    ///   [without a gateway](Server::without_gateway).
     /// - [`StartFailed`](ErrorKind::StartFailed), if Letta Code exits or isn't ready in time.
     pub async fn create(&self, dir: impl AsRef<Path>, options: SessionOptions) -> Result<Session> {
         self.open(None, dir.as_ref().to_owned(), options).await
@@ -209,6 +210,7 @@ impl Headless {
         options: SessionOptions,
     ) -> Result<Session> {
         let (shared, tools) = (Arc::clone(&self.0), options.validate()?);
+        shared.letta.admit(&tools)?;
         let open = async move {
             let launch = Launch::new(shared.directories.admit(&dir).await?, tools, &options);
             let (id, started) = match id {

@@ -93,6 +93,8 @@ impl SessionOptions {
     }
 
     /// Adds a host tool. Its calls can't be parked, so [`Permission::Defer`] is refused.
+    ///
+    /// Headless mode has no gateway, so this needs [`Server::without_gateway`](crate::Server::without_gateway).
     pub fn tool(mut self, tool: Tool, permission: Permission) -> Self {
         self.tools.push(match permission {
             Permission::Defer => {

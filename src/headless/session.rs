@@ -239,6 +239,7 @@ impl Transport for Stdio {
         _: &Limits,
     ) -> Result<Box<dyn Channel>> {
         let Self { session, options } = self;
+        session.shared.letta.admit(tools)?;
         let launch = Launch::new(session.directory.clone(), tools.clone(), options);
         let mut slot = session.slot.lock().await;
         Ok(Box::new(session.ready(&mut slot, launch, options).await?.attach()))

@@ -44,7 +44,6 @@ impl Backend {
         let has_local_options = server.executable.is_some()
             || server.install
             || server.user_home
-            || server.no_gateway
             || server.clear_env
             || !server.env.is_empty();
         match server.url.clone() {
@@ -67,6 +66,8 @@ pub(crate) struct LinkOptions {
     /// Whether the host called `Server::accept_server_settings`, and so trusts the settings of a
     /// server that isn't private.
     pub accepts_settings: bool,
+    /// Whether the host called `Server::without_gateway`.
+    pub accepts_unguarded: bool,
     /// Caps the turns in flight. Each server has its own, or the turns that wait for a dead one
     /// would hold up all others.
     pub slots: Arc<Slots>,
@@ -124,6 +125,10 @@ impl Link {
 
     pub(crate) fn slots(&self) -> &Arc<Slots> {
         &self.options.slots
+    }
+
+    pub(crate) fn accepts_unguarded(&self) -> bool {
+        self.options.accepts_unguarded
     }
 
     fn is_private(&self) -> bool {
@@ -272,24 +277,13 @@ impl LinkOptions {
     }
 
     async fn warm(&self, connection: Arc<Connection>) -> Result<Arc<Connection>> {
-        connection.find_detours().await?;
-        let is_prepared =
-            matches!(&self.backend, Backend::Started(launcher) if launcher.preparation.is_some());
+        if let Backend::Started(Launcher { home, preparation: Some(_), .. }) = &self.backend {
+            connection.own_home.get_or_init(|| home.clone());
+        }
+        connection.read_providers().await?;
         let mut is_changed = false;
         for provider in &self.providers {
-            match connection.detour_of(provider.id()).filter(|_| provider.gateway.is_none()) {
-                // The provider was routed through the runtime's gateway when the server started,
-                // and the gateway holds its key, so there is nothing to connect.
-                Some(_) if is_prepared => continue,
-                // Letta still has a gateway's URL for this provider, but the host no longer names a
-                // gateway. Connecting without a URL would keep the old one, so disconnect first.
-                Some(_) if provider.base_url.is_none() && provider.api_key.is_some() => {
-                    connection.disconnect_provider(provider.id()).await?;
-                }
-                _ => {}
-            }
-            is_changed = true;
-            connection.connect_provider(provider).await.map_err(|error| {
+            is_changed |= connection.connect_provider(provider).await.map_err(|error| {
                 if error.kind() != ErrorKind::Server {
                     return error;
                 }
@@ -301,7 +295,7 @@ impl LinkOptions {
             })?;
         }
         if is_changed {
-            connection.find_detours().await?;
+            connection.read_providers().await?;
         }
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until
         // there has been a second.

@@ -7,6 +7,7 @@
 
 pub(crate) mod client;
 pub(crate) mod connection;
+pub(crate) mod guard;
 mod link;
 mod links;
 pub(crate) mod process;

@@ -1,7 +1,7 @@
 use serde_json::{Map, Value, json};
 
 use super::protocol::{
-    catalog::{KnownProvider, provider_of},
+    catalog::KnownProvider,
     detour::{self, Detour, STAND_IN_KEY},
 };
 use crate::{
@@ -82,7 +82,15 @@ impl Provider {
     }
 
     pub(crate) fn serves(&self, model: &str) -> bool {
-        provider_of(model) == self.id
+        match self.known() {
+            Some(known) => KnownProvider::of_model(model).is_some_and(|its| its.id == known.id),
+            None => model.split('/').next() == Some(&self.id),
+        }
+    }
+
+    /// `None` if no gateway can serve it.
+    pub(crate) fn known(&self) -> Option<&'static KnownProvider> {
+        KnownProvider::find(&self.id)
     }
 
     pub(crate) fn validate(&self) -> Result<()> {
@@ -113,17 +121,17 @@ impl Provider {
     }
 
     fn detour(&self) -> Option<Detour> {
-        let ((gateway, pass), known) = (self.gateway.as_ref()?, KnownProvider::find(&self.id)?);
+        let ((gateway, pass), known) = (self.gateway.as_ref()?, self.known()?);
         Some(Detour {
             gateway: gateway.0.trim().to_owned(),
             pass: pass.clone(),
-            provider: self.id.clone(),
+            provider: known.id.to_owned(),
             upstream: self.base_url.as_ref().map_or(known.url, |url| url.0.trim()).to_owned(),
             is_given: self.base_url.is_some(),
         })
     }
 
-    pub(crate) fn connect_command(&self) -> Value {
+    pub(crate) fn connect_command(&self, id: &str) -> Value {
         let (url, key) = match self.detour() {
             Some(detour) => (Some(detour.url()), Some(STAND_IN_KEY)),
             None => {
@@ -133,6 +141,6 @@ impl Provider {
         let mut fields = Map::new();
         fields.extend(url.map(|url| ("baseUrl".to_owned(), json!(url))));
         fields.extend(key.map(|key| ("apiKey".to_owned(), json!(key))));
-        json!({"type": "connect_provider", "target": "local", "provider_id": self.id, "fields": fields})
+        json!({"type": "connect_provider", "target": "local", "provider_id": id, "fields": fields})
     }
 }

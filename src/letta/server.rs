@@ -95,9 +95,12 @@ impl Server {
         Self { clear_env: true, ..self }
     }
 
-    /// Lets a private server reach its providers directly, and not through the
-    /// [gateway](crate::guide::gateway). **A tool can then get arguments that the model never
-    /// finished.** No other kind of server has a gateway unless it is given one.
+    /// Lets tools run on a model that isn't behind the [gateway](crate::guide::gateway). **A tool can
+    /// then get arguments that the model never finished.** Otherwise, opening an agent that has
+    /// tools on such a model is an error.
+    ///
+    /// A private server then has no gateway. On any server, a provider that is connected
+    /// [through one](crate::Provider::through_gateway) stays guarded.
     pub fn without_gateway(self) -> Self {
         Self { no_gateway: true, ..self }
     }

@@ -265,7 +265,7 @@ impl RuntimeBuilder {
             let own = format!("servers/{own}");
             dir = blocking(move || dir.subdir(&own)).await?;
         }
-        let accepts_settings = server.accept_settings;
+        let (accepts_settings, accepts_unguarded) = (server.accept_settings, server.no_gateway);
         let mut backend = Backend::new(server.clone(), dir).await?;
         if let Backend::Started(launcher) = &mut backend
             && launcher.home.has_own_backend()
@@ -276,6 +276,7 @@ impl RuntimeBuilder {
         Ok(LinkOptions {
             name,
             accepts_settings,
+            accepts_unguarded,
             slots: self.slots(),
             backend,
             providers: self.providers.clone(),

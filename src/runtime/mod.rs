@@ -30,7 +30,6 @@ use crate::{
     agent::{Agent, binding::Create, deletion},
     approval::broker::ToolInteractions,
     conversation::{decisions, inner::RuntimeInner},
-    letta::protocol::catalog::provider_of,
     store::state::keys::PARKED,
     turn::definition::AgentDefinition,
     types::{
@@ -234,7 +233,8 @@ impl Runtime {
     }
 
     /// Whether a model, named as `provider/model`, is reached through the
-    /// [gateway](crate::guide::gateway). If not, a tool can get arguments that the model never finished.
+    /// [gateway](crate::guide::gateway). If not, an agent with tools opens only on a server
+    /// [without a gateway](crate::Server::without_gateway).
     /// With several servers, it has to hold on all that are up.
     ///
     /// ```
@@ -249,7 +249,7 @@ impl Runtime {
     /// if Letta can't be asked.
     pub async fn is_guarded(&self, model: &str) -> Result<bool> {
         for link in self.inner.links.reachable() {
-            if link.connection().await?.detour_of(provider_of(model)).is_none() {
+            if !link.connection().await?.is_guarded(model).await? {
                 return Ok(false);
             }
         }

@@ -203,6 +203,11 @@ impl Toolset {
         self.tools.iter()
     }
 
+    /// Whether it has no tool, and no source that could bring one.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tools.is_empty() && self.sources.is_empty()
+    }
+
     pub(crate) fn get(&self, name: &str) -> Option<&Arc<RegisteredTool>> {
         self.iter().find(|tool| tool.name == name)
     }

@@ -53,6 +53,13 @@ pub(crate) struct Definition {
     pub resumes: bool,
 }
 
+impl Definition {
+    /// Whether its model's calls can run anything. A dream runs Letta's own tools.
+    pub(crate) fn runs_tools(&self) -> bool {
+        !self.tools.is_empty() || self.memory != MemoryAccess::Off || self.dreaming != Dreaming::Off
+    }
+}
+
 impl AgentDefinition {
     /// Starts a definition. The id is 1–64 of `a-z 0-9 -` with no `-` at either end, and is what
     /// finds the same agent on the next start.

@@ -74,7 +74,8 @@ async fn a_remote_server_needs_its_token_and_cannot_hang_the_caller() {
     assert_error(&wrong, ErrorKind::Unauthorized, "Server::token");
     assert!(!format!("{wrong:?}").contains("not-the-token"));
 
-    let configure = |builder: letta_agent::RuntimeBuilder| builder.server(server.remote());
+    let configure =
+        |builder: letta_agent::RuntimeBuilder| builder.server(server.remote().without_gateway());
     let runtime = TestRuntime::start_with(&model, configure).await.unwrap();
     let chat = chat(&runtime, define("desk")).await;
     let gate = Gate::new();
@@ -108,7 +109,8 @@ async fn a_shared_server_keeps_its_defaults_and_its_allow_rules_approve_nothing(
         json!({"permissions": {"allow": ["pay"]}, "reflectionTrigger": "step-count"}).to_string(),
     )
     .unwrap();
-    let configure = |builder: letta_agent::RuntimeBuilder| builder.server(server.remote());
+    let configure =
+        |builder: letta_agent::RuntimeBuilder| builder.server(server.remote().without_gateway());
     let runtime = TestRuntime::start_with(&model, configure).await.unwrap();
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let definition = define("desk").tool(ledger.tool(), Permission::Ask);

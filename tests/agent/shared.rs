@@ -12,10 +12,11 @@ use crate::common::{other_client::OtherClient, *};
 #[tokio::test]
 async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {
     let (model, server) = (model().await, TestServer::start().await.unwrap());
-    let runtime =
-        TestRuntime::start_with(&model, |builder: RuntimeBuilder| builder.server(server.remote()))
-            .await
-            .unwrap();
+    let runtime = TestRuntime::start_with(&model, |builder: RuntimeBuilder| {
+        builder.server(server.remote().without_gateway())
+    })
+    .await
+    .unwrap();
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let agent = runtime
         .open(define("desk").tool(ledger.tool(), Permission::Ask).build().unwrap())
@@ -52,7 +53,7 @@ async fn another_clients_turn_opens_no_prompt_and_its_approval_runs_no_tool() {
 #[tokio::test]
 async fn another_clients_unfinished_input_is_not_replayed_into_a_turn() {
     let (model, mut server) = (model().await, TestServer::start().await.unwrap());
-    let remote = server.remote();
+    let remote = server.remote().without_gateway();
     let mut runtime =
         TestRuntime::start_with(&model, |builder| builder.server(remote)).await.unwrap();
     let desk = define("desk").build().unwrap();

@@ -39,7 +39,9 @@ async fn count_agents(on_its_server: &Agent) -> usize {
 
 fn builder(model: &ScriptedModel, dir: &Path, [first, second]: &[TestServer; 2]) -> RuntimeBuilder {
     let builder = Runtime::builder("test").state_dir(dir).provider(model.provider());
-    builder.server(first.remote()).add_server("second", second.remote())
+    builder
+        .server(first.remote().without_gateway())
+        .add_server("second", second.remote().without_gateway())
 }
 
 async fn two_servers() -> [TestServer; 2] {

@@ -109,7 +109,8 @@ async fn a_lost_server_is_redialled_ever_more_slowly() {
     let (model, server) = (model().await, TestServer::start().await.unwrap());
     let upstream = reqwest::Url::parse(server.url()).unwrap().port().unwrap();
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let relayed = Server::remote(format!("ws://{}", listener.local_addr().unwrap()));
+    let relayed =
+        Server::remote(format!("ws://{}", listener.local_addr().unwrap())).without_gateway();
     let relay = async |links: &mut JoinSet<_>| loop {
         let (mut host, _) = listener.accept().await.unwrap();
         let mut letta = TcpStream::connect(("127.0.0.1", upstream)).await.unwrap();

@@ -63,7 +63,7 @@ async fn a_server_behind_tls_needs_a_certificate_for_its_name() {
 #[ignore = "the host that another test starts"]
 async fn trusting_host() {
     let (port, token) = (env::var("TLS_PORT").unwrap(), env::var("TLS_TOKEN").unwrap());
-    let at = |host| Server::remote(format!("wss://{host}:{port}")).token(&token);
+    let at = |host| Server::remote(format!("wss://{host}:{port}")).without_gateway().token(&token);
     assert_error(&start_error(at("127.0.0.1")).await, ErrorKind::Disconnected, "certificate");
 
     let model = model().await;

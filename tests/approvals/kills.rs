@@ -86,7 +86,7 @@ async fn host() {
     let Ok(orders) = env::var(ORDERS) else { return };
     let orders: Orders = serde_json::from_str(&orders).unwrap();
     let store = Hooked::open(&orders.dir, Doom).await.unwrap();
-    let server = Server::remote(orders.url).token(orders.token);
+    let server = Server::remote(orders.url).without_gateway().token(orders.token);
     let runtime = builder(&orders.dir, server).state_store(store).start().await.unwrap();
     let agent = runtime.open(desk(&orders.dir)).await.unwrap();
     let light_fuse = || FUSE.store(orders.kill_at, Ordering::SeqCst);
@@ -122,7 +122,7 @@ impl Bank {
     }
 
     async fn start(&self) -> (Runtime, Agent) {
-        let builder = builder(self.dir.path(), self.server.remote());
+        let builder = builder(self.dir.path(), self.server.remote().without_gateway());
         let runtime = builder.provider(self.model.provider()).start().await.unwrap();
         let agent = runtime.open(desk(self.dir.path())).await.unwrap();
         (runtime, agent)

@@ -56,6 +56,14 @@ impl Pooled {
     }
 }
 
+/// A gateway for a test that has a remote server of its own, and the model's provider through it.
+pub async fn gateway_to(model: &ScriptedModel) -> (Gateway, Provider) {
+    let gateway =
+        Gateway::start(([127, 0, 0, 1], 0).into(), TOKEN, [model.provider()]).await.unwrap();
+    let provider = model.provider().through_gateway(gateway.url(), TOKEN);
+    (gateway, provider)
+}
+
 /// A runtime on a borrowed server, which goes back only if the test shut down and passed.
 pub struct PooledRuntime {
     runtime: TestRuntime,

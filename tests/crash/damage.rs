@@ -112,7 +112,9 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
 async fn a_damaged_approval_decision_or_run_is_named_and_repeats_nothing() {
     let (model, server) = (model().await, TestServer::start().await.unwrap());
     let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::default());
-    let builder = Runtime::builder("damage").server(server.remote()).provider(model.provider());
+    let builder = Runtime::builder("damage")
+        .server(server.remote().without_gateway())
+        .provider(model.provider());
     let desk = define("desk").tool(ledger.tool(), Permission::Defer).build().unwrap();
     // A run that parks a call, and then the approval of that call.
     let work = async |approves: bool| {

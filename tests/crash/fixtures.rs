@@ -56,7 +56,9 @@ async fn state_of_format_version_1_opens() {
     let (model, server, ledger) =
         (model().await, TestServer::start().await.unwrap(), Ledger::default());
     let (dir, scratch) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let builder = Runtime::builder("fixtures").server(server.remote()).provider(model.provider());
+    let builder = Runtime::builder("fixtures")
+        .server(server.remote().without_gateway())
+        .provider(model.provider());
     copy_tree(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/v1"), dir.path());
     let helper = builder.clone().state_dir(scratch.path()).start().await.unwrap();
     point_at_stand_ins(dir.path(), &helper).await;

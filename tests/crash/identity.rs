@@ -104,7 +104,8 @@ async fn come_from_ai_sdk_letta(runtime: &Runtime, mapping: &Value) -> Result<Ag
 async fn an_agent_from_elsewhere_is_adopted_with_its_memory_and_history() {
     let (model, mut server) = (model().await, TestServer::start().await.unwrap());
     let (old_dir, new_dir) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-    let old = builder(old_dir.path(), server.remote(), &model).start().await.unwrap();
+    let old =
+        builder(old_dir.path(), server.remote().without_gateway(), &model).start().await.unwrap();
     let theirs = define("theirs").instructions("You are the old assistant.").build().unwrap();
     let agent = old.open(theirs.clone()).await.unwrap();
     agent.memory().write("tea.md", "Likes oolong.").await.unwrap();

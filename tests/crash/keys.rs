@@ -86,7 +86,9 @@ async fn odd_keys_stay_distinct_in_files_that_only_their_owner_can_read() {
     let dir = parent.path().join("the user's own");
     fs::create_dir(&dir).unwrap();
     fs::set_permissions(&dir, Permissions::from_mode(0o755)).unwrap();
-    let builder = Runtime::builder("keys").server(server.remote()).provider(model.provider());
+    let builder = Runtime::builder("keys")
+        .server(server.remote().without_gateway())
+        .provider(model.provider());
     let blank = builder.clone().state_dir(" ").start().await.unwrap_err();
     assert_eq!(blank.kind(), ErrorKind::InvalidConfig);
     let runtime = builder.state_dir(&dir).start().await.unwrap();

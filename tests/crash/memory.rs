@@ -77,7 +77,12 @@ async fn a_change_waits_for_a_git_that_letta_runs_by_itself() {
     let mut rig = Rig::start(Kind::Remote).await;
     rig.host.kill().await;
     let (url, token) = rig.config.remote.clone().unwrap();
-    let runtime = rig.successor().server(Server::remote(url).token(token)).start().await.unwrap();
+    let runtime = rig
+        .successor()
+        .server(Server::remote(url).without_gateway().token(token))
+        .start()
+        .await
+        .unwrap();
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
     let (memory, lock) =
         (agent.memory(), git_dir(rig.remote.as_ref().unwrap().dir(), &agent).join("index.lock"));

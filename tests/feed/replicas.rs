@@ -24,8 +24,9 @@ impl Pair {
     pub async fn start() -> Self {
         let server = TestServer::start().await.unwrap();
         let transcripts = Arc::new(InMemoryTranscriptStore::default());
-        let share =
-            |it: RuntimeBuilder| it.server(server.remote()).transcript_store(transcripts.clone());
+        let share = |it: RuntimeBuilder| {
+            it.server(server.remote().without_gateway()).transcript_store(transcripts.clone())
+        };
         let (model, first, store) = Unreliable::start(true, share).await;
         let second = TestRuntime::start_with(&model, |it| share(it).state_store(store.clone()));
         let runtimes = [first, second.await.unwrap()];

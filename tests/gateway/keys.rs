@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use letta_agent::{
-    Permission, Provider, Runtime, RuntimeBuilder, Server,
+    Permission, Runtime, RuntimeBuilder, Server,
     testing::{Reply, ScriptedModel, local_server},
 };
 use serde_json::json;
 
-use crate::{assert_unmarked, common::*, define_on, front::origin_of};
+use crate::{assert_unmarked, common::*, define_on};
 
 fn on(dir: &Path, server: Server) -> RuntimeBuilder {
     Runtime::builder("keys").state_dir(dir).server(server)
@@ -70,19 +70,4 @@ async fn keys_leave_letta_where_the_host_has_them_and_are_never_lost() {
         "{}",
         stored(dir)
     );
-}
-
-#[tokio::test]
-async fn a_login_and_an_unknown_api_go_direct() {
-    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
-    let google = Provider::new("google").base_url(origin_of(&model)).api_key("google-key");
-    let builder = on(dir.path(), local_server().await.unwrap()).provider(google);
-    let runtime = builder.provider(model.anthropic_provider().api_key("sk-ant-oat-login"));
-    let runtime = runtime.start().await.unwrap();
-
-    let (key, is_guarded) = key_of(&runtime, &model, ScriptedModel::ANTHROPIC_MODEL).await;
-    assert_eq!((key.as_str(), is_guarded), ("sk-ant-oat-login", false));
-    assert!(!runtime.is_guarded("google/gemini-2.5-flash").await.unwrap());
-    assert!(runtime.models().await.unwrap().iter().any(|name| name.starts_with("google")));
-    runtime.shutdown().await.unwrap();
 }

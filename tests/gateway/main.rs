@@ -7,6 +7,8 @@ mod failures;
 mod front;
 mod gemini;
 mod keys;
+mod providers;
+mod refusing;
 mod remote;
 mod requests;
 mod routes;

@@ -4,7 +4,7 @@ use std::process::Stdio;
 
 use futures::StreamExt;
 use letta_agent::{
-    CallStatus, ErrorKind, Gateway, Permission, Provider, Status,
+    CallStatus, ErrorKind, Gateway, MemoryAccess, Permission, Provider, Status,
     testing::{Gate, Reply, ScriptedModel, TestRuntime, TestServer},
 };
 use tokio::{
@@ -80,7 +80,8 @@ async fn the_command_guards_a_remote_server_and_keeps_its_key() {
 
     let runtime = host(model.anthropic_provider()).await;
     assert!(!runtime.is_guarded(claude).await.unwrap());
-    assert_eq!(run(&chat(&runtime, define_on(claude)).await, "hi").await.text, "ok");
+    let talk = chat(&runtime, define_on(claude).memory(MemoryAccess::Off)).await;
+    assert_eq!(run(&talk, "hi").await.text, "ok");
     runtime.shutdown().await.unwrap();
 }
 
@@ -90,7 +91,7 @@ async fn a_mistake_in_its_setup_is_named() {
         (&[][..], TOKEN, "at least one provider"),
         (&["anthropic"], "short", "too short"),
         (&["anthropic"], TOKEN, "set ANTHROPIC_API_KEY"),
-        (&["google"], TOKEN, "can't serve the provider \"google\""),
+        (&["amazon-bedrock"], TOKEN, "can't serve the provider \"amazon-bedrock\""),
         (&["openai-compatible"], TOKEN, "needs a URL"),
         (&["--listen", "everywhere"], TOKEN, "--listen needs an address"),
     ] {

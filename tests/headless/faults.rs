@@ -28,7 +28,13 @@ async fn impostor(script: &str) -> (Rig, TempDir) {
     let mut copy = tokio::process::Command::new("cp");
     assert!(copy.arg(dir.path().join("script")).arg(&path).status().await.unwrap().success());
     fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
-    (Rig::start_with(|server| server.executable(path).env("MY_KEY", "sesame-1234")).await, dir)
+    (
+        Rig::start_with(|server| {
+            server.without_gateway().executable(path).env("MY_KEY", "sesame-1234")
+        })
+        .await,
+        dir,
+    )
 }
 
 async fn is_alive(rig: &Rig) -> bool {

@@ -28,7 +28,7 @@ struct Rig {
 
 impl Rig {
     async fn start() -> Self {
-        Self::start_with(|server| server).await
+        Self::start_with(Server::without_gateway).await
     }
 
     async fn start_with(configure: impl FnOnce(Server) -> Server) -> Self {

@@ -3,14 +3,14 @@
 use std::{fs, path::Path};
 
 use letta_agent::{
-    ErrorKind, Input, Runtime,
+    ErrorKind, Input, Runtime, Server,
     headless::{Headless, PermissionMode, SessionOptions},
     testing::{ScriptedModel, letta_executable},
 };
 use serde_json::json;
 
 use crate::{
-    common::{files::mentions, last_request, model, within},
+    common::{assert_error, define, files::mentions, last_request, model, within},
     options,
     processes::*,
     run,
@@ -40,6 +40,15 @@ async fn queue_host() {
     assert!(std::env::var_os("LETTA_API_KEY").is_none());
     assert!(!format!("{letta:?} {session:?} {builder:?}").contains(KEY));
     letta.shutdown().await.unwrap();
+
+    // Nor has an App Server in this home a gateway.
+    if given("HOST_SAYS") == "First" {
+        let runtime = builder.server(Server::local().use_user_home()).start().await.unwrap();
+        let desk = define("desk").model(ScriptedModel::VISION_MODEL).build().unwrap();
+        let refused = runtime.open(desk).await.unwrap_err();
+        assert_error(&refused, ErrorKind::InvalidConfig, "Server::without_gateway");
+        runtime.shutdown().await.unwrap();
+    }
 
     let narrower = Headless::start(Runtime::builder("queue")).await.unwrap();
     let refused = narrower.resume(session.id(), SessionOptions::new()).await.unwrap_err();

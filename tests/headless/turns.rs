@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::{
     Rig,
-    common::{Ledger, last_request, next_prompt, pay, statuses, within},
+    common::{Ledger, assert_error, last_request, next_prompt, pay, statuses, within},
     options,
     processes::bash,
     run,
@@ -134,5 +134,23 @@ async fn a_call_id_may_be_reused_within_a_turn() {
     rig.model.push([same_id(r#"{"cents":1}"#), same_id(r#"{"cents":2}"#)]);
     assert_eq!(statuses(&run(&session, "Pay twice").await), [Succeeded; 2]);
     assert_eq!(ledger.cents(), [1, 2]);
+    rig.letta.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn the_hosts_own_tools_need_its_word_since_there_is_no_gateway() {
+    let rig = Rig::start_with(|server| server).await;
+    let with_tool = options().tool(Ledger::default().tool(), Permission::Allow);
+    let refused = rig.letta.create(&rig.project, with_tool.clone()).await.unwrap_err();
+    assert_error(&refused, ErrorKind::InvalidConfig, "Server::without_gateway");
+
+    let session = rig.create(options()).await;
+    assert_eq!(run(&session, "hi").await.text, "ok");
+    let typed = run(&session, Input::text("Count").returning::<u32>()).await.error.unwrap();
+    let resumed = rig.letta.resume(session.id(), with_tool).await.unwrap_err();
+    for refused in [typed, resumed] {
+        assert_error(&refused, ErrorKind::InvalidConfig, "Server::without_gateway");
+    }
+    assert_eq!(rig.model.requests().len(), 1);
     rig.letta.shutdown().await.unwrap();
 }

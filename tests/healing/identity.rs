@@ -89,7 +89,8 @@ async fn an_id_that_letta_gave_out_again_is_never_used_for_the_old_key() {
 #[tokio::test]
 async fn the_same_holds_on_a_remote_server_where_a_lost_agent_stays_missing() {
     let (site, mut server) = (Site::new().await, TestServer::start().await.unwrap());
-    let runtime = site.builder().await.server(server.remote()).start().await.unwrap();
+    let runtime =
+        site.builder().await.server(server.remote().without_gateway()).start().await.unwrap();
     say(&main_of(&runtime, "beta").await, "beta says one").await;
     let lost = open(&runtime, "alpha").await.conversation("lost").await.unwrap();
     say(&lost, "the loser's secret").await;

@@ -141,7 +141,7 @@ async fn tap(server: &TestServer) -> (Server, Arc<Mutex<Vec<u8>>>) {
             });
         }
     });
-    (Server::remote(url).token(server.token()), heard)
+    (Server::remote(url).without_gateway().token(server.token()), heard)
 }
 
 #[tokio::test]
@@ -150,7 +150,7 @@ async fn opening_a_long_conversation_reads_only_its_tail() {
         (model().await, TestServer::start().await.unwrap(), tempfile::tempdir().unwrap());
     let builder = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
     let desk = || define("desk").tool(Ledger::default().tool(), Permission::Allow);
-    let runtime = builder.clone().server(server.remote()).start().await.unwrap();
+    let runtime = builder.clone().server(server.remote().without_gateway()).start().await.unwrap();
     let long = chat(&runtime, desk()).await;
     run(&long, "the oldest words").await;
     // Each call makes two records, so these fill more than a first page.

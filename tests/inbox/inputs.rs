@@ -54,7 +54,10 @@ async fn inputs_wait_for_a_host_that_serves_and_run_once_in_order_after_a_restar
 #[tokio::test]
 async fn an_input_is_accepted_while_letta_is_down_and_runs_when_it_is_back() {
     let (model, mut letta) = (model().await, TestServer::start().await.unwrap());
-    let runtime = TestRuntime::start_with(&model, |it| it.server(letta.remote())).await.unwrap();
+    let (_gateway, guarded) = pool::gateway_to(&model).await;
+    let runtime = TestRuntime::start_with(&model, |it| it.server(letta.remote()).provider(guarded))
+        .await
+        .unwrap();
     let mut deliveries = Deliveries::of(&runtime).await;
     runtime.serve(define("desk").build().unwrap()).await.unwrap();
     letta.kill().await;

@@ -80,7 +80,8 @@ fn noted(file: &Path, step: usize) -> Vec<String> {
 
 async fn start(config: &Config) -> Runtime {
     let builder = Runtime::builder("host").audit(Audit::off()).lease_ttl(Duration::from_secs(4));
-    let builder = builder.server(Server::remote(&config.letta.0).token(&config.letta.1));
+    let builder =
+        builder.server(Server::remote(&config.letta.0).without_gateway().token(&config.letta.1));
     let builder = builder.provider(Provider::openai_compatible(&config.model_url));
     let state = config.dir.join("state");
     let (store, builder): (Arc<dyn StateStore>, _) = match &config.database {

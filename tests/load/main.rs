@@ -123,7 +123,9 @@ async fn run(size: usize) {
     let addresses = &backend.addresses;
     let runtime = Runtime::builder("load")
         .state_dir(dir.path())
-        .server(Server::remote(&addresses.letta_url).token(&addresses.letta_token))
+        .server(
+            Server::remote(&addresses.letta_url).without_gateway().token(&addresses.letta_token),
+        )
         .provider(Provider::openai_compatible(&addresses.model_url))
         .max_turns_in_flight(in_flight)
         .request_timeout(PATIENCE)

@@ -42,8 +42,10 @@ async fn a_service_carries_on_from_its_state_directory() {
     assert_eq!(store.get("swept").await.unwrap().unwrap(), [swept], "nothing is overwritten");
 
     letta.restart().await.unwrap();
-    let builder =
-        builder.server(letta.remote()).state_dir(dir.join("new")).state_store(store.clone());
+    let builder = builder
+        .server(letta.remote().without_gateway())
+        .state_dir(dir.join("new"))
+        .state_store(store.clone());
     let on_database = builder.transcript_store(store.clone()).start().await.unwrap();
     let moved = on_database.open(definition).await.unwrap();
     assert_eq!(moved.letta_id(), agent.letta_id());

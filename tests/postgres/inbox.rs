@@ -32,7 +32,10 @@ async fn replica(fleet: &Fleet) -> TestRuntime {
     let store = PostgresStore::builder(&fleet.database.url).schema(&fleet.database.schema);
     let store = store.connect().await.unwrap();
     let runtime = TestRuntime::start_with(&fleet.model, |builder| {
-        builder.server(fleet.letta.remote()).state_store(store.clone()).transcript_store(store)
+        builder
+            .server(fleet.letta.remote().without_gateway())
+            .state_store(store.clone())
+            .transcript_store(store)
     });
     runtime.await.unwrap()
 }

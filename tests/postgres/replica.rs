@@ -86,7 +86,7 @@ pub async fn serve_if_asked() -> bool {
     let store = PostgresStore::builder(url).schema(&config.schema).connect().await.unwrap();
     let runtime = Runtime::builder("replica")
         .state_dir(config.dir.join(&config.name))
-        .server(Server::remote(&config.letta_url).token(&config.letta_token))
+        .server(Server::remote(&config.letta_url).without_gateway().token(&config.letta_token))
         .provider(Provider::openai_compatible(&config.model_url))
         .state_store(store.clone())
         .transcript_store(store)

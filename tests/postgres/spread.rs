@@ -19,7 +19,9 @@ async fn replicas_agree_on_each_agents_server() {
         let store = database.store().await;
         let builder = Runtime::builder("test").state_dir(dir.path().join(name)).replica_name(name);
         let builder = builder.state_store(store.clone()).transcript_store(store);
-        let builder = builder.server(first.remote()).add_server("second", second.remote());
+        let builder = builder
+            .server(first.remote().without_gateway())
+            .add_server("second", second.remote().without_gateway());
         replicas.push(builder.provider(model.provider()).start().await.unwrap());
     }
     let desk = define("desk").build().unwrap();

@@ -45,7 +45,9 @@ async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
     };
     let model = ScriptedModel::start(script).await.unwrap();
     let server = TestServer::start().await.unwrap();
-    let remote = |builder: RuntimeBuilder| builder.server(server.remote().accept_server_settings());
+    let remote = |builder: RuntimeBuilder| {
+        builder.server(server.remote().without_gateway().accept_server_settings())
+    };
     let runtime = TestRuntime::start_with(&model, remote).await.unwrap();
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let pays = |id| define(id).tool(ledger.tool(), Permission::Ask);
@@ -104,7 +106,8 @@ async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
 #[tokio::test]
 async fn between_the_attempts_a_cancel_stops_the_call_and_the_loss_of_letta_does_not() {
     let mut server = TestServer::start().await.unwrap();
-    let (model, runtime, store) = Unreliable::start(false, |it| it.server(server.remote())).await;
+    let (model, runtime, store) =
+        Unreliable::start(false, |it| it.server(server.remote().without_gateway())).await;
     // Each turn waits at a gate of its own, as it journals its second attempt.
     let gates = [Gate::new(), Gate::new()];
     for gate in &gates {

@@ -157,7 +157,7 @@ async fn after_a_shutdown_turns_go_on_by_themselves_in_order_with_all_that_they_
 async fn a_live_handle_keeps_streaming_through_a_restart_of_letta() {
     let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
     let mut server = letta_agent::testing::TestServer::start().await.unwrap();
-    let remote = server.remote();
+    let remote = server.remote().without_gateway();
     let runtime = TestRuntime::start_with(&model, |builder| builder.server(remote)).await.unwrap();
     let slow = Tool::with_state(
         "pay",

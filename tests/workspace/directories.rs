@@ -91,7 +91,7 @@ async fn another_server_needs_the_hosts_trust() {
         .allow_directory(&project);
     let coder = define("coder").builtin("Bash", Permission::Allow).build().unwrap();
 
-    let wary = builder.clone().server(server.remote()).start().await.unwrap();
+    let wary = builder.clone().server(server.remote().without_gateway()).start().await.unwrap();
     assert_eq!(wary.open(coder.clone()).await.unwrap_err().kind(), ErrorKind::InvalidConfig);
     let plain = wary.open(define("coder").build().unwrap()).await.unwrap();
     let refused = plain.conversation_in("main", &project).await.unwrap_err();
@@ -99,7 +99,11 @@ async fn another_server_needs_the_hosts_trust() {
     assert!(!project.exists());
     wary.shutdown().await.unwrap();
 
-    let trusting = builder.server(server.remote().accept_server_settings()).start().await.unwrap();
+    let trusting = builder
+        .server(server.remote().without_gateway().accept_server_settings())
+        .start()
+        .await
+        .unwrap();
     let chat = trusting.open(coder).await.unwrap().conversation_in("main", &project).await.unwrap();
     assert_eq!(pwd(&model, &chat).await, project);
     trusting.shutdown().await.unwrap();

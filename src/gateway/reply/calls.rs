@@ -85,7 +85,8 @@ pub(super) fn repair(calls: &mut [Call], step_finished: bool, expected: &mut Exp
     let any_may_be_used = used.iter().any(|id| id.starts_with(UNSENT_ID));
     for call in calls {
         let looks_marked = mark::unique_part(&call.id).is_some();
-        let is_unusable = call.id.trim().is_empty() || looks_marked || any_may_be_used;
+        // Mistral writes a missing id as "null".
+        let is_unusable = matches!(call.id.trim(), "" | "null") || looks_marked || any_may_be_used;
         if !call.needs_no_id && (is_unusable || !used.insert(comparable_id(&call.id))) {
             call.id = mark::new_call_id(&call.id);
             changed = true;

@@ -137,7 +137,7 @@ fn read_stop(reason: &str, step: &mut Step) {
     let stop = match reason {
         "" => return,
         "stop" | "end" | "tool_calls" | "function_call" => Stop::Finished,
-        "length" => Stop::OutputLimit,
+        "length" | "model_length" => Stop::OutputLimit,
         "content_filter" => Stop::filtered(),
         other => Stop::Failed(Fault::unknown_stop(other)),
     };

@@ -256,8 +256,13 @@ pub(super) fn error_event(format: Format, text: &str) -> Vec<u8> {
     if format == Format::Gemini {
         return gemini::error_event(text);
     }
-    let name = if format == Format::Chat { "" } else { "error" };
-    sse::write(name, &json!({"type": "error", "message": text, "error": {"message": text}}))
+    let mut event = json!({"type": "error", "message": text, "error": {"message": text}});
+    if format != Format::Chat {
+        return sse::write("error", &event);
+    }
+    // Letta's client for Mistral overlooks an error, but quotes a reason to stop that it doesn't know.
+    event["choices"] = json!([{"delta": {}, "finish_reason": text}]);
+    sse::write("", &event)
 }
 
 /// A count in a provider's usage, which is zero if it is missing.

@@ -14,6 +14,10 @@ use crate::{
 pub(super) fn unmark(history: &mut [Json<'_>]) -> HashSet<String> {
     let mut used = HashSet::new();
     for message in history {
+        // Mistral is also told whose result it is, though it doesn't need that.
+        if message.is("role", &["tool"]) && message.is("name", &[GATEWAY_TOOL]) {
+            message.remove("name");
+        }
         // In Responses a call or a result is a message of its own, and in chat a result is.
         unmark_one(message, &mut used);
         for list in ["tool_calls", "content"] {

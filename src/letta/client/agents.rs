@@ -30,6 +30,7 @@ pub(crate) struct AgentSpec {
 pub(crate) struct LettaAgent {
     pub id: LettaAgentId,
     name: Option<String>,
+    pub model: Option<String>,
     #[serde(default)]
     llm_config: Value,
     tags: Option<Vec<String>>,

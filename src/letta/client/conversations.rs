@@ -22,6 +22,8 @@ pub(crate) struct LettaConversation {
     pub agent_id: Option<LettaAgentId>,
     #[serde(rename = "summary")]
     pub title: Option<String>,
+    /// A model of its own, which wins over the agent's.
+    pub model: Option<String>,
     archived: Option<bool>,
     tags: Option<Vec<String>>,
     created_at: Option<String>,

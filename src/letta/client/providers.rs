@@ -1,11 +1,11 @@
 //! Providers, and the models that they offer.
 
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::{
-    letta::{connection::Connection, protocol::detour::Detour, provider::Provider},
-    types::error::Result,
+    letta::{connection::Connection, provider::Provider},
+    types::error::{Error, Result},
     util::sync::lock,
 };
 
@@ -28,37 +28,45 @@ impl Connection {
         lock(&self.models).iter().any(|listed| listed == model)
     }
 
-    pub(crate) async fn connect_provider(&self, provider: &Provider) -> Result<()> {
-        self.request(provider.connect_command()).await.map(drop)
+    /// Stores a provider in Letta, unless the runtime's own gateway has taken it. Says whether it did.
+    pub(crate) async fn connect_provider(&self, provider: &Provider) -> Result<bool> {
+        let Some(known) = provider.known() else {
+            return self.request(provider.connect_command(provider.id())).await.map(|_| true);
+        };
+        let has_detour = self.record_of(known).is_some_and(|record| record.detour.is_some());
+        if has_detour && provider.gateway.is_none() {
+            if self.own_home.get().is_some() {
+                return Ok(false);
+            }
+            // Connecting without a URL would keep that of a gateway which the host no longer names.
+            if provider.base_url.is_none() && provider.api_key.is_some() {
+                self.disconnect_provider(provider.id()).await?;
+            }
+        }
+        // Letta's versions have different ids for some providers.
+        let mut connected = self.request(provider.connect_command(provider.id())).await;
+        for id in known.names().filter(|id| *id != provider.id()) {
+            if connected.as_ref().is_err_and(Error::is_refusal) {
+                connected = self.request(provider.connect_command(id)).await.or(connected);
+            }
+        }
+        connected?;
+        if let Some(twin) = known.twin() {
+            let record = self.record_of(twin);
+            let detour = record.as_ref().and_then(|record| record.detour.as_ref());
+            let is_copy = detour.is_some_and(|detour| detour.provider == known.id);
+            if provider.gateway.is_some() && (is_copy || record.is_none()) {
+                self.request(provider.connect_command(twin.id)).await?;
+            } else if is_copy {
+                self.disconnect_provider(twin.id).await?;
+            }
+            self.read_providers().await?;
+        }
+        Ok(true)
     }
 
-    pub(crate) async fn disconnect_provider(&self, id: &str) -> Result<()> {
+    async fn disconnect_provider(&self, id: &str) -> Result<()> {
         let remove = json!({"type": "disconnect_provider", "target": "local", "provider_id": id});
         self.request(remove).await.map(drop)
-    }
-
-    /// Asks Letta which providers are behind a gateway. Its answer holds whoever set them up.
-    pub(crate) async fn find_detours(&self) -> Result<()> {
-        #[derive(Default, Deserialize)]
-        struct Listed {
-            providers: Vec<Entry>,
-        }
-        #[derive(Deserialize)]
-        struct Entry {
-            #[serde(default)]
-            connected: Value,
-        }
-        let list = json!({"type": "list_connect_providers", "target": "local"});
-        let listed = match self.request_text(list).await {
-            Err(error) if error.is_refusal() => Listed::default(),
-            text => serde_json::from_str(&text?).unwrap_or_default(),
-        };
-        let urls = listed.providers.iter().filter_map(|entry| entry.connected["base_url"].as_str());
-        *lock(&self.detours) = urls.filter_map(|url| Some(Detour::parse(url)?.0)).collect();
-        Ok(())
-    }
-
-    pub(crate) fn detour_of(&self, provider: &str) -> Option<Detour> {
-        lock(&self.detours).iter().find(|detour| detour.provider == provider).cloned()
     }
 }

@@ -47,7 +47,7 @@ impl Connection {
     pub(crate) async fn send_raw(&self, raw: RawCommand) -> Result<Value> {
         let response = self.request(raw.command).await;
         if raw.changes_provider {
-            self.find_detours().await?;
+            self.read_providers().await?;
         }
         response
     }

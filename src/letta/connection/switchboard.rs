@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -21,12 +21,15 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Peer, Proof, Timeouts, socket};
 use crate::{
-    letta::protocol::{
-        command::{self, Scope},
-        detour::Detour,
-        frame::{Envelope, Frame, LastRun, StopReason},
-        mark::Report,
-        note,
+    letta::{
+        guard::ProviderRecord,
+        process::home::Home,
+        protocol::{
+            command::{self, Scope},
+            frame::{Envelope, Frame, LastRun, StopReason},
+            mark::Report,
+            note,
+        },
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -44,8 +47,10 @@ pub(crate) struct Connection {
     pub peer: Peer,
     /// The models in the last list.
     pub(in crate::letta) models: Mutex<Vec<String>>,
-    /// The providers that Letta reaches through a gateway.
-    pub(in crate::letta) detours: Mutex<Vec<Detour>>,
+    /// Letta's records of its providers, as they were last read.
+    pub(in crate::letta) providers: Mutex<Vec<ProviderRecord>>,
+    /// The home of a private server, whose providers the runtime routes itself.
+    pub(in crate::letta) own_home: OnceLock<Home>,
     /// What is proven of each conversation that was used on this connection.
     proofs: Mutex<HashMap<String, Proof>>,
     /// API keys and tokens to redact, since Letta may quote them in a refusal.
@@ -130,7 +135,8 @@ impl Connection {
             request_timeout: timeouts.request,
             peer,
             models: Mutex::default(),
-            detours: Mutex::default(),
+            providers: Mutex::default(),
+            own_home: OnceLock::new(),
             proofs: Mutex::default(),
             secrets,
         })

@@ -17,6 +17,7 @@ pub(crate) mod settings;
 #[cfg(feature = "headless")]
 pub(crate) mod stdio;
 
+use futures::future::BoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use self::{command::Outbound, frame::Frame};
@@ -24,6 +25,14 @@ use crate::types::error::Error;
 
 /// The version of Letta Code that this release is tested with, and that it installs.
 pub const LETTA_VERSION: &str = "0.34.12";
+
+/// Whether the model that answers in a conversation is behind a gateway.
+pub(crate) enum Guard {
+    Holds,
+    /// It isn't, or Letta didn't say.
+    Unproven(Error),
+    LettaIsLost,
+}
 
 /// A conversation that is ready for an input.
 pub(crate) trait Channel: Send + Sync {
@@ -36,6 +45,11 @@ pub(crate) trait Channel: Send + Sync {
     /// Whether a gateway stands between Letta and the conversation's model.
     fn is_guarded(&self) -> bool {
         false
+    }
+
+    /// Finds out whether that is still so, unless calls may run without a gateway.
+    fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {
+        None
     }
 
     /// How the conversation's last turn ended, if this link saw it.

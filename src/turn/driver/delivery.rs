@@ -85,7 +85,7 @@ impl Driver {
     /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the
     /// turn is stopped. Returns whether Letta has the turn's input from an earlier attempt.
     async fn prepare(&mut self) -> Result<bool, Ending> {
-        self.channel = None;
+        (self.channel, self.step_guard) = Default::default();
         let (job, owner) = (&self.job, &self.recorder.owner);
         let (id, course) = (&self.recorder.queued.id, &self.recorder.course);
         let is_resumed = course.resumes > 0;

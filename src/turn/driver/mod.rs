@@ -4,6 +4,7 @@ mod attempts;
 mod calls;
 mod commands;
 mod delivery;
+mod guard;
 mod outcome_guard;
 mod recorder;
 
@@ -27,7 +28,7 @@ use super::{
 use crate::{
     approval::effect::HeldName,
     letta::protocol::{
-        Channel,
+        Channel, Guard,
         command::Outbound,
         frame::{Delta, Frame},
     },
@@ -67,6 +68,7 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
+    step_guard: guard::StepGuard,
     /// The last input, for as long as it may have to be sent again for Letta's queue.
     input: Option<Outbound>,
     /// Resolves when the turn has to stop: on a cancel, a shutdown, a lost or suspended lease or a time limit.
@@ -172,6 +174,7 @@ impl Driver {
             machine,
             job,
             channel: None,
+            step_guard: Default::default(),
             input: None,
             stop,
             review: None,
@@ -225,8 +228,9 @@ impl Driver {
 
     /// Feeds the machine whatever happens next. `false` once `give_up` has come.
     async fn step(&mut self, give_up: Option<Instant>) -> bool {
-        let Self { channel, review, .. } = self;
-        let frames = channel.as_mut().map(|channel| channel.frames().recv());
+        let Self { channel, review, step_guard: guard::StepGuard { check, .. }, .. } = self;
+        let frames =
+            channel.as_mut().filter(|_| check.is_none()).map(|channel| channel.frames().recv());
         tokio::select! {
             biased;
             Some((index, ran)) = self.tools.next() => match ran {
@@ -246,6 +250,14 @@ impl Driver {
                 self.abort_again_at = None;
                 self.machine.abort_again();
             }
+            (frame, guard) = or_never(check.as_mut()) => {
+                self.step_guard.check = None;
+                match guard {
+                    Guard::Holds => self.on_frames(Some(frame)),
+                    Guard::Unproven(error) => self.stop_for(Ending::Failed(error)),
+                    Guard::LettaIsLost => self.on_frames(None),
+                }
+            }
             frame = or_never(frames) => self.on_frames(frame),
         }
         self.reviewer.clock.progress(!self.tools.is_empty() || self.machine.runs_shell());
@@ -263,8 +275,13 @@ impl Driver {
             return;
         };
         let is_guarded = channel.is_guarded();
-        let waiting = std::iter::from_fn(|| channel.frames().try_recv().ok());
-        for mut frame in std::iter::once(first).chain(waiting).take(FRAME_BATCH) {
+        let mut first = Some(first);
+        for _ in 0..FRAME_BATCH {
+            let next = first.take().or_else(|| channel.frames().try_recv().ok());
+            let Some(mut frame) = next.and_then(|frame| self.step_guard.admit(frame, &**channel))
+            else {
+                break;
+            };
             if is_guarded && let Some((run, mut report)) = frame.take_report() {
                 self.reviewer.queue.services.redact(&mut report.failure.message);
                 let delta = Delta::Report(Box::new(report));

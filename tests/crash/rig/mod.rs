@@ -208,7 +208,7 @@ impl Rig {
 
     /// A runtime in this process on the state of a host that is gone, with the remote server.
     pub fn successor(&self) -> RuntimeBuilder {
-        let server = self.remote.as_ref().unwrap().remote();
+        let server = self.remote.as_ref().unwrap().remote().without_gateway();
         Runtime::builder("crash").state_dir(self.config.dir.join("state")).server(server)
     }
 

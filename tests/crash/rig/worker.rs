@@ -141,7 +141,7 @@ fn answer(id: u64, result: Result<Value>) {
 impl Worker {
     async fn start(config: Config, traps: Traps) -> Result<Self> {
         let server = match config.remote {
-            Some((url, token)) => Server::remote(url).token(token),
+            Some((url, token)) => Server::remote(url).without_gateway().token(token),
             None => local_server().await?.executable(config.dir.join("letta")),
         };
         let state = config.dir.join("state");
