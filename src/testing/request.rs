@@ -77,7 +77,8 @@ impl ModelRequest {
 
     /// The names of the tools that the model is shown.
     pub fn tool_names(&self) -> Vec<&str> {
-        let tools = &self.json()["tools"];
+        // For some models of OpenAI's, they are the first item of the input.
+        let tools = self.json().get("tools").unwrap_or(&self.json()["input"][0]["tools"]);
         let tools =
             tools[0].get("functionDeclarations").unwrap_or(tools).as_array().into_iter().flatten();
         tools.filter_map(|tool| tool.get("function").unwrap_or(tool)["name"].as_str()).collect()

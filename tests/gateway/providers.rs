@@ -120,6 +120,7 @@ async fn pays_only_in_full(runtime: &Runtime, model: &ScriptedModel, name: &str)
     assert_eq!((ledger.cents(), outcome.text.as_str()), (vec![12_500], "ok"), "{name}");
     let request = last_request(model);
     assert_unmarked(&request.json().to_string());
+    assert!(request.tool_names().contains(&"pay"), "{name}");
     request
 }
 

@@ -21,10 +21,6 @@ async fn refusal(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Error
     runtime.open(definition.build().unwrap()).await.unwrap_err()
 }
 
-fn cut() -> Reply {
-    Reply::new().and_raw_call("cut", "pay", r#"{"cents": 125"#)
-}
-
 #[tokio::test]
 async fn on_a_remote_server_only_an_agent_that_runs_nothing_opens_without_a_word() {
     let (model, server) = (model().await, TestServer::start().await.unwrap());
@@ -127,7 +123,7 @@ async fn no_call_runs_once_a_provider_or_a_model_has_been_changed_to_go_direct()
     model.push([pay(3)]);
     assert_eq!(run(&chat, "pay").await.text, "ok");
     go_direct().await;
-    fails(cut()).await;
+    fails(pay(125)).await;
 
     // For one conversation, and then for the whole agent.
     guard().await;
@@ -135,11 +131,10 @@ async fn no_call_runs_once_a_provider_or_a_model_has_been_changed_to_go_direct()
     let of_chat = |model| json!({"type": "conversation_update", "conversation_id": id, "body": {"model": model}});
     let of_agent = |model| json!({"type": "agent_update", "agent_id": agent.letta_id(), "body": {"model": model}});
     other.request(of_chat(Some(CLAUDE))).await.unwrap();
-    fails(cut()).await;
+    fails(pay(125)).await;
     other.request(of_chat(None)).await.unwrap();
     other.request(of_agent(CLAUDE)).await.unwrap();
-    fails(Reply::new().and_raw_call("note", "memory_write", r#"{"path": "a.md", "content": "Ha"#))
-        .await;
+    fails(Reply::call("memory_write", json!({"path": "a.md", "content": "Half"}))).await;
     assert!(agent.memory().read("a.md").await.is_err());
     assert_refused(
         &other.adopt(desk().build().unwrap(), None, agent.letta_id()).await.unwrap_err(),

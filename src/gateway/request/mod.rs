@@ -4,6 +4,7 @@ mod calls;
 mod gemini;
 mod input;
 mod json;
+mod listed_tools;
 mod messages;
 mod settings;
 #[cfg(test)]
@@ -54,16 +55,20 @@ pub(crate) enum Pictures {
 /// A request in the shape that the repairs work on. For Gemini, that is Anthropic's.
 fn open(format: Format, body: &[u8]) -> Option<Json<'_>> {
     let mut request = Json::open(serde_json::from_slice(body).ok()?, LEVELS);
-    if format == Format::Gemini {
-        gemini::open(&mut request);
+    match format {
+        Format::Gemini => gemini::open(&mut request),
+        Format::Responses => listed_tools::open(&mut request),
+        _ => {}
     }
     matches!(request, Json::Object(_)).then_some(request)
 }
 
 /// The body of a request from [`open`].
 fn write(format: Format, mut request: Json<'_>) -> Option<Bytes> {
-    if format == Format::Gemini {
-        gemini::close(&mut request);
+    match format {
+        Format::Gemini => gemini::close(&mut request),
+        Format::Responses => listed_tools::close(&mut request),
+        _ => {}
     }
     serde_json::to_vec(&request).ok().map(Bytes::from)
 }
