@@ -25,7 +25,8 @@ const ONE_RESPONSES: &[(&str, &str, &str)] = &[("", "/v1/responses", RESPONSES)]
 #[rustfmt::skip]
 const PROVIDERS: &[Row] = &[
     ("ant-ling", "/v1", ONE_CHAT),
-    ("anthropic", "", ONE_MESSAGES),
+    // Letta changes its requests if this is anywhere in the URL.
+    ("anthropic", "/api.anthropic.com", &[("", "/api.anthropic.com/v1", MESSAGES)]),
     ("azure-openai-responses", "/openai/v1", &[("gpt-4.1", "/openai/v1/responses", RESPONSES)]),
     ("baseten", "/v1", ONE_CHAT),
     ("cerebras", "/v1", ONE_CHAT),
@@ -120,7 +121,8 @@ async fn pays_only_in_full(runtime: &Runtime, model: &ScriptedModel, name: &str)
     assert_eq!((ledger.cents(), outcome.text.as_str()), (vec![12_500], "ok"), "{name}");
     let request = last_request(model);
     assert_unmarked(&request.json().to_string());
-    assert!(request.tool_names().contains(&"pay"), "{name}");
+    assert!(request.tool_names().contains(&"pay") && request.user_texts() == ["pay"], "{name}");
+    assert!(request.json().get("thread").is_none(), "{name}");
     request
 }
 

@@ -10,6 +10,9 @@ use crate::{types::ids::sha256_hex, util::secret::Secret};
 
 const PREFIX: &str = "/letta-agent-gateway/";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
+/// Letta is not to see this host in a detour. It would have the provider keep the conversation, and
+/// send only what is new: no tools, and so no directive, and no history to check or repair.
+const KEEPS_THREADS: &str = "api.anthropic.com";
 
 /// What Letta holds in place of a key that the gateway has.
 pub(crate) const STAND_IN_KEY: &str = "held-by-the-gateway";
@@ -40,7 +43,9 @@ impl Detour {
             self.pass.expose(),
             self.provider,
             if self.is_given { "given" } else { "default" },
-            utf8_percent_encode(&self.upstream, ESCAPED),
+            utf8_percent_encode(&self.upstream, ESCAPED)
+                .to_string()
+                .replace(KEEPS_THREADS, &KEEPS_THREADS.replace('.', "%2E")),
         )
     }
 
@@ -56,5 +61,20 @@ impl Detour {
             upstream: percent_decode_str(segments.next()?).decode_utf8().ok()?.into_owned(),
         };
         Some((detour, segments.next().unwrap_or_default()))
+    }
+}
+
+#[test]
+fn letta_sees_an_upstreams_host_unless_it_would_then_send_only_parts_of_requests() {
+    for (host, is_seen) in [("api.deepseek.com", true), (KEEPS_THREADS, false)] {
+        let detour = Detour {
+            gateway: "http://127.0.0.1:1".to_owned(),
+            pass: pass_of("secret"),
+            provider: "anthropic".to_owned(),
+            upstream: format!("https://{host}"),
+            is_given: false,
+        };
+        assert_eq!(detour.url().contains(host), is_seen);
+        assert_eq!(Detour::parse(&detour.url()), Some((detour, "")));
     }
 }
