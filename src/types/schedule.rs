@@ -49,8 +49,8 @@ impl Schedule {
     ///
     /// # Errors
     ///
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for the line or the zone, or if the line
-    /// never comes due.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for the line or the zone, if a step is
+    /// longer than its field, as in `0 */48 * * *`, or if the line never comes due.
     pub fn cron(line: &str, zone: &str) -> Result<Self> {
         if line.len().max(zone.len()) > MAX_LINE_BYTES {
             let message =
@@ -63,7 +63,7 @@ impl Schedule {
         let zone = time_zone(zone)?.iana_name().unwrap_or(zone).to_owned();
         let rule = Rule::Cron { line: line.clone(), zone };
         match rule.next(SystemTime::now())? {
-            Some(_) => Ok(Self(rule)),
+            Some(_) => check_steps(&line).map(|()| Self(rule)),
             None => Err(Error::invalid_input(format!(
                 "the cron line {line:?} never comes due; check its day and month"
             ))),
@@ -127,6 +127,25 @@ fn parse(line: &str) -> Result<Cron> {
     })
 }
 
+/// A step starts again in each hour, day or month, so one that is longer would run too often. Only a
+/// new line is checked: a stored one keeps its times.
+fn check_steps(line: &str) -> Result<()> {
+    const FIELDS: [(&str, u16); 6] =
+        [("weekday", 7), ("month", 12), ("day", 30), ("hour", 24), ("minute", 60), ("second", 60)];
+    for (field, (name, most)) in line.rsplit(' ').zip(FIELDS) {
+        let steps = field.split(',').filter_map(|item| item.split_once('/')).map(|(_, step)| step);
+        // `#` and `L` can follow a step.
+        let mut steps = steps.filter_map(|step| step.split(['#', 'L']).next()?.parse::<u16>().ok());
+        if let Some(step) = steps.find(|step| *step > most) {
+            return Err(Error::invalid_input(format!(
+                "the cron line {line:?} has a step of {step} in its {name} field, which can have at \
+                 most {most}; put the step in a larger field, or use a fixed interval"
+            )));
+        }
+    }
+    Ok(())
+}
+
 fn time_zone(name: &str) -> Result<TimeZone> {
     TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         Error::invalid_input(format!(
@@ -183,6 +202,32 @@ mod tests {
             rule.latest(missed.unwrap(), second_pass.unwrap()).ok(),
             at("2027-11-07T05:30:00Z")
         );
+    }
+
+    #[test]
+    fn a_step_longer_than_its_field_is_refused_unless_it_is_stored() {
+        for (line, field) in [
+            ("0 */48 * * *", "48 in its hour"),
+            ("0 0-23/25 * * *", "25 in its hour"),
+            ("*/90 * * * *", "90 in its minute"),
+            ("5,0/61 * * * *", "61 in its minute"),
+            ("/120 * * * *", "120 in its minute"),
+            ("*/90 * * * * *", "90 in its second"),
+            ("0 0 */36 * * *", "36 in its hour"),
+            ("0 0 */31 * *", "31 in its day"),
+            ("0 0 1 jan-dec/18 *", "18 in its month"),
+            ("0 9 * * 1/14", "14 in its weekday"),
+        ] {
+            let error = Schedule::cron(line, "UTC").unwrap_err().to_string();
+            assert!(error.contains(field), "{line:?}: {error}");
+        }
+        for line in ["*/60 * * * *", "0 */24 * * *", "*/45 9-17/4 */30 */12 *", "0 9 * * */7"] {
+            Schedule::cron(line, "UTC").unwrap();
+        }
+        let stored = r#"{"cron": {"line": "0 */48 * * *", "zone": "UTC"}}"#;
+        let stored: Rule = serde_json::from_str(stored).unwrap();
+        let (noon, midnight) = (at("2027-01-01T12:00:00Z"), at("2027-01-02T00:00:00Z"));
+        assert_eq!(stored.next(noon.unwrap()).unwrap(), midnight);
     }
 
     #[test]
