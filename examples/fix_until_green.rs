@@ -5,8 +5,8 @@
 //! cargo run --example fix_until_green -- --model anthropic/MODEL --dir ~/src/app --check "cargo test"
 //! ```
 //!
-//! The agent reads and edits files without asking, and the directory is no sandbox. It has no
-//! shell, but the check runs what it wrote.
+//! The agent reads and edits the directory's files without asking. It has no shell, but the check
+//! runs what it wrote, so this is no sandbox.
 
 mod support;
 

@@ -66,8 +66,6 @@ struct Caller {
 }
 
 #[derive(Deserialize, schemars::JsonSchema)]
-// An argument that the tool would ignore, such as "dry_run", must not mislead the manager.
-#[serde(deny_unknown_fields)]
 struct Refund {
     order: String,
     cents: u64,

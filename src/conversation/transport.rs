@@ -1,6 +1,6 @@
 //! Readies a conversation on the App Server for its next turn.
 
-use std::sync::Arc;
+use std::{path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
@@ -82,6 +82,11 @@ impl Transport for AppServer {
             return Err(socket.connection.cause());
         }
         Ok(Box::new(socket))
+    }
+
+    async fn directory(&self, owner: &ConversationLease) -> Result<Option<PathBuf>> {
+        let workspace = || self.0.link.home().map(|home| home.workspace().to_owned());
+        Ok(owner.record().await?.directory.or_else(workspace))
     }
 
     async fn has_input(

@@ -232,6 +232,10 @@ impl Transport for Stdio {
         Arc::clone(&self.session.shared.in_flight)
     }
 
+    async fn directory(&self, _: &ConversationLease) -> Result<Option<PathBuf>> {
+        Ok(Some(self.session.directory.clone()))
+    }
+
     async fn prepare(
         &self,
         _: &ConversationLease,

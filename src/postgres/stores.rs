@@ -124,4 +124,8 @@ impl TranscriptStore for PostgresStore {
     fn locate(&self, id: &str) -> String {
         self.transcripts().locate(id)
     }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
 }

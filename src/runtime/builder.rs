@@ -15,7 +15,10 @@ use crate::{
             Transcripts,
         },
     },
-    tool::audit::{Audit, AuditTrail},
+    tool::{
+        audit::{Audit, AuditTrail},
+        reach::Bounds,
+    },
     turn::Services,
     types::{
         error::{Error, ErrorKind, Result},
@@ -133,7 +136,8 @@ impl RuntimeBuilder {
         Self { transcript_store: Some(Arc::new(store)), ..self }
     }
 
-    /// How long transcripts are kept. The default is for ever.
+    /// How long transcripts are kept. The default is for ever. A scratch retention is refused on a
+    /// [shared](TranscriptStore::is_shared) store.
     pub fn transcript_retention(self, retention: Retention) -> Self {
         Self { retention, ..self }
     }
@@ -337,6 +341,7 @@ impl RuntimeBuilder {
                 self.timeouts.request,
             ),
             broker: ToolInteractions::new(),
+            bounds: Arc::new(Bounds::new(dir.path(), self.servers(server))),
             audit: AuditTrail::new(self.audit.clone(), dir),
             tasks: Default::default(),
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
@@ -380,11 +385,20 @@ impl RuntimeBuilder {
             .is_some_and(|name| name.trim().is_empty() || name.contains(char::is_control))
         {
             "the replica's name must be one line of text"
+        } else if self.retention != Retention::Keep && self.shares_transcripts() {
+            "with a scratch retention, replicas would delete each other's transcripts in this \
+             store; use `Retention::Keep`, or a store that only this process uses"
         } else {
             Server::check_added(self.server.as_ref(), &self.added_servers)?;
             return self.providers.iter().try_for_each(Provider::validate);
         };
         Err(Error::new(ErrorKind::InvalidConfig, problem))
+    }
+
+    /// Where replicas can share the state, a store that the host gave them is taken as shared too.
+    fn shares_transcripts(&self) -> bool {
+        let has_replicas = self.state_store.as_ref().is_some_and(|store| store.leases_expire());
+        self.transcript_store.as_ref().is_some_and(|store| has_replicas || store.is_shared())
     }
 
     fn resolve_state_dir(&self) -> Result<PathBuf> {
@@ -400,6 +414,10 @@ impl RuntimeBuilder {
         })
     }
 
+    fn servers<'a>(&'a self, first: &'a Server) -> impl Iterator<Item = &'a Server> {
+        self.added_servers.iter().map(|(_, added)| added).chain([first])
+    }
+
     /// Every key that Letta may send to a provider, which may quote it in an error.
     fn secrets(&self, server: &Server) -> Vec<Secret> {
         let is_secret = |name: &std::ffi::OsStr| {
@@ -408,8 +426,7 @@ impl RuntimeBuilder {
         let inherited = env::vars_os().filter(|(name, _)| is_secret(name));
         let inherited =
             inherited.filter_map(|(_, value)| value.into_string().ok().map(Secret::new));
-        let servers = self.added_servers.iter().map(|(_, added)| added).chain([server]);
-        let given = servers
+        let given = (self.servers(server))
             .flat_map(|server| &server.env)
             .filter(|(name, _)| is_secret(name))
             .map(|(_, value)| value.clone());

@@ -7,13 +7,17 @@
 pub(crate) mod audit;
 pub(crate) mod context;
 mod error;
+mod fields;
 mod portable;
 pub(crate) mod question;
+pub(crate) mod reach;
 pub(crate) mod reconcile;
 pub(crate) mod run;
 pub(crate) mod schema;
 pub(crate) mod set;
 pub(crate) mod source;
+#[cfg(test)]
+mod tests;
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -78,7 +82,8 @@ pub struct Tool {
 }
 
 impl Tool {
-    /// A tool whose schema comes from its argument type: a struct, an enum, or `()` for none.
+    /// A tool whose schema comes from its argument type: a struct, an enum, or `()` for none. A call
+    /// with a field that the type doesn't have is refused.
     ///
     /// ```
     /// use letta_agent::{Tool, ToolContext};
@@ -104,7 +109,7 @@ impl Tool {
         F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
     {
-        Self::with_schema(name, description, schema::of_type::<A>(), run)
+        Self::of(name.into(), description.into(), Schema::derived::<A>(schema::of_type::<A>()), run)
     }
 
     /// A tool that gets a clone of `state`, such as a pool or a client, with each call.
@@ -134,8 +139,8 @@ impl Tool {
         Self::new(name, description, move |args, cx| run(state.clone(), args, cx))
     }
 
-    /// A tool with a raw JSON Schema, which must describe an object. Its argument type can be
-    /// [`serde_json::Value`].
+    /// A tool with a raw JSON Schema, which must describe an object, and is obeyed as written. Its
+    /// argument type can be [`serde_json::Value`].
     ///
     /// ```
     /// # use letta_agent::Tool;
@@ -157,10 +162,25 @@ impl Tool {
         F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
     {
+        Self::of(name.into(), description.into(), Schema::new::<A>(schema), run)
+    }
+
+    fn of<A, O, F, Fut>(
+        name: String,
+        description: String,
+        schema: Result<Schema, String>,
+        run: F,
+    ) -> Self
+    where
+        A: DeserializeOwned,
+        O: Serialize,
+        F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
+        Fut: Future<Output = Result<O, ToolError>> + Send + 'static,
+    {
         Self {
-            name: name.into(),
-            description: description.into(),
-            schema: Schema::new::<A>(schema),
+            name,
+            description,
+            schema,
             timeout: None,
             idempotent: false,
             reconcile: None,
@@ -176,8 +196,8 @@ impl Tool {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// Says that repeating a call does no harm, so that one whose effect is unknown can be made
-    /// again without approval.
+    /// Says that repeating a call does no harm. One whose effect is unknown can then be made again
+    /// without approval, and the model may make the same call more than three times in a row.
     pub fn idempotent(self) -> Self {
         Self { idempotent: true, ..self }
     }

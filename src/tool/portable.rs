@@ -2,7 +2,9 @@
 //!
 //! This is only what the model is shown. Arguments are still checked against the schema itself.
 
-use schemars::transform::{ReplaceBoolSchemas, Transform};
+use std::collections::HashSet;
+
+use schemars::transform::{RecursiveTransform, ReplaceBoolSchemas, Transform};
 use serde_json::{Map, Value, json};
 
 const UNIONS: [&str; 2] = ["oneOf", "anyOf"];
@@ -26,26 +28,15 @@ struct Shape {
 
 impl Portable {
     pub(super) fn of(schema: &Value) -> Self {
-        let mut json = schema.clone();
+        let mut json = modern(schema);
         // Some servers can't read the schema `true`, which is what `serde_json::Value` has.
         if let Ok(schema) = <&mut schemars::Schema>::try_from(&mut json) {
             let mut replace = ReplaceBoolSchemas::default();
             replace.skip_additional_properties = true;
             replace.transform(schema);
         }
-        // Hosted providers refuse these at the root.
-        let combiners = ["oneOf", "anyOf", "allOf"];
-        if combiners.iter().all(|keyword| json[keyword].is_null()) {
-            return Self { json, forms: None };
-        }
-        let Shape { fields, required, forms } = Shape::of(&json, &json, MAX_NESTING);
-        if let Some(root) = json.as_object_mut() {
-            root.retain(|keyword, _| !combiners.contains(&keyword.as_str()));
-            root.insert("properties".to_owned(), fields.into());
-            root.insert("required".to_owned(), required.into());
-        }
-        let forms =
-            (forms.len() > 1).then(|| format!("The arguments are one of: {}", forms.join("; ")));
+        let forms = flatten_root(&mut json);
+        each_part(&mut json, spell_out);
         Self { json, forms }
     }
 
@@ -53,6 +44,125 @@ impl Portable {
     pub(crate) fn definitions(&self) -> Map<String, Value> {
         let present = |keyword: &str| Some((keyword.to_owned(), self.json.get(keyword)?.clone()));
         ["$defs", "definitions"].into_iter().filter_map(present).collect()
+    }
+}
+
+/// Hosted providers take only an object with its fields at the root. Returns a union's forms.
+fn flatten_root(json: &mut Value) -> Option<String> {
+    const COMBINERS: [&str; 4] = ["oneOf", "anyOf", "allOf", "$ref"];
+    let is_combined = COMBINERS.iter().any(|keyword| !json[keyword].is_null());
+    let shape = is_combined.then(|| Shape::of(json, json, MAX_NESTING));
+    let root = json.as_object_mut()?;
+    root.retain(|keyword, _| {
+        !COMBINERS.contains(&keyword.as_str()) && !["enum", "const", "not"].contains(&&**keyword)
+    });
+    let Shape { fields, required, forms } = shape?;
+    root.insert("properties".to_owned(), fields.into());
+    root.insert("required".to_owned(), required.into());
+    (forms.len() > 1).then(|| format!("The arguments are one of: {}", forms.join("; ")))
+}
+
+fn each_part(json: &mut Value, rewrite: fn(&mut Map<String, Value>)) {
+    if let Ok(schema) = <&mut schemars::Schema>::try_from(json) {
+        let rewrite =
+            |part: &mut schemars::Schema| part.as_object_mut().into_iter().for_each(rewrite);
+        RecursiveTransform(rewrite).transform(schema);
+    }
+}
+
+/// The schema in draft 2020-12, which is all that Anthropic takes.
+pub(super) fn modern(schema: &Value) -> Value {
+    let mut json = schema.clone();
+    each_part(&mut json, |part| {
+        // Generators write `null` for a list or an object that they have nothing to put in.
+        part.retain(|keyword, value| {
+            !value.is_null() || keyword == "const" || keyword == "default"
+        });
+        part.remove("$schema");
+        if part.get("$id").and_then(Value::as_str).is_some_and(|id| id.starts_with("#/")) {
+            part.remove("$id");
+        }
+        for (flag, bound) in [("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")] {
+            if let Some(is_exclusive) = part.get(flag).and_then(Value::as_bool) {
+                part.remove(flag);
+                let bound = if is_exclusive { part.remove(bound) } else { None };
+                part.extend(bound.map(|bound| (flag.to_owned(), bound)));
+            }
+        }
+        modernise_tuple(part);
+        modernise_required(part);
+    });
+    json
+}
+
+fn modernise_tuple(part: &mut Map<String, Value>) {
+    if let Some(first) = part.get("items").and_then(Value::as_array).cloned() {
+        part.remove("items");
+        part.extend((!first.is_empty()).then(|| ("prefixItems".to_owned(), first.into())));
+        let rest = part.remove("additionalItems");
+        part.extend(rest.map(|rest| ("items".to_owned(), rest)));
+    }
+    if let Some(Value::String(target)) = part.get_mut("$ref") {
+        let mut steps: Vec<_> = target.split('/').collect();
+        for index in 1..steps.len() {
+            match steps[index - 1..=index] {
+                ["items", position] if position.parse::<usize>().is_ok() => {
+                    steps[index - 1] = "prefixItems";
+                }
+                [parent, "additionalItems"] if parent != "properties" => steps[index] = "items",
+                _ => {}
+            }
+        }
+        *target = steps.join("/");
+    }
+}
+
+/// Draft 3 has `required` as a flag on each field. No draft lets the list have a name twice.
+fn modernise_required(part: &mut Map<String, Value>) {
+    let mut names = match part.get("required") {
+        Some(Value::Array(names)) => names.clone(),
+        None | Some(Value::Bool(_)) => Vec::new(),
+        Some(_) => return,
+    };
+    if part.get("required").is_some_and(Value::is_boolean) {
+        part.remove("required");
+    }
+    let fields = part.get("properties").and_then(Value::as_object).into_iter().flatten();
+    names
+        .extend(fields.filter(|(_, field)| field["required"] == true).map(|(name, _)| json!(name)));
+    let mut seen = HashSet::new();
+    names.retain(|name| seen.insert(name.clone()));
+    if !names.is_empty() {
+        part.insert("required".to_owned(), names.into());
+    }
+}
+
+/// Says what JSON Schema lets go without saying, and OpenAI or Gemini doesn't.
+fn spell_out(part: &mut Map<String, Value>) {
+    let is = |kind: &str| {
+        part.get("type").is_some_and(|its| its == kind || items(its).contains(&json!(kind)))
+    };
+    let (is_array, is_object) = (is("array"), is("object"));
+    if is_array && !part.contains_key("items") {
+        let rest = part.get("unevaluatedItems").filter(|rest| rest.is_object()).cloned();
+        part.insert("items".to_owned(), rest.unwrap_or_else(|| json!({})));
+    }
+    if let Some(word) = part.get("const").filter(|word| word.is_string()).cloned() {
+        part.remove("const");
+        part.entry("type").or_insert_with(|| "string".into());
+        part.insert("enum".to_owned(), json!([word]));
+    }
+    // Naming a field takes it out of `additionalProperties`, so it gets that schema.
+    let other = part.get("additionalProperties").filter(|other| other.is_object()).cloned();
+    let required = part.get("required").map(items).unwrap_or_default().to_vec();
+    if is_object
+        && !required.is_empty()
+        && !part.contains_key("patternProperties")
+        && let Value::Object(fields) = part.entry("properties").or_insert_with(|| json!({}))
+    {
+        for name in required.iter().filter_map(Value::as_str) {
+            fields.entry(name).or_insert_with(|| other.clone().unwrap_or_else(|| json!({})));
+        }
     }
 }
 

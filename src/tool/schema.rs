@@ -11,7 +11,10 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::portable::{self, Portable};
+use super::{
+    fields::Fields,
+    portable::{self, Portable},
+};
 use crate::types::nesting::{MAX_DEPTH, depth};
 
 /// A compiled schema for a JSON object.
@@ -23,6 +26,8 @@ pub(crate) struct Schema {
     validator: Arc<jsonschema::Validator>,
     /// A type can demand more than its schema says, such as a date's format.
     fits_type: fn(&Value) -> serde_json::Result<()>,
+    /// `None` for a raw schema, which alone says what other fields there may be.
+    fields: Option<Arc<Fields>>,
 }
 
 /// The schema of `T`, with subschemas inline since not every provider follows `$ref`.
@@ -51,31 +56,51 @@ impl Schema {
     pub(crate) fn new<A: DeserializeOwned>(mut json: Value) -> Result<Self, String> {
         portable::name_unit_variants(&mut json);
         let kind = json["type"].clone();
+        let may_be_object = kind.as_array().is_some_and(|all| all.contains(&json!("object")));
         match json.as_object_mut() {
-            Some(schema) if kind == "object" || kind == "null" || kind.is_null() => {
+            Some(schema)
+                if kind == "object" || kind == "null" || kind.is_null() || may_be_object =>
+            {
                 schema.insert("type".to_owned(), "object".into());
-                schema.entry("properties").or_insert_with(|| json!({}));
+                if schema.get("properties").is_none_or(Value::is_null) {
+                    schema.insert("properties".to_owned(), json!({}));
+                }
             }
             _ => return Err("its arguments are not a JSON object; use a struct".to_owned()),
         }
+        // Many schemas use an older draft's forms, and don't say so.
         let validator = jsonschema::validator_for(&json)
+            .or_else(|error| jsonschema::validator_for(&portable::modern(&json)).map_err(|_| error))
             .map_err(|error| format!("its JSON Schema is invalid ({error}); correct it"))?;
         let fits_type = |arguments: &Value| parse::<A>(arguments).map(drop);
-        let shown = Arc::new(Portable::of(&json));
-        Ok(Self { json: Arc::new(json), shown, validator: Arc::new(validator), fits_type })
+        let (shown, validator) = (Arc::new(Portable::of(&json)), Arc::new(validator));
+        Ok(Self { json: Arc::new(json), shown, validator, fits_type, fields: None })
+    }
+
+    /// The same for a schema that was derived from a type, and so names all the fields there are.
+    pub(crate) fn derived<A: DeserializeOwned>(mut json: Value) -> Result<Self, String> {
+        portable::name_unit_variants(&mut json);
+        let fields = Some(Arc::new(Fields::of::<A>(json.clone())));
+        Ok(Self { fields, ..Self::new::<A>(json)? })
     }
 
     /// On failure, says what the model has to mend.
     pub(crate) fn check(&self, arguments: &Value) -> Result<(), String> {
-        let problems: Vec<_> = (self.validator.iter_errors(arguments).take(5))
+        let fit = self.fit(arguments);
+        let fields = self.fields.as_ref().filter(|_| fit.is_ok());
+        let reading = fields.map(|fields| fields.read(arguments));
+        let named = reading.as_ref().map_or(arguments, |reading| &reading.arguments);
+        let mut problems: Vec<_> = (self.validator.iter_errors(named).take(5))
             .map(|error| match error.instance_path().to_string() {
                 path if path.is_empty() => error.to_string(),
                 path => format!("{path}: {error}"),
             })
             .collect();
-        if !problems.is_empty() {
-            return Err(problems.join("; "));
-        }
+        problems.extend(reading.into_iter().flat_map(|reading| reading.problems));
+        if problems.is_empty() { fit } else { Err(problems.join("; ")) }
+    }
+
+    fn fit(&self, arguments: &Value) -> Result<(), String> {
         match catch_unwind(AssertUnwindSafe(|| (self.fits_type)(arguments))) {
             Ok(fits) => fits.map_err(|error| error.to_string()),
             Err(_) => Err("they could not be read".to_owned()),
@@ -113,7 +138,7 @@ impl TryFrom<StoredSchema> for ResultSchema {
     type Error = String;
 
     fn try_from(StoredSchema { schema, wrapped }: StoredSchema) -> Result<Self, String> {
-        Ok(Self { schema: Schema::new::<Value>(schema)?, wrapped })
+        Ok(Self { schema: Schema::derived::<Value>(schema)?, wrapped })
     }
 }
 
@@ -127,9 +152,9 @@ impl ResultSchema {
     pub(crate) fn of<T: JsonSchema + DeserializeOwned>() -> Result<Self, String> {
         let json = of_type::<T>();
         if json["type"] == "object" {
-            return Ok(Self { schema: Schema::new::<T>(json)?, wrapped: false });
+            return Ok(Self { schema: Schema::derived::<T>(json)?, wrapped: false });
         }
-        Ok(Self { schema: Schema::new::<Wrapper<T>>(of_type::<Wrapper<T>>())?, wrapped: true })
+        Ok(Self { schema: Schema::derived::<Wrapper<T>>(of_type::<Wrapper<T>>())?, wrapped: true })
     }
 
     /// The result within the arguments, or what the model has to mend.

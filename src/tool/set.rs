@@ -118,7 +118,7 @@ impl RegisteredTool {
     }
 
     pub(crate) fn ask_user(limits: &Limits) -> Result<Self> {
-        let schema = Schema::new::<Question>(Question::schema(limits));
+        let schema = Schema::derived::<Question>(Question::schema(limits));
         let schema = schema.map_err(|why| invalid_tool(ASK_USER, &why))?;
         let description = "Ask the user a question and wait for the answer.";
         Ok(Self::own(ASK_USER, description, schema, Action::AskUser))

@@ -179,6 +179,9 @@ impl AgentDefinitionBuilder {
     /// `Grep`, `LS` or `ViewImage`.
     ///
     /// **It runs in Letta's process with all of its rights; a working directory is no sandbox.**
+    /// A file tool [asks a person](crate::guide::workspaces#leaving-the-directory) before it leaves
+    /// that directory, even under `Allow`.
+    ///
     /// Its calls are approved, journalled and audited like a host tool's, but can't be parked.
     ///
     /// ```

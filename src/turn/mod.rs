@@ -35,6 +35,7 @@ pub(crate) mod watch;
 
 use std::{
     collections::HashSet,
+    path::PathBuf,
     sync::{Arc, Mutex, OnceLock},
     time::{Duration, SystemTime},
 };
@@ -58,7 +59,7 @@ use crate::{
         state::{State, records::Parked},
         transcript::TimedTranscripts,
     },
-    tool::{audit::AuditTrail, set::Toolset},
+    tool::{audit::AuditTrail, reach::Bounds, set::Toolset},
     types::{
         error::Result,
         ids::{AgentAddress, ConversationAddress, TurnId, TurnKey, random_id},
@@ -78,6 +79,7 @@ pub(crate) struct Services {
     pub transcripts: TimedTranscripts,
     pub broker: ToolInteractions,
     pub audit: AuditTrail,
+    pub bounds: Arc<Bounds>,
     pub tasks: Tasks,
     /// Caps the turns that are queued or running. Nobody waits for one of these.
     pub places: Arc<Semaphore>,
@@ -196,6 +198,9 @@ pub(crate) trait Transport: Send + Sync {
         tools: &Toolset,
         limits: &Limits,
     ) -> Result<Box<dyn Channel>>;
+
+    /// Where the conversation's built-in tools work, if that is known.
+    async fn directory(&self, owner: &ConversationLease) -> Result<Option<PathBuf>>;
 
     /// Whether Letta has the input of this turn, from an earlier attempt. `was_answered` if the
     /// model is known to have seen it.

@@ -1,6 +1,7 @@
 //! Decides whether a call may run: by its permission, or by asking a person.
 
 use std::{
+    path::PathBuf,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -25,6 +26,7 @@ use crate::{
     tool::{
         Permission, ToolContext,
         question::Question,
+        reach::Reach,
         run::{self, CallEnd},
         schema,
         set::{Action, RegisteredTool, Rule, Toolset},
@@ -40,6 +42,7 @@ use crate::{
         sanitize::sanitize,
         time::FOREVER,
     },
+    util::threads::blocking,
 };
 
 const RENDERER_POLL: Duration = Duration::from_millis(100);
@@ -68,6 +71,8 @@ pub(super) struct Case {
     pub stage: ReviewStage,
     /// An identical call's effect is unknown.
     pub repeats_unknown: bool,
+    /// For a built-in, where it works.
+    pub directory: Option<PathBuf>,
     pub grant: Option<Grant>,
     pub held: Option<HeldName>,
     /// Whether it may wait for its effect's name. A turn that holds another name must not, or two
@@ -132,6 +137,11 @@ impl Reviewer {
         if case.grant.as_ref().is_some_and(|grant| grant.revision != case.tool.revision) {
             return Ok(refused("tool_changed", "The tool has changed since the call was made."));
         }
+        let leaves = match self.reach(case).await? {
+            Reach::Inside => None,
+            Reach::Outside(warning) => Some(warning),
+            Reach::Refused(why) => return Ok(refused("path_refused", &why)),
+        };
         let name = match self.name_effect(&case.tool, &case.call).await {
             Ok(name) => name,
             Err(end) => return Ok(Ruling::Final(Verdict::Reject(end))),
@@ -139,7 +149,7 @@ impl Reviewer {
         name.iter().for_each(|name| case.call.share_key(name.idempotency_key()));
         let permission = match (&case.tool.action, self.permission(case).await) {
             (Action::AskUser, _) => Permission::Ask,
-            (_, Permission::Allow) if case.repeats_unknown => Permission::Ask,
+            (_, Permission::Allow) if case.repeats_unknown || leaves.is_some() => Permission::Ask,
             (_, permission) => permission,
         };
         if permission == Permission::Deny {
@@ -163,7 +173,9 @@ impl Reviewer {
         if let Some(grant) = &case.grant {
             return Ok(Ruling::Final(Verdict::Run { warned: grant.warned }));
         }
-        let warning = case.repeats_unknown.then(|| REPEAT_WARNING.to_owned());
+        let warnings =
+            leaves.into_iter().chain(case.repeats_unknown.then(|| REPEAT_WARNING.into()));
+        let warning = warnings.reduce(|first, second| format!("{first} {second}"));
         Ok(match permission {
             Permission::Allow => Ruling::Final(Verdict::Run { warned: false }),
             Permission::Defer => Ruling::Park { warning, joins: None },
@@ -174,6 +186,15 @@ impl Reviewer {
             _ if matches!(case.tool.action, Action::AskUser) => self.ask_question(case).await,
             _ => self.ask_approval(case, warning).await,
         })
+    }
+
+    async fn reach(&self, case: &Case) -> Result<Reach> {
+        if !case.tool.is_builtin() {
+            return Ok(Reach::Inside);
+        }
+        let bounds = Arc::clone(&self.queue.services.bounds);
+        let (call, directory) = (case.call.clone(), case.directory.clone());
+        blocking(move || Ok(bounds.reach(&call, directory.as_deref()))).await
     }
 
     /// `None` if the effect is this call's to have.

@@ -125,7 +125,7 @@ error_kinds! {
     StepLimit = "step_limit",
     /// The turn passed its cap on tokens.
     TokenLimit = "token_limit",
-    /// The model kept calling tools after its cap on calls.
+    /// The model kept calling tools after its cap on calls, or kept repeating a refused call.
     ToolCallLimit = "tool_call_limit",
     /// A shared token budget is used up.
     BudgetExhausted = "budget_exhausted",

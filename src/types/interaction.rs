@@ -55,7 +55,8 @@ pub enum InteractionKind {
         tool: String,
         /// Exactly what the tool will get.
         arguments: Value,
-        /// Set when an identical earlier call may already have had its effect.
+        /// Set when an identical earlier call may already have had its effect, or when a built-in
+        /// would leave its working directory.
         warning: Option<String>,
     },
     /// The model's own question, through `ask_user`.

@@ -68,14 +68,29 @@ fn expand(path: &Path) -> Result<PathBuf, &'static str> {
     }
 }
 
-/// Follows the symlinks in as much of the path as exists.
-fn resolve(path: &Path) -> io::Result<PathBuf> {
-    let mut real = PathBuf::new();
+/// Where a path leads, also if it or a symlink's target is yet to be created.
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
+    // As many as Linux follows.
+    follow(PathBuf::new(), path, &mut 40)
+}
+
+fn follow(mut real: PathBuf, path: &Path, links_left: &mut u32) -> io::Result<PathBuf> {
     for part in path.components() {
         real.push(part);
         match real.symlink_metadata() {
+            Ok(found) if found.is_symlink() => {
+                // Those of `/proc` lead somewhere else for each process.
+                if *links_left == 0 || real.starts_with("/proc") {
+                    return Err(io::Error::other("its symlinks can't be followed"));
+                }
+                *links_left -= 1;
+                let target = real.read_link()?;
+                real.pop();
+                real = follow(real, &target, links_left)?;
+            }
             Ok(_) => real = real.canonicalize()?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error)
+                if error.kind() == io::ErrorKind::NotFound && part != Component::ParentDir => {}
             Err(error) => return Err(error),
         }
     }

@@ -1,6 +1,7 @@
 //! The core of the crate against real Letta.
 
 mod bad_input;
+mod checks;
 #[path = "../common/mod.rs"]
 mod common;
 mod definitions;

@@ -57,15 +57,17 @@ async fn every_way_of_not_answering_fails_closed_and_later_prompts_still_work() 
 async fn parallel_calls_get_a_prompt_each_and_hold_up_no_other_conversation() {
     let (model, runtime) = pool::start().await;
     let ledger = Ledger::default();
-    let agent = runtime
-        .open(define("desk").tool(ledger.tool(), Permission::Ask).build().unwrap())
-        .await
-        .unwrap();
+    let note =
+        letta_agent::Tool::with_schema("note", "", json!({}), |_: serde_json::Value, _| async {
+            Ok(())
+        });
+    let desk = define("desk").tool(ledger.tool(), Permission::Ask).tool(note, Permission::Ask);
+    let agent = runtime.open(desk.build().unwrap()).await.unwrap();
     let (slow, quick) =
         (agent.conversation("slow").await.unwrap(), agent.conversation("quick").await.unwrap());
     let mut prompts = runtime.interactions().connect().unwrap();
 
-    model.push([pay(1).and_call("pay", json!({"cents": 2, "memo": "\u{1b}[2J\u{202e}"})), pay(3)]);
+    model.push([pay(1).and_call("note", json!({"cents": 2, "memo": "\u{1b}[2J\u{202e}"})), pay(3)]);
     let parallel = slow.send("two").await.unwrap();
     let first = next_prompt(&mut prompts).await;
     let other = quick.send("one").await.unwrap();
@@ -84,12 +86,12 @@ async fn parallel_calls_get_a_prompt_each_and_hold_up_no_other_conversation() {
     assert_eq!(first.answer("yes").unwrap_err().kind(), ErrorKind::InvalidResponse);
     assert!(first.deny("Too early."));
     let second = next_prompt(&mut prompts).await;
-    assert_eq!(second.request().text, r#"Run pay with {"cents":2,"memo":"\u001b[2J\u202e"}?"#);
+    assert_eq!(second.request().text, r#"Run note with {"cents":2,"memo":"\u001b[2J\u202e"}?"#);
     assert!(second.approve());
 
     assert_eq!(statuses(&within(parallel.outcome()).await), [Denied, Succeeded]);
     assert!(last_request(&model).tool_results()[0].contains("Too early."));
-    assert_eq!(ledger.cents(), [3, 2]);
+    assert_eq!(ledger.cents(), [3]);
     runtime.shutdown().await.unwrap();
 }
 

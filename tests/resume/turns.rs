@@ -304,3 +304,21 @@ async fn a_turn_that_would_end_at_its_result_first_finishes_the_calls_beside_it(
     assert!(last_request(&model).mentions("paid 5") && ledger.cents() == [5]);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn the_identical_calls_before_a_restart_count_towards_a_loop() {
+    let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
+    let mut runtime = impatient(&model).await;
+    let first = chat(&runtime, desk(ledger.tool(), Permission::Allow)).await;
+    model.push([pay(5), pay(5), Reply::new().and_wait(&gate)]);
+    first.send(Input::text("Pay").key("k")).await.unwrap();
+    within(gate.reached()).await;
+    runtime.restart().await.unwrap();
+
+    model.push((0..4).map(|_| pay(5)));
+    let chat = chat(&runtime, desk(ledger.tool(), Permission::Allow)).await;
+    let outcome = outcome_of(&chat, "k").await;
+    assert_eq!((outcome.status, ledger.cents()), (Status::Completed, vec![5; 3]));
+    assert_eq!(statuses(&outcome)[..4], [Succeeded, Succeeded, Succeeded, Refused]);
+    runtime.shutdown().await.unwrap();
+}

@@ -42,7 +42,7 @@ async fn directories_lie_within_the_allowlist_and_are_remembered() {
         (base.join("work-other"), "outside the allowlist"),
         (allowed.join("../outside/new"), "`..`"),
         (allowed.join("exit/new/deeper"), "leads to"),
-        (allowed.join("dangling/new"), "can't be used"),
+        (allowed.join("dangling/new"), "leads to"),
     ];
     for (dir, cause) in refusals {
         let error = agent.conversation_in("main", &dir).await.unwrap_err();

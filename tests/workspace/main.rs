@@ -7,6 +7,7 @@ mod common;
 mod directories;
 mod example;
 mod processes;
+mod reach;
 mod restart;
 mod runs;
 

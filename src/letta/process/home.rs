@@ -29,7 +29,7 @@ use crate::{
 pub(crate) const QUIET: [(&str, &str); 3] =
     [("LETTA_CODE_TELEM", "0"), ("DO_NOT_TRACK", "1"), ("DISABLE_AUTOUPDATER", "1")];
 
-const BACKEND_VARIABLE: &str = "LETTA_LOCAL_BACKEND_DIR";
+pub(crate) const BACKEND_VARIABLE: &str = "LETTA_LOCAL_BACKEND_DIR";
 const SETTINGS: &str = ".letta/settings.json";
 
 /// The variables by which a Letta session's children find their way back to it.

@@ -59,6 +59,13 @@ pub trait TranscriptStore: Debug + Send + Sync + 'static {
     fn locate(&self, id: &str) -> String {
         format!("the transcript {id}")
     }
+
+    /// Whether several runtimes can write to it, which rules out a [scratch](crate::Retention)
+    /// retention. Beside a state store whose [leases expire](crate::StateStore::leases_expire), any
+    /// store counts as shared.
+    fn is_shared(&self) -> bool {
+        false
+    }
 }
 
 /// For a store that is shared, or chosen at run time.
@@ -98,6 +105,10 @@ impl<S: TranscriptStore + ?Sized> TranscriptStore for Arc<S> {
 
     fn locate(&self, id: &str) -> String {
         (**self).locate(id)
+    }
+
+    fn is_shared(&self) -> bool {
+        (**self).is_shared()
     }
 }
 

@@ -64,9 +64,13 @@ impl Driver {
             self.recorder.mark(Mark::Checked { key: call.key().to_owned(), attended });
         }
         // A call that may wait for a person, or be parked, is journalled first.
-        if !tool.is_always_allowed() || repeats_unknown {
+        if !tool.is_always_allowed() || repeats_unknown || tool.is_builtin() {
             self.recorder.flush(None).await?;
         }
+        let directory = match tool.is_builtin() {
+            true => self.job.transport.directory(&self.recorder.owner).await?,
+            false => None,
+        };
         let (course, resumable) = (&self.recorder.course, &self.recorder.queued.resumable);
         let facts = course.facts(&call);
         let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
@@ -86,6 +90,7 @@ impl Driver {
             call,
             stage,
             repeats_unknown,
+            directory,
             renderer_patience,
             parks_unattended,
         });

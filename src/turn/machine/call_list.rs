@@ -6,10 +6,13 @@ use serde_json::Value;
 
 use super::ReviewStage;
 use crate::{
-    letta::protocol::mark::{Flaw, GATEWAY_TOOL},
+    letta::protocol::{
+        mark::{Flaw, GATEWAY_TOOL},
+        note,
+    },
     tool::run::CallEnd,
     types::{
-        message::ToolCall,
+        message::{CallStatus, ToolCall},
         nesting::{MAX_DEPTH, depth},
     },
     util::image::Image,
@@ -53,8 +56,9 @@ pub(super) struct Call {
     pub(super) is_changed: bool,
     /// How often its tool has started in this attempt.
     pub(super) starts: u32,
-    /// For a call of an earlier attempt, its fingerprint as the model made it. The model may ask
-    /// for that again once, and it is then the same call.
+    /// For a call of an earlier attempt, its fingerprint as the model made it.
+    pub(super) first_asked_as: Option<String>,
+    /// That fingerprint, while the model may ask for it again once. It is then the same call.
     pub(super) repeatable_as: Option<String>,
     /// Whether it is such a repeat of a call that has ended, and so only gets that result.
     pub(super) is_echo: bool,
@@ -97,6 +101,7 @@ impl Call {
             result_is_dropped: false,
             is_changed: false,
             starts: 0,
+            first_asked_as: None,
             repeatable_as: None,
             is_echo: false,
             images: Vec::new(),
@@ -105,6 +110,19 @@ impl Call {
 
     pub(super) fn is_named(&self, name: &str) -> bool {
         self.call.name == name || self.flaw.is_some() && name == GATEWAY_TOOL
+    }
+
+    /// Whether the model made the two with the same tool and arguments.
+    fn is_same_as(&self, other: &Self) -> bool {
+        let fingerprint = |it: &Self| {
+            let asked = || ToolCall::new(String::new(), it.call.name.clone(), it.asked.clone());
+            it.first_asked_as.clone().unwrap_or_else(|| asked().fingerprint())
+        };
+        self.call.name == other.call.name
+            && match (&self.first_asked_as, &other.first_asked_as) {
+                (None, None) => self.asked == other.asked,
+                _ => fingerprint(self) == fingerprint(other),
+            }
     }
 
     /// Takes the arguments that Letta asks about. Those of a broken call are only the mark.
@@ -147,6 +165,18 @@ impl Calls {
         (self.step_start..self.all.len())
             .find(|&index| self.all[index].letta_id == id)
             .map(CallIndex)
+    }
+
+    /// The identical calls that came straight before this one. What a model asks for again after a
+    /// crash is no new call, and counts once.
+    pub(super) fn row_before(&self, index: CallIndex) -> Vec<CallIndex> {
+        let counts = |earlier: &usize| {
+            let Call { call, stage, is_echo, .. } = &self.all[*earlier];
+            let was_cut_off = *stage == Stage::Ended && call.status == CallStatus::NotStarted;
+            !(*is_echo || was_cut_off || note::is_to_be_made_again(call))
+        };
+        let is_same = |earlier: &usize| self.all[*earlier].is_same_as(&self.all[index.0]);
+        (0..index.0).rev().filter(counts).take_while(is_same).map(CallIndex).collect()
     }
 
     // Only the machine makes an index, and calls are never removed.

@@ -13,8 +13,11 @@ use crate::{
     },
 };
 
-/// How many refusals a model gets past the limit on calls before its turn is stopped.
+/// How many refusals a model gets past a limit on calls before its turn is stopped.
 const CALLS_PAST_LIMIT: usize = 10;
+
+/// How often in a row a turn may make the same call, unless its tool is idempotent.
+const IDENTICAL_CALLS: usize = 3;
 
 /// How many steps of one turn may hold a broken call. Each can cost the whole output limit.
 const BROKEN_STEPS: u32 = 10;
@@ -32,6 +35,7 @@ impl Machine {
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
         };
+        let repeats = if tool.idempotent { Vec::new() } else { self.calls.row_before(index) };
         let entry = self.calls.get(index);
         let (call, flaw, mut value) = (&entry.call, entry.flaw, None);
         let problem = match (&tool.action, flaw) {
@@ -76,10 +80,13 @@ impl Machine {
                     if flaw == Some(Flaw::Cut) { "cut_arguments" } else { "invalid_arguments" };
                 self.refuse(index, code, format!("The arguments are invalid: {problem}"));
             }
-            // Others are reviewed even under `Allow`, since an identical call may be parked.
+            _ if repeats.len() >= IDENTICAL_CALLS => self.refuse_loop(index, &repeats),
+            // Others are reviewed even under `Allow`: an identical call may be parked, or a path may
+            // leave the directory.
             (_, None)
                 if tool.is_always_allowed()
-                    && (tool.is_builtin() || note::MEMORY_TOOLS.contains(&tool.name.as_str()))
+                    && (tool.name == builtin::BASH
+                        || note::MEMORY_TOOLS.contains(&tool.name.as_str()))
                     && !self.repeats_unknown(index) =>
             {
                 self.approve(index, Stage::Approved { warned: false });
@@ -89,6 +96,24 @@ impl Machine {
                 self.review_next();
             }
         }
+    }
+
+    fn refuse_loop(&mut self, index: CallIndex, repeats: &[CallIndex]) {
+        // The model has heard only of the calls of earlier steps.
+        let heard = repeats.iter().filter(|earlier| earlier.0 < self.calls.step_start).count();
+        if heard >= IDENTICAL_CALLS + CALLS_PAST_LIMIT {
+            let message = format!(
+                "the model kept repeating one call of {:?} after it was refused; mark the tool \
+                 `idempotent` if repeats do no harm, or use a stronger model",
+                self.calls.get(index).call.name
+            );
+            return self.stop(Ending::Failed(Error::new(ErrorKind::ToolCallLimit, message)));
+        }
+        let output = format!(
+            "You have already made this same call {IDENTICAL_CALLS} times in a row, so this one did \
+             not run. Don't repeat it. Use the results that you have, or do something else."
+        );
+        self.refuse(index, "repeated_call", output);
     }
 
     fn check_for_runaway(&self, index: CallIndex) -> Result<(), Error> {

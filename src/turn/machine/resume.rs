@@ -63,6 +63,7 @@ impl Machine {
         let (tool, is_open) = (self.tool(index), facts.receipt == Receipt::InDoubt);
         let entry = self.calls.get(index);
         entry.is_changed = facts.grant.as_ref().is_some_and(|grant| grant.changed);
+        entry.first_asked_as = Some(facts.asked.clone());
         entry.repeatable_as = Some(facts.asked.clone());
         match call.status {
             // These go first, since each may show that an identical call repeats an unknown one.
