@@ -131,6 +131,7 @@ send! {
     mcp::McpClient::close(_);
     mcp::McpClient::list_tools(_);
     mcp::McpServer::connect(_);
+    mcp::McpConfig::from_file("");
     mcp::McpServer::from_config_file("");
 }
 

@@ -5,10 +5,7 @@
 
 use rmcp::{
     ServiceError,
-    model::{
-        CallToolRequestParams, CallToolResponse, CallToolResult, ContentBlock, ErrorCode,
-        RequestMetaObject, ResourceContents,
-    },
+    model::{CallToolRequestParams, CallToolResponse, ErrorCode, RequestMetaObject},
 };
 use serde_json::Value;
 use tokio::time::sleep;
@@ -17,23 +14,29 @@ use super::{
     McpClient,
     connection::{Connection, cause},
     listing,
+    output::Output,
 };
 use crate::{
     tool::{ToolContext, ToolError, run::cut},
     types::error::ErrorKind,
-    util::{image::Image, threads::blocking},
+    util::threads::blocking,
 };
 
 /// Where in `_meta` a server finds the call's idempotency key.
 const KEY_FIELD: &str = "letta-agent/idempotency-key";
 /// Far more than a turn keeps. The rest is dropped before it reaches the async runtime's threads.
 const MAX_CHARS: usize = 1 << 20;
-/// The errors by which a server turns a request down before it acts.
-const REFUSALS: [ErrorCode; 4] = [
-    ErrorCode::PARSE_ERROR,
-    ErrorCode::INVALID_REQUEST,
-    ErrorCode::METHOD_NOT_FOUND,
-    ErrorCode::INVALID_PARAMS,
+/// Of a server's error. It leaves room for the word on the call's effect, which comes after it.
+const MAX_ERROR_CHARS: usize = 2_000;
+/// The errors by which a server turns a request down before it acts. "Invalid params" is not among
+/// them, since the TypeScript SDK also gives it for a bad result of a tool that has run.
+const REFUSALS: [ErrorCode; 3] =
+    [ErrorCode::PARSE_ERROR, ErrorCode::INVALID_REQUEST, ErrorCode::METHOD_NOT_FOUND];
+/// Later SDKs report that as the tool's own failure, and only these words tell it from one.
+const BAD_RESULT: [&str; 3] = [
+    "Output validation error",
+    "Invalid structured content for tool",
+    "has an output schema but no structured content",
 ];
 
 /// `revision` is that of the tool which the turn was shown.
@@ -107,12 +110,23 @@ async fn send(
             let read = blocking(move || Ok(Output::read(result))).await;
             let output = read.map_err(|error| ToolError::from(error).effect_unknown())?;
             if output.is_error {
-                return Err(ToolError::for_model(cut(output.text, MAX_CHARS)));
+                let has_run = BAD_RESULT.iter().any(|words| output.text.contains(words));
+                let error = ToolError::for_model(cut(output.text, MAX_CHARS));
+                return Err(if has_run { error.effect_unknown() } else { error });
             }
             Ok(output)
         }
         Ok(_) => {
             Err(failed("asked for input or began a task, which isn't supported").effect_unknown())
+        }
+        Err(ServiceError::McpError(error)) if error.code == ErrorCode::INVALID_PARAMS => {
+            let data = error.data.map(|data| format!(" ({data})")).unwrap_or_default();
+            let error = failed(&format!("answered: {}{data}", error.message));
+            // The secrets are out of it by now, so that the cut can't leave half of one.
+            let words = cut(error.detail().to_owned(), MAX_ERROR_CHARS);
+            Err(ToolError::from(&words)
+                .tell_model(format!("The call failed; {words}."))
+                .effect_unknown())
         }
         Err(ServiceError::McpError(error)) if REFUSALS.contains(&error.code) => {
             let told = "The tool's server refused the call. Check its arguments.";
@@ -131,56 +145,4 @@ async fn explain(connection: &Connection, error: &ServiceError) -> String {
         _ => String::new(),
     };
     format!("failed during the call ({}){last_words}", cause(error))
-}
-
-struct Output {
-    text: String,
-    images: Vec<Image>,
-    is_error: bool,
-}
-
-impl Output {
-    /// Each part becomes a line. What a model can't take is named, so that it isn't silently lost.
-    fn read(result: CallToolResult) -> Self {
-        let mut images = Vec::new();
-        let mut image = |base64: &str| match Image::from_base64(base64) {
-            Ok(image) => {
-                images.push(image);
-                format!("[image {}]", images.len())
-            }
-            Err(error) => format!("[an image was left out: {error}]"),
-        };
-        let has_text = (result.content.iter())
-            .any(|part| matches!(part, ContentBlock::Text(part) if !part.text.trim().is_empty()));
-        let line = |part| match part {
-            ContentBlock::Text(part) => part.text,
-            ContentBlock::Image(part) => image(&part.data),
-            ContentBlock::Audio(part) => format!("[audio was left out: {}]", part.mime_type),
-            ContentBlock::ResourceLink(link) => format!("[link to {}: {}]", link.name, link.uri),
-            ContentBlock::Resource(part) => {
-                match part.resource {
-                    ResourceContents::TextResourceContents { uri, text, .. } => {
-                        format!("[resource {uri}]\n{text}")
-                    }
-                    ResourceContents::BlobResourceContents {
-                        mime_type: Some(kind), blob, ..
-                    } if kind.starts_with("image/") => image(&blob),
-                    ResourceContents::BlobResourceContents { uri, .. } => {
-                        format!("[a binary resource was left out: {uri}]")
-                    }
-                    _ => "[a resource was left out]".to_owned(),
-                }
-            }
-            _ => "[a part of an unknown kind was left out]".to_owned(),
-        };
-        let has_other_parts =
-            result.content.iter().any(|part| !matches!(part, ContentBlock::Text(_)));
-        let mut lines: Vec<_> = result.content.into_iter().map(line).collect();
-        // Servers repeat the parts in it, even an image's base64, so it counts only on its own.
-        let structured = result.structured_content.filter(|_| !has_text && !has_other_parts);
-        if let Some(structured) = structured {
-            lines = vec![structured.to_string()];
-        }
-        Self { text: lines.join("\n"), images, is_error: result.is_error == Some(true) }
-    }
 }

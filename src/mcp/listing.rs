@@ -49,7 +49,7 @@ impl Listing {
                 Err(error) => return Err(error),
             };
             if cursor.as_deref().is_none_or(str::is_empty) {
-                listing.tools.retain(|name, _| server.offers(name));
+                listing.tools.retain(|name, _| server.filter.offers(name));
                 return Ok(listing);
             }
         }

@@ -25,12 +25,15 @@ mod child;
 mod client;
 mod config;
 mod connection;
+mod filter;
 mod listing;
 mod name;
+mod output;
 mod server;
 mod tools;
 
 pub use client::McpClient;
+pub use config::McpConfig;
 /// The MCP SDK, whose types describe a server's tools and a host's own client.
 #[doc(no_inline)]
 pub use rmcp;

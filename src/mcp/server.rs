@@ -4,7 +4,7 @@ use std::{ffi::OsString, fmt, path::PathBuf, time::Duration};
 
 use rmcp::{Peer, RoleClient};
 
-use super::McpClient;
+use super::{McpClient, filter::ToolFilter};
 use crate::{
     types::error::{Error, ErrorKind, Result},
     util::secret::{Address, Secret},
@@ -23,9 +23,7 @@ pub struct McpServer {
     pub(super) directory: Option<PathBuf>,
     pub(super) headers: Vec<(String, Secret)>,
     pub(super) timeout: Duration,
-    /// The only tools that a config file wants used, and those that it has turned off.
-    pub(super) included: Option<Vec<String>>,
-    pub(super) excluded: Vec<String>,
+    pub(super) filter: ToolFilter,
 }
 
 #[derive(Clone)]
@@ -78,8 +76,7 @@ impl McpServer {
             directory: None,
             headers: Vec::new(),
             timeout: Duration::from_secs(60),
-            included: None,
-            excluded: Vec::new(),
+            filter: ToolFilter::default(),
         }
     }
 
@@ -154,11 +151,6 @@ impl McpServer {
         } else {
             None
         }
-    }
-
-    pub(super) fn offers(&self, tool: &str) -> bool {
-        let has = |names: &Vec<String>| names.iter().any(|name| name == tool);
-        self.included.as_ref().is_none_or(has) && !has(&self.excluded)
     }
 
     pub(super) fn invalid(&self, problem: &str) -> Error {

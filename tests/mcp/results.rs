@@ -47,7 +47,7 @@ async fn every_kind_of_result_has_its_status_and_its_text() {
         ),
         (json!({"result": {"content": parts}}), Succeeded, lines),
         (json!({"result": {"content": [text("No funds")], "isError": true}}), Failed, "No funds"),
-        (error(-32602), Failed, "The tool's server refused"),
+        (error(-32601), Failed, "The tool's server refused"),
         (error(-32603), Unknown, "The tool failed. Its effect is unknown"),
         (json!({"result": {"content": "odd"}}), Unknown, "The tool failed. Its effect is unknown"),
     ] {
@@ -59,6 +59,52 @@ async fn every_kind_of_result_has_its_status_and_its_text() {
             reply["error"].is_object(),
             ended.error.unwrap_or_default().contains("inner workings")
         );
+    }
+
+    let order = json!({"id": 7, "total": 12});
+    let (blob, image) =
+        ("QUJD".repeat(60), json!({"type": "image", "mimeType": "image/png", "data": PNG}));
+    let audio = json!({"type": "audio", "mimeType": "audio/wav", "data": blob});
+    for (parts, structured, output) in [
+        (
+            json!([text("Found 1 order.")]),
+            json!({"orders": [order]}),
+            format!("Found 1 order.\n{{\"orders\":[{order}]}}"),
+        ),
+        (json!([text("1")]), json!({"deleted": 1}), "1\n{\"deleted\":1}".to_owned()),
+        (json!([image]), order.clone(), format!("[image 1]\n{order}")),
+        (
+            json!([audio]),
+            json!({"clip": blob, "s": 2}),
+            "[audio was left out: audio/wav]\n{\"clip\":\"[as above]\",\"s\":2}".to_owned(),
+        ),
+        (
+            json!([text("Found:"), text(&format!("{order:#}"))]),
+            order.clone(),
+            format!("Found:\n{order:#}"),
+        ),
+        (json!([text("Done")]), json!({"result": "Done"}), "Done".to_owned()),
+        (json!([text("1"), text("2")]), json!({"result": [1, 2]}), "1\n2".to_owned()),
+        (json!([image]), json!({"content": [image]}), "[image 1]".to_owned()),
+    ] {
+        let reply = json!({"result": {"content": parts, "structuredContent": structured}});
+        assert_eq!(call(&model, &chat, "bank__reply", reply).await.output.unwrap(), output);
+    }
+
+    // The SDKs answer so after the tool has run, so a repeat needs a person, and there is none.
+    let words = "Invalid structured content for tool pay: total is required";
+    for reply in [
+        json!({"error": {"code": -32602, "message": words}}),
+        json!({"error": {"code": -32602, "message": "Invalid params", "data": words}}),
+        json!({"result": {"content": [text(&format!("Output validation error: {words}"))], "isError": true}}),
+    ] {
+        let ended = call(&model, &chat, "bank__reply", reply.clone()).await;
+        let told = last_request(&model).tool_results().pop().unwrap();
+        assert!(
+            ended.status == Unknown && told.contains(words) && told.contains("unknown"),
+            "{told}"
+        );
+        assert_eq!(call(&model, &chat, "bank__reply", reply).await.status, Denied);
     }
     let long = call(&model, &chat, "bank__long", json!({"length": 17_000_000})).await;
     let output = long.output.unwrap();

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde_json::{Map, Value};
 
 use super::variables::Variables;
-use crate::mcp::McpServer;
+use crate::mcp::{McpServer, filter::ToolFilter};
 
 const URL_KEYS: [&str; 4] = ["url", "serverurl", "httpurl", "baseurl"];
 
@@ -27,6 +27,33 @@ const IGNORED_KEYS: [&str; 12] = [
     "version",
 ];
 
+/// The words by which a key says that it lists the only tools to use, or those not to.
+const WANTED: [&str; 9] =
+    ["", "allow", "allowed", "allowlist", "enable", "enabled", "include", "included", "whitelist"];
+const UNWANTED: [&str; 13] = [
+    "blacklist",
+    "block",
+    "blocked",
+    "blocklist",
+    "denied",
+    "deny",
+    "denylist",
+    "disable",
+    "disabled",
+    "disallowed",
+    "exclude",
+    "excluded",
+    "hidden",
+];
+
+/// Whether a key lists wanted tools or unwanted ones, as `tools` and `disabled_tool_names` do.
+fn lists_wanted(key: &str) -> Option<bool> {
+    let word =
+        ["toolnames", "tools", "tool"].iter().fold(plain(key), |key, noun| key.replace(noun, ""));
+    let is_wanted = WANTED.contains(&word.as_str());
+    (is_wanted || UNWANTED.contains(&word.as_str())).then_some(is_wanted)
+}
+
 /// Whether an object is one server, rather than several.
 pub(super) fn is_entry(object: &Map<String, Value>) -> bool {
     let names_way = |key: String| key == "command" || URL_KEYS.contains(&key.as_str());
@@ -41,13 +68,15 @@ fn plain(key: &str) -> String {
 pub(super) struct Entry<'a> {
     /// What hasn't been read yet: by its plain key, the key as written and its value.
     fields: BTreeMap<String, (&'a str, &'a Value)>,
+    /// Those that are about tools. Two of them may be one key in different spellings, and both count.
+    about_tools: Vec<(&'a str, &'a Value)>,
     variables: &'a Variables,
 }
 
 impl<'a> Entry<'a> {
     pub(super) fn new(entry: &'a Value, variables: &'a Variables) -> Result<Self, String> {
         let object = entry.as_object().ok_or("must be an object, with a `command` or a `url`")?;
-        let mut entry = Self { fields: BTreeMap::new(), variables };
+        let mut entry = Self { fields: BTreeMap::new(), about_tools: Vec::new(), variables };
         entry.add(object);
         // Some programs put the way to the server one level down.
         for key in ["command", "transport"] {
@@ -62,8 +91,16 @@ impl<'a> Entry<'a> {
     fn add(&mut self, object: &'a Map<String, Value>) {
         // Programs write every key, and leave blank those that don't apply.
         let is_set = |value: &Value| !value.is_null() && value != "";
-        let fields = object.iter().filter(|(_, value)| is_set(value));
-        self.fields.extend(fields.map(|(key, value)| (plain(key), (key.as_str(), value))));
+        for (key, value) in object.iter().filter(|(_, value)| is_set(value)) {
+            let name = plain(key);
+            // `disabled` is the server's own switch, unless it has a list.
+            let is_list = value.is_array() && lists_wanted(key).is_some();
+            if is_list || name.contains("tool") && !name.contains("timeout") {
+                self.about_tools.push((key, value));
+            } else {
+                self.fields.insert(name, (key, value));
+            }
+        }
     }
 
     /// `None` if it is turned off.
@@ -100,15 +137,40 @@ impl<'a> Entry<'a> {
                 return Err(format!("has the unknown type {kind:?}; use \"stdio\" or \"http\""));
             }
         };
-        let included = self.list(&["includetools", "enabledtools"])?;
-        server.included = included.filter(|names| names != &["*"]);
-        server.excluded = self.list(&["excludetools", "disabledtools"])?.unwrap_or_default();
+        server.filter = self.filter(name)?;
         for (plain, (key, _)) in &self.fields {
             if !IGNORED_KEYS.contains(&plain.as_str()) {
                 tracing::warn!(server = name, key, "a key of an MCP config is not used");
             }
         }
         Ok(Some(server))
+    }
+
+    /// A key that is about tools and can't be obeyed is an error, since it may turn one off.
+    fn filter(&self, server: &str) -> Result<ToolFilter, String> {
+        let mut filter = ToolFilter::default();
+        let mut keys = self.about_tools.clone();
+        while let Some((key, value)) = keys.pop() {
+            match (lists_wanted(key), value) {
+                (_, Value::Object(lists))
+                    if ["tools", "toolfilter", "toolfilters"].contains(&&*plain(key)) =>
+                {
+                    let lists = lists.iter().filter(|(_, list)| !list.is_null());
+                    keys.extend(lists.map(|(key, list)| (key.as_str(), list)));
+                }
+                (Some(is_wanted), Value::Array(_) | Value::String(_)) => {
+                    filter.add(server, &self.texts(key, value)?, is_wanted).map_err(|what| {
+                        format!("has {what} in its `{key}`; list each tool by its name, or with `*` and `?`")
+                    })?;
+                }
+                _ => {
+                    return Err(format!(
+                        "has `{key}`, which can't be obeyed; list its tools in `includeTools` or `excludeTools`"
+                    ));
+                }
+            }
+        }
+        Ok(filter)
     }
 
     fn program(&mut self, name: &str, command: Vec<String>) -> Result<McpServer, String> {
@@ -147,11 +209,14 @@ impl<'a> Entry<'a> {
         self.take(keys).map(|(key, value)| self.scalar(key, value)).transpose()
     }
 
-    /// One text counts as a list of one.
     fn list(&mut self, keys: &[&str]) -> Result<Option<Vec<String>>, String> {
-        let Some((key, value)) = self.take(keys) else { return Ok(None) };
+        self.take(keys).map(|(key, value)| self.texts(key, value)).transpose()
+    }
+
+    /// One text counts as a list of one.
+    fn texts(&self, key: &str, value: &Value) -> Result<Vec<String>, String> {
         let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        items.iter().map(|item| self.scalar(key, item)).collect::<Result<_, _>>().map(Some)
+        items.iter().map(|item| self.scalar(key, item)).collect()
     }
 
     fn pairs(&mut self, keys: &[&str]) -> Result<Vec<(String, String)>, String> {

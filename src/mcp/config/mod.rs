@@ -23,44 +23,93 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const PLACES: [&str; 6] =
     ["/mcpServers", "/mcp_servers", "/context_servers", "/mcp/servers", "/servers", "/mcp"];
 
-impl McpServer {
-    /// The servers that an `mcpServers` JSON text doesn't disable, sorted by name. The
-    /// [guide](crate::guide::mcp#config-files) lists what is read.
-    ///
-    /// **It names programs to run, and variables to give them**, so trust it as you would a script.
-    ///
-    /// ```
-    /// # use letta_agent::mcp::McpServer;
-    /// let json = r#"{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}"#;
-    /// assert_eq!(McpServer::from_config(json)?[0].name(), "time");
-    /// # Ok::<(), letta_agent::Error>(())
-    /// ```
+/// The entries of an `mcpServers` JSON text. The [guide](crate::guide::mcp#config-files) lists what
+/// is read.
+///
+/// **It names programs to run, and variables to give them**, so trust it as you would a script.
+///
+/// ```
+/// # use letta_agent::mcp::McpConfig;
+/// let config = McpConfig::from_json(r#"{"mcpServers": {
+///     "time": {"command": "uvx", "args": ["mcp-server-time"]},
+///     "old": {"type": "sse", "url": "https://example.com/sse"}
+/// }}"#)?;
+/// assert_eq!(config.servers[0].name(), "time");
+/// assert!(config.skipped[0].to_string().contains("\"old\""));
+/// # Ok::<(), letta_agent::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct McpConfig {
+    /// The servers that it doesn't disable, sorted by name.
+    pub servers: Vec<McpServer>,
+    /// For each entry that can't be used, an error that names it and says why.
+    pub skipped: Vec<Error>,
+}
+
+impl McpConfig {
+    /// Reads a text.
     ///
     /// # Errors
     ///
-    /// [`InvalidConfig`](ErrorKind::InvalidConfig), which names the line or the entry at fault.
-    pub fn from_config(json: &str) -> Result<Vec<Self>> {
-        parse(json, &Variables::of_host(None)).map_err(|why| invalid("the MCP config", &why))
+    /// [`InvalidConfig`](ErrorKind::InvalidConfig), if it is no such JSON, or if every entry that is
+    /// turned on has a fault. It names the line or the entries.
+    pub fn from_json(json: &str) -> Result<Self> {
+        Self::new("the MCP config", parse(json, &Variables::of_host(None)))
     }
 
-    /// The same from a file, in UTF-8 or UTF-16.
+    /// Reads a file, in UTF-8 or UTF-16.
     ///
     /// # Errors
     ///
-    /// [`InvalidConfig`](ErrorKind::InvalidConfig), also if the file can't be read.
-    pub async fn from_config_file(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+    /// Those of [`from_json`](Self::from_json), also if the file can't be read.
+    pub async fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref().to_owned();
         blocking(move || {
-            let servers =
-                read(&path).and_then(|json| parse(&json, &Variables::of_host(Some(&path))));
-            servers.map_err(|why| invalid(&format!("the MCP config {path:?}"), &why))
+            let read = read(&path).and_then(|json| parse(&json, &Variables::of_host(Some(&path))));
+            Self::new(&format!("the MCP config {path:?}"), read)
         })
         .await
     }
+
+    fn new(what: &str, read: Result<(Vec<McpServer>, Vec<String>), String>) -> Result<Self> {
+        let error = |message| Error::new(ErrorKind::InvalidConfig, message);
+        match read {
+            Ok((servers, faults)) if !servers.is_empty() || faults.is_empty() => {
+                let skipped = faults.iter().map(|why| error(format!("in {what}, {why}"))).collect();
+                Ok(Self { servers, skipped })
+            }
+            Ok((_, faults)) => {
+                Err(error(format!("{what} is invalid: {}", faults.join(". Also, "))))
+            }
+            Err(why) => Err(error(format!("{what} is invalid: {why}"))),
+        }
+    }
+
+    fn into_servers(self) -> Vec<McpServer> {
+        self.skipped.iter().for_each(|error| tracing::warn!(%error, "an MCP server is left out"));
+        self.servers
+    }
 }
 
-fn invalid(what: &str, why: &str) -> Error {
-    Error::new(ErrorKind::InvalidConfig, format!("{what} is invalid: {why}"))
+impl McpServer {
+    /// The servers of [`McpConfig::from_json`]. Each entry that is skipped is a `tracing` warning.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`McpConfig::from_json`].
+    pub fn from_config(json: &str) -> Result<Vec<Self>> {
+        McpConfig::from_json(json).map(McpConfig::into_servers)
+    }
+
+    /// The same for [`McpConfig::from_file`].
+    ///
+    /// # Errors
+    ///
+    /// Those of [`McpConfig::from_file`].
+    pub async fn from_config_file(path: impl AsRef<Path>) -> Result<Vec<Self>> {
+        McpConfig::from_file(path).await.map(McpConfig::into_servers)
+    }
 }
 
 fn read(path: &Path) -> Result<String, String> {
@@ -79,18 +128,21 @@ fn read(path: &Path) -> Result<String, String> {
     }
 }
 
-fn parse(json: &str, variables: &Variables) -> Result<Vec<McpServer>, String> {
+/// The servers, and what is wrong with each other entry.
+fn parse(json: &str, variables: &Variables) -> Result<(Vec<McpServer>, Vec<String>), String> {
     // With these escapes, the backslashes of a Windows path would vanish without a sign.
     let options = ParseOptions { allow_extended_string_escapes: false, ..ParseOptions::default() };
     let root = jsonc_parser::parse_to_serde_value(json.trim_start_matches('\u{feff}'), &options)
         .map_err(|error| format!("it is not JSON: {error}"))?;
-    let mut servers = Vec::new();
+    let (mut servers, mut faults) = (Vec::new(), Vec::new());
     for (name, entry) in entries(&root)? {
-        let server = Entry::new(entry, variables).and_then(|entry| entry.into_server(name));
-        servers.extend(server.map_err(|why| format!("the entry {name:?} {why}"))?);
+        match Entry::new(entry, variables).and_then(|entry| entry.into_server(name)) {
+            Ok(server) => servers.extend(server),
+            Err(why) => faults.push(format!("the entry {name:?} {why}")),
+        }
     }
     servers.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(servers)
+    Ok((servers, faults))
 }
 
 fn entries(root: &Value) -> Result<&Map<String, Value>, String> {

@@ -2,17 +2,19 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{Variables, parse};
+use super::{McpConfig, Variables, parse};
 use crate::{
     mcp::{McpServer, server::Way},
     util::secret::Secret,
 };
 
-/// Each server on one line, or the error.
+/// Each server and then each fault on a line, or the error.
 fn read(json: &str) -> String {
     let environment = [("TOKEN".to_owned(), "t0ken".to_owned())].into();
     let variables = Variables { environment, home: Some("/home/ada".into()), workspace: None };
-    parse(json, &variables).map_or_else(|why| why, |servers| lines(&servers))
+    let all =
+        |(servers, faults): (Vec<_>, Vec<_>)| [vec![lines(&servers)], faults].concat().join("\n");
+    parse(json, &variables).map_or_else(|why| why, all)
 }
 
 fn lines(servers: &[McpServer]) -> String {
@@ -84,10 +86,23 @@ fn a_mistake_names_its_entry_or_its_line() {
         (json!({"command": "a", "envFile": ".env"}), "`envFile`"),
         (json!({"command": "a", "disabled": "maybe"}), "true or false"),
         (json!({"command": "C:\tools\node.exe"}), "control character"),
+        (
+            json!({"command": "a", "disabledTools": ["wipe_.*"]}),
+            "\"wipe_.*\" in its `disabledTools`",
+        ),
+        (json!({"command": "a", "excludeTools": ["^(a|b)$"]}), "in its `excludeTools`"),
+        (json!({"command": "a", "excludeTools": "wipe, drop"}), "in its `excludeTools`"),
+        (json!({"command": "a", "tools": [{"name": "orders"}]}), "other than text in its `tools`"),
+        (
+            json!({"command": "a", "tools": {"wipe_all": false}}),
+            "`wipe_all`, which can't be obeyed",
+        ),
+        (json!({"command": "a", "tools": false}), "`tools`, which can't be obeyed"),
+        (json!({"command": "a", "toolPolicy": "read"}), "`toolPolicy`, which can't be obeyed"),
     ] {
         let said =
             read(&json!({"mcpServers": {"fine": {"command": "a"}, "mine": entry}}).to_string());
-        assert!(said.starts_with("the entry \"mine\" ") && said.contains(words), "{said}");
+        assert!(said.starts_with("fine: a\nthe entry \"mine\" ") && said.contains(words), "{said}");
     }
     for (file, words) in [
         ("", "has no servers"),
@@ -103,9 +118,49 @@ fn a_mistake_names_its_entry_or_its_line() {
 
 #[test]
 fn tools_that_a_file_turns_off_are_not_offered() {
-    let file = r#"{"a": {"command": "a", "includeTools": ["x", "y"], "disabledTools": ["y"]}}"#;
-    let servers = McpServer::from_config(file).unwrap();
-    assert_eq!(["x", "y", "z"].map(|tool| servers[0].offers(tool)), [true, false, false]);
+    const TOOLS: [&str; 3] = ["orders", "wipe_all", "wipe_one"];
+    let offered = |mut entry: serde_json::Value| {
+        entry["command"] = "a".into();
+        let servers = McpServer::from_config(&json!({"shop": entry}).to_string()).unwrap();
+        TOOLS.into_iter().filter(|tool| servers[0].filter.offers(tool)).collect::<Vec<_>>()
+    };
+    for entry in [
+        json!({"tools": ["orders"]}),
+        json!({"tools": "orders"}),
+        json!({"allowedTools": ["ord*"], "alwaysAllow": ["wipe_all"]}),
+        json!({"enabled_tools": ["orders", "wipe_all"], "includeTools": ["orders", "wipe_one"]}),
+        json!({"disabledTools": ["wipe_*"]}),
+        json!({"disabled": ["Wipe_???"]}),
+        json!({"disabledTools": ["wipe_all"], "disabled_tools": [" wipe_one "]}),
+        json!({"excludeTools": [], "blockedTools": ["*_all"], "denyTools": ["shop__wipe_one"]}),
+        json!({"tools": ["*"], "disallowedTools": ["mcp__shop__wipe_*"]}),
+        json!({"tools": {"include": ["*"], "exclude": ["wipe*"]}}),
+        json!({"toolFilter": {"blockedToolNames": ["wipe_all", "wipe_one"]}}),
+    ] {
+        assert_eq!(offered(entry.clone()), ["orders"], "{entry}");
+    }
+    assert_eq!(offered(json!({"tools": ["*"], "disabledTools": [], "tool_timeout_sec": 9})), TOOLS);
+    assert!(offered(json!({"tools": []})).is_empty());
+}
+
+#[test]
+fn an_entry_that_cannot_be_used_is_reported_and_fails_a_file_only_with_no_other() {
+    let mut entries = json!({
+        "asks": {"command": "a", "env": {"KEY": "${input:key}"}},
+        "good": {"command": "a"},
+        "old": {"type": "sse", "url": "http://a/sse"},
+    });
+    let McpConfig { servers, skipped } = McpConfig::from_json(&entries.to_string()).unwrap();
+    assert_eq!(lines(&servers), "good: a");
+    let skipped: Vec<_> = skipped.iter().map(ToString::to_string).collect();
+    assert!(
+        matches!(&skipped[..], [asks, old] if asks.contains("\"asks\"") && old.contains("SSE"))
+    );
+    assert_eq!(lines(&McpServer::from_config(&entries.to_string()).unwrap()), "good: a");
+
+    entries["good"]["disabled"] = true.into();
+    let error = McpServer::from_config(&entries.to_string()).unwrap_err().to_string();
+    assert!(error.contains("\"asks\"") && error.contains("\"old\""), "{error}");
 }
 
 #[tokio::test]
