@@ -3,8 +3,9 @@ use std::{sync::Arc, time::Duration};
 use super::{
     PostgresStore,
     database::{Database, Schema},
-    migrate, tls,
-    url::Target,
+    dial::Dialer,
+    migrate,
+    target::{Environment, Target},
 };
 use crate::{
     types::error::{Error, ErrorKind, Result},
@@ -84,9 +85,13 @@ impl PostgresStoreBuilder {
                 format!("use a pool of 1 to {MAX_POOL_SIZE} connections, and a timeout above zero");
             return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
-        let (schema, Target { config, security }) = (Schema::new(schema)?, Target::parse(&url)?);
-        let tls = blocking(move || tls::connector(&security, roots)).await?;
-        let database = Database::new(config, tls, schema, pool_size, timeout)?;
+        let schema = Schema::new(schema)?;
+        let (config, dialer) = blocking(move || {
+            let Target { config, security } = Target::new(&url, &Environment::of_host())?;
+            Ok((config, Dialer::new(&security, roots)?))
+        })
+        .await?;
+        let database = Database::new(config, dialer, schema, pool_size, timeout)?;
         migrate::run(&database).await?;
         Ok(PostgresStore(Arc::new(database)))
     }

@@ -1,8 +1,16 @@
 //! The pool: bounded calls, and what their failures mean.
 
-use std::{error::Error as _, fmt, io, time::Duration};
+use std::{
+    error::Error as _,
+    fmt, io,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
+};
 
-use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, PoolError};
+use deadpool_postgres::{Hook, HookError, Manager, ManagerConfig, Object, Pool, PoolError};
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::{
     Config, Row,
@@ -10,8 +18,8 @@ use tokio_postgres::{
     error::{DbError, SqlState},
     types::{FromSqlOwned, ToSql, Type},
 };
-use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::dial::Dialer;
 use crate::types::{
     error::{Error, ErrorKind, Result},
     time::after,
@@ -54,6 +62,7 @@ impl fmt::Debug for Schema {
 pub(super) struct Database {
     pool: Pool,
     timeout: Duration,
+    unreplicated: Arc<AtomicU64>,
     pub schema: Schema,
     /// Host, port and database, for messages.
     pub place: String,
@@ -62,16 +71,18 @@ pub(super) struct Database {
 impl Database {
     pub(super) fn new(
         config: Config,
-        tls: MakeRustlsConnect,
+        dialer: Dialer,
         schema: Schema,
         pool_size: usize,
         timeout: Duration,
     ) -> Result<Self> {
-        let place = place(&config);
+        let (place, unreplicated) = (place(&config), Arc::clone(&dialer.unreplicated));
         // The procedures count on each statement seeing what was committed before it, and the
-        // journal on a commit being on disk. Stricter settings of that are left alone.
+        // journal on a commit being on disk. Stricter settings of that are left alone. Only a
+        // warning says that a commit hasn't reached the standby.
         let settings = format!(
             "SET default_transaction_isolation = 'read committed'; SET statement_timeout = {}; \
+             SET client_min_messages = warning; \
              SELECT set_config('synchronous_commit', 'on', false) \
              WHERE current_setting('synchronous_commit') = 'off'",
             timeout.as_millis().max(1)
@@ -82,27 +93,32 @@ impl Database {
                 async move { client.batch_execute(&settings).await.map_err(HookError::Backend) },
             )
         });
-        let pool = Pool::builder(Manager::new(config, tls)).max_size(pool_size);
+        let pool = Pool::builder(Manager::from_connect(config, dialer, ManagerConfig::default()))
+            .max_size(pool_size);
         let pool = pool.post_create(configure).build().map_err(|error| {
             Error::new(ErrorKind::InvalidConfig, format!("can't set up the pool: {error}"))
         })?;
-        Ok(Self { pool, timeout, schema, place })
+        Ok(Self { pool, timeout, unreplicated, schema, place })
     }
 
     /// Runs one statement, in one round trip.
     pub(super) async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>> {
-        let deadline = after(self.timeout);
+        let (deadline, unreplicated) = (after(self.timeout), self.unreplicated());
         let client = self.client(deadline).await?;
         let answer = timeout_at(deadline, client.query_typed(sql, parameters)).await;
-        self.finish(client, answer.ok())
+        self.finish(client, answer.ok(), unreplicated)
     }
 
     /// Runs statements as one message, and so as one transaction that never waits for this side.
     pub(super) async fn script(&self, sql: &str) -> Result<()> {
-        let deadline = after(self.timeout);
+        let (deadline, unreplicated) = (after(self.timeout), self.unreplicated());
         let client = self.client(deadline).await?;
         let answer = timeout_at(deadline, client.batch_execute(sql)).await;
-        self.finish(client, answer.ok())
+        self.finish(client, answer.ok(), unreplicated)
+    }
+
+    fn unreplicated(&self) -> u64 {
+        self.unreplicated.load(Ordering::SeqCst)
     }
 
     /// A column of an answer's first row.
@@ -136,8 +152,12 @@ impl Database {
         &self,
         client: Object,
         answer: Option<Result<T, tokio_postgres::Error>>,
+        unreplicated_before: u64,
     ) -> Result<T> {
         let result = match answer {
+            Some(Err(error)) if error.is_closed() && self.unreplicated() != unreplicated_before => {
+                Err(self.unavailable("its synchronous standby didn't confirm a commit"))
+            }
             Some(answer) => answer.map_err(|error| self.explain(&error)),
             None => Err(self.silent()),
         };
@@ -173,8 +193,8 @@ impl Database {
             return self.unavailable(cause);
         }
         let message = format!(
-            "can't use the database {} ({error}: {cause}); check the URL, its sslmode and the root \
-             certificate",
+            "can't use the database {} ({error}: {cause}); check the URL, its sslmode and the \
+             certificates",
             self.place
         );
         Error::new(ErrorKind::InvalidConfig, message)

@@ -16,13 +16,19 @@
 //! ```
 
 mod builder;
+mod certificate;
 mod database;
+mod dial;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
 mod import;
 mod migrate;
+mod passfile;
 mod records;
 mod stores;
+mod target;
+#[cfg(test)]
+mod tests;
 mod tls;
 mod url;
 
@@ -64,7 +70,8 @@ impl PostgresStore {
 
     /// Starts configuring a store at a URL like `postgres://user:password@host/database`.
     ///
-    /// The URL's `sslmode` and `sslrootcert` mean what they do to `psql`:
+    /// It is read as `psql` reads it. What it leaves out comes from the `PG…` variables, `~/.pgpass`
+    /// and the certificates in `~/.postgresql`.
     ///
     /// | `sslmode` | Encrypted | The server's certificate |
     /// |---|---|---|
@@ -74,8 +81,14 @@ impl PostgresStore {
     /// | `verify-ca` | yes | comes from the given root |
     /// | `verify-full` | yes | names the host, and comes from the given root or, with none, the system's |
     ///
-    /// `sslrootcert=system` turns every mode but `disable` into `verify-full`. Client certificates
-    /// are not supported.
+    /// `sslrootcert=system` turns every mode but `disable` into `verify-full`, and `ssl=true` is
+    /// `require`. `sslcert` and `sslkey` name a client's certificate and its key, and `sslcrl` a list
+    /// of revoked ones.
+    ///
+    /// What can't be obeyed is refused by name: an encrypted key, `service`, `require_auth`,
+    /// `requirepeer`, `replication`, `sslcertmode=require` and `gssencmode=require`. Unlike `psql`,
+    /// it refuses a named certificate file that is missing, and never falls back to plain text after
+    /// a given root has refused the server.
     pub fn builder(url: impl Into<String>) -> PostgresStoreBuilder {
         PostgresStoreBuilder::new(url.into())
     }

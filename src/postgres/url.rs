@@ -1,96 +1,83 @@
-//! Reads a database URL without ever quoting it.
+//! Takes a database URL apart as libpq does, without ever quoting it.
 
-use std::{error::Error as _, path::PathBuf};
+use std::collections::BTreeMap;
 
 use percent_encoding::percent_decode_str;
-use tokio_postgres::{Config, config::SslMode};
 
-use super::tls::{Check, Security};
-use crate::{
-    types::error::{Error, ErrorKind, Result},
-    util::secret::Secret,
-};
+use crate::types::error::{Error, ErrorKind, Result};
 
-pub(super) struct Target {
-    pub config: Config,
-    pub security: Security,
-}
+/// By libpq's keywords. A later value replaces an earlier, so `?host=` overrides the URL's host.
+pub(super) type Options = BTreeMap<String, Vec<u8>>;
 
-fn invalid(why: &str) -> Error {
+pub(super) fn invalid(why: &str) -> Error {
     Error::new(ErrorKind::InvalidConfig, format!("the database URL {why}"))
 }
 
-impl Target {
-    pub(super) fn parse(url: &Secret) -> Result<Self> {
-        let url = url.expose().trim();
-        if !url.starts_with("postgres://") && !url.starts_with("postgresql://") {
-            return Err(invalid("is invalid; use one like postgres://user:password@host/database"));
-        }
-        let (credentials, rest) = url.split_at(url.find('@').unwrap_or(0));
-        // The driver would take the rest of such a password for the host, which errors name.
-        let is_in_query = credentials.split_once('?').is_some_and(|(_, query)| query.contains('='));
-        if rest.matches('@').count() > 1 || is_in_query || credentials.contains("password=") {
-            return Err(invalid("has a stray @; write %40 for one in a user or password"));
-        }
-        let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
-
-        // The driver knows neither `sslrootcert` nor the modes that verify.
-        let (mut mode, mut root_file, mut others) = ("prefer".to_owned(), None, Vec::new());
-        let mut wants_system_roots = false;
-        for option in query.split('&').filter(|option| !option.is_empty()) {
-            match option.split_once('=').map(|(name, value)| (decoded(name), decoded(value))) {
-                Some((name, value)) if name == "sslmode" => mode = value,
-                Some((name, value)) if name == "sslrootcert" => match value.as_str() {
-                    "system" => wants_system_roots = true,
-                    path => root_file = Some(PathBuf::from(path)),
-                },
-                _ => others.push(option),
-            }
-        }
-        let (ssl_mode, check) = match mode.as_str() {
-            "disable" => (SslMode::Disable, Check::IssuerIfKnown),
-            "verify-full" => (SslMode::Require, Check::IssuerAndName),
-            "allow" | "prefer" | "require" | "verify-ca" if wants_system_roots => {
-                (SslMode::Require, Check::IssuerAndName)
-            }
-            "allow" | "prefer" => (SslMode::Prefer, Check::IssuerIfKnown),
-            "require" => (SslMode::Require, Check::IssuerIfKnown),
-            "verify-ca" => (SslMode::Require, Check::Issuer),
-            _ => {
-                return Err(invalid(
-                    "has an unknown sslmode; use disable, prefer, require, verify-ca or verify-full",
-                ));
-            }
+pub(super) fn options(url: &str) -> Result<Options> {
+    let url = url.trim();
+    let Some(url) = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://")) else {
+        return Err(invalid("is invalid; use one like postgres://user:password@host/database"));
+    };
+    let (credentials, rest) = split_credentials(url);
+    let (server, query) = rest.split_once('?').unwrap_or((rest, ""));
+    let (hosts, database) = server.split_once('/').unwrap_or((server, ""));
+    // The rest of such a password would be taken for the host or the database, which errors name.
+    let is_in_query = credentials.split_once('?').is_some_and(|(_, query)| query.contains('='));
+    if server.contains('@') && !credentials.is_empty() || is_in_query {
+        return Err(invalid("has a stray @; write %40 for one in a user or password"));
+    }
+    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
+    let (hosts, ports): (Vec<_>, Vec<_>) = hosts.split(',').map(split_port).unzip();
+    let parts = [
+        ("user", user),
+        ("password", password),
+        ("host", &hosts.join(",")),
+        ("port", &ports.join(",")),
+        ("dbname", database),
+    ];
+    let parts = parts.into_iter().filter(|(_, value)| !value.is_empty());
+    let mut options: Options = parts.map(|(name, value)| (name.into(), decoded(value))).collect();
+    for option in query.split('&').filter(|option| !option.is_empty()) {
+        let Some((name, value)) = option.split_once('=') else {
+            return Err(invalid(
+                "has an option with no value; correct it, and percent-encode its values",
+            ));
         };
-        let plain = format!("{credentials}{server}?{}", others.join("&"));
-        let mut config: Config = plain.parse().map_err(|error: tokio_postgres::Error| {
-            // An unescaped `&` turns the rest of a password into the name of an option.
-            let cause = error.source().filter(|_| !query.contains("password="));
-            let cause = cause.map_or("a bad option".to_owned(), ToString::to_string);
-            invalid(&format!("is invalid ({cause}); correct it, and percent-encode its values"))
-        })?;
-        if config.get_hosts().is_empty() && config.get_hostaddrs().is_empty() {
-            return Err(invalid("names no host; add one, or `?host=` and a socket's directory"));
-        }
-        config.ssl_mode(ssl_mode);
-        if config.get_application_name().is_none() {
-            config.application_name("letta-agent");
-        }
-        Ok(Self { config, security: Security { check, root_file } })
+        let (name, value) = (String::from_utf8_lossy(&decoded(name)).into_owned(), decoded(value));
+        match (name.as_str(), value.as_slice()) {
+            ("ssl", b"true") | ("requiressl", b"1") => {
+                options.insert("sslmode".into(), "require".into())
+            }
+            ("requiressl", _) => options.insert("sslmode".into(), "prefer".into()),
+            _ => options.insert(name, value),
+        };
+    }
+    Ok(options)
+}
+
+/// They end at an `@` that comes before the first `/`. People also leave a `/` in a password as it
+/// is, and then what is before it is no host and port.
+fn split_credentials(url: &str) -> (&str, &str) {
+    let Some((before, after)) = url.split_once('@') else { return ("", url) };
+    let Some((hosts, path)) = before.split_once('/') else { return (before, after) };
+    let is_number = |port: &str| port.parse::<u16>().is_ok();
+    let is_host =
+        |host| split_port(host).0 == host || host.ends_with(']') || is_number(split_port(host).1);
+    let is_in_query = path.split_once('?').is_some_and(|(_, query)| query.contains('='));
+    match hosts.split(',').all(is_host) && (is_in_query || !hosts.contains(':')) {
+        true => ("", url),
+        false => (before, after),
     }
 }
 
-/// As in libpq, names are encoded too, and neither `+` nor `#` means anything.
-fn decoded(text: &str) -> String {
-    percent_decode_str(text).decode_utf8_lossy().into_owned()
+fn split_port(host: &str) -> (&str, &str) {
+    match host.strip_prefix('[').and_then(|inner| inner.split_once(']')) {
+        Some((address, port)) => (address, port.strip_prefix(':').unwrap_or(port)),
+        None => host.split_once(':').unwrap_or((host, "")),
+    }
 }
 
-#[test]
-fn the_tls_options_are_decoded_like_all_others() {
-    let parse = |query| Target::parse(&Secret::new(format!("postgres://host?{query}"))).unwrap();
-    for query in ["ssl%6dode=require", "sslmode=%72equire", "sslrootcer%74=%73ystem"] {
-        assert_eq!(parse(query).config.get_ssl_mode(), SslMode::Require, "{query}");
-    }
-    let root_file = parse("sslrootcert=/a+b%20c\t#1.pem").security.root_file;
-    assert_eq!(root_file, Some("/a+b c\t#1.pem".into()));
+/// Neither `+` nor `#` means anything.
+fn decoded(text: &str) -> Vec<u8> {
+    percent_decode_str(text).collect()
 }

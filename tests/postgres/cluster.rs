@@ -117,7 +117,8 @@ impl Cluster {
             let log = fs::read_to_string(self.dir.path().join("log")).unwrap_or_default();
             assert!(!log.contains("could not create any"), "PostgreSQL didn't start: {log}");
             tokio::time::sleep(Duration::from_millis(50)).await;
-            tokio_postgres::connect(&self.url(), NoTls).await.ok().map(drop)
+            // A test may have changed how to log in to the other databases.
+            tokio_postgres::connect(&(self.url() + "?dbname=template1"), NoTls).await.ok().map(drop)
         })
         .await;
     }

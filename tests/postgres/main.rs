@@ -1,9 +1,11 @@
 //! The PostgreSQL store, and replicas on it as real processes.
 //!
 //! Each test starts a throwaway server, or makes a schema of its own at `DATABASE_URL`, which must
-//! accept connections without TLS. The tests in `own_server` always start their own.
+//! accept connections without TLS. The tests in `own_server` and `certificates` always
+//! start their own.
 #![cfg(unix)]
 
+mod certificates;
 mod cluster;
 #[path = "../common/mod.rs"]
 mod common;

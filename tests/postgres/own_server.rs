@@ -11,7 +11,7 @@ use letta_agent::{ErrorKind, StateStore, postgres::PostgresStore, testing::check
 
 use crate::{
     cluster::{Cluster, PASSWORD, programs},
-    common::eventually,
+    common::{PATIENCE, assert_error, eventually},
     database::{connect, external_url},
     fleet::Process,
     replica::say,
@@ -28,7 +28,7 @@ fn has_own_server() -> bool {
     !has_only_url
 }
 
-async fn own_cluster() -> Option<Cluster> {
+pub async fn own_cluster() -> Option<Cluster> {
     if has_own_server() { Some(Cluster::start().await) } else { None }
 }
 
@@ -121,6 +121,34 @@ async fn leases_and_records_outlast_a_crash_of_the_database() {
     assert_eq!(store.get("key").await.unwrap().unwrap(), ["before", "after"]);
     store.release(&lease).await.unwrap();
     assert!(grant(&store, "writer", LONG).await.fence() > lease.fence());
+}
+
+#[tokio::test]
+async fn a_commit_that_stopped_waiting_for_its_standby_is_in_doubt() {
+    let Some(mut cluster) = own_cluster().await else { return };
+    let lease = grant(&PostgresStore::connect(cluster.url()).await.unwrap(), "writer", LONG).await;
+    // The second would keep the server's warning from a client that didn't ask for it.
+    cluster.configure("synchronous_standby_names = 'away'\nclient_min_messages = error");
+    cluster.crash();
+    cluster.resume().await;
+    let store = PostgresStore::builder(cluster.url()).timeout(PATIENCE).connect().await.unwrap();
+    let admin = connect(&cluster.url()).await;
+    // `statement_timeout` ends the wait by the same signal.
+    let cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'";
+    let cancel = || eventually(async || admin.query(cancel, &[]).await.unwrap().pop());
+
+    let (put, _) = tokio::join!(store.put(&lease, "key", "unconfirmed"), cancel());
+    let (acquired, _) = tokio::join!(store.acquire("other", "a", LONG), cancel());
+    let (added, _) =
+        tokio::join!(letta_agent::TranscriptStore::append(&store, "a", "{}", "{}"), cancel());
+    for error in [put.unwrap_err(), acquired.unwrap_err(), added.unwrap_err()] {
+        assert_error(&error, ErrorKind::StoreUnavailable, "standby didn't confirm");
+    }
+    assert_eq!(store.get("key").await.unwrap().unwrap(), ["unconfirmed"]);
+
+    admin.batch_execute("ALTER SYSTEM SET synchronous_standby_names = ''").await.unwrap();
+    admin.batch_execute("SELECT pg_reload_conf()").await.unwrap();
+    store.put(&lease, "key", "confirmed").await.unwrap();
 }
 
 #[tokio::test]

@@ -180,6 +180,28 @@ async fn a_silent_database_is_an_outage_that_ends_by_itself() {
 }
 
 #[tokio::test]
+async fn a_scratch_retention_is_refused_on_a_shared_store() {
+    use letta_agent::{InMemoryTranscriptStore, Retention, Runtime};
+    let (database, dir) = (Database::start().await, tempfile::tempdir().unwrap());
+    let (store, state) = (database.store().await, dir.path().join("state"));
+    let builder = Runtime::builder("test").state_dir(&state);
+    for retention in [Retention::Scratch, Retention::ScratchResuming] {
+        for shared in [
+            builder.clone().state_store(store.clone()).transcript_store(store.clone()),
+            builder.clone().transcript_store(std::sync::Arc::new(store.clone())),
+            builder
+                .clone()
+                .state_store(store.clone())
+                .transcript_store(InMemoryTranscriptStore::new()),
+        ] {
+            let error = shared.transcript_retention(retention).start().await.unwrap_err();
+            crate::common::assert_error(&error, ErrorKind::InvalidConfig, "Retention::Keep");
+        }
+    }
+    assert!(!state.exists(), "nothing was started");
+}
+
+#[tokio::test]
 async fn bad_options_are_refused_without_quoting_the_password() {
     let url = |rest: &str| format!("postgres://service:hidden@127.0.0.1:1/app{rest}");
     let builder = |rest| PostgresStore::builder(url(rest));
@@ -187,12 +209,16 @@ async fn bad_options_are_refused_without_quoting_the_password() {
         (PostgresStore::builder(""), "use one like"),
         (PostgresStore::builder("host=127.0.0.1 password=hidden"), "use one like"),
         (PostgresStore::builder("postgres://service:a@hidden@127.0.0.1/app"), "%40"),
-        (PostgresStore::builder("postgres://127.0.0.1/app?password=a@hidden"), "%40"),
-        (PostgresStore::builder("postgres://127.0.0.1/app?user=me@corp&password=hidden"), "%40"),
+        (PostgresStore::builder("postgres://service:a@b/hidden@127.0.0.1:1/app"), "%40"),
+        (PostgresStore::builder("postgres://127.0.0.1:1?user=me@corp&password=hidden"), "%40"),
         (PostgresStore::builder("postgres://service:hidden"), "port"),
-        (PostgresStore::builder("postgres://service:hidden@/app"), "no host"),
         (builder("?password=a&hidden=b"), "percent-encode"),
         (builder("?colour=red"), "colour"),
+        (builder("?ssl=maybe"), "`ssl`"),
+        (builder("?gssencmode=require"), "`gssencmode`"),
+        (builder("?require_auth=scram-sha-256"), "`require_auth`"),
+        (builder("?service=main"), "`service`"),
+        (builder("?ssl_max_protocol_version=TLSv1.1"), "no version of TLS"),
         (builder("?sslmode=always"), "verify-full"),
         (builder("?sslmode=verify-ca"), "needs a root"),
         (builder("?sslrootcert=no%20such+file"), "no such+file"),
