@@ -56,7 +56,7 @@ async fn an_oversized_call_never_reaches_letta_or_disturbs_another_turn() {
     let bystander = chat(&runtime, define("other")).await.send("wait").await.unwrap();
     within(gate.reached()).await;
 
-    for name in FORMATS {
+    for name in FORMATS.into_iter().chain([ScriptedModel::GOOGLE_MODEL]) {
         check_limits(&runtime, &model, name).await;
         let chat = chat(&runtime, define_on("desk", name).tool(keep(), Permission::Allow)).await;
         let bytes = if name == ScriptedModel::MODEL { 10 << 20 } else { (1 << 20) + 1 };

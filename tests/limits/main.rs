@@ -18,7 +18,10 @@ const FORMATS: [&str; 3] =
 
 async fn start_all_formats(model: &ScriptedModel) -> TestRuntime {
     let runtime = TestRuntime::start_with(model, |builder| {
-        builder.provider(model.anthropic_provider()).provider(model.openai_provider())
+        builder
+            .provider(model.anthropic_provider())
+            .provider(model.openai_provider())
+            .provider(model.google_provider())
     });
     runtime.await.unwrap()
 }

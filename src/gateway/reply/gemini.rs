@@ -192,7 +192,7 @@ fn begin_call(part: &Value, raw: Option<&RawValue>, step: &mut Step) -> Result<(
     let (id, arguments) = (&function["id"], &function["args"]);
     // As they were written, since parsing rounds large integers.
     let written = raw.and_then(|raw| field(field(raw, "functionCall")?, "args"));
-    let written = written.filter(|_| arguments.is_object()).map(|raw| raw.get().to_owned());
+    let written = written.map(RawValue::get).filter(|raw| raw.starts_with('{')).map(str::to_owned);
     step.is_irregular |=
         written.is_none() && !arguments.is_null() || !id.is_null() && !id.is_string();
     let mut call = Call {
@@ -263,6 +263,25 @@ fn data_in(event: &str) -> (String, bool) {
                 && ends_block(after)
         });
     (data.join("\n"), is_plain)
+}
+
+/// An event that can't be parsed whole, with a few words in place of the arguments that are at fault.
+/// Those are then read as they were written.
+pub(super) fn outline(data: &str) -> Option<Value> {
+    fn down_to(raw: &RawValue, levels: u32) -> Option<Value> {
+        if let Ok(whole) = serde_json::from_str(raw.get()) {
+            return Some(whole);
+        }
+        let Some(levels) = levels.checked_sub(1) else { return Some("unread".into()) };
+        if let Ok(items) = serde_json::from_str::<Vec<&RawValue>>(raw.get()) {
+            return items.into_iter().map(|item| down_to(item, levels)).collect();
+        }
+        let fields: HashMap<String, &RawValue> = serde_json::from_str(raw.get()).ok()?;
+        fields.into_iter().map(|(name, value)| Some((name, down_to(value, levels)?))).collect()
+    }
+    /// From the event to a call's `args`.
+    const LEVELS: u32 = 7;
+    down_to(serde_json::from_str(data).ok()?, LEVELS)
 }
 
 fn raw_parts(data: &str) -> Option<Vec<&RawValue>> {

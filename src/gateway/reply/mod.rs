@@ -151,7 +151,13 @@ impl Reply {
             Format::Responses => Box::<responses::Responses>::default(),
             Format::Gemini => Box::<gemini::Gemini>::default(),
         };
-        Self { events: sse::Decoder::new(), dialect, step: Step::default(), expected, received: 0 }
+        Self {
+            events: sse::Decoder::new(format),
+            dialect,
+            step: Step::default(),
+            expected,
+            received: 0,
+        }
     }
 
     /// Takes more of the provider's bytes. Once the reply is over, it says how it ended.

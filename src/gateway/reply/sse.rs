@@ -6,8 +6,11 @@ use axum::body::Bytes;
 use serde_json::Value;
 use sse_core::{SseDecoder, SseEvent};
 
-use super::calls::escape_controls;
-use crate::{gateway::fault::Fault, letta::protocol::replace_lone_surrogates};
+use super::{calls::escape_controls, gemini};
+use crate::{
+    gateway::{fault::Fault, format::Format},
+    letta::protocol::replace_lone_surrogates,
+};
 
 const MAX_EVENT_BYTES: usize = 16 << 20;
 /// The data of the event that closes a chat stream.
@@ -28,13 +31,16 @@ pub(super) struct Decoder {
     owes_line_feed: bool,
     /// The escape of a character's first half, which ended a string in an earlier event.
     half: Option<String>,
+    /// Its events hold arguments as JSON, which may be too deep to parse.
+    is_gemini: bool,
 }
 
 impl Decoder {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(format: Format) -> Self {
         let limit = NonZeroUsize::new(MAX_EVENT_BYTES).unwrap_or(NonZeroUsize::MAX);
         let parser = SseDecoder::with_limit(limit);
-        Self { parser, bytes: Vec::new(), owes_line_feed: false, half: None }
+        let is_gemini = format == Format::Gemini;
+        Self { parser, bytes: Vec::new(), owes_line_feed: false, half: None, is_gemini }
     }
 
     /// Takes bytes from `chunk` up to the end of the next event. `None` once they are used up.
@@ -77,9 +83,14 @@ impl Decoder {
             Err(_) => {
                 // Letta might read a call out of what can't be read here, so it is never passed on.
                 let mended = self.rejoin_halves(&escape_controls(data));
-                let data = serde_json::from_str(&mended).map_err(|_| unreadable())?;
-                bytes = write(&name, &data);
-                data
+                match serde_json::from_str(&mended) {
+                    Ok(data) => {
+                        bytes = write(&name, &data);
+                        data
+                    }
+                    Err(_) if self.is_gemini => gemini::outline(data).ok_or_else(unreadable)?,
+                    Err(_) => return Err(unreadable()),
+                }
             }
         };
         Ok(Event { name, data, bytes })
