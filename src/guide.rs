@@ -2,6 +2,7 @@
 
 // The first definition of a link wins, so here links between pages lead to modules and not files.
 
+#[doc = "[deployment page]: crate::guide::deployment"]
 #[doc = "[gateway]: crate::guide::gateway"]
 #[doc = ""]
 #[doc = include_str!("../docs/servers.md")]

@@ -57,6 +57,7 @@ impl Floor {
 
     async fn talk(&mut self, job: &Job, ids: &[String]) -> Result<()> {
         let (mut start, mut payload) = (self.remote.start.clone(), self.remote.payload.clone());
+        let id_field = self.remote.id_field.clone();
         let socket = self.socket().await?;
         for id in ids {
             start["type"] = "runtime_start".into();
@@ -76,9 +77,9 @@ impl Floor {
                 continue;
             }
             *left -= 1;
-            // A `client_message_id` in place of `otid` would make Letta rewrite its ledger.
-            let otid = format!("{}-{id}-{left}", job.name);
-            payload["messages"] = json!([{"role": "user", "content": content, "otid": otid}]);
+            let message_id = format!("{}-{id}-{left}", job.name);
+            payload["messages"] =
+                json!([{"role": "user", "content": content, &id_field: message_id}]);
             let runtime = &frame["runtime"];
             socket.send(&json!({"type": "input", "runtime": runtime, "payload": payload})).await?;
         }

@@ -35,6 +35,11 @@ pub struct Remote {
     /// The fields of `runtime_start` and of an input's payload, as the crate sends them.
     pub start: Value,
     pub payload: Value,
+    /// The field for a message's id. Only `otid` keeps it out of Letta's ledger, and only the pinned
+    /// version takes that.
+    pub id_field: String,
+    /// The directory whose folders hold the server's ledgers.
+    pub ledgers: PathBuf,
 }
 
 /// `turns` turns in a row in each conversation, and all the conversations at once.

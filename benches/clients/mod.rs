@@ -53,11 +53,11 @@ impl Client {
     async fn command(self) -> Result<Command> {
         let mut command;
         if self == Self::Official {
-            let payload = find_payload(&letta_executable().await?)?;
-            command = Command::new(payload.join("bin/node"));
+            let (node, package) = find_package(&letta_executable().await?)?;
+            command = Command::new(node);
             command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/benches/clients/official.mjs"));
             // Node would spend time and memory on options and certificates named there.
-            command.arg(payload.join("app")).env_clear();
+            command.arg(package).env_clear();
         } else {
             command = Command::new(env::current_exe()?);
             command.arg(self.name());
@@ -84,6 +84,8 @@ pub async fn set_up(server: &TestServer, model: &ScriptedModel, state_dir: &Path
         .start()
         .await?;
     let agent_id = runtime.open(library::definition()?).await?.letta_id().to_owned();
+    let info = runtime.request(json!({"type": "app_server_info"})).await?;
+    let is_pinned = info["letta_code_version"] == letta_agent::LETTA_VERSION;
     runtime.shutdown().await?;
     let tool = json!({
         "name": TOOL,
@@ -112,6 +114,8 @@ pub async fn set_up(server: &TestServer, model: &ScriptedModel, state_dir: &Path
             "client_tool_allowlist": [TOOL],
         }),
         agent_id,
+        id_field: if is_pinned { "otid" } else { "client_message_id" }.to_owned(),
+        ledgers: server.dir().join("letta/.letta/state"),
     })))
 }
 
@@ -121,6 +125,8 @@ pub struct Process {
     model: ScriptedModel,
     child: Child,
     answers: Lines<BufReader<ChildStdout>>,
+    /// Those of a remote server.
+    ledgers: Option<PathBuf>,
 }
 
 impl Process {
@@ -129,7 +135,11 @@ impl Process {
         let mut child =
             command.stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
         let answers = BufReader::new(child.stdout.take().context("no stdout")?).lines();
-        let mut process = Self { client, model: model.clone(), child, answers };
+        let ledgers = match setup {
+            Setup::Remote(remote) => Some(remote.ledgers.clone()),
+            Setup::Private { .. } => None,
+        };
+        let mut process = Self { client, model: model.clone(), child, answers, ledgers };
         process.tell(setup).await.map(|()| process)
     }
 
@@ -152,6 +162,10 @@ impl Process {
             prompt: deltas.to_string(),
             reply_length: deltas * DELTA.len(),
         };
+        // The crate keeps a private server's ledger short, and must not win by that alone.
+        for folder in self.ledgers.iter().flat_map(|dir| dir.read_dir()).flatten() {
+            let _ = std::fs::remove_file(folder?.path().join("input-dispositions-v2.json"));
+        }
         self.tell(&job).await?;
         let (name, answer) = (self.client.name(), timeout(JOB_LIMIT, self.answers.next_line()));
         let answer = answer.await??.with_context(|| format!("the client `{name}` failed"))?;
@@ -186,13 +200,23 @@ impl Process {
     }
 }
 
-/// The executable is `bin/letta` of a Python environment that holds the package.
-fn find_payload(executable: &Path) -> Result<PathBuf> {
+/// Node and Letta's package, of an executable that pip, uv, npm or `scripts/install-letta` made.
+fn find_package(executable: &Path) -> Result<(PathBuf, PathBuf)> {
     let executable = executable.canonicalize()?;
     let lib = executable.ancestors().nth(2).context("Letta is in no environment")?.join("lib");
     let pythons = lib.read_dir().into_iter().flatten().flatten();
     let mut payloads = pythons.map(|dir| dir.path().join("site-packages/letta_code/_payload"));
-    payloads.find(|dir| dir.is_dir()).with_context(|| {
-        format!("{} holds no `letta_code`; use a Letta installed by pip or uv", lib.display())
-    })
+    if let Some(payload) = payloads.find(|dir| dir.is_dir()) {
+        return Ok((payload.join("bin/node"), payload.join("app")));
+    }
+    let mut packages =
+        executable.ancestors().map(|dir| dir.join("node_modules/@letta-ai/letta-code"));
+    let package = packages.find(|dir| dir.is_dir()).with_context(|| {
+        format!("no package holds {}; install Letta with pip, uv or npm", executable.display())
+    })?;
+    let path = env::var_os("PATH").unwrap_or_default();
+    let mut nodes = (executable.parent().map(Path::to_owned).into_iter())
+        .chain(env::split_paths(&path))
+        .map(|dir| dir.join("node"));
+    Ok((nodes.find(|node| node.is_file()).context("there is no `node` on PATH")?, package))
 }

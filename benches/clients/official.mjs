@@ -35,9 +35,8 @@ async function talk(job, id) {
     const turn = { reply: "" };
     const finished = new Promise((resolve) => (turn.finish = resolve));
     running.set(id, turn);
-    // A `client_message_id` in place of `otid` would make Letta rewrite its ledger.
     const content = [{ type: "text", text: job.prompt }];
-    const messages = [{ role: "user", content, otid: `${job.name}-${id}-${index}` }];
+    const messages = [{ role: "user", content, [remote.id_field]: `${job.name}-${id}-${index}` }];
     const payload = { ...remote.payload, messages };
     const taken = await client.submitInput({ runtime: started.runtime, payload });
     if (!taken.accepted) throw new Error(taken.error);

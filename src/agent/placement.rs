@@ -5,12 +5,8 @@ use std::sync::Arc;
 use super::model::check_model;
 use crate::{
     conversation::inner::RuntimeInner,
-    letta::{
-        Link,
-        protocol::{LETTA_VERSION, note::FORMER_LETTA_TOOLS},
-    },
+    letta::Link,
     store::state::{keys, records::Intent},
-    tool::set::invalid_tool,
     turn::definition::Definition,
     types::{
         error::{Error, ErrorKind, Result},
@@ -72,15 +68,6 @@ pub(super) async fn find<'a>(
 pub(super) async fn check(link: &Link, definition: &Definition) -> Result<()> {
     if definition.tools.iter().any(|tool| tool.is_builtin()) {
         link.require_trusted_settings("built-in tools")?;
-    }
-    let taken = FORMER_LETTA_TOOLS.into_iter().find(|name| definition.tools.get(name).is_some());
-    if let Some(name) = taken
-        && link.connection().await?.peer.is_old
-    {
-        let why = format!(
-            "this older Letta may have a tool of that name; rename it, or use Letta {LETTA_VERSION}"
-        );
-        return Err(invalid_tool(name, &why));
     }
     check_model(link, &definition.model).await?;
     if definition.runs_tools() {

@@ -75,7 +75,7 @@ pub(super) async fn adopt(
     let (made, title) = if id.as_str() == "default" {
         (fork(inner, owner, address, &connection, id).await?, None)
     } else {
-        let found = connection.retrieve_conversation(id).await?;
+        let found = connection.retrieve_conversation(&inner.letta_id, id).await?;
         if found.agent_id.as_ref() != Some(&inner.letta_id) {
             let message =
                 format!("the conversation {id} is another agent's; adopt that agent first");

@@ -56,7 +56,8 @@ pub(super) async fn find(
     connection: &Arc<Connection>,
     record: &ConversationRecord,
 ) -> Result<Option<LettaConversation>> {
-    let found = match connection.retrieve_conversation(&record.letta_id).await {
+    let found = match connection.retrieve_conversation(&record.letta_agent, &record.letta_id).await
+    {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         found => found?,
     };

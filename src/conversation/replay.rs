@@ -140,11 +140,8 @@ async fn abort(
     while misses < MISSES_THAT_MEAN_IDLE {
         match route.next_between_turns().await.ok_or_else(|| connection.cause())? {
             Frame::Finished { .. } => break,
-            Frame::AbortMissed if matches!(found, Found::Idle) => {
-                // On a current server, a miss proves that the conversation is idle. An old server
-                // also misses a turn that a disconnect cancelled, so there only a fork is safe.
-                return Ok(if connection.peer.is_old { Health::Stuck } else { Health::Ready });
-            }
+            // A miss proves that a conversation that looked idle is.
+            Frame::AbortMissed if matches!(found, Found::Idle) => break,
             Frame::AbortMissed => {
                 misses += 1;
                 sleep(Duration::from_millis(50)).await;

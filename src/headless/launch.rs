@@ -13,6 +13,7 @@ use crate::{
             install,
             session_id::SessionId,
             stdio::{Process, Startup},
+            versions,
         },
     },
     tool::set::Toolset,
@@ -69,7 +70,15 @@ impl LettaCode {
                 server.env.push((name.into(), Secret::new(value)));
             }
         }
-        let (processes, stop) = Default::default();
+        versions::admit(&home, &executable, &server).await?;
+        let (processes, stop) = <(TaskTracker, CancellationToken)>::default();
+        // A session doesn't tell its version, and takes longer to start than this does.
+        let asked = (home.clone(), executable.clone(), server.clone());
+        processes.spawn(stop.clone().run_until_cancelled_owned(async move {
+            if let Err(error) = versions::ask_and_record(&asked.0, &asked.1, &asked.2).await {
+                tracing::warn!(%error, "can't record the version of Letta Code");
+            }
+        }));
         Ok(Self { server, executable, home, processes, stop })
     }
 

@@ -113,7 +113,7 @@ impl Connection {
     pub(crate) async fn confirm_guard(&self, scope: &Scope) -> Result<()> {
         let (agent, conversation, ()) = futures::try_join!(
             self.retrieve_agent(&scope.agent_id),
-            self.retrieve_conversation(&scope.conversation_id),
+            self.retrieve_conversation(&scope.agent_id, &scope.conversation_id),
             self.read_providers(),
         )?;
         let model = conversation.model.or(agent.model).unwrap_or_default();

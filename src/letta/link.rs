@@ -250,8 +250,9 @@ impl LinkOptions {
                     .map_err(|error| error.redacted(&self.secrets))?;
                 let connect = async {
                     let endpoint = Endpoint::new(url, Some(token))?;
-                    self.warm(connection::dial(&endpoint, self.timeouts, &self.secrets).await?)
-                        .await
+                    let dialled = connection::dial(&endpoint, self.timeouts, &self.secrets).await;
+                    launcher.record_version(dialled.as_ref().map(|it| &it.peer.version)).await?;
+                    self.warm(dialled?).await
                 };
                 match connect.await {
                     Ok(connection) => Ok(Session { connection, process: Some(process) }),
@@ -271,6 +272,7 @@ impl LinkOptions {
             tokio::select! {
                 _ = connection.closed() => {}
                 full = launcher.home.disk_filled() => connection.close(full),
+                never = launcher.home.keep_ledger_short() => match never {},
             }
         }
         connection.closed().await

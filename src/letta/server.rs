@@ -37,8 +37,8 @@ impl Server {
     ///
     /// It is private: it has its own home in the state directory and a random token, listens on
     /// loopback only, and has telemetry, updates, skills and hooks off. The executable is the
-    /// [one given](Self::executable), else `LETTA_AGENT_CLI`, else `letta` on `PATH`, else an
-    /// earlier install.
+    /// [one given](Self::executable), else `LETTA_AGENT_CLI`, else `letta` on `PATH` if its
+    /// version is a tested one, else an earlier install.
     pub fn local() -> Self {
         Self::default()
     }
@@ -53,13 +53,13 @@ impl Server {
         Self { token: Some(Secret::new(token)), ..self }
     }
 
-    /// The `letta` executable to start.
+    /// The `letta` executable to start. It may be newer than the tested versions.
     pub fn executable(self, path: impl Into<PathBuf>) -> Self {
         Self { executable: Some(path.into()), ..self }
     }
 
-    /// Installs [`LETTA_VERSION`](crate::LETTA_VERSION) into the user's cache directory if no Letta
-    /// is found, with `uv` or else `python3`. Without this, nothing is ever downloaded.
+    /// Installs [`LETTA_VERSION`](crate::LETTA_VERSION) into the user's cache directory if no tested
+    /// Letta is found, with `uv` or else `python3`. Without this, nothing is ever downloaded.
     pub fn install_if_missing(self) -> Self {
         Self { install: true, ..self }
     }

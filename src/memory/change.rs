@@ -11,8 +11,12 @@ use crate::{
     types::error::{Error, ErrorKind, Result},
 };
 
-const LOCK_RETRIES: u32 = 10;
-const LOCK_PAUSE: Duration = Duration::from_millis(200);
+/// The pauses before a refused change is tried again, in milliseconds.
+const PAUSES: [u64; 4] = [100, 300, 600, 1000];
+/// For a refusal that names no rule.
+const RULES: &str = "frontmatter has one `name` and one `description`, the top-level files have \
+                     65,536 characters in all, directories go two deep, and a read-only file stays \
+                     as it is";
 
 /// A file's content before and after, where `None` is no file.
 struct Step {
@@ -133,11 +137,12 @@ impl Memory {
     }
 
     async fn store_patiently(&self, steps: &[Step]) -> Result<()> {
-        // After each turn Letta runs a git of its own, which holds the lock for a moment.
-        for _ in 0..LOCK_RETRIES {
+        // After each turn Letta runs a git of its own, which holds the lock for a moment. Only
+        // time tells that from a refusal that stands.
+        for pause in PAUSES.map(Duration::from_millis) {
             match self.store_or_undo(steps).await {
-                Err(error) if error.to_string().contains("index.lock") => {
-                    tokio::time::sleep(LOCK_PAUSE).await;
+                Err(error) if error.kind() == ErrorKind::MemoryRefused => {
+                    tokio::time::sleep(pause).await;
                 }
                 stored => return stored,
             }
@@ -156,12 +161,14 @@ impl Memory {
                 let _ = self.store(path, old.as_deref()).await;
             }
             let text = error.to_string();
-            let mut why =
-                text.split_once('\n').map_or(text.as_str(), |(_git_command, why)| why.trim());
-            // The commit hook of Letta's older layout splits names at spaces.
-            if why.contains("could not read Git contents") && path.as_str().contains(' ') {
-                why = "this agent's memory can't have a space in a file's name";
-            }
+            let why = match text.split_once('\n') {
+                Some(_) if path.is_split_by_hook() => {
+                    "this agent's memory can't have a space in a file's name".to_owned()
+                }
+                Some((_git_command, why)) => why.trim().to_owned(),
+                // Letta 0.34.98 keeps only the first line of what its commit hook says.
+                None => format!("{text} (the rules: {RULES})"),
+            };
             return Err(refusal(format!("Letta refused the change; mend it and try again: {why}")));
         }
         Ok(())

@@ -63,6 +63,11 @@ impl MemoryPath {
         &self.0
     }
 
+    /// Whether the commit hook of Letta 0.34.12 splits it, as it does at a space in the older layout.
+    pub(super) fn is_split_by_hook(&self) -> bool {
+        self.1 == Layout::System && self.0.contains(' ')
+    }
+
     /// The index that each directory above the file needs, outermost first.
     pub(super) fn indexes(&self) -> Vec<Self> {
         let directories = self.0.match_indices('/').filter_map(|(end, _)| self.0.get(..end));

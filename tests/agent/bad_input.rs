@@ -40,6 +40,9 @@ async fn a_url_that_is_not_a_supported_letta_is_named_as_such() {
         ),
         (info("0.34.12", 1).await, ErrorKind::NotLetta, "upgrade"),
         (info("0.9.99", 1).await, ErrorKind::UnsupportedVersion, "0.9.99"),
+        (info("0.32.18", 1).await, ErrorKind::UnsupportedVersion, "0.34.12 or later"),
+        (info("0.34.11", 1).await, ErrorKind::UnsupportedVersion, "0.34.11"),
+        (info("0.99.0", 1).await, ErrorKind::NotLetta, "upgrade"),
         (info("1.0.0", 2).await, ErrorKind::UnsupportedVersion, "protocol 2"),
         (
             Server::remote(format!(

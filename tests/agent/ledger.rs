@@ -1,12 +1,15 @@
 //! Letta rewrites a ledger of the last hour's inputs for each one that enters it.
 
-use letta_agent::{Permission, Status};
+use letta_agent::{
+    Permission, Status,
+    testing::{Gate, Reply},
+};
 use serde_json::json;
 
 use crate::common::{files::mentions, *};
 
 #[tokio::test]
-async fn only_an_input_that_has_to_queue_enters_the_ledger() {
+async fn only_an_input_that_has_to_queue_enters_the_ledger_which_stays_short() {
     let (model, runtime) = start().await;
     let chat = chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Ask)).await;
     for text in ["one", "two"] {
@@ -33,9 +36,23 @@ async fn only_an_input_that_has_to_queue_enters_the_ledger() {
     let state = runtime.state_dir().join("letta/.letta/state");
     let entered: Vec<_> =
         otids.filter(|id| id.starts_with("la-")).map(|id| mentions(&state, id)).collect();
-    // The older version keeps no ledger.
-    let has_ledger =
-        !is_old_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap());
-    assert_eq!(entered, [false, false, false, has_ledger, false]);
+    // Later versions queue every input.
+    let all = !has_pinned_letta(&runtime).await;
+    assert_eq!(entered, [all, all, all, true, all]);
+
+    // An input that queues on any version makes the ledger long, and it is emptied under its turn.
+    model.push([pay(2)]);
+    let turn = chat.send("cancelled too").await.unwrap();
+    let _open = next_prompt(&mut prompts).await;
+    within(turn.cancel()).await;
+    let gate = Gate::new();
+    model.push([Reply::new().and_wait(&gate).and_text("Read.")]);
+    let turn = chat.send("a long letter ".repeat(2000)).await.unwrap();
+    within(gate.reached()).await;
+    eventually(async || (!mentions(&state, "\"disposition\"")).then_some(())).await;
+    gate.open();
+    assert_eq!(within(turn.text()).await.unwrap(), "Read.");
+    assert_eq!(run(&chat, "more").await.text, "ok");
+    assert_eq!(model.requests().len(), 8);
     runtime.shutdown().await.unwrap();
 }

@@ -84,23 +84,16 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
         runtime.open(define("desk").memory(MemoryAccess::ReadOnly).build().unwrap()).await.unwrap();
     let memory = agent.memory();
 
-    let is_indexed = paths(&agent).await == ["MEMORY.md"];
-    let odd = if is_indexed { "Ünï c.md" } else { "Ünï-c.md" };
-    if !is_indexed {
-        let refused = memory.write("Ünï c.md", "text").await.unwrap_err();
-        assert_error(&refused, ErrorKind::MemoryRefused, "a space");
-    }
+    let odd = "Ünï c.md";
     try_join_all(["a.md", "b.md", odd, "deep/d.md"].map(|path| memory.write(path, "text")))
         .await
         .unwrap();
     memory.delete("b.md").await.unwrap();
-    let mut expected = vec!["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", odd];
-    // Older versions of Letta have no indexes.
-    expected.retain(|path| is_indexed || !path.ends_with("MEMORY.md"));
+    let expected = ["MEMORY.md", "a.md", "deep/MEMORY.md", "deep/d.md", odd];
     assert_eq!(paths(&agent).await, expected);
-    assert_eq!(memory.changes(100).await.unwrap().len(), 6 + usize::from(is_indexed));
+    assert_eq!(memory.changes(100).await.unwrap().len(), 7);
 
-    // Letta refuses a key that is there twice, and its older versions a file made read-only.
+    // Letta refuses a key that is there twice.
     let (before, bad_frontmatter) = (
         memory.read("a.md").await.unwrap(),
         "---\nname: one\nname: two\ndescription: a\nread_only: true\n---\ntext",
@@ -112,10 +105,10 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
         memory.edit("a.md", "absent", "").await,
         memory.edit("a.md", "", "x").await,
     ];
-    if is_indexed {
-        refusals.push(memory.write("new/e.md", bad_frontmatter).await);
-        refusals.extend([memory.delete("MEMORY.md").await, memory.delete("deep/MEMORY.md").await]);
-    }
+    refusals.push(memory.write("new/e.md", bad_frontmatter).await);
+    refusals.extend([memory.delete("MEMORY.md").await, memory.delete("deep/MEMORY.md").await]);
+    let told = refusals[0].as_ref().unwrap_err().to_string();
+    assert!(told.contains("frontmatter"), "the model can't mend it by this: {told}");
     for path in [
         "/etc/a.md",
         "../a.md",

@@ -23,7 +23,7 @@ fn processes_in(dir: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-fn script(path: &Path, body: &str) {
+pub fn script(path: &Path, body: &str) {
     // Written by a child, since a file that this process has open can't be run from its forks.
     let text = format!("#!/bin/sh\n{body}\n");
     let write = std::process::Command::new("/bin/sh")

@@ -2,7 +2,8 @@
 
 use std::{fs, path::Path, time::Duration};
 
-use letta_agent::{ErrorKind, Input, Permission, Runtime, testing::local_server};
+use letta_agent::{Agent, ErrorKind, Input, Permission, Runtime, testing::local_server};
+use tempfile::TempDir;
 
 use crate::common::{files::files_below, *};
 
@@ -58,7 +59,26 @@ async fn what_a_newer_release_wrote_is_refused_and_left_as_it_is() {
 
 #[tokio::test]
 async fn an_agent_that_letta_0_32_18_stored_goes_on() {
-    let (dir, model) = (upgrade::unpack("letta-0.32.18/files.tar.gz"), model().await);
+    let (_dir, runtime, agent) =
+        go_on("letta-0.32.18/files.tar.gz", &["Pay five", "Pay six"]).await;
+    let written = agent.memory().write("her pets.md", "A cat.").await;
+    match has_pinned_letta(&runtime).await {
+        true => assert_error(&written.unwrap_err(), ErrorKind::MemoryRefused, "a space"),
+        false => written.unwrap(),
+    }
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_agent_that_letta_0_34_98_left_in_the_middle_of_a_turn_goes_on() {
+    let said = ["Pay five", "Think", "Pay six"];
+    let (_dir, runtime, _) = go_on("letta-0.34.98/files.tar.gz", &said).await;
+    runtime.shutdown().await.unwrap();
+}
+
+/// Changes the memory of a fixture's agent and runs a turn, in which the user must have `said` this.
+async fn go_on(fixture: &str, said: &[&str]) -> (TempDir, Runtime, Agent) {
+    let (dir, model) = (upgrade::unpack(fixture), model().await);
     let builder = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
     let runtime = builder.server(local_server().await.unwrap()).start().await.unwrap();
     let desk = define("desk").tool(Ledger::default().tool(), Permission::Allow);
@@ -71,8 +91,9 @@ async fn an_agent_that_letta_0_32_18_stored_goes_on() {
     let outcome = run(&agent.conversation("main").await.unwrap(), "Pay six").await;
     assert_eq!((outcome.text.as_str(), outcome.rebuilt), ("ok", false));
     let request = last_request(&model);
-    assert_eq!(request.user_texts(), ["Pay five", "Pay six"]);
+    assert_eq!(request.user_texts(), said);
+    assert_eq!(model.requests().len(), 2);
     assert!(request.mentions("paid 5") && request.mentions("paid 6"));
     assert!(["Likes green tea.", "Has a cat."].iter().all(|it| request.system().contains(it)));
-    runtime.shutdown().await.unwrap();
+    (dir, runtime, agent)
 }

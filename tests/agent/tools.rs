@@ -237,21 +237,6 @@ async fn the_count_of_calls_starts_again_each_turn_and_a_runaway_model_is_stoppe
 }
 
 #[tokio::test]
-async fn a_name_that_only_an_older_letta_uses_is_refused_there_alone() {
-    let (model, runtime) = pool::start().await;
-    let read = Tool::new("read_file", "", |(), _| async { Ok("the host's") });
-    let opened = runtime.open(define("desk").tool(read, Permission::Allow).build().unwrap()).await;
-    if is_old_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap()) {
-        assert_eq!(opened.unwrap_err().kind(), ErrorKind::InvalidDefinition);
-    } else {
-        model.push([Reply::call("read_file", json!({}))]);
-        run(&opened.unwrap().conversation("main").await.unwrap(), "read").await;
-        assert_eq!(last_request(&model).tool_results(), ["the host's"]);
-    }
-    runtime.shutdown().await.unwrap();
-}
-
-#[tokio::test]
 async fn a_flood_of_refused_calls_keeps_no_finished_one_from_the_next_turn() {
     let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Allow));
@@ -275,7 +260,14 @@ async fn without_a_gateway_a_call_whose_arguments_change_after_its_approval_is_r
     let chat = chat(&runtime, definition).await;
     // Letta shows this one as `{}` at the approval, and then passes `[1]`.
     model.push([Reply::text("").and_raw_call("call-array", "raw", "[1]")]);
-    assert_eq!(statuses(&run(&chat, "go").await), [Refused]);
+    let outcome = run(&chat, "go").await;
+    if !has_pinned_letta(&runtime).await {
+        // Later versions fail the step themselves.
+        assert_eq!((outcome.status, statuses(&outcome)), (Status::Failed, vec![]));
+        assert_eq!(run(&chat, "next").await.text, "ok");
+        return runtime.shutdown().await.unwrap();
+    }
+    assert_eq!(statuses(&outcome), [Refused]);
     assert!(last_request(&model).tool_results()[0].contains("differ"));
     let audit = runtime.state_dir().join("audit");
     let is_audited = || audit.exists() && files::mentions(&audit, "arguments_changed");

@@ -102,9 +102,13 @@ pub async fn chat(runtime: &Runtime, definition: AgentDefinitionBuilder) -> Conv
     runtime.open(definition.build().unwrap()).await.unwrap().conversation("main").await.unwrap()
 }
 
-/// Whether an `app_server_info` is of the older supported version.
-pub fn is_old_letta(info: &serde_json::Value) -> bool {
-    info["letta_code_version"].as_str().unwrap().starts_with("0.32.")
+/// Whether an `app_server_info` is of the pinned version, and not of a later one.
+pub fn is_pinned_letta(info: &serde_json::Value) -> bool {
+    info["letta_code_version"] == letta_agent::LETTA_VERSION
+}
+
+pub async fn has_pinned_letta(runtime: &Runtime) -> bool {
+    is_pinned_letta(&runtime.request(json!({"type": "app_server_info"})).await.unwrap())
 }
 
 /// When Letta says that the agent dreams.

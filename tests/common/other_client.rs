@@ -25,8 +25,13 @@ pub struct OtherClient {
 }
 
 impl OtherClient {
+    /// A client of no conversation in particular.
+    pub async fn connect(server: &TestServer) -> Self {
+        Self { socket: dial(server).await, scope: Value::Null }
+    }
+
     pub async fn join(server: &TestServer, scope: Value) -> Self {
-        let mut client = Self { socket: dial(server).await, scope };
+        let mut client = Self { scope, ..Self::connect(server).await };
         client
             .send(json!({"type": "sync", "request_id": "join", "recover_approvals": false}))
             .await;
@@ -36,15 +41,38 @@ impl OtherClient {
 
     pub async fn send(&mut self, mut command: Value) {
         command["runtime"] = self.scope.clone();
+        self.tell(command).await;
+    }
+
+    /// Sends the command as it is.
+    pub async fn tell(&mut self, command: Value) {
         self.socket.send(Message::text(command.to_string())).await.unwrap();
     }
 
+    /// The answer to a command. What comes before it is dropped.
+    pub async fn request(&mut self, mut command: Value) -> Value {
+        let id = uuid::Uuid::new_v4().to_string();
+        command["request_id"] = id.clone().into();
+        self.tell(command).await;
+        self.next_with("request_id", &id).await
+    }
+
+    /// Returns when Letta has closed its side too.
+    pub async fn close(&mut self) {
+        self.socket.close(None).await.unwrap();
+        within(async { while self.socket.next().await.is_some_and(|read| read.is_ok()) {} }).await;
+    }
+
     pub async fn next(&mut self, kind: &str) -> Value {
+        self.next_with("type", kind).await
+    }
+
+    async fn next_with(&mut self, field: &str, value: &str) -> Value {
         within(async {
             loop {
                 let message = self.socket.next().await.unwrap().unwrap();
                 match serde_json::from_slice::<Value>(&message.into_data()) {
-                    Ok(frame) if frame["type"] == kind => return frame,
+                    Ok(frame) if frame[field] == value => return frame,
                     _ => {}
                 }
             }
@@ -53,8 +81,6 @@ impl OtherClient {
     }
 
     pub async fn say(&mut self, text: &str) {
-        // Letta 0.32.18 needs this before an input that closely follows a turn.
-        self.send(json!({"type": "resume_queue"})).await;
         let messages = json!([{"role": "user", "content": text, "client_message_id": "theirs"}]);
         let input = json!({"kind": "create_message", "messages": messages, "client_toolset": {"base": "none"}, "client_tool_allowlist": ["pay"]});
         self.send(json!({"type": "input", "payload": input})).await;

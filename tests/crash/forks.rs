@@ -87,16 +87,20 @@ async fn a_stuck_conversation_gets_its_fork_through_a_kill_at_any_step() {
 
         // Settled first, since that too writes the conversation's record.
         assert_eq!(rig.host.finish(&stuck).await.status, Status::Interrupted);
+        if !rig.has_pinned_letta().await {
+            // Later versions don't get stuck, so there is no fork to cut short.
+            assert_eq!(rig.host.finish(&next).await.text, "ok");
+            assert_eq!(letta_id(&rig).await, before);
+            break;
+        }
         drop(rig.park(&next, step).await);
         rig.inflict(&[Fault::KillHost]).await;
 
-        // It has its `sending` mark already, unless an old server showed itself stuck before that.
-        let was_sent = rig.host.finish(&next).await.status == Status::Completed;
-        assert_eq!(was_sent, rig.has_old_letta().await);
+        // It has its `sending` mark already.
+        assert_eq!(rig.host.finish(&next).await.status, Status::Interrupted);
         let last = said("last");
         assert_eq!(rig.host.finish(&last).await.text, "ok");
-        let jobs = [Some(earlier), Some(stuck), was_sent.then(|| next.clone()), Some(last)];
-        let texts: Vec<_> = jobs.into_iter().flatten().map(|job| job.text).collect();
+        let texts = [earlier, stuck, last].map(|job| job.text);
         assert_eq!(last_request(&rig.model).user_texts(), texts);
         assert_ne!(letta_id(&rig).await, before);
     }

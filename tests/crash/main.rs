@@ -7,6 +7,7 @@
 mod common;
 mod damage;
 mod example;
+mod facts;
 mod fixtures;
 mod forks;
 mod identity;

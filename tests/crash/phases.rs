@@ -72,14 +72,13 @@ pub fn phases(fault: Fault) -> Vec<Phase> {
 }
 
 /// Steps in the recovery of a turn whose tool was running when host and server died.
-fn recovery_phases(replays: bool) -> Vec<Phase> {
-    let suppressing = if replays { "remove_queue_item" } else { "\"sync\"" };
+fn recovery_phases() -> Vec<Phase> {
     [
         ("recovering", in_host(&["before put turns/"])),
         ("recovered the outcome", in_host(&["after put turns/"])),
         ("recovered the head", in_host(&["after put conversations/"])),
         ("recovered the transcript", in_host(&["before delete pending/"])),
-        ("suppressing the replay", on_link(&["to-server", suppressing])),
+        ("suppressing the replay", on_link(&["to-server", "remove_queue_item"])),
     ]
     .map(|(name, watch)| phase(name, watch, Interrupted, &[Unknown]))
     .into()
@@ -87,7 +86,7 @@ fn recovery_phases(replays: bool) -> Vec<Phase> {
 
 async fn survives(kind: Kind, fault: Fault) {
     let mut rig = Rig::start(kind).await;
-    let mut all = recovery_phases(!rig.has_old_letta().await);
+    let mut all = recovery_phases();
     for phase in &all {
         if phase.job.conversation == "suppressing the replay" {
             rig.make_replayable(&phase.job).await;

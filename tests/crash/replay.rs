@@ -76,14 +76,6 @@ async fn a_replay_that_was_set_off_is_aborted_and_runs_no_tool() {
         })
         .await
     };
-    if rig.has_old_letta().await {
-        hears("runtime_start_response").await;
-        for job in [&theirs, &ours] {
-            assert_goes_on(&rig, job, 1).await;
-            assert_eq!(times_begun(&rig, job), 1, "this version has no replay");
-        }
-        return rig.finish().await;
-    }
     hears("can_use_tool").await;
     assert_eq!(times_begun(&rig, &theirs), 2, "Letta replays unless it is stopped");
     rig.host.finish(&theirs).await;
@@ -115,7 +107,7 @@ async fn a_stuck_conversation_goes_on_in_a_fork_and_an_unknown_call_needs_approv
 
     assert_goes_on(&rig, &stuck, 0).await;
     assert_eq!(last_request(&rig.model).user_texts(), ["earlier", "pay slowly", "after stuck"]);
-    assert_ne!(letta_id(&rig, &stuck).await, before[0]);
+    assert_eq!(letta_id(&rig, &stuck).await != before[0], rig.has_pinned_letta().await);
     assert_eq!(letta_id(&rig, &calm).await, before[1]);
 
     rig.host.kill().await;

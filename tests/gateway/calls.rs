@@ -274,8 +274,14 @@ async fn with_no_gateway_the_last_call_of_a_step_at_the_hosts_limit_is_refused()
 
     let cut = pay(7).and_raw_call("cut", "pay", r#"{"cents": 125"#).at_output_limit();
     model.push([cut.usage(10, 0, 50), pay(12_500).usage(10, 0, 49)]);
-    assert_eq!(statuses(&run(&chat, "pay").await), [Succeeded, Refused, Succeeded]);
-    assert_eq!(ledger.cents(), [7, 12_500]);
+    let outcome = run(&chat, "pay").await;
+    if has_pinned_letta(&runtime).await {
+        assert_eq!(statuses(&outcome), [Succeeded, Refused, Succeeded]);
+        assert_eq!(ledger.cents(), [7, 12_500]);
+    } else {
+        // Later versions fail the whole step themselves.
+        assert_eq!((outcome.status, ledger.cents()), (letta_agent::Status::Failed, vec![]));
+    }
     assert_unmarked(&last_request(&model).json().to_string());
     runtime.shutdown().await.unwrap();
 }

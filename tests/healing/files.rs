@@ -7,7 +7,6 @@ use std::{
 };
 
 use letta_agent::{ErrorKind, Permission};
-use serde_json::json;
 
 use crate::{
     common::{files::*, *},
@@ -186,16 +185,13 @@ async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
     let _open = next_prompt(&mut prompts).await;
     within(turn.cancel()).await;
     say(&chat, "alpha says one").await;
-    // The older version keeps no ledger.
-    let info = runtime.request(json!({"type": "app_server_info"})).await.unwrap();
-    let count = usize::from(!is_old_letta(&info));
     runtime.shutdown().await.unwrap();
 
     for damage in [|file: &Path| overwrite(file, b""), cut_in_the_middle] {
         let site = site.copy();
         let mut ledgers = files_below(&site.letta().join(".letta"));
         ledgers.retain(|file| file.ends_with("input-dispositions-v2.json"));
-        assert_eq!(ledgers.len(), count);
+        assert_eq!(ledgers.len(), 1);
         ledgers.iter().for_each(|file| damage(file));
 
         let runtime = site.start().await;
@@ -203,7 +199,7 @@ async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
             let outcome = say(&main_of(&runtime, tenant).await, &format!("{tenant} asks")).await;
             assert!(!outcome.rebuilt);
         }
-        assert_eq!(site.quarantined().len(), count);
+        assert_eq!(site.quarantined().len(), 1);
         runtime.shutdown().await.unwrap();
     }
 }

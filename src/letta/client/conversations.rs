@@ -5,7 +5,10 @@ use std::time::SystemTime;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{Tagged, entries, field};
+use super::{
+    Tagged, entries, field,
+    refusal::{Subject, system_code},
+};
 use crate::{
     letta::{connection::Connection, protocol::command::Scope},
     types::{
@@ -78,12 +81,16 @@ impl Connection {
         Ok(Tagged::of(found, |conversation| conversation.id.to_string()))
     }
 
+    /// It is found whichever agent has it. `agent` is where to look for it if Letta refuses.
     pub(crate) async fn retrieve_conversation(
         &self,
+        agent: &LettaAgentId,
         id: &LettaConversationId,
     ) -> Result<LettaConversation> {
         let retrieve = json!({"type": "conversation_retrieve", "conversation_id": id});
-        field(self.request(retrieve).await?, "conversation")
+        let mut subject = Subject::of(&retrieve);
+        subject.agent = Some(agent.to_string());
+        field(self.explain(self.exchange(retrieve).await, subject).await?, "conversation")
     }
 
     pub(crate) async fn create_conversation(
@@ -97,7 +104,7 @@ impl Connection {
     }
 
     pub(crate) async fn fork_conversation(&self, from: &Scope) -> Result<LettaConversation> {
-        self.fork(scoped("conversation_fork", from)).await
+        self.fork(from, scoped("conversation_fork", from)).await
     }
 
     /// Copies the conversation up to and including the record `last`.
@@ -108,13 +115,14 @@ impl Connection {
     ) -> Result<LettaConversation> {
         let mut fork = scoped("conversation_fork", from);
         fork["body"]["message_id"] = last.into();
-        self.fork(fork).await
+        self.fork(from, fork).await
     }
 
-    async fn fork(&self, command: serde_json::Value) -> Result<LettaConversation> {
+    async fn fork(&self, from: &Scope, command: serde_json::Value) -> Result<LettaConversation> {
         let forked = self.request(command).await?;
         // The answer holds only the id.
-        self.retrieve_conversation(&field::<LettaConversation>(forked, "conversation")?.id).await
+        let id = field::<LettaConversation>(forked, "conversation")?.id;
+        self.retrieve_conversation(&from.agent_id, &id).await
     }
 
     pub(crate) async fn compact_conversation(&self, scope: &Scope) -> Result<()> {
@@ -168,16 +176,14 @@ impl Connection {
     }
 }
 
-/// Gives the kind `Corrupt` to a refusal that comes from a file of messages that Letta can't read.
+/// Letta refuses to list the messages of a conversation that it has only if it can't read their
+/// file. That is `Corrupt`, unless the system failed it, as when it is out of descriptors.
 fn as_damage(error: Error) -> Error {
-    const SIGNS: [&str; 4] =
-        ["JSON at position", "end of JSON input", "is not valid JSON", "migrate-transcripts"];
-    let text = error.to_string();
-    if error.kind() != ErrorKind::Server || !SIGNS.iter().any(|sign| text.contains(sign)) {
+    if error.kind() != ErrorKind::Server || system_code(&error).is_some() {
         return error;
     }
     let message = format!(
-        "Letta can't read the conversation's messages ({text}); read its transcript, or send a \
+        "Letta can't read the conversation's messages ({error}); read its transcript, or send a \
          turn to rebuild it"
     );
     Error::new(ErrorKind::Corrupt, message)

@@ -5,14 +5,10 @@ use std::time::SystemTime;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{entries, field};
+use super::{entries, field, refusal::system_code};
 use crate::{
     letta::connection::Connection,
-    types::{
-        error::{ErrorKind, Result},
-        ids::LettaAgentId,
-        time,
-    },
+    types::{error::Result, ids::LettaAgentId, time},
 };
 
 #[derive(Deserialize)]
@@ -63,10 +59,16 @@ impl Connection {
         path: &str,
     ) -> Result<Option<String>> {
         let read = json!({"type": "read_memory_file", "agent_id": agent, "path": path});
-        match self.request(read).await {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            response => field(response?, "content"),
-        }
+        let refusal = match self.exchange(read).await {
+            Err(error) if error.is_refusal() => error,
+            response => return field(response?, "content"),
+        };
+        // Listing runs git and reads every file, so it is for a refusal that has no code.
+        let is_missing = match system_code(&refusal) {
+            Some(code) => code == "ENOENT",
+            None => self.list_memory(agent).await?.iter().all(|entry| entry.path != path),
+        };
+        if is_missing { Ok(None) } else { Err(refusal) }
     }
 
     /// The file as the last commit has it, or `None` if Letta finds no such commit or file.

@@ -1,7 +1,7 @@
 //! Letta's commands as methods of a [`Connection`](super::connection::Connection), each with a
 //! typed reply.
 //!
-//! A method sends its command once and never repeats it. A refusal is an error, and so is silence
+//! A method never repeats a command that changes something. A refusal is an error, and so is silence
 //! for longer than the request timeout.
 
 mod agents;
@@ -9,6 +9,7 @@ mod conversations;
 mod memory;
 mod providers;
 mod raw;
+mod refusal;
 mod turns;
 
 pub(crate) use agents::{AgentSpec, LettaAgent, MEMFS_TAG};

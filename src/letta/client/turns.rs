@@ -56,14 +56,8 @@ impl Connection {
 
     /// Sends a part of a turn. What Letta makes of it comes as frames on the conversation's route.
     pub(crate) fn send_in_turn(&self, scope: &Scope, mut outbound: Outbound) {
-        if self.peer.is_old
-            && let Outbound::Input { may_queue, .. } = &mut outbound
-        {
-            // An old server queues it in any case, and would then report it under an id of its own.
-            *may_queue = true;
-            // An old server's cleanup after the last turn would evict the conversation under this
-            // input, which could then be neither approved nor aborted. This makes it queue instead.
-            self.send(&json!({"type": "resume_queue", "runtime": scope}));
+        if let Outbound::Input { may_queue, .. } = &mut outbound {
+            *may_queue |= !self.peer.version.starts_inputs_directly();
         }
         self.send(&outbound.into_json(scope));
     }

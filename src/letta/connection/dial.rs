@@ -14,6 +14,7 @@ use tokio_tungstenite::{
 
 use super::{Connection, Peer, Timeouts};
 use crate::{
+    letta::protocol::{LETTA_VERSION, version::Version},
     types::error::{Error, ErrorKind, Result},
     util::{
         secret::{Address, Secret},
@@ -21,8 +22,6 @@ use crate::{
     },
 };
 
-const OLDEST_VERSION: [u64; 3] = [0, 32, 18];
-const FIRST_WITHOUT_QUIRKS: [u64; 3] = [0, 34, 12];
 const PROTOCOL_VERSION: u64 = 1;
 const MAX_FRAME_BYTES: usize = 256 << 20;
 const MAX_INFO_BYTES: usize = 64 << 10;
@@ -119,7 +118,7 @@ impl Endpoint {
         Error::new(ErrorKind::NotLetta, message)
     }
 
-    async fn preflight(&self, client: &Client, socket: &Url) -> Result<Info> {
+    async fn preflight(&self, client: &Client, socket: &Url) -> Result<Peer> {
         let mut url = socket.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().pop().push("app-server-info");
@@ -137,7 +136,7 @@ impl Endpoint {
         }
         let info: Info = serde_json::from_slice(&body)
             .map_err(|_| self.not_letta("/app-server-info gave no Letta version"))?;
-        info.check_version().map(|()| info)
+        Ok(Peer { version: info.version()?, backend: info.backend, is_local: is_loopback(socket) })
     }
 
     async fn upgrade(&self, client: &Client, url: Url) -> Result<reqwest::Upgraded> {
@@ -158,23 +157,18 @@ impl Endpoint {
 }
 
 impl Info {
-    fn is_at_least(&self, version: [u64; 3]) -> bool {
-        let parts = self.letta_code_version.split(['.', '-', '+']);
-        parts.map_while(|number| number.parse::<u64>().ok()).ge(version)
-    }
-
-    fn check_version(&self) -> Result<()> {
-        if self.protocol_version == PROTOCOL_VERSION && self.is_at_least(OLDEST_VERSION) {
-            return Ok(());
-        }
-        let message = format!(
-            "Letta {} with protocol {} is not supported; use Letta Code 0.32.18 or later with \
-             protocol {PROTOCOL_VERSION}, such as {}",
-            self.letta_code_version,
-            self.protocol_version,
-            crate::letta::protocol::LETTA_VERSION,
-        );
-        Err(Error::new(ErrorKind::UnsupportedVersion, message))
+    fn version(&self) -> Result<Version> {
+        let version = Version::parse(&self.letta_code_version).filter(Version::is_supported);
+        version.filter(|_| self.protocol_version == PROTOCOL_VERSION).ok_or_else(|| {
+            let message = format!(
+                "Letta {} with protocol {} is not supported; use Letta Code {LETTA_VERSION} or \
+                 later with protocol {PROTOCOL_VERSION}, such as {}",
+                self.letta_code_version,
+                self.protocol_version,
+                Version::tested(),
+            );
+            Error::new(ErrorKind::UnsupportedVersion, message)
+        })
     }
 }
 
@@ -225,21 +219,18 @@ pub(crate) async fn dial(
     let limit = timeouts.request.min(timeouts.silence);
     let url = endpoint.http_url()?;
     let client = http_client(&url, limit).await?;
-    let is_local = is_loopback(&url);
     let handshake = async {
-        let info = endpoint.preflight(&client, &url).await?;
-        Ok::<_, Error>((info, endpoint.upgrade(&client, url).await?))
+        let peer = endpoint.preflight(&client, &url).await?;
+        Ok::<_, Error>((peer, endpoint.upgrade(&client, url).await?))
     };
     let Ok(handshake) = tokio::time::timeout(limit, handshake).await else {
         return Err(endpoint.unreachable(&format!("no answer within {limit:?}")));
     };
-    let (info, stream) = handshake?;
+    let (peer, stream) = handshake?;
     let config = WebSocketConfig::default()
         .read_buffer_size(16 << 10)
         .max_frame_size(Some(MAX_FRAME_BYTES))
         .max_message_size(Some(MAX_FRAME_BYTES));
     let socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(config)).await;
-    let peer =
-        Peer { is_old: !info.is_at_least(FIRST_WITHOUT_QUIRKS), is_local, backend: info.backend };
     Ok(Connection::run(socket, peer, timeouts, secrets.to_vec()))
 }

@@ -13,6 +13,8 @@ pub(crate) use dial::build_client;
 pub(crate) use dial::{Endpoint, dial, http_client, is_loopback, root_cause};
 pub(crate) use switchboard::{Attachment, Connection, Route};
 
+use super::protocol::version::Version;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Timeouts {
     pub request: Duration,
@@ -27,8 +29,7 @@ pub(crate) struct Timeouts {
 pub(crate) struct Peer {
     /// The kind of backend that it runs on.
     pub backend: String,
-    /// Whether it is from before 0.34.12, and so may have the quirks of 0.32.18.
-    pub is_old: bool,
+    pub version: Version,
     /// Whether it is on this machine, so that a loopback URL means the same to it as to the host.
     pub is_local: bool,
 }

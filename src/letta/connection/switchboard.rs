@@ -166,7 +166,7 @@ impl Connection {
     }
 
     /// The response to a command. One that comes in several frames has their `entries` joined.
-    pub(in crate::letta) async fn request(&self, command: Value) -> Result<Value> {
+    pub(in crate::letta) async fn exchange(&self, command: Value) -> Result<Value> {
         let mut pending = self.begin(command)?;
         let mut entries = Vec::new();
         loop {
@@ -188,7 +188,7 @@ impl Connection {
     }
 
     /// The unparsed response to a command, for one that may be large.
-    pub(in crate::letta) async fn request_text(&self, command: Value) -> Result<String> {
+    pub(in crate::letta) async fn exchange_text(&self, command: Value) -> Result<String> {
         let mut pending = self.begin(command)?;
         let text = self.next_reply(&mut pending).await?;
         pending.check(serde_json::from_str(&text))?;
@@ -273,13 +273,10 @@ impl Pending<'_> {
             return Ok(());
         }
         let why = verdict.error.as_ref().and_then(Value::as_str).unwrap_or("no reason given");
-        let missing =
-            why.ends_with(" not found") || why.starts_with("404") || why.starts_with("ENOENT");
-        let kind = if missing { ErrorKind::NotFound } else { ErrorKind::Server };
         let reported = Report::find(why).map(|report| report.failure.summary());
         let message =
             format!("Letta refused `{}`: {}", self.kind, reported.as_deref().unwrap_or(why));
-        Err(Error::new(kind, message).redacted(&self.connection.secrets))
+        Err(Error::new(ErrorKind::Server, message).redacted(&self.connection.secrets))
     }
 
     fn garbled(&self, error: &serde_json::Error) -> Error {

@@ -1,6 +1,7 @@
 //! The home that a started Letta runs in.
 
 use std::{
+    convert::Infallible,
     env,
     fs::File,
     path::{Path, PathBuf},
@@ -8,13 +9,14 @@ use std::{
 };
 
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::{
     process::Command,
     time::{Instant, sleep},
 };
 
 use super::{
-    disk,
+    disk, ledger,
     repair::{Repair, git_locks},
 };
 use crate::{
@@ -73,6 +75,17 @@ impl Home {
         .await
     }
 
+    /// A private home that goes with its directory.
+    pub(super) async fn scratch() -> Result<(Self, TempDir)> {
+        let (dir, scratch) = blocking(|| {
+            let made = TempDir::with_prefix("letta-agent-");
+            let scratch = made.map_err(|error| Error::file("use", &env::temp_dir(), error))?;
+            Ok((PrivateDir::open(scratch.path())?, scratch))
+        })
+        .await?;
+        Ok((Self::open(dir, &Server::local()).await?, scratch))
+    }
+
     /// A home for `letta -p`. A private one has no say in prompts: the permission mode decides.
     #[cfg(feature = "headless")]
     pub(crate) async fn open_headless(state_dir: PrivateDir, server: &Server) -> Result<Self> {
@@ -106,6 +119,10 @@ impl Home {
     /// Where Letta keeps its agents, conversations and keys. This blocks.
     pub(crate) fn backend(&self) -> Result<PrivateDir> {
         PrivateDir::open(&self.backend)
+    }
+
+    pub(super) fn backend_path(&self) -> &Path {
+        &self.backend
     }
 
     pub(crate) fn workspace(&self) -> &Path {
@@ -153,6 +170,14 @@ impl Home {
     /// Resolves when there is no room left for Letta's files.
     pub(crate) async fn disk_filled(&self) -> Error {
         disk::filled(self.backend.clone()).await
+    }
+
+    /// Keeps the ledger of inputs short, if the home is private, for as long as this is polled.
+    pub(crate) async fn keep_ledger_short(&self) -> Infallible {
+        match self.private {
+            true => ledger::keep_short(self.dir.clone()).await,
+            false => std::future::pending().await,
+        }
     }
 
     /// A command that runs Letta in this home.

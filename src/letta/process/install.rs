@@ -14,9 +14,14 @@ use tokio::{process::Command, time::timeout};
 use super::{
     child::{Guarded, OutputTail},
     home::wait_for_lock,
+    versions,
 };
 use crate::{
-    letta::{Server, protocol::LETTA_VERSION, server::Progress},
+    letta::{
+        Server,
+        protocol::{LETTA_VERSION, version::Version},
+        server::Progress,
+    },
     types::error::{Error, ErrorKind, Result},
     util::{fs::PrivateDir, threads::blocking},
 };
@@ -25,29 +30,52 @@ pub(crate) const CLI_VARIABLE: &str = "LETTA_AGENT_CLI";
 const INSTALL_LIMIT: Duration = Duration::from_secs(15 * 60);
 const BIN: &str = if cfg!(windows) { "Scripts" } else { "bin" };
 
+/// The executable that the host has named, which may be of any version.
+pub(super) fn named(server: &Server) -> Option<PathBuf> {
+    server.executable.clone().or_else(|| env::var_os(CLI_VARIABLE).map(PathBuf::from))
+}
+
 /// The executable that `server` should run.
 pub(crate) async fn locate(server: &Server) -> Result<PathBuf> {
-    let named = server.executable.clone().or_else(|| env::var_os(CLI_VARIABLE).map(PathBuf::from));
-    let found = blocking(move || match named {
-        Some(named) => resolve(&named).map(Some).ok_or_else(|| {
+    if let Some(named) = named(server) {
+        let message = format!(
+            "there is no Letta executable at {named:?}; correct `Server::executable` or \
+             {CLI_VARIABLE}"
+        );
+        let found = blocking(move || Ok(resolve(&named))).await?;
+        return found.ok_or_else(|| Error::new(ErrorKind::LettaNotFound, message));
+    }
+    let mut untested = None;
+    if let Some(found) = blocking(|| Ok(on_path("letta"))).await? {
+        let version = versions::ask(&found, server).await?;
+        if version.as_ref().is_some_and(Version::is_tested) {
+            return Ok(found);
+        }
+        let is =
+            version.as_ref().map_or("doesn't tell its version".into(), |it| format!("is {it}"));
+        let why = format!("{} on PATH {is}, and not {}", found.display(), Version::tested());
+        if server.user_home && version.is_some_and(|version| version.is_supported()) {
             let message = format!(
-                "there is no Letta executable at {named:?}; correct `Server::executable` or \
-                 {CLI_VARIABLE}"
+                "{why}. An older Letta could damage what it has written to the user's home; set \
+                 {CLI_VARIABLE}=letta to run it untested, or use a private server"
             );
-            Error::new(ErrorKind::LettaNotFound, message)
-        }),
-        None => Ok(on_path("letta").or_else(|| installed(&cache_dir().ok()?))),
-    });
-    match found.await? {
+            return Err(Error::new(ErrorKind::UnsupportedVersion, message));
+        }
+        tracing::info!("{why}, so it is not used");
+        untested = Some(why);
+    }
+    match blocking(|| Ok(cache_dir().ok().and_then(|cache| installed(&cache)))).await? {
         Some(executable) => Ok(executable),
         None if server.install => install(&server.progress).await,
-        None => Err(Error::new(
-            ErrorKind::LettaNotFound,
-            format!(
-                "Letta is not installed; use `Server::local().install_if_missing()`, run `pip \
-                 install letta=={LETTA_VERSION}`, or set {CLI_VARIABLE} to its executable"
-            ),
-        )),
+        None => {
+            let why = untested.as_deref().unwrap_or("Letta is not installed");
+            let message = format!(
+                "{why}; use `Server::local().install_if_missing()`, run `pip install {}`, or set \
+                 {CLI_VARIABLE} to the executable to run",
+                requirement()
+            );
+            Err(Error::new(ErrorKind::LettaNotFound, message))
+        }
     }
 }
 

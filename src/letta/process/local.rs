@@ -4,7 +4,10 @@ use std::{
     fmt,
     path::{Path, PathBuf},
     process::Stdio,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -13,10 +16,13 @@ use tokio::{io::BufReader, process::ChildStdout, time::timeout};
 use super::{
     child::{Guarded, OutputTail, short_line},
     home::Home,
-    install,
+    install, versions,
 };
 use crate::{
-    letta::{Server, protocol::LETTA_VERSION},
+    letta::{
+        Server,
+        protocol::{LETTA_VERSION, version::Version},
+    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::sha256_hex,
@@ -35,6 +41,8 @@ const START_LIMIT: Duration = Duration::from_secs(90);
 pub(crate) struct Launcher {
     server: Server,
     executable: PathBuf,
+    /// Set once it has been started.
+    has_run: AtomicBool,
     pub home: Home,
     pub preparation: Option<Arc<dyn Preparation>>,
 }
@@ -53,12 +61,29 @@ impl Launcher {
         let home = Home::open(state_dir, &server).await?;
         let executable = install::locate(&server).await?;
         install::require_git().await?;
-        Ok(Self { server, executable, home, preparation: None })
+        Ok(Self { server, executable, has_run: false.into(), home, preparation: None })
+    }
+
+    /// Takes note of the version of a server that has started, or else of why it can't be used.
+    pub(crate) async fn record_version(&self, found: Result<&Version, &Error>) -> Result<()> {
+        match found {
+            Ok(version) => versions::record(&self.home, version).await,
+            Err(error) if error.kind() == ErrorKind::UnsupportedVersion => {
+                versions::ask_and_record(&self.home, &self.executable, &self.server).await
+            }
+            Err(_) => Ok(()),
+        }
     }
 
     /// Starts a server on loopback, and returns it with its URL. Port 0 means any.
     pub(crate) async fn launch(&self, port: u16, token: &Secret) -> Result<(Guarded, Address)> {
-        let mut command = self.home.command(&self.executable, &self.server);
+        // The one on `PATH` may have been updated since.
+        let executable = match self.has_run.swap(true, Ordering::Relaxed) {
+            true if install::named(&self.server).is_none() => install::locate(&self.server).await?,
+            _ => self.executable.clone(),
+        };
+        versions::admit(&self.home, &executable, &self.server).await?;
+        let mut command = self.home.command(&executable, &self.server);
         let lock = self.home.claim().await?;
         if let Some(preparation) = self.preparation.clone() {
             let home = self.home.clone();
@@ -81,7 +106,7 @@ impl Launcher {
             .stderr(Stdio::piped());
         let spawned = Guarded::spawn(command).await;
         let mut process =
-            spawned.map_err(|error| failed(&self.executable, &format!("won't run: {error}")))?;
+            spawned.map_err(|error| failed(&executable, &format!("won't run: {error}")))?;
         let stderr = OutputTail::follow(process.child.stderr.take());
         let mut stdout = process.child.stdout.take().map(BufReader::new);
         let why = match timeout(START_LIMIT, read_url(&mut stdout)).await {
@@ -93,7 +118,7 @@ impl Launcher {
             Err(_) => format!("didn't listen within {START_LIMIT:?}"),
         };
         process.stop().await;
-        Err(failed(&self.executable, &format!("{why}: {:?}", stderr.finish().await)))
+        Err(failed(&executable, &format!("{why}: {:?}", stderr.finish().await)))
     }
 }
 

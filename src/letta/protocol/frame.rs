@@ -19,11 +19,10 @@ pub(crate) enum Frame {
         client_id: String,
         started: bool,
     },
-    /// Letta didn't take it. It `needs_queue` if Letta could have taken it only into its queue.
+    /// Letta didn't take it.
     Rejected {
         client_id: String,
         error: String,
-        needs_queue: bool,
     },
     Status {
         idle: bool,
@@ -234,8 +233,7 @@ impl<'a> Envelope<'a> {
                 let (body, client_id) = (body()?, self.request_id.clone()?);
                 if body["accepted"] == false {
                     let error = string(&body["error"]).unwrap_or_default();
-                    let needs_queue = error.contains("rejected by the queue");
-                    Frame::Rejected { client_id, error, needs_queue }
+                    Frame::Rejected { client_id, error }
                 } else {
                     Frame::Accepted { client_id, started: body["disposition"] == "started" }
                 }

@@ -16,15 +16,14 @@ pub(crate) mod seal;
 pub(crate) mod settings;
 #[cfg(feature = "headless")]
 pub(crate) mod stdio;
+pub(crate) mod version;
 
 use futures::future::BoxFuture;
 use tokio::sync::mpsc::UnboundedReceiver;
 
+pub use self::version::LETTA_VERSION;
 use self::{command::Outbound, frame::Frame};
 use crate::types::error::Error;
-
-/// The version of Letta Code that this release is tested with, and that it installs.
-pub const LETTA_VERSION: &str = "0.34.12";
 
 /// Whether the model that answers in a conversation is behind a gateway.
 pub(crate) enum Guard {

@@ -19,12 +19,16 @@ pub(crate) const BUILTIN_TOOLS: [&str; 9] =
     ["ApplyPatch", "Bash", "Edit", "Glob", "Grep", "LS", "Read", "ViewImage", "Write"];
 
 /// The rest start agents, turns or sessions, or change directory, beyond the journal's reach.
-const OTHER_LETTA_TOOLS: [&str; 25] = [
+const OTHER_LETTA_TOOLS: [&str; 29] = [
     "Agent",
     "AskUserQuestion",
     "AskUserQuestionAsync",
+    "CodeMode",
+    "CodeModeWait",
     "EnterWorktree",
     "ExitWorktree",
+    "Handoff",
+    "ListAgents",
     "Memory",
     "Monitor",
     "ReadLSP",
@@ -45,25 +49,6 @@ const OTHER_LETTA_TOOLS: [&str; 25] = [
     "read_artifact_file",
     "write_artifact_file",
     "write_stdin",
-];
-
-/// Names that only Letta 0.32.18 has tools of. It takes a host's tool of such a name for its own.
-pub(crate) const FORMER_LETTA_TOOLS: [&str; 15] = [
-    "GrepFiles",
-    "KillBash",
-    "ListDir",
-    "MultiEdit",
-    "ReadFile",
-    "Shell",
-    "ShellCommand",
-    "TodoWrite",
-    "grep_files",
-    "list_dir",
-    "memory",
-    "memory_apply_patch",
-    "read_file",
-    "shell",
-    "shell_command",
 ];
 
 pub(crate) const NO_TURN: &str = "No turn is running, so the call was not started.";

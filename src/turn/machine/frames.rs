@@ -26,7 +26,7 @@ impl Machine {
             _ if !matches!(self.phase, Phase::Sent | Phase::Running) => {}
             Frame::Accepted { client_id, started: true } if is_ours(&client_id) => self.started(),
             Frame::Accepted { client_id, .. } if is_ours(&client_id) => self.is_queued = true,
-            Frame::Rejected { client_id, needs_queue: true, .. }
+            Frame::Rejected { client_id, .. }
                 if is_ours(&client_id) && self.may_send_again() && self.ending.is_none() =>
             {
                 self.send_again();

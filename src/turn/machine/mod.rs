@@ -80,8 +80,8 @@ pub(crate) struct Machine {
     client_id: Arc<str>,
     /// Whether that input went to Letta's queue.
     is_queued: bool,
-    /// How often Letta has refused it, if waiting may help.
-    refusals: Option<u32>,
+    /// How often Letta has refused it, counting the pauses that were skipped.
+    refusals: u32,
     /// Runs that serve other inputs, earlier turns among them.
     foreign_runs: HashSet<String>,
     /// Those of the last status since the delivery.
@@ -129,7 +129,7 @@ impl Machine {
             deliveries: 0,
             client_id: Arc::default(),
             is_queued: false,
-            refusals: None,
+            refusals: refusals::PAUSES,
             foreign_runs: HashSet::new(),
             last_runs: Runs::default(),
             last_seq: HashMap::new(),
@@ -246,7 +246,7 @@ impl Machine {
         self.client_id =
             format!("{CLIENT_ID_PREFIX}{}", self.numbered(self.deliveries as usize)).into();
         (self.phase, self.is_queued) = (Phase::Sent, false);
-        self.refusals = (what == Delivery::Nudge).then_some(0);
+        self.expect_refusals(what == Delivery::Nudge);
         self.step.ended = true;
         self.last_runs = Runs::default();
         self.foreign_runs.extend(self.last_seq.drain().map(|(run, _)| run));

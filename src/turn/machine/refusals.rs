@@ -1,8 +1,11 @@
-//! Gets an input past Letta's ledger, which costs more with each input of the last hour.
+//! Sends an input again that Letta refused. A refused input is unread, whatever the reason.
 //!
-//! An input that may not queue stays out of the ledger, and Letta refuses it unread unless it can
-//! begin at once. After a cancel it never can. After a turn that was queued, it can as soon as Letta
-//! has cleaned up, and queueing it sooner would make every later turn of a backlog queue too.
+//! On 0.34.12, an input that may not queue stays out of Letta's ledger, which costs more with each
+//! entry, and Letta refuses it unless it can begin at once. After a cancel it never can. After a
+//! turn that was queued, it can as soon as Letta has cleaned up, and queueing it sooner would make
+//! every later turn of a backlog queue too.
+//!
+//! An input that may queue is refused if the ledger is emptied just as it is being entered.
 
 use std::time::Duration;
 
@@ -12,23 +15,30 @@ use crate::letta::protocol::frame::LastRun;
 /// Each pause is this much longer than the last, and all of them take about two seconds.
 const PAUSE: Duration = Duration::from_millis(20);
 pub(super) const PAUSES: u32 = 14;
+/// How often it is sent again with leave to queue.
+pub(super) const QUEUEINGS: u32 = 4;
 
 impl Machine {
     /// Takes note of how the turn before ended.
     pub(crate) fn follow(&mut self, last: Option<LastRun>) {
-        self.refusals = last.as_ref().is_some_and(|last| !last.was_cancelled).then_some(0);
+        self.expect_refusals(last.as_ref().is_some_and(|last| !last.was_cancelled));
         self.foreign_runs.extend(last.map(|last| last.id));
     }
 
-    /// Whether Letta may yet refuse the last input for needing its queue.
+    /// Begins the count for an input. It skips the pauses unless Letta may be cleaning up.
+    pub(super) fn expect_refusals(&mut self, is_worth_waiting: bool) {
+        self.refusals = if is_worth_waiting { 0 } else { PAUSES };
+    }
+
+    /// Whether the last input would be sent again, if Letta refused it now.
     pub(crate) fn may_send_again(&self) -> bool {
-        self.phase == Phase::Sent && !self.is_queued
+        self.phase == Phase::Sent && !self.is_queued && self.refusals < PAUSES + QUEUEINGS
     }
 
     pub(super) fn send_again(&mut self) {
-        self.refusals = self.refusals.map(|count| count + 1).filter(|&count| count <= PAUSES);
-        self.is_queued = self.refusals.is_none();
-        let pause = PAUSE * self.refusals.unwrap_or(0);
-        self.commands.push_back(Command::SendAgain { pause, may_queue: self.is_queued });
+        self.refusals += 1;
+        let may_queue = self.refusals > PAUSES;
+        let pause = PAUSE * if may_queue { self.refusals - PAUSES - 1 } else { self.refusals };
+        self.commands.push_back(Command::SendAgain { pause, may_queue });
     }
 }

@@ -333,17 +333,14 @@ fn an_abort_that_came_too_early_is_repeated() {
 }
 
 #[test]
-fn an_input_that_needs_the_queue_is_queued_once_unless_its_turn_has_stopped() {
-    let refusal = |bench: &Bench, error: &str| json!({"type": "input_accepted", "request_id": bench.client_id, "accepted": false, "error": error});
-    let (needs_queue, other) = ("Input was rejected by the queue or durable ledger", "No");
-    for (errors, is_cancelled, queued) in
-        [(&[needs_queue; 2][..], false, 1), (&[needs_queue], true, 0), (&[other], false, 0)]
-    {
+fn a_refused_input_is_sent_again_a_few_times_unless_its_turn_has_stopped() {
+    let refusal = |bench: &Bench| json!({"type": "input_accepted", "request_id": bench.client_id, "accepted": false, "error": "No"});
+    for (is_cancelled, queued) in [(false, super::refusals::QUEUEINGS as usize), (true, 0)] {
         let mut bench = Bench::new();
         if is_cancelled {
             bench.machine.stop(Ending::Cancelled);
         }
-        errors.iter().for_each(|error| bench.feed(&refusal(&bench, error)));
+        (0..=queued).for_each(|_| bench.feed(&refusal(&bench)));
         assert_eq!(bench.sent_again, vec![true; queued]);
         assert_eq!(bench.machine.health(), Some(Health::Ready));
         assert_eq!(bench.machine.ending() == Some(&Ending::Cancelled), is_cancelled);
@@ -351,7 +348,7 @@ fn an_input_that_needs_the_queue_is_queued_once_unless_its_turn_has_stopped() {
     for (was_cancelled, pauses) in [(true, 0), (false, super::refusals::PAUSES as usize)] {
         let mut bench = Bench::new();
         bench.machine.follow(Some(LastRun { id: "last".into(), was_cancelled }));
-        (0..=pauses).for_each(|_| bench.feed(&refusal(&bench, needs_queue)));
+        (0..=pauses).for_each(|_| bench.feed(&refusal(&bench)));
         assert_eq!(bench.sent_again, [vec![false; pauses], vec![true]].concat());
         assert_eq!(bench.machine.health(), None);
     }

@@ -30,7 +30,7 @@ use self::{
     traps::{Moment, moment},
     worker::{Config, Job, Order},
 };
-use crate::common::{is_old_letta, statuses, within};
+use crate::common::{is_pinned_letta, statuses, within};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -137,9 +137,9 @@ impl Rig {
         Self { host, proxy, model, remote, launches, config, stream, _dir: dir }
     }
 
-    pub async fn has_old_letta(&self) -> bool {
+    pub async fn has_pinned_letta(&self) -> bool {
         let info = Order::Request(json!({"type": "app_server_info"}));
-        is_old_letta(&self.host.order(info).await.unwrap())
+        is_pinned_letta(&self.host.order(info).await.unwrap())
     }
 
     /// Sets a trap now. The future ends when it springs.
@@ -167,7 +167,8 @@ impl Rig {
         }
     }
 
-    /// Holds a job in a reply that goes on streaming, where losing the link leaves Letta stuck.
+    /// Holds a job in a reply that goes on streaming, where losing the link leaves the pinned Letta
+    /// stuck.
     pub async fn get_stuck(&self, job: &Job) {
         let chunk =
             |reply: Reply, _| reply.and_text("Paying.").and_delay(Duration::from_millis(50));
