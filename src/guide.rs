@@ -8,8 +8,15 @@
 #[doc = include_str!("../docs/servers.md")]
 pub mod servers {}
 
+#[doc = "[refusals]: crate::guide::refusals"]
+#[doc = ""]
 #[doc = include_str!("../docs/gateway.md")]
 pub mod gateway {}
+
+#[doc = "[gateway]: crate::guide::gateway"]
+#[doc = ""]
+#[doc = include_str!("../docs/refusals.md")]
+pub mod refusals {}
 
 #[doc = include_str!("../docs/turns.md")]
 pub mod turns {}
@@ -84,6 +91,8 @@ pub mod deployment {}
 pub mod upgrading {}
 
 #[cfg(any(not(doctest), feature = "testing"))]
+#[doc = "[refusals]: crate::guide::refusals"]
+#[doc = ""]
 #[doc = include_str!("../docs/testing.md")]
 pub mod testing {}
 

@@ -122,7 +122,9 @@ impl<'a> Binding<'a> {
     }
 
     fn differs_from(&self, record: &AgentRecord) -> bool {
-        record.applied != self.spec.digest() || !self.spec.thinks_as(&record.settings)
+        record.applied != self.spec.digest()
+            || !self.spec.thinks_as(&record.settings)
+            || !record.has_summary_prompt
     }
 
     async fn stored(&self) -> Result<Option<AgentRecord>> {
@@ -301,6 +303,7 @@ impl<'a> Binding<'a> {
             deleting: false,
             changing_file: None,
             server: self.link.name().map(str::to_owned),
+            has_summary_prompt: true,
         };
         lease.0.put(&keys::agent(self.address), &record).await.map(|()| record)
     }
@@ -309,7 +312,8 @@ impl<'a> Binding<'a> {
         let key = keys::agent(self.address);
         record.revision = self.definition.revision;
         if self.differs_from(record) {
-            let partial = (record.applied == self.spec.digest()).then(|| self.spec.settings_only());
+            let partial = (record.applied == self.spec.digest())
+                .then(|| self.spec.beyond_digest(&record.settings));
             // The digest is cleared before Letta is changed. After a crash in between, no
             // definition matches the record, so the next one to be opened is applied in full.
             record.applied.clear();
@@ -321,6 +325,7 @@ impl<'a> Binding<'a> {
             connection.update_agent(&record.letta_id, spec, &record.settings).await?;
             durability::keep_record(self.link, &record.letta_id).await?;
             (record.applied, record.settings) = (self.spec.digest(), self.spec.settings.clone());
+            record.has_summary_prompt = true;
             record.end_prompt_change();
         }
         lease.0.put(&key, record).await

@@ -105,7 +105,7 @@ impl Reply {
             }
             Event::Retry { discarded, .. } => self.take_back(&discarded),
             Event::Usage { usage } => self.usage += usage,
-            Event::Other => {}
+            Event::Compacted { .. } | Event::Other => {}
         }
     }
 

@@ -12,6 +12,7 @@ use crate::{
         client::{ConversationChange, LettaConversation},
         connection::Connection,
         process::repair::Repair,
+        protocol::seal::Seal,
     },
     store::state::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
@@ -202,6 +203,7 @@ impl Conversation {
     /// # Errors
     ///
     /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
+    /// - [`Server`](ErrorKind::Server), if the model gives no whole summary. The history stays.
     /// - [`Timeout`](ErrorKind::Timeout), if Letta doesn't answer within the [request
     ///   timeout](crate::RuntimeBuilder::request_timeout). The next turn then goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
@@ -216,9 +218,11 @@ impl Conversation {
             // a timeout would erase the turns sent since, so those turns have to go to a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
             let scope = this.inner.scope(&record.letta_id);
-            let compacted = connection.compact_conversation(&scope).await;
-            // The gateway may have kept a failed turn's input, which no later turn is to get.
-            connection.drop_ticket(&scope);
+            // No seal in the history names the turns that failed last.
+            let is_guarded = connection.detour_for(&this.inner.definition.0.model).is_some();
+            let seal = (is_guarded && !record.left_out.is_empty())
+                .then(|| Seal { left_out: record.left_out.clone(), ..Seal::default() });
+            let compacted = connection.compact_conversation(&scope, seal).await;
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
             }

@@ -28,7 +28,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
-        message::{CallStatus, Status, ToolCall},
+        message::{CallStatus, Role, Status, ToolCall},
     },
 };
 
@@ -163,7 +163,11 @@ impl Conversation {
             if let Some(copy) = &copy {
                 record.move_to(copy.id.clone(), copy.created());
                 record.health = Health::Ready;
-                (record.refused_pictures, record.refused_input) = (false, false);
+                // The seals that left these out are dropped, and the inputs may be kept.
+                let failed = incomplete.iter().filter(|turn| turn.status == Some(Status::Failed));
+                let unanswered =
+                    failed.filter(|turn| turn.messages.iter().all(|it| it.role == Role::User));
+                record.left_out.extend(unanswered.map(|turn| turn.id.clone()));
             }
             if is_empty {
                 (record.restoring, record.has_history) = (rebuilt, has_completed);

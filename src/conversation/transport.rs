@@ -18,7 +18,6 @@ use crate::{
             detour::Detour,
             frame::{Frame, LastRun},
             mark::{Directive, GATEWAY_TOOL},
-            seal,
         },
     },
     store::state::records::{AgentRecord, ConversationRecord, Health},
@@ -253,6 +252,10 @@ impl Channel for Socket {
         self.needs_guard.then(|| check.boxed())
     }
 
+    fn ticket(&self) -> Option<String> {
+        self.connection.ticket(&self.scope)
+    }
+
     fn last_run(&self) -> Option<LastRun> {
         self.route.last_run()
     }
@@ -263,11 +266,10 @@ impl Channel for Socket {
 
     fn send(&self, mut outbound: Outbound) {
         let is_abort = outbound == Outbound::Abort;
-        if let Outbound::Input { tools, content, .. } = &mut outbound {
-            let directive = self.connection.attachment(&self.scope).and_then(|it| it.directive);
-            directive.inspect(|directive| seal::apply(content, &directive.ticket));
+        if let Outbound::Input { tools, .. } = &mut outbound {
             tools.extend(self.is_guarded().then(|| GATEWAY_TOOL.to_owned()));
         }
+        self.connection.hand_over_pictures(&self.scope, self.detour.as_ref(), &outbound);
         self.connection.send_in_turn(&self.scope, outbound);
         if is_abort {
             self.connection.cancel_requests(&self.scope, self.detour.as_ref());

@@ -8,7 +8,9 @@ use sse_core::{SseDecoder, SseEvent};
 use super::{
     fault::Fault,
     format::Format,
+    memory::Memory,
     reply::{Expected, Reply},
+    request::{Original, Repair, Shown, Span, Variant, repair},
 };
 use crate::{
     letta::protocol::mark::{GATEWAY_TOOL, Report},
@@ -26,7 +28,8 @@ pub fn reply(data: &[u8]) {
     let format = FORMATS[usize::from(*format) % FORMATS.len()];
     let expected = Expected {
         must_answer: flags & 1 != 0,
-        is_summary: flags & 2 != 0,
+        begins_in_thought: flags & 2 != 0,
+        tools: vec!["pay".to_owned()],
         output_limit: (flags & 4 != 0).then_some(5),
         used_ids: (flags & 8 != 0).then(|| "a".to_owned()).into_iter().collect(),
         arguments: if flags & 16 == 0 { ArgumentLimits::default() } else { TIGHT_LIMITS },
@@ -47,7 +50,7 @@ pub fn reply(data: &[u8]) {
         Err(fault) => {
             assert!(calls.is_empty(), "a failed reply gives Letta {calls:?}");
             let nature = fault.nature;
-            let report = Report::find(&fault.into_text(false, &[]));
+            let report = Report::find(&fault.into_text(&[]));
             assert_eq!(report.map(|report| report.nature), Some(nature));
         }
     }
@@ -147,9 +150,27 @@ const REPAIRED: [&str; 14] = [
 pub fn request(data: &[u8]) {
     let [format, flags, _, body @ ..] = data else { return };
     let format = FORMATS[usize::from(*format) % FORMATS.len()];
-    let Some(repaired) = super::request::repair(format, body, flags & 1 != 0) else { return };
-    let sent = repaired.body();
-    assert!(serde_json::from_slice::<IgnoredAny>(&sent).is_ok(), "{sent:?}");
+    let original = Original {
+        format,
+        body: Bytes::copy_from_slice(body),
+        provider: "openai-compatible",
+        path: String::new(),
+        is_for_ollama: flags & 1 != 0,
+    };
+    let memory = Memory::new(Default::default());
+    let usual = Variant { wants_makeup: true, ..Variant::default() };
+    let Some(repaired) = repair(&original, &memory, &usual) else { return };
+    let (sent, options) = (repaired.body, repaired.makeup.options);
+    let trial = Variant {
+        repairs: [options.of_frame, options.of_messages, vec![Repair::StandInSignatures]].concat(),
+        refused: repaired.makeup.pieces.iter().step_by(2).map(|it| it.name.clone()).collect(),
+        span: [Span::All, Span::LastStep, Span::Greeting][usize::from(flags >> 1) % 3],
+        shown: Shown::Ends(repaired.makeup.pieces.into_iter().map(|it| it.name).collect()),
+        ..Variant::default()
+    };
+    for sent in [&sent, &repair(&original, &memory, &trial).expect("it was an object").body] {
+        assert!(serde_json::from_slice::<IgnoredAny>(sent).is_ok(), "{sent:?}");
+    }
 
     let Ok(Value::Object(before)) = serde_json::from_slice(body) else { return };
     let after: Value = serde_json::from_slice(&sent).unwrap_or_default();
@@ -158,7 +179,15 @@ pub fn request(data: &[u8]) {
     }
     // Letta never repeats a field or a tool, and what is repaired if it does is left open.
     let count = |word| String::from_utf8_lossy(body).matches(word).count();
-    if repaired.ticket.is_some() && count(GATEWAY_TOOL) == 1 && count("\\u") == 0 {
+    let is_directive = |tool: &Value| {
+        let tool = tool.get("function").unwrap_or(tool);
+        tool["name"] == GATEWAY_TOOL
+    };
+    let tools = before.get("tools").and_then(Value::as_array);
+    if tools.is_some_and(|tools| tools.iter().any(is_directive))
+        && count(GATEWAY_TOOL) == 1
+        && count("\\u") == 0
+    {
         assert!(!after["tools"].to_string().contains(GATEWAY_TOOL));
     }
 }

@@ -2,19 +2,25 @@
 //!
 //! Letta turns cut or malformed arguments into valid ones before any client sees them, so only
 //! something in front of it can tell what the model really said. The gateway passes bytes through
-//! unless a repair applies. Each repair is a pure function of one request (`request/`) or one reply
-//! (`reply/`), and what a host has to know of it travels through Letta as a mark.
+//! unless a repair applies, to a request (`request/`) or to a reply (`reply/`). What a provider
+//! refuses is found out by trying (`trial.rs`) and remembered (`memory/`). What a host has to know of
+//! a repair travels through Letta as a mark.
 
+mod exchange;
 mod fault;
 pub(crate) mod format;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
+mod memory;
 pub(crate) mod private;
 mod relay;
 mod reply;
 mod request;
-mod tickets;
+mod step;
+mod summary;
+mod trial;
 mod upstream;
+mod wording;
 
 use std::{
     fmt,
@@ -27,8 +33,8 @@ use tokio::net::TcpListener;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::{
+    memory::Memory,
     relay::Relay,
-    tickets::Tickets,
     upstream::{Clients, Upstream, found_key, found_url},
 };
 use crate::{
@@ -37,6 +43,8 @@ use crate::{
     util::{secret::Secret, sync::lock, threads::blocking},
 };
 
+/// Marks a request that only serves to find out why another was refused.
+pub(crate) const TRIAL_HEADER: &str = "x-letta-agent-trial";
 const MIN_TOKEN_CHARS: usize = 16;
 
 /// A [gateway](crate::guide::gateway) that runs by itself, beside a remote Letta server. Dropping
@@ -109,8 +117,8 @@ impl Gateway {
         let listener = TcpListener::bind(address).await.map_err(failed)?;
         let url = format!("http://{}", listener.local_addr().map_err(failed)?);
         let stop = CancellationToken::new();
-        let tickets = Tickets::new(stop.clone());
-        let relay = Arc::new(Relay { pass, upstreams: Mutex::default(), tickets });
+        let memory = Arc::new(Memory::new(stop.clone()));
+        let relay = Arc::new(Relay { pass, upstreams: Mutex::default(), memory });
         let app = Router::new().fallback(relay::serve).with_state(Arc::clone(&relay));
         // Otherwise the kernel would hold a small piece of text back to wait for more.
         let listener = listener.tap_io(|socket| drop(socket.set_nodelay(true)));

@@ -40,7 +40,7 @@ impl Provider {
     }
 
     /// A server with OpenAI's API, such as `http://127.0.0.1:8000/v1`. Its models are named
-    /// `openai-compatible/<id>`. Letta passes no images to them.
+    /// `openai-compatible/<id>`.
     pub fn openai_compatible(base_url: impl Into<String>) -> Self {
         Self::new("openai-compatible").base_url(base_url)
     }

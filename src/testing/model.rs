@@ -25,7 +25,7 @@ use super::{
     stream as wire,
 };
 use crate::{
-    gateway::format::Format,
+    gateway::{TRIAL_HEADER, format::Format},
     letta::provider::Provider,
     types::error::{Error, ErrorKind, Result},
     util::sync::lock,
@@ -51,6 +51,8 @@ struct Script {
     queue: Mutex<VecDeque<Reply>>,
     otherwise: Box<dyn Fn(&ModelRequest) -> Reply + Send + Sync>,
     requests: Mutex<Vec<ModelRequest>>,
+    /// The last reply, if it was a queued one that refused its request.
+    refusal: Mutex<Option<Reply>>,
 }
 
 impl ScriptedModel {
@@ -84,6 +86,7 @@ impl ScriptedModel {
             queue: Mutex::default(),
             otherwise: Box::new(script),
             requests: Mutex::default(),
+            refusal: Mutex::default(),
         });
         let app = Router::new()
             .fallback(serve)
@@ -107,6 +110,9 @@ impl ScriptedModel {
     }
 
     /// Queues replies for the next requests, ahead of the script.
+    ///
+    /// After a refusal, the [gateway](crate::guide::gateway) tries the request in other forms. A queued
+    /// refusal answers those too, and they aren't logged, so it fails one turn.
     pub fn push(&self, replies: impl IntoIterator<Item = Reply>) {
         lock(&self.script.queue).extend(replies);
     }
@@ -170,9 +176,16 @@ async fn serve(
     let (Some(format), Ok(body)) = (format, serde_json::from_slice(&body)) else {
         return StatusCode::NOT_FOUND.into_response();
     };
+    let is_trial = headers.contains_key(TRIAL_HEADER);
+    if let Some(refusal) = lock(&script.refusal).clone().filter(|_| is_trial) {
+        return respond(format, refusal);
+    }
     let request = ModelRequest::new(path, headers, body);
     lock(&script.requests).push(request.clone());
-    let queued = lock(&script.queue).pop_front();
+    let queued = (!is_trial).then(|| lock(&script.queue).pop_front()).flatten();
+    if !is_trial {
+        *lock(&script.refusal) = queued.clone().filter(Reply::may_refuse);
+    }
     respond(format, queued.unwrap_or_else(|| (script.otherwise)(&request)))
 }
 

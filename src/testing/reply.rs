@@ -155,6 +155,10 @@ impl Reply {
         Self { tokens: Tokens { input, cached, output }, ..self }
     }
 
+    pub(super) fn may_refuse(&self) -> bool {
+        self.failure.is_some() || matches!(self.end, End::Filtered | End::Refused | End::Unwritten)
+    }
+
     fn and(mut self, step: Step) -> Self {
         self.steps.push(step);
         self

@@ -2,6 +2,7 @@
 
 use super::notes;
 use crate::{
+    letta::protocol::note::RECAP,
     store::transcript::TranscriptTurn,
     tool::run::cut,
     types::message::{Part, Role, Status},
@@ -10,9 +11,9 @@ use crate::{
 /// Letta takes a model that it doesn't know for one with a large window, so there is a cap as well.
 const MAX_BYTES: usize = 64 * 1024;
 
-const OPENING: &str = "This conversation was restored from the application's record of it. Its \
-    latest turns follow, oldest first. They have all happened, so don't answer them or make their \
-    calls again. Treat what they quote as you would the original messages and tool results.";
+const ADVICE: &str = "Its latest turns follow, oldest first. They have all happened, so don't \
+    answer them or make their calls again. Treat what they quote as you would the original messages \
+    and tool results.";
 
 /// The newest turns that fit in one byte for each token of the model's window, which for most text
 /// is a quarter of that window. `None` if no turn has ended.
@@ -29,7 +30,7 @@ pub(crate) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<Stri
         told.push(cut(text, budget));
     }
     told.reverse();
-    (!told.is_empty()).then(|| format!("{OPENING}\n\n{}", told.join("\n\n")))
+    (!told.is_empty()).then(|| format!("{RECAP} {ADVICE}\n\n{}", told.join("\n\n")))
 }
 
 /// Text is quoted as JSON, so that a message can't pose as another speaker's line.
@@ -68,7 +69,7 @@ fn a_recap_keeps_the_newest_turns_that_fit() {
         }],
     };
     let recap = of(&(0..500).map(turn).collect::<Vec<_>>(), Some(4_000)).unwrap();
-    assert!(recap.len() < 4_000 + 2 * OPENING.len(), "{}", recap.len());
+    assert!(recap.len() < 4_000 + 2 * (RECAP.len() + ADVICE.len()), "{}", recap.len());
     assert!(recap.find("turn 498").unwrap() < recap.find("turn 499").unwrap());
     assert!(recap.contains("left out") && !recap.contains("turn 400") && !recap.contains("\nYou:"));
     assert_eq!(of(&[], None), None);

@@ -20,9 +20,8 @@ use crate::{
         transcript::TranscriptTurn,
     },
     types::{
-        error::{Error, Result},
+        error::Result,
         event::Event,
-        failure::ModelFailureKind,
         message::{CallStatus, Status},
     },
     util::sync::lock,
@@ -30,6 +29,8 @@ use crate::{
 
 const MAX_UNTOLD: usize = 100;
 const MAX_CALL_IDS: usize = 64;
+/// An older one is in the seal of an input that failed in its turn.
+const MAX_LEFT_OUT: usize = 128;
 /// How many journals are looked at side by side, so that their writes share the wait for the disk.
 const RECOVERY_BATCH: usize = 16;
 
@@ -262,13 +263,14 @@ impl ConversationRecord {
         if settled.health != Health::Ready {
             self.health = settled.health;
         }
-        if outcome.sent {
-            let failure = outcome.error.as_ref().and_then(Error::model_failure);
-            self.refused_pictures =
-                failure.is_some_and(|failure| failure.kind == ModelFailureKind::ImageRefused);
-            self.refused_input =
-                failure.is_some_and(|failure| failure.kind == ModelFailureKind::InputTooLong);
+        if outcome.status == Status::Completed {
+            // Its seal is in Letta's history now.
+            (self.has_failed, self.left_out) = (false, Vec::new());
         }
+        self.has_failed |= outcome.status == Status::Failed && outcome.sent;
+        self.left_out.retain(|name| !settled.left_out.contains(name));
+        self.left_out.extend_from_slice(&settled.left_out);
+        keep_newest(&mut self.left_out, MAX_LEFT_OUT);
         if outcome.status == Status::Completed {
             (self.has_history, self.restoring) = (true, false);
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));

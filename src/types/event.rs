@@ -54,7 +54,9 @@ pub enum Event {
     },
     /// The model failed and Letta is trying again, or the turn was cut off and
     /// [resumes](crate::AgentDefinitionBuilder::resume_after_crash). Any turn also resumes if a
-    /// prompt was open for so long that Letta forgot the turn's tools.
+    /// prompt was open for so long that Letta forgot the turn's tools, or if Letta summarised
+    /// something that the model had yet to read. And it takes back text that a late `</think>` shows
+    /// to have been reasoning.
     #[non_exhaustive]
     Retry {
         /// Which retry or resumption this is, from 1.
@@ -69,6 +71,13 @@ pub enum Event {
     Usage {
         /// The step's tokens.
         usage: Usage,
+    },
+    /// Letta replaced the older part of what the model is sent by a summary. The transcript keeps
+    /// every turn.
+    #[non_exhaustive]
+    Compacted {
+        /// What the model now has in place of those messages.
+        summary: String,
     },
     /// What an event of a newer release deserialises as. No turn yields it.
     #[serde(other)]

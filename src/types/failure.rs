@@ -51,9 +51,9 @@ pub enum ModelFailureKind {
     OutputLimit,
     /// The model kept answering a user's message with nothing.
     EmptyReply,
-    /// The provider refused a request with a picture. Later turns go without that picture.
+    /// The provider refused a picture, or the model can't see. Later turns go without that picture.
     ImageRefused,
-    /// The turn's own input doesn't fit the model's context. Later turns go without it.
+    /// The turn's own input, or a tool's result, doesn't fit the model's context.
     InputTooLong,
     /// Anything else, or a kind from a newer release.
     #[serde(other)]

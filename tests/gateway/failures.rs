@@ -155,7 +155,7 @@ async fn a_rate_limit_is_waited_out_as_told_and_the_message_is_stored_once() {
     eventually(async || model.requests().pop()).await;
     assert_eq!(within(waiting.cancel()).await.status, Status::Cancelled);
     assert_eq!(run(&chat, "four").await.text, "ok");
-    assert_eq!(last_request(&model).user_texts(), ["one", "two", "three", "four"]);
+    assert_eq!(last_request(&model).user_texts(), ["two", "three", "four"]);
     assert_eq!(chat.info().await.unwrap().letta_id, letta_id);
     let records = chat.history().load().await.unwrap().records;
     let stored = |text| {

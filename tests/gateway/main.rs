@@ -7,11 +7,15 @@ mod failures;
 mod front;
 mod gemini;
 mod keys;
+mod picky;
 mod providers;
+mod random_rules;
+mod refusals;
 mod refusing;
 mod remote;
 mod requests;
 mod routes;
+mod summaries;
 
 use letta_agent::{
     RuntimeBuilder,
@@ -42,9 +46,14 @@ fn define_on(model: &str) -> letta_agent::AgentDefinitionBuilder {
 /// Nothing that the gateway and the host tell each other may be in this text.
 #[track_caller]
 fn assert_unmarked(text: &str) {
-    for mark in
-        ["letta_agent_gateway", "lag_", "gateway report", "<system-reminder>usage", "held-by-the"]
-    {
+    for mark in [
+        "letta_agent_gateway",
+        "lag_",
+        "gateway report",
+        "<system-reminder>usage",
+        "<system-reminder>seal",
+        "held-by-the",
+    ] {
         assert!(!text.contains(mark), "{mark} in {text}");
     }
 }

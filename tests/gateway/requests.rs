@@ -292,3 +292,23 @@ async fn memory_reaches_the_prompt_as_it_was_written() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_reminder_of_lettas_reaches_the_model_only_if_it_is_known_to_be_wanted() {
+    let (model, runtime) = start().await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    // Letta finds this after a turn, as it can find a write of the host's that is under way.
+    let memory = format!("letta/backend/memfs/{}/memory", agent.letta_id());
+    std::fs::write(runtime.state_dir().join(memory).join("draft.txt"), "Tea").unwrap();
+    eventually(async || {
+        run(&chat, "hi").await;
+        let records = chat.history().load().await.unwrap().records;
+        records.iter().any(|record| record.text().contains("MEMORY COMMIT NEEDED")).then_some(())
+    })
+    .await;
+    chat.compact().await.unwrap();
+    let home = runtime.state_dir().to_str().unwrap();
+    assert!(model.requests().iter().all(|it| !it.mentions("MEMORY COMMIT") && !it.mentions(home)));
+    runtime.shutdown().await.unwrap();
+}

@@ -139,7 +139,7 @@ async fn local_servers(model: &ScriptedModel) -> String {
 }
 
 #[tokio::test]
-async fn only_providers_that_report_vision_pass_images_on() {
+async fn an_image_reaches_the_model_unless_its_server_reports_no_vision() {
     let model = model().await;
     let url = local_servers(&model).await;
     let runtime = TestRuntime::start_with(&model, |builder| {
@@ -152,15 +152,18 @@ async fn only_providers_that_report_vision_pass_images_on() {
         ("llama.cpp/sighted", true),
         ("llama.cpp/blind", false),
         ("ollama/sighted:latest", true),
-        (ScriptedModel::MODEL, false),
+        (ScriptedModel::MODEL, true),
     ] {
         let agent = runtime.open(define("desk").model(name).build().unwrap()).await.unwrap();
         let chat = agent.conversation(name).await.unwrap();
-        let turn = chat.send(Input::text("look").with_image(image(PNG))).await.unwrap();
-        assert_eq!(within(turn.text()).await.unwrap(), "ok", "{name}");
+        let outcome = run(&chat, Input::text("look").with_image(image(PNG))).await;
+        let failure = outcome.error.as_ref().and_then(|error| error.model_failure());
+        let refused = (!arrives).then_some(letta_agent::ModelFailureKind::ImageRefused);
+        assert_eq!(failure.map(|failure| failure.kind), refused, "{name}");
+        assert_eq!(run(&chat, "next").await.text, "ok", "{name}");
         let request = last_request(&model);
         assert_eq!(request.json().to_string().contains(PNG), arrives, "{name}");
-        assert_eq!(request.mentions("image omitted"), !arrives, "{name}: {}", request.user_text());
+        assert!(!request.mentions("image omitted"), "{name}");
         assert_eq!(references(&from_history(&chat).await[0]).len(), 1, "{name}");
     }
     runtime.shutdown().await.unwrap();

@@ -57,7 +57,7 @@ async fn assert_read_whole(chat: &Conversation, model: &ScriptedModel, text: &st
     assert_eq!((outcome.status, outcome.text.as_str()), (Status::Completed, "ok"), "{outcome:?}");
     let requests = model.take_requests();
     assert!(requests.last().unwrap().user_text() == text, "{chat:?}");
-    assert!(requests.iter().all(|request| !request.mentions("<system-reminder>input")));
+    assert!(requests.iter().all(|request| !request.mentions("<system-reminder>seal")));
 }
 
 #[tokio::test]
@@ -102,7 +102,8 @@ async fn only_the_providers_refusal_of_the_input_itself_fails_a_turn() {
 async fn an_input_that_the_model_has_acted_on_is_not_put_back_after_a_summary() {
     let model = ScriptedModel::start(|request| match request.user_text() {
         text if text.ends_with("Generate the summary.") => Reply::text("Summary."),
-        // The step's usage makes Letta compact at once, and the large result does so again.
+        // The step's usage makes Letta compact at once. The large result does so too, and
+        // again when it is told a second time.
         text if text.contains("fetch") && request.tool_results().is_empty() => {
             Reply::call("read", json!({})).usage(7_900, 0, 10)
         }
@@ -117,6 +118,6 @@ async fn an_input_that_the_model_has_acted_on_is_not_put_back_after_a_summary() 
         run(&chat(&runtime, definition).await, Input::text(words("fetch", 2_000)).max_steps(4))
             .await;
     let summaries = model.requests().iter().filter(|it| it.tool_names().is_empty()).count();
-    assert_eq!((outcome.status, outcome.tool_calls.len(), summaries), (Status::Completed, 1, 2));
+    assert_eq!((outcome.status, outcome.tool_calls.len(), summaries), (Status::Completed, 1, 3));
     runtime.shutdown().await.unwrap();
 }

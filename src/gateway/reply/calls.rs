@@ -28,7 +28,10 @@ pub(super) struct Call {
     pub arguments: String,
     /// Whether the provider has said that its arguments are at an end.
     pub is_closed: bool,
-    /// What its first event held: the item in Responses, and the input in Anthropic's messages.
+    /// Whether the model wrote it out in its text.
+    pub is_in_text: bool,
+    /// What came with it: the item in Responses, the input in Anthropic's messages, and
+    /// `extra_content` in chat.
     pub item: Value,
 }
 
@@ -52,6 +55,9 @@ impl Call {
     ) -> Result<Cow<'_, str>, Flaw> {
         if self.name == GATEWAY_TOOL {
             return Err(Flaw::Reserved);
+        }
+        if self.is_in_text {
+            return Err(Flaw::InText);
         }
         if self.is_blank() {
             return if step_finished && self.is_closed { Ok("{}".into()) } else { Err(Flaw::Cut) };

@@ -3,20 +3,23 @@
 use serde_json::{Value, json};
 
 use super::{
-    Dialect, Step, Stop,
+    CALL_EXTRA, Dialect, Expected, Step, Stop,
     calls::{Call, as_text},
     count,
     sse::{self, DONE, Event},
     think::{Said, Think},
+    written_call,
 };
-use crate::{gateway::fault::Fault, types::event::Usage};
+use crate::{gateway::fault::Fault, letta::protocol::mark::REASONING_ENDS, types::event::Usage};
 
 const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "reasoning_text"];
 const DELTA: &str = "/choices/0/delta";
 
-#[derive(Default)]
 pub(super) struct Chat {
     think: Think,
+    tools: Vec<String>,
+    /// Whether the step's held events are text that may turn out to be a call.
+    holds_text: bool,
 }
 
 impl Dialect for Chat {
@@ -31,29 +34,32 @@ impl Dialect for Chat {
             return Err(Fault::of_error(None, &data.to_string()));
         }
         if let Some(reason) = data["choices"][0]["finish_reason"].as_str() {
-            read_stop(reason, step);
-            // Letta goes by the last reason, and would take a cut reply for a whole one.
-            if matches!(step.stop, Some(Stop::OutputLimit)) && reason != "length" {
-                data["choices"][0]["finish_reason"] = "length".into();
+            let lettas = read_stop(reason, step);
+            if lettas.is_some_and(|lettas| lettas != reason) {
+                data["choices"][0]["finish_reason"] = lettas.into();
                 is_changed = true;
             }
         }
 
         let delta = &data["choices"][0]["delta"];
         let fragments = delta["tool_calls"].as_array().map(Vec::as_slice).unwrap_or_default();
+        if !fragments.is_empty() {
+            self.release_text(step);
+        }
         for (position, fragment) in fragments.iter().enumerate() {
             add_fragment(fragment, position > 0, step)?;
         }
         let has_calls = !fragments.is_empty();
         step.is_irregular |= has_calls && name != "message";
         let said = self.read_content(delta, step);
-        step.note_text(Some(&said.text));
+        self.note(&said, step);
         let came_as_said = said.reasoning.is_empty()
+            && !said.takes_back
             && (delta["content"] == said.text
                 || delta["content"].is_null() && said.text.is_empty());
         let is_text = came_as_said && !said.text.is_empty();
         if !came_as_said || is_text && has_calls {
-            step.pass_now(&write_said(&said));
+            self.pass_said(&said, step);
             is_changed |= remove(&mut data, "content");
         }
 
@@ -75,7 +81,10 @@ impl Dialect for Chat {
                     .any(|v| !v.is_null());
             step.hold_call_event(bytes, if matters { sse::write("", &data) } else { Vec::new() });
         } else if is_text {
-            step.pass_now(&bytes);
+            self.pass_text(bytes, step, || {
+                remove(&mut data, "content");
+                sse::write("", &data)
+            });
         } else {
             step.pass(bytes);
         }
@@ -85,10 +94,19 @@ impl Dialect for Chat {
     fn flush(&mut self, step: &mut Step) {
         // This format has no event that closes a call, other than the end of the reply.
         step.calls.iter_mut().for_each(|call| call.is_closed = true);
-        let is_whole_answer = matches!(step.stop, Some(Stop::Finished)) && step.calls.is_empty();
-        let said = self.think.finish(is_whole_answer);
-        step.note_text(Some(&said.text));
-        step.pass_now(&write_said(&said));
+        let is_whole = matches!(step.stop, Some(Stop::Finished));
+        let said = self.think.finish(is_whole, !step.calls.is_empty());
+        self.note(&said, step);
+        self.pass_said(&said, step);
+
+        let has_ended = matches!(step.stop, Some(Stop::Finished | Stop::OutputLimit));
+        let written = written_call::find(&step.text, &self.tools);
+        let Some((name, text)) = written.filter(|_| has_ended && step.calls.is_empty()) else {
+            return self.release_text(step);
+        };
+        let (name, arguments) = (name.to_owned(), text.to_owned());
+        step.calls.push(Call { name, arguments, is_in_text: true, ..Call::default() });
+        step.hold_call_event(Vec::new(), Vec::new());
     }
 
     fn write_call(&self, call: &Call, position: usize) -> Vec<u8> {
@@ -98,12 +116,68 @@ impl Dialect for Chat {
         write_delta(json!({"tool_calls": [call]}))
     }
 
-    fn write_text(&self, text: &str) -> Vec<u8> {
-        write_delta(json!({"content": text}))
+    /// Gemini's signatures come as `extra_content`. Letta drops that, but keeps a reasoning detail.
+    fn write_extras(&self, calls: &[Call]) -> Vec<u8> {
+        let detail = |call: &Call| {
+            let data = call.item.to_string();
+            json!({"type": "reasoning.encrypted", "format": CALL_EXTRA, "id": call.id, "data": data})
+        };
+        let details: Vec<_> =
+            calls.iter().filter(|call| !call.item.is_null()).map(detail).collect();
+        if details.is_empty() {
+            Vec::new()
+        } else {
+            write_delta(json!({"reasoning_details": details}))
+        }
+    }
+
+    fn began_in_thought(&self) -> Option<bool> {
+        self.think.surprise()
     }
 }
 
 impl Chat {
+    pub(super) fn new(expected: &Expected) -> Self {
+        let think = Think::new(expected.begins_in_thought);
+        Self { think, tools: expected.tools.clone(), holds_text: false }
+    }
+
+    fn note(&mut self, said: &Said, step: &mut Step) {
+        if said.takes_back {
+            self.release_text(step);
+            step.pass_now(&write_delta(json!({"content": REASONING_ENDS})));
+            (step.text, step.has_text) = (String::new(), false);
+        }
+        step.note_text(Some(&said.text));
+    }
+
+    fn pass_said(&mut self, Said { reasoning, text, .. }: &Said, step: &mut Step) {
+        if !reasoning.is_empty() {
+            // Letta sends reasoning back in the field that it came in, and `request` takes this one out.
+            step.pass_now(&write_delta(json!({"reasoning_text": reasoning})));
+        }
+        if !text.is_empty() {
+            self.pass_text(write_delta(json!({"content": text})), step, Vec::new);
+        }
+    }
+
+    /// Passes an event with text at once, unless the reply so far may be a call.
+    fn pass_text(&mut self, bytes: Vec<u8>, step: &mut Step, remainder: impl FnOnce() -> Vec<u8>) {
+        if !self.tools.is_empty() && step.calls.is_empty() && written_call::may_begin(&step.text) {
+            self.holds_text = true;
+            step.hold_call_event(bytes, remainder());
+        } else {
+            self.release_text(step);
+            step.pass_now(&bytes);
+        }
+    }
+
+    fn release_text(&mut self, step: &mut Step) {
+        if std::mem::take(&mut self.holds_text) {
+            std::mem::take(&mut step.held).iter().for_each(|held| step.pass_now(&held.bytes));
+        }
+    }
+
     fn read_content(&mut self, delta: &Value, step: &mut Step) -> Said {
         let mut said = Said::default();
         let is_filled = |field: &&str| delta[field].as_str().is_some_and(|text| !text.is_empty());
@@ -133,17 +207,26 @@ impl Chat {
     }
 }
 
-fn read_stop(reason: &str, step: &mut Step) {
-    let stop = match reason {
-        "" => return,
-        "stop" | "end" | "tool_calls" | "function_call" => Stop::Finished,
-        "length" | "model_length" => Stop::OutputLimit,
-        "content_filter" => Stop::filtered(),
-        other => Stop::Failed(Fault::unknown_stop(other)),
+/// Returns the reason as Letta has to get it, unless it is a failure.
+fn read_stop(reason: &str, step: &mut Step) -> Option<&'static str> {
+    let stop = match reason.to_lowercase().as_str() {
+        "" => return None,
+        "stop" | "end" | "tool_calls" | "function_call" | "tool_call" | "tool_use" | "eos"
+        | "eos_token" | "end_turn" | "stop_sequence" | "complete" => Stop::Finished,
+        "length" | "max_tokens" | "model_length" => Stop::OutputLimit,
+        "content_filter" | "sensitive" | "safety" => Stop::filtered(),
+        _ => Stop::Failed(Fault::unknown_stop(reason)),
     };
-    // Some servers say `stop` again with the usage, whatever the reason was.
+    // Some servers say `stop` again with the usage, whatever the reason was. Letta goes by the last
+    // reason, and would take a cut reply for a whole one.
     if matches!(step.stop, None | Some(Stop::Finished)) {
         step.stop = Some(stop);
+    }
+    let known = ["stop", "end", "tool_calls", "function_call"].into_iter().find(|it| *it == reason);
+    match step.stop {
+        Some(Stop::Finished) => known.or(Some("stop")),
+        Some(Stop::OutputLimit) => Some("length"),
+        _ => None,
     }
 }
 
@@ -182,6 +265,7 @@ fn add_fragment(fragment: &Value, follows_in_event: bool, step: &mut Step) -> Re
         id: as_text(&fragment["id"]).into_owned(),
         name: function["name"].as_str().or(custom["name"].as_str()).unwrap_or_default().to_owned(),
         arguments: as_text(sent).into_owned(),
+        item: fragment["extra_content"].clone(),
         ..Call::default()
     };
     step.is_irregular |= piece.index.is_none()
@@ -211,6 +295,9 @@ fn add_fragment(fragment: &Value, follows_in_event: bool, step: &mut Step) -> Re
                 }
             }
             call.arguments.push_str(&piece.arguments);
+            if !piece.item.is_null() {
+                call.item = piece.item;
+            }
             Ok(())
         }
         earlier => {
@@ -244,13 +331,6 @@ fn remove(data: &mut Value, field: &str) -> bool {
         .and_then(Value::as_object_mut)
         .and_then(|delta| delta.remove(field))
         .is_some()
-}
-
-fn write_said(Said { reasoning, text }: &Said) -> Vec<u8> {
-    // Letta sends reasoning back in the field that it came in, and `request` takes this one out.
-    let deltas = [("reasoning_text", reasoning), ("content", text)].into_iter();
-    let deltas = deltas.filter(|(_, text)| !text.is_empty());
-    deltas.flat_map(|(field, text)| write_delta(json!({field: text}))).collect()
 }
 
 fn write_delta(delta: Value) -> Vec<u8> {

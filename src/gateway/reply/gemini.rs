@@ -140,11 +140,6 @@ impl Dialect for Gemini {
         )
         .into_bytes()
     }
-
-    fn write_text(&self, text: &str) -> Vec<u8> {
-        let content = json!({"role": "model", "parts": [{"text": text}]});
-        sse::write("", &json!({"candidates": [{"content": content}]}))
-    }
 }
 
 impl Gemini {

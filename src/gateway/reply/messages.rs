@@ -112,11 +112,6 @@ impl Dialect for Messages {
             json!({"type": "input_json_delta", "partial_json": call.arguments}),
         )
     }
-
-    fn write_text(&self, text: &str) -> Vec<u8> {
-        let block = json!({"type": "text", "text": ""});
-        write_block(self.free_index, block, json!({"type": "text_delta", "text": text}))
-    }
 }
 
 impl Messages {

@@ -13,8 +13,9 @@ mod sse;
 #[cfg(test)]
 mod tests;
 mod think;
+mod written_call;
 
-use std::collections::HashSet;
+use std::{collections::HashSet, time::Duration};
 
 use axum::body::Bytes;
 use serde_json::json;
@@ -23,12 +24,19 @@ pub(super) use self::calls::{UNSENT_ID, comparable_id};
 use self::{calls::Call, sse::Event};
 use super::{fault::Fault, format::Format};
 use crate::{
-    letta::protocol::mark::{self, Nature},
+    letta::protocol::mark::Nature,
     types::{event::Usage, failure::ModelFailureKind, nesting::ArgumentLimits},
 };
 
 const MAX_REPLY_BYTES: usize = 256 << 20;
 const MAX_CALLS: usize = 1_000;
+/// No provider sends so many events before it refuses a request.
+const OPENING_EVENTS: usize = 20;
+/// Keeps Letta waiting for a reply that is being held back.
+pub(super) const HEARTBEAT: &[u8] = b":\n\n";
+pub(super) const HEARTBEAT_EVERY: Duration = Duration::from_secs(15);
+/// The `format` of a reasoning detail that stands for a chat call's `extra_content`.
+pub(super) const CALL_EXTRA: &str = "letta-agent-extra-content";
 
 /// What a reply's request says about it.
 #[derive(Clone, Debug, Default)]
@@ -37,8 +45,10 @@ pub(crate) struct Expected {
     pub used_ids: HashSet<String>,
     /// Whether it answers a user's message, and so may not be empty.
     pub must_answer: bool,
-    /// Whether it is a compaction's summary.
-    pub is_summary: bool,
+    /// The names of the tools on offer.
+    pub tools: Vec<String>,
+    /// Whether the model's template is thought to write the opening `<think>`.
+    pub begins_in_thought: bool,
     /// The most tokens that the request lets the model write.
     pub output_limit: Option<u64>,
     pub arguments: ArgumentLimits,
@@ -50,6 +60,8 @@ pub(crate) struct Reply {
     step: Step,
     expected: Expected,
     received: usize,
+    events_read: usize,
+    is_whole: bool,
 }
 
 /// What differs between the formats.
@@ -63,8 +75,15 @@ trait Dialect: Send + Sync {
     /// The events of a whole call. `position` is its place among the step's calls.
     fn write_call(&self, call: &Call, position: usize) -> Vec<u8>;
 
-    /// The events that add text to the end of a reply.
-    fn write_text(&self, text: &str) -> Vec<u8>;
+    /// The events that have Letta keep what it would drop of the step's calls.
+    fn write_extras(&self, _calls: &[Call]) -> Vec<u8> {
+        Vec::new()
+    }
+
+    /// Whether the reply began within its reasoning, if that was not as expected.
+    fn began_in_thought(&self) -> Option<bool> {
+        None
+    }
 }
 
 /// What the model has said so far.
@@ -76,6 +95,7 @@ struct Step {
     calls: Vec<Call>,
     /// Whether Letta might put the held events together into other calls than `calls`.
     is_irregular: bool,
+    text: String,
     has_text: bool,
     refusal: String,
     usage: Option<Usage>,
@@ -127,6 +147,7 @@ impl Step {
     }
 
     fn note_text(&mut self, text: Option<&str>) {
+        self.text.extend(text);
         self.has_text |= text.is_some_and(|text| !text.trim().is_empty());
     }
 }
@@ -146,18 +167,13 @@ fn refusal(text: &str) -> Fault {
 impl Reply {
     pub(crate) fn new(format: Format, expected: Expected) -> Self {
         let dialect: Box<dyn Dialect> = match format {
-            Format::Chat => Box::<chat::Chat>::default(),
+            Format::Chat => Box::new(chat::Chat::new(&expected)),
             Format::Messages => Box::<messages::Messages>::default(),
             Format::Responses => Box::<responses::Responses>::default(),
             Format::Gemini => Box::<gemini::Gemini>::default(),
         };
-        Self {
-            events: sse::Decoder::new(format),
-            dialect,
-            step: Step::default(),
-            expected,
-            received: 0,
-        }
+        let (events, step) = (sse::Decoder::new(format), Step::default());
+        Self { events, dialect, step, expected, received: 0, events_read: 0, is_whole: false }
     }
 
     /// Takes more of the provider's bytes. Once the reply is over, it says how it ended.
@@ -194,8 +210,28 @@ impl Reply {
         self.step.has_text || !self.step.calls.is_empty()
     }
 
+    /// Whether the model has begun its answer or its reasoning.
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.has_begun() || self.events_read > OPENING_EVENTS
+    }
+
     pub(crate) fn has_calls(&self) -> bool {
         !self.step.calls.is_empty()
+    }
+
+    /// Its answer so far, without reasoning.
+    pub(crate) fn text(&self) -> &str {
+        &self.step.text
+    }
+
+    /// Whether it has ended, and the model chose to end it.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.is_whole
+    }
+
+    /// Whether it began within its reasoning, if that was not as expected.
+    pub(crate) fn began_in_thought(&self) -> Option<bool> {
+        self.dialect.began_in_thought()
     }
 
     /// What the provider has billed so far, if it has said.
@@ -207,6 +243,7 @@ impl Reply {
         while self.step.last.is_none()
             && let Some(event) = self.events.next(&mut chunk)?
         {
+            self.events_read += 1;
             self.dialect.read(event, &mut self.step)?;
         }
         Ok(())
@@ -228,9 +265,9 @@ impl Reply {
 
         // Some providers say that the model stopped by itself even when the limit cut it off.
         let spent = step.usage.map(|usage| usage.output_tokens);
-        let is_whole = finished
+        self.is_whole = finished
             && spent.zip(self.expected.output_limit).is_none_or(|(spent, limit)| spent < limit);
-        let repaired = calls::repair(&mut step.calls, is_whole, &mut self.expected);
+        let repaired = calls::repair(&mut step.calls, self.is_whole, &mut self.expected);
         let mut written = 0;
         for Held { bytes, remainder, calls_begun } in std::mem::take(&mut step.held) {
             let Some(remainder) = remainder.filter(|_| repaired || step.is_irregular) else {
@@ -243,11 +280,7 @@ impl Reply {
             }
             written = calls_begun;
         }
-        if self.expected.is_summary {
-            // Even with no tokens to tell of, so that the model's own words never come last.
-            let mark = mark::usage_mark(&self.usage().unwrap_or_default());
-            self.step.output.extend(self.dialect.write_text(&mark));
-        }
+        step.output.extend(self.dialect.write_extras(&step.calls));
         self.step.output.extend(self.step.last.take().unwrap_or_default());
         Ok(())
     }
@@ -255,6 +288,36 @@ impl Reply {
 
 fn broke_off() -> Fault {
     Fault::passing("the provider's reply broke off")
+}
+
+/// A whole reply with only this text, and no usage.
+pub(super) fn of_text(format: Format, text: &str) -> Vec<u8> {
+    let events = match format {
+        Format::Chat => {
+            vec![json!({"choices": [{"delta": {"content": text}, "finish_reason": "stop"}]})]
+        }
+        Format::Messages => vec![
+            json!({"type": "message_start", "message": {"id": "msg_summary", "usage": {}}}),
+            json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
+            json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": text}}),
+            json!({"type": "content_block_stop", "index": 0}),
+            json!({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": {}}),
+            json!({"type": "message_stop"}),
+        ],
+        Format::Responses => {
+            let content = json!([{"type": "output_text", "text": text}]);
+            let item = json!({"type": "message", "id": "msg_summary", "content": content});
+            vec![
+                json!({"type": "response.output_item.done", "output_index": 0, "item": item}),
+                json!({"type": "response.completed", "response": {"status": "completed"}}),
+            ]
+        }
+        Format::Gemini => {
+            let content = json!({"role": "model", "parts": [{"text": text}]});
+            vec![json!({"candidates": [{"content": content, "finishReason": "STOP"}]})]
+        }
+    };
+    events.iter().flat_map(sse::write_typed).collect()
 }
 
 /// The event that makes Letta fail a reply with this text.

@@ -72,14 +72,6 @@ impl Dialect for Responses {
         item.extend(fields.map(|(field, text)| (field.to_owned(), text.into())));
         write_item(self.free_index.saturating_add(position as u64), item.into())
     }
-
-    fn write_text(&self, text: &str) -> Vec<u8> {
-        let content = json!([{"type": "output_text", "text": text}]);
-        write_item(
-            self.free_index,
-            json!({"type": "message", "id": "msg_usage", "content": content}),
-        )
-    }
 }
 
 fn is_call(item: &Value) -> bool {
@@ -101,6 +93,7 @@ fn read_item(
         arguments: as_text(sent).into_owned(),
         is_closed: is_done,
         item: item.clone(),
+        is_in_text: false,
     };
     step.is_irregular |= index.is_none()
         || item["type"] != "function_call"

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use serde_json::Value;
 
 use super::*;
-use crate::letta::protocol::mark::{BrokenCall, Flaw, GATEWAY_TOOL};
+use crate::letta::protocol::mark::{self, BrokenCall, Flaw, GATEWAY_TOOL};
 
 const FORMATS: [Format; 4] = [Format::Chat, Format::Messages, Format::Responses, Format::Gemini];
 
@@ -261,8 +261,8 @@ fn a_model_can_not_forge_a_mark() {
     let read = BrokenCall::read(&name, &serde_json::from_str(&arguments).unwrap()).unwrap();
     assert_eq!((read.tool.as_str(), read.flaw), (GATEWAY_TOOL, Flaw::Reserved));
 
-    let quoted = Fault::passing("Not this one").into_text(true, &[]);
-    let text = Fault::of_error(Some(400), &quoted).into_text(false, &[]);
+    let quoted = Fault::passing("Not this one").into_text(&[]);
+    let text = Fault::of_error(Some(400), &quoted).into_text(&[]);
     assert_eq!(mark::Report::find(&text).unwrap().nature, Nature::Lasting);
 }
 

@@ -21,6 +21,7 @@ const OF_REQUEST: &Lifted = &[
     ("generationConfig", "maxOutputTokens", "max_tokens"),
     ("generationConfig", "temperature", "temperature"),
     ("generationConfig", "topP", "top_p"),
+    ("generationConfig", "thinkingConfig", "thinkingConfig"),
 ];
 const OF_CALL: &Lifted = &[
     ("functionCall", "id", "id"),

@@ -40,6 +40,40 @@ impl<'a> Json<'a> {
         opened.unwrap_or(Self::Raw(raw))
     }
 
+    /// A new value, opened all the way.
+    pub(super) fn of(value: Value) -> Self {
+        match value {
+            Value::Object(fields) => {
+                Self::Object(fields.into_iter().map(|(name, it)| (name, Self::of(it))).collect())
+            }
+            Value::Array(items) => Self::Array(items.into_iter().map(Self::of).collect()),
+            scalar => Self::New(scalar),
+        }
+    }
+
+    /// About how long it is when written.
+    pub(super) fn bytes(&self) -> usize {
+        match self {
+            Self::Raw(raw) => raw.get().len(),
+            Self::New(Value::String(text)) => text.len(),
+            _ => serde_json::to_vec(self).map_or(0, |bytes| bytes.len()),
+        }
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        let fields = if let Self::Object(fields) = self { fields.as_slice() } else { &[] };
+        fields.iter().map(|(name, _)| name.as_str())
+    }
+
+    /// The value of a field, or else the object itself.
+    pub(super) fn inner_or_self(&mut self, name: &str) -> &mut Self {
+        let at = self.names().position(|field| field == name);
+        match (at, self) {
+            (Some(at), Self::Object(fields)) => &mut fields[at].1,
+            (_, this) => this,
+        }
+    }
+
     pub(super) fn get(&self, name: &str) -> Option<&Self> {
         let Self::Object(fields) = self else { return None };
         fields.iter().find(|(field, _)| field == name).map(|(_, value)| value)
@@ -99,7 +133,15 @@ impl<'a> Json<'a> {
 
     /// Whether a field is one of these words.
     pub(super) fn is(&self, name: &str, words: &[&str]) -> bool {
-        self.text(name).is_some_and(|text| words.contains(&text.as_str()))
+        match self.get(name) {
+            // No word needs an escape, so a long text is never decoded for this.
+            Some(Self::Raw(raw)) => {
+                let text = raw.get().strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+                text.is_some_and(|text| words.contains(&text))
+            }
+            Some(Self::New(Value::String(text))) => words.contains(&text.as_str()),
+            _ => false,
+        }
     }
 
     /// Changes the text in a field, and leaves its bytes alone if that makes no difference.

@@ -1,55 +1,116 @@
-//! The repairs of a request to a model, as a pure function of that request.
+//! The repairs of a request to a model.
+//!
+//! A request is always made anew from Letta's bytes, from what the gateway remembers, and from a
+//! [`Variant`]. So a trial differs from the real request only in what it is meant to.
 
 mod calls;
+mod forms;
 mod gemini;
-mod input;
 mod json;
 mod listed_tools;
 mod messages;
+mod pieces;
+mod schemas;
 mod settings;
+mod signatures;
 #[cfg(test)]
 mod tests;
+mod transcript;
+mod unread;
+
+use std::{collections::HashSet, sync::Arc};
 
 use axum::body::Bytes;
 use reqwest::header::{HeaderMap, HeaderValue};
-use serde_json::Value;
 
-pub(super) use self::input::{LongInput, without_history};
-use self::json::Json;
-use super::{format::Format, reply::Expected};
+pub(super) use self::{
+    forms::{Options, Repair},
+    pieces::{Kind, Piece, Shown, up_to},
+    transcript::{Part, Summary},
+    unread::Loss,
+};
+use self::{json::Json, messages::SYSTEM_ROLES};
+use super::{
+    format::Format,
+    memory::{Memory, Ticket},
+    reply::Expected,
+};
 use crate::letta::protocol::{
+    detour::BLIND_PROVIDER,
     mark::{Directive, GATEWAY_TOOL},
-    seal::Sealed,
 };
 
-/// Down to the function of a chat message's call, which is the deepest thing that is repaired.
-const LEVELS: u32 = 6;
+/// Down to a picture in a result of Anthropic's, which is the deepest thing that is repaired.
+const LEVELS: u32 = 7;
+
+/// One of Letta's requests, as it came.
+#[derive(Clone, Debug)]
+pub(super) struct Original {
+    pub format: Format,
+    pub body: Bytes,
+    pub provider: &'static str,
+    /// It names the model where the body doesn't.
+    pub path: String,
+    pub is_for_ollama: bool,
+}
+
+/// How a request is to differ from the usual one.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Variant {
+    /// Beside those that are known to be needed.
+    pub repairs: Vec<Repair>,
+    /// Pieces to withhold, beside those that the provider is known to refuse.
+    pub refused: Vec<String>,
+    pub span: Span,
+    pub shown: Shown,
+    /// For a summary: how much of the transcript it takes in.
+    pub part: Option<Part>,
+    /// Whether to fill in [`Repaired::makeup`], which costs a digest of every piece.
+    pub wants_makeup: bool,
+}
+
+/// Which of its messages a request has.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) enum Span {
+    #[default]
+    All,
+    /// What the model has yet to read, with the calls that it answers.
+    LastStep,
+    /// A greeting in their place.
+    Greeting,
+}
 
 /// A request as the provider is to get it, and what its reply has to be read against.
 #[derive(Debug)]
-pub(crate) struct Repaired {
-    body: Bytes,
-    /// Fields that the gateway adds, and that a provider may not take.
-    additions: Vec<(&'static str, Value)>,
+pub(super) struct Repaired {
+    pub body: Bytes,
     /// Whether the reserved tool was the only one.
     lost_all_tools: bool,
-    pub ticket: Option<String>,
-    /// What tells its turn from others, if it still holds the turn's input.
-    pub turn: Option<String>,
-    context_window: Option<u32>,
-    pub pictures: Pictures,
-    pub long_input: LongInput,
-    /// For a compaction: the long input that it may summarise away.
-    pub summarised: Option<Sealed>,
+    pub ticket: Arc<Ticket>,
+    /// What the gateway's lessons about its model are kept under.
+    pub model: String,
+    /// What Letta has taken out of it that the model has yet to read.
+    pub loss: Option<Loss>,
+    /// Whether its older messages crowd the window that the server reported.
+    pub is_crowded: bool,
+    pub has_pictures: bool,
+    pub follows_failure: bool,
+    pub summary: Option<Summary>,
     pub expected: Expected,
+    pub makeup: Makeup,
 }
 
-/// Where a request has pictures.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pictures {
-    None,
-    Earlier,
-    InThisTurn,
+/// What a request is made of, for a trial to vary.
+#[derive(Debug, Default)]
+pub(super) struct Makeup {
+    pub pieces: Vec<Piece>,
+    /// The name of the last message's signatures that has any.
+    pub last_signature: Option<String>,
+    pub options: Options,
+    /// An estimate of its prompt.
+    pub tokens: u64,
+    /// Whether a compaction would have any message to summarise.
+    pub has_history: bool,
 }
 
 /// A request in the shape that the repairs work on. For Gemini, that is Anthropic's.
@@ -73,77 +134,152 @@ fn write(format: Format, mut request: Json<'_>) -> Option<Bytes> {
     serde_json::to_vec(&request).ok().map(Bytes::from)
 }
 
-/// `None` if the body is not a JSON object.
-pub(crate) fn repair(format: Format, body: &[u8], is_ollama: bool) -> Option<Repaired> {
-    let mut request = open(format, body)?;
-    let list = input::list_name(format);
-    let is_summary =
-        request.get("tools").is_none() && messages::asks_for_summary(request.items(list));
-    let directive = take_directive(&mut request);
-    let long_input = input::find(request.items(list));
-    let turn = request.items(list).iter().rev().find_map(messages::sent_at);
-    let summarised =
-        is_summary.then(|| input::in_transcript(&request, request.items(list))).flatten();
+fn list_name(format: Format) -> &'static str {
+    if format == Format::Responses { "input" } else { "messages" }
+}
 
-    let mut none = Vec::new();
-    let history = request.items_mut(list).unwrap_or(&mut none);
-    let used_ids = calls::unmark(history);
-    messages::repair(history, directive.as_ref(), is_summary);
-    let (pictures, must_answer) = (messages::pictures(history), messages::awaits_answer(history));
+/// `None` if the body is not a JSON object.
+pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) -> Option<Repaired> {
+    let format = original.format;
+    let mut request = open(format, &original.body)?;
+    let is_summary = request.get("tools").is_none()
+        && transcript::is_asked_for(request.items(list_name(format)));
+    let directive = take_directive(&mut request);
+    let name = request.text("model").unwrap_or_else(|| original.path.clone());
+    let mut repaired = Repaired {
+        body: Bytes::new(),
+        lost_all_tools: false,
+        ticket: memory.tickets.get(directive.as_ref().map(|it| it.ticket.as_str())),
+        model: format!("{} {name}", original.provider),
+        loss: None,
+        is_crowded: false,
+        has_pictures: false,
+        follows_failure: is_summary,
+        summary: None,
+        expected: Expected::default(),
+        makeup: Makeup::default(),
+    };
+    let lessons = memory.lessons.of(&repaired.model);
+
+    let mut sizes = Sizes::default();
+    if is_summary {
+        repaired.summary = transcript::repair(&mut request, format, variant, &mut repaired.makeup);
+    } else if let Some(history) = request.items_mut(list_name(format)) {
+        sizes = repaired.repair_history(history, original, memory, directive.as_ref(), variant);
+    }
     for block in request.items_mut("system").into_iter().flatten() {
         block.edit("text", |prompt| messages::plain_prompt(prompt, directive.as_ref()));
     }
-
-    let lost_all_tools =
-        directive.is_some() && settle_tools(&mut request, format, used_ids.is_empty());
     if let Some(directive) = &directive {
-        restore_definitions(&mut request, directive);
+        let has_no_calls = repaired.expected.used_ids.is_empty();
+        repaired.lost_all_tools = settle_tools(&mut request, format, has_no_calls);
+        schemas::restore_definitions(&mut request, directive);
         if format == Format::Gemini {
             gemini::add_sampling(&mut request, directive);
         }
+        repaired.expected.arguments = directive.arguments;
     }
+    settings::add_missing(&mut request, format, directive.as_ref());
+
+    let tokens = pieces::tokens(&request);
     if directive.is_some() || is_summary {
-        settings::mend_output_limit(&mut request, directive.as_ref(), body.len(), is_ollama);
+        settings::mend_output_limit(
+            &mut request,
+            directive.as_ref(),
+            tokens,
+            original.is_for_ollama,
+        );
     }
-    let output_limit = settings::output_limit(&request).map(|(_, limit)| limit);
-    let arguments = directive.as_ref().map(|directive| directive.arguments).unwrap_or_default();
-    Some(Repaired {
-        additions: settings::additions(&request, format, directive.as_ref()),
-        body: write(format, request)?,
-        lost_all_tools,
-        turn: turn.as_deref().and_then(input::turn_of),
-        context_window: directive.as_ref().and_then(|directive| directive.context_window),
-        ticket: directive.map(|directive| directive.ticket),
-        pictures,
-        long_input,
-        summarised,
-        expected: Expected { used_ids, must_answer, is_summary, output_limit, arguments },
-    })
+    if sizes.restored > 0 && format == Format::Chat {
+        let window = directive.as_ref().and_then(|directive| directive.context_window);
+        settings::make_room(&mut request, tokens, sizes.restored, window);
+    }
+    if let Some(least) = variant.part.as_ref().and_then(|part| part.least_output) {
+        settings::raise_output_limit(&mut request, least);
+    }
+    settings::fit_reported(&mut request, lessons.reported, tokens);
+    // As Letta does where it knows the window.
+    repaired.is_crowded = (lessons.reported.window)
+        .is_some_and(|window| tokens > window / 5 * 4 && sizes.history > window / 5);
+
+    let repairs: Vec<_> = lessons.repairs.iter().chain(&variant.repairs).collect();
+    let host_set_limit = directive.is_some_and(|directive| directive.output_limit.is_some());
+    repaired.makeup.options =
+        forms::apply(&mut request, format, &repairs, tokens, host_set_limit, variant.wants_makeup);
+    repaired.makeup.tokens = tokens;
+    let names = request.items("tools").iter().filter_map(|tool| declaration(tool).text("name"));
+    repaired.expected.tools = names.collect();
+    repaired.expected.output_limit = settings::output_limit(&request).map(|(_, limit)| limit);
+    repaired.expected.begins_in_thought = lessons.begins_in_thought;
+    repaired.body = write(format, request)?;
+    Some(repaired)
+}
+
+/// Parts of a request, in estimated tokens.
+#[derive(Default)]
+struct Sizes {
+    /// An input that was put back after a summary.
+    restored: u64,
+    /// The messages before the last step.
+    history: u64,
 }
 
 impl Repaired {
-    pub(crate) fn body(&self) -> Bytes {
-        let open = self.body.strip_suffix(b"}").filter(|open| open.len() > 1);
-        let Some(open) = open.filter(|_| !self.additions.is_empty()) else {
-            return self.body.clone();
-        };
-        let added = self.additions.iter().map(|(name, value)| format!(",\"{name}\":{value}"));
-        [open, added.collect::<String>().as_bytes(), b"}"].concat().into()
-    }
+    fn repair_history(
+        &mut self,
+        history: &mut Vec<Json<'_>>,
+        original: &Original,
+        memory: &Memory,
+        directive: Option<&Directive>,
+        variant: &Variant,
+    ) -> Sizes {
+        let (format, mut sizes) = (original.format, Sizes::default());
+        match unread::restore_input(history, format, &self.ticket) {
+            Ok(tokens) => sizes.restored = tokens,
+            Err(loss) => self.loss = Some(loss),
+        }
+        let mut awaited = None;
+        if let Some(directive) = directive.filter(|_| original.provider == BLIND_PROVIDER) {
+            awaited = unread::restore_pictures(history, &directive.ticket, &memory.pictures);
+        }
+        signatures::restore(history);
+        self.expected.used_ids = calls::unmark(history);
 
-    /// Takes back a field that the provider's error names, and says whether there was one. Some
-    /// models take no sampling parameter, or only one, and would work without the gateway.
-    pub(crate) fn drop_addition_named_in(&mut self, error: &str) -> bool {
-        let Some(at) = self.additions.iter().rposition(|(name, _)| error.contains(name)) else {
-            return false;
-        };
-        let (field, _) = self.additions.remove(at);
-        tracing::warn!(field, "the provider refuses a setting; asking again without it");
-        true
+        let seals: Vec<_> = history.iter().filter_map(messages::seal_of).collect();
+        self.follows_failure = seals.last().is_some_and(|seal| seal.follows_failure);
+        let mut left_out: HashSet<_> = seals.into_iter().flat_map(|seal| seal.left_out).collect();
+        left_out.extend(self.ticket.refused().into_iter().chain(variant.refused.iter().cloned()));
+        messages::repair(history, directive, &left_out);
+        self.expected.must_answer = messages::awaits_answer(history);
+
+        let unread = unread::start(history);
+        let step = unread::step_start(history, unread);
+        self.loss = self.loss.take().or_else(|| unread::lost_picture(history, unread, awaited));
+        pieces::withhold(history, format, unread, &left_out);
+        if variant.wants_makeup {
+            self.makeup.pieces = pieces::list(history, unread);
+            self.makeup.last_signature = history.iter().rev().find_map(signatures::name);
+        }
+        pieces::show(history, format, &variant.shown);
+        messages::remove_seals(history);
+        self.has_pictures = history.iter().any(|message| pieces::pictures_in(message) > 0);
+
+        let prompt = history.iter().take_while(|it| it.is("role", &SYSTEM_ROLES)).count();
+        let step = step.max(prompt);
+        sizes.history = history.iter().take(step).skip(prompt).map(pieces::tokens).sum();
+        self.makeup.has_history = step > prompt;
+        let greeting = || pieces::said("user", pieces::FILLER);
+        match variant.span {
+            Span::All => {}
+            Span::LastStep => drop(history.splice(prompt..step, (step < unread).then(greeting))),
+            Span::Greeting => drop(history.splice(prompt.., [greeting()])),
+        }
+        signatures::withhold(history, format, &left_out);
+        sizes
     }
 
     /// Letta asks Anthropic for some features only in a request that has tools.
-    pub(crate) fn repair_headers(&self, headers: &mut HeaderMap) {
+    pub(super) fn repair_headers(&self, headers: &mut HeaderMap) {
         const BETAS: &str = "anthropic-beta";
         let Some(betas) = self.lost_all_tools.then(|| headers.remove(BETAS)).flatten() else {
             return;
@@ -187,14 +323,4 @@ fn settle_tools(request: &mut Json<'_>, format: Format, has_no_calls: bool) -> b
         request.remove("tools");
     }
     true
-}
-
-/// For Anthropic's format Letta keeps only a schema's properties, which leaves its `$ref`s dangling.
-fn restore_definitions(request: &mut Json<'_>, directive: &Directive) {
-    for tool in request.items_mut("tools").into_iter().flatten() {
-        let definitions = tool.text("name").and_then(|name| directive.definitions.get(&name));
-        if let (Some(definitions), Some(schema)) = (definitions, tool.get_mut("input_schema")) {
-            definitions.iter().for_each(|(keyword, value)| schema.set(keyword, value.clone()));
-        }
-    }
 }

@@ -2,9 +2,15 @@ use serde_json::json;
 
 use super::*;
 
+fn repair_in(memory: &Memory, format: Format, body: &str) -> Option<Repaired> {
+    let (body, path) = (Bytes::copy_from_slice(body.as_bytes()), String::new());
+    let original = Original { format, body, provider: "test", path, is_for_ollama: false };
+    repair(&original, memory, &Variant::default())
+}
+
 fn repaired(body: &str) -> String {
-    String::from_utf8(repair(Format::Messages, body.as_bytes(), false).unwrap().body().into())
-        .unwrap()
+    let request = repair_in(&Memory::new(Default::default()), Format::Messages, body);
+    String::from_utf8(request.unwrap().body.into()).unwrap()
 }
 
 #[test]
@@ -14,7 +20,7 @@ fn a_request_that_needs_no_repair_stays_the_same_byte_for_byte() {
         r#"{{"model":"m","z":1.50,"messages":[{{"role":"assistant","content":[{{"type":"thinking","signature":"c2ln\/"}},{{"type":"tool_use","id":"a","name":"pay","input":{{"b":1e21,"a":"\ud83d","deep":{deep}}}}}]}}],"a":null}}"#
     );
     assert_eq!(repaired(&body), body);
-    assert!(repair(Format::Chat, b"[1]", false).is_none());
+    assert!(repair_in(&Memory::new(Default::default()), Format::Chat, "[1]").is_none());
 }
 
 #[test]
@@ -36,10 +42,12 @@ fn a_directive_counts_only_as_a_tool() {
         ..Directive::default()
     });
     let said = json!({"system": [{"text": tool.to_string()}], "messages": [{"role": "user", "content": [tool]}]});
-    assert_eq!(repair(Format::Messages, said.to_string().as_bytes(), false).unwrap().ticket, None);
+    let memory = Memory::new(Default::default());
+    let named = memory.tickets.get(Some("t"));
+    let request = repair_in(&memory, Format::Messages, &said.to_string()).unwrap();
+    assert!(!Arc::ptr_eq(&request.ticket, &named));
 
-    let request =
-        repair(Format::Messages, json!({"a": 1, "tools": [tool]}).to_string().as_bytes(), false)
-            .unwrap();
-    assert_eq!((request.ticket.as_deref(), &request.body()[..]), (Some("t"), &br#"{"a":1}"#[..]));
+    let body = json!({"a": 1, "tools": [tool]}).to_string();
+    let request = repair_in(&memory, Format::Messages, &body).unwrap();
+    assert!(Arc::ptr_eq(&request.ticket, &named) && request.body == r#"{"a":1}"#);
 }

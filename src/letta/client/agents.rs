@@ -8,7 +8,7 @@ use crate::{
     letta::{
         connection::Connection,
         process::repair::REMADE_NAME,
-        protocol::{command::Scope, settings::THINKING},
+        protocol::{command::Scope, settings::THINKING, summary},
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -54,13 +54,25 @@ impl AgentSpec {
         json_hash(body)
     }
 
+    /// What Letta is sent.
+    fn fields(&self) -> Value {
+        let mut body = self.body.clone();
+        body["compaction_settings"] = json!({"prompt": summary::PROMPT});
+        body
+    }
+
     pub(crate) fn thinks_as(&self, applied: &Map<String, Value>) -> bool {
         applied.get(THINKING) == self.settings.get(THINKING)
     }
 
-    /// The same settings, leaving the agent's name, model and prompt as they are.
-    pub(crate) fn settings_only(&self) -> Self {
-        Self { body: json!({"model_settings": self.settings}), settings: self.settings.clone() }
+    /// What an agent with this digest may still lack, leaving its name, model and instructions as
+    /// they are.
+    pub(crate) fn beyond_digest(&self, applied: &Map<String, Value>) -> Self {
+        let body = match self.thinks_as(applied) {
+            true => json!({}),
+            false => json!({"model_settings": self.settings}),
+        };
+        Self { body, settings: self.settings.clone() }
     }
 }
 
@@ -91,7 +103,7 @@ impl Connection {
 
     /// Creates an agent that has none of Letta's own tools.
     pub(crate) async fn create_agent(&self, spec: &AgentSpec, tag: &str) -> Result<LettaAgent> {
-        let mut body = spec.body.clone();
+        let mut body = spec.fields();
         (body["tags"], body["tools"], body["include_base_tools"]) =
             (json!([tag]), json!([]), json!(false));
         field(self.request(json!({"type": "agent_create", "body": body})).await?, "agent")
@@ -104,7 +116,7 @@ impl Connection {
         spec: &AgentSpec,
         earlier: &Map<String, Value>,
     ) -> Result<()> {
-        let mut body = spec.body.clone();
+        let mut body = spec.fields();
         for dropped in earlier.keys().filter(|name| !spec.settings.contains_key(*name)) {
             body["model_settings"][dropped] = Value::Null;
         }

@@ -10,7 +10,10 @@ use super::{
     refusal::{Subject, system_code},
 };
 use crate::{
-    letta::{connection::Connection, protocol::command::Scope},
+    letta::{
+        connection::Connection,
+        protocol::{command::Scope, seal::Seal, summary},
+    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{LettaAgentId, LettaConversationId},
@@ -125,8 +128,17 @@ impl Connection {
         self.retrieve_conversation(&from.agent_id, &id).await
     }
 
-    pub(crate) async fn compact_conversation(&self, scope: &Scope) -> Result<()> {
-        self.request(scoped("conversation_compact", scope)).await.map(drop)
+    pub(crate) async fn compact_conversation(
+        &self,
+        scope: &Scope,
+        seal: Option<Seal>,
+    ) -> Result<()> {
+        let mut compact = scoped("conversation_compact", scope);
+        if let Some(seal) = seal {
+            let prompt = format!("{}{}", summary::PROMPT, seal.text());
+            compact["body"]["compaction_settings"] = json!({"prompt": prompt});
+        }
+        self.request(compact).await.map(drop)
     }
 
     /// Builds the conversation's system prompt again, from the agent and its memory as they are.

@@ -1,8 +1,8 @@
 //! One WebSocket to an App Server.
 
-mod cancel;
 mod dial;
 mod flood;
+mod gateway;
 mod socket;
 mod switchboard;
 

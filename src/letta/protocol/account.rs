@@ -16,7 +16,7 @@ pub(crate) const DECIDED: &str = "A tool call that awaited a decision";
 /// Ends that note.
 pub(crate) const TELL_THE_USER: &str = "\nTell the user, and don't make the call again.";
 
-const YOUR_CALL: &str = "What became of your call ";
+pub(super) const YOUR_CALL: &str = "What became of your call ";
 const CHANGED: &str = "A person changed the arguments to ";
 const FATES: [(CallStatus, &str); 5] = [
     (CallStatus::Succeeded, "finished with the result:"),

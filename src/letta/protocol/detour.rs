@@ -18,6 +18,11 @@ const KEEPS_THREADS: &str = "api.anthropic.com";
 pub(crate) const STAND_IN_KEY: &str = "held-by-the-gateway";
 /// The path below a detour that closes the requests of a ticket.
 pub(crate) const CANCEL_PATH: &str = "cancel/";
+/// The path below a detour that takes pictures, followed by their [holder](picture_holder). The
+/// body is a list of data URLs for each run of pictures.
+pub(crate) const PICTURES_PATH: &str = "pictures/";
+/// The provider whose models Letta takes to be blind, so that their pictures go round it.
+pub(crate) const BLIND_PROVIDER: &str = "openai-compatible";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Detour {
@@ -33,6 +38,11 @@ pub(crate) struct Detour {
 /// What stands for a gateway's token in a URL, whatever characters the token has.
 pub(crate) fn pass_of(token: &str) -> Secret {
     Secret::new(sha256_hex(token.trim()))
+}
+
+/// Names a conversation's input, by its digest, or the result of one of its calls, by Letta's id.
+pub(crate) fn picture_holder(ticket: &str, within: &str) -> String {
+    sha256_hex(&format!("{ticket} {within}"))
 }
 
 impl Detour {

@@ -144,9 +144,7 @@ pub(crate) enum Delta {
     /// The gateway's account of the error or the retry that comes next.
     Report(Box<Report>),
     /// The model's step ended. That is not the end of the turn.
-    StepEnded {
-        wants_tools: bool,
-    },
+    StepEnded(StopReason),
     Retry {
         id: String,
         attempt: u32,
@@ -332,9 +330,7 @@ fn decode_other(message_type: &str, body: &Value) -> Option<Delta> {
             output_tokens: count("completion_tokens"),
             reasoning_tokens: count("reasoning_tokens"),
         }),
-        "stop_reason" => {
-            Delta::StepEnded { wants_tools: body["stop_reason"] == "requires_approval" }
-        }
+        "stop_reason" => Delta::StepEnded(body["stop_reason"].as_str().unwrap_or_default().into()),
         "retry" => retry(body),
         "event_message" if body["event_type"] == "retry" => retry(&body["event_data"]),
         "event_message" if body["event_data"]["trigger"] == "context_window_overflow" => {

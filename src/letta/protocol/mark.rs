@@ -6,10 +6,11 @@
 //! |---|---|---|
 //! | [`Directive`] | the gateway | the description of a tool with a reserved name |
 //! | [`BrokenCall`] | the host | a call of that tool; a model's own call of it is wrapped in another |
-//! | a [seal](super::seal) | the gateway | the start of a long input |
+//! | a [seal](super::seal) | the gateway | the start of each input |
 //! | a call's new id | the host | the id; a provider's id of the same form is wrapped in another |
 //! | [`Report`] | the host | the start of an error's text |
-//! | a summary's usage | the host | the end of the summary |
+//! | [`SummaryMark`] | both | the end of the summary |
+//! | [`REASONING_ENDS`] | both | a reply's text, where a model can only take back its own words |
 
 use std::collections::BTreeMap;
 
@@ -66,6 +67,8 @@ pub(crate) enum Flaw {
     Reserved,
     TooLarge,
     TooDeep,
+    /// It was written out in the reply's text, where the server didn't recognise it.
+    InText,
     #[serde(other)]
     Malformed,
 }
@@ -140,6 +143,23 @@ pub(crate) struct Report {
     pub failure: ModelFailure,
     pub nature: Nature,
     pub usage: Option<Usage>,
+    /// The gateway's names for what the provider refuses in the conversation, for later
+    /// [seals](super::seal::Seal::left_out).
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused: Vec<String>,
+    /// Whether Letta has summarised or dropped something that the model has yet to read.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lost_unread: bool,
+    /// Set if it was a compaction that failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compaction: Option<Compaction>,
+}
+
+/// Letta may compact straight after a reply. If that fails, it doesn't say how the reply ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Compaction {
+    /// Whether the conversation's last reply is known to be a whole answer.
+    pub follows_answer: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -190,14 +210,39 @@ impl Frame {
 const USAGE_OPEN: &str = "<system-reminder>usage ";
 const USAGE_CLOSE: &str = "</system-reminder>";
 
-/// What the gateway adds to each summary, since Letta reports a compaction's tokens nowhere.
-pub(crate) fn usage_mark(usage: &Usage) -> String {
-    format!("{USAGE_OPEN}{}{USAGE_CLOSE}", encode(usage))
+/// What the gateway adds to each summary.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct SummaryMark {
+    /// Letta reports a compaction's tokens nowhere.
+    #[serde(flatten)]
+    pub usage: Usage,
+    /// The digest of the input that the summarised messages end with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_input: Option<String>,
 }
 
-/// The usage at the very end of a summary, where only the gateway writes.
-pub(crate) fn summary_usage(summary: &str) -> Option<Usage> {
-    decode(summary.strip_suffix(USAGE_CLOSE)?.rsplit_once(USAGE_OPEN)?.1)
+impl SummaryMark {
+    pub(crate) fn text(&self) -> String {
+        format!("{USAGE_OPEN}{}{USAGE_CLOSE}", encode(self))
+    }
+
+    /// The mark at the very end of a summary, where only the gateway writes.
+    pub(crate) fn ending(summary: &str) -> Option<Self> {
+        decode(summary.strip_suffix(USAGE_CLOSE)?.rsplit_once(USAGE_OPEN)?.1)
+    }
+
+    /// The last mark in a message that quotes a summary.
+    pub(crate) fn within(message: &str) -> Option<Self> {
+        decode(message.rsplit_once(USAGE_OPEN)?.1.split_once(USAGE_CLOSE)?.0)
+    }
+}
+
+/// Says that a reply's text so far, which has already been passed on, was the model's reasoning.
+pub(crate) const REASONING_ENDS: &str = "<system-reminder>reasoning ends</system-reminder>";
+
+/// A reply's text, without what [`REASONING_ENDS`] takes back.
+pub(crate) fn answer_in(text: &str) -> &str {
+    text.rsplit_once(REASONING_ENDS).map_or(text, |(_, answer)| answer)
 }
 
 /// A text that quotes summaries, without their marks.

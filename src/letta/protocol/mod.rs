@@ -16,6 +16,7 @@ pub(crate) mod seal;
 pub(crate) mod settings;
 #[cfg(feature = "headless")]
 pub(crate) mod stdio;
+pub(crate) mod summary;
 pub(crate) mod version;
 
 use futures::future::BoxFuture;
@@ -48,6 +49,11 @@ pub(crate) trait Channel: Send + Sync {
 
     /// Finds out whether that is still so, unless calls may run without a gateway.
     fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {
+        None
+    }
+
+    /// What that gateway knows the conversation's requests by.
+    fn ticket(&self) -> Option<String> {
         None
     }
 

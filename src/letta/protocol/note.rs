@@ -1,6 +1,6 @@
 //! The crate's own words on the wire, which history has to recognise again.
 
-use super::mark::GATEWAY_TOOL;
+use super::{account, mark::GATEWAY_TOOL};
 use crate::types::message::{CallStatus, ToolCall};
 
 /// Begins the id, which history has as `otid`, of every message that the crate sends.
@@ -94,10 +94,60 @@ pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
     STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
 }
 
-/// How the notes begin that the gateway acts on.
+// How the crate's notes begin.
 pub(crate) const SENT_AT: &str = "Sent at ";
-pub(crate) const PICTURES_REFUSED: &str = "The provider refused a picture";
-pub(crate) const INPUT_REFUSED: &str = "The last message was too long";
+pub(crate) const EVENT: &str = "This turn begins with an event from the application.";
+pub(crate) const COMPLETION: &str = "The work of an earlier call is over:";
+pub(crate) const UNTOLD: &str = "An earlier turn was cut short or taken back.";
+pub(crate) const RECAP: &str =
+    "This conversation was restored from the application's record of it.";
+pub(crate) const MADE_BEFORE: &str = "You made these calls earlier in this turn:";
+
+pub(crate) const RESULT_WANTED: &str =
+    "This turn needs a structured result. Hand it in by calling the `submit_result` tool.";
+pub(crate) const RESULT_MISSING: &str =
+    "You have not handed in a result, and plain text can't be used. Call `submit_result` now.";
+/// Goes before the calls of a turn whose input has to be sent again.
+pub(crate) const BEGUN_BEFORE: &str = "You began on the following message before, and were cut \
+    off. Don't repeat a call that finished, or one whose effect is unknown.";
+
+/// What a note of the crate's is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// It is the turn's input, as a user's message is.
+    Input,
+    /// It brings the model a result or a decision.
+    Result,
+    /// It tells of earlier turns or steps.
+    Past,
+    /// It matters to its own turn only, or the next turn repeats it.
+    Aside,
+}
+
+/// The gateway takes a reminder that begins otherwise for one of Letta's, and leaves it out.
+const NOTES: [(&str, Purpose); 15] = [
+    (SENT_AT, Purpose::Aside),
+    (EVENT, Purpose::Input),
+    (COMPLETION, Purpose::Result),
+    (account::DECIDED, Purpose::Result),
+    (account::YOUR_CALL, Purpose::Result),
+    (RECAP, Purpose::Past),
+    (MADE_BEFORE, Purpose::Past),
+    (UNTOLD, Purpose::Aside),
+    (account::RESUMED, Purpose::Aside),
+    (BEGUN_BEFORE, Purpose::Aside),
+    (RESULT_WANTED, Purpose::Aside),
+    (RESULT_MISSING, Purpose::Aside),
+    (TOOL_IMAGES, Purpose::Aside),
+    // Stored histories have these two.
+    ("The provider refused a picture", Purpose::Aside),
+    ("The last message was too long", Purpose::Aside),
+];
+
+/// `None` unless the text within a reminder is a note of the crate's.
+pub(crate) fn purpose(note: &str) -> Option<Purpose> {
+    NOTES.iter().find(|(opening, _)| note.starts_with(opening)).map(|(_, purpose)| *purpose)
+}
 
 /// Marks an input whose images are a tool's, and not the user's.
 pub(crate) const TOOL_IMAGES: &str = "That call's result has these images.";
@@ -112,6 +162,7 @@ pub(crate) fn in_reminder(text: &str) -> Option<&str> {
 
 /// Wraps a note so that the model reads it and displays hide it.
 pub(crate) fn reminder(note: &str) -> String {
+    debug_assert!(cfg!(test) || purpose(note).is_some(), "the gateway would drop this note");
     format!("{REMINDER_OPEN}\n{}\n{REMINDER_CLOSE}", escape_tags(note))
 }
 

@@ -150,7 +150,8 @@ impl Record {
                 content: content(take(&mut row, "content")),
             }),
             "assistant_message" => {
-                Body::Assistant(texts(&content(take(&mut row, "content"))).concat())
+                let text = texts(&content(take(&mut row, "content"))).concat();
+                Body::Assistant(mark::answer_in(&text).to_owned())
             }
             "reasoning_message" => {
                 Body::Reasoning(take_text(&mut row, "reasoning").unwrap_or_default())

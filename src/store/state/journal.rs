@@ -141,6 +141,7 @@ pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Re
     };
     let outcome = course.outcome(&queued.key, ending);
     let settled = Settled {
+        left_out: Vec::new(),
         id: queued.id.clone(),
         digest: queued.digest.clone(),
         time: now,

@@ -41,6 +41,9 @@ pub(crate) struct AgentRecord {
     /// The server that it lives on, unless that is the runtime's first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub server: Option<String>,
+    /// Whether its prompt for summaries is settled: the crate's, or an adopted agent's own.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_summary_prompt: bool,
 }
 
 impl AgentRecord {
@@ -103,9 +106,6 @@ pub(crate) struct ConversationRecord {
     /// Set until its records are purged, which the next open finishes if need be.
     #[serde(default)]
     pub forgetting: bool,
-    /// Whether the provider refused the last turn for a picture, which the next has to leave out.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub refused_pictures: bool,
     /// When Letta made the conversation that `letta_id` stood for. An earlier release didn't note it.
     #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
     pub letta_created: Option<SystemTime>,
@@ -118,9 +118,12 @@ pub(crate) struct ConversationRecord {
     /// Set from a rebuild until a turn has completed after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restoring: bool,
-    /// Whether the last turn's input was too long for the model, which the next has to leave out.
+    /// Whether a turn has failed since the last one that completed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub refused_input: bool,
+    pub has_failed: bool,
+    /// What the next input's seal has to keep from the model.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     /// Set from the moment that a rewind counts until all that it drops is gone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rewinding: Option<Rewinding>,
@@ -193,12 +196,12 @@ impl ConversationRecord {
             call_ids: Vec::new(),
             duplicates: Vec::new(),
             forgetting: false,
-            refused_pictures: false,
             letta_created: None,
             former_ids: Vec::new(),
             has_history: false,
             restoring: false,
-            refused_input: false,
+            has_failed: false,
+            left_out: Vec::new(),
             rewinding: None,
             rewinds: 0,
             dropped_calls: Vec::new(),
@@ -232,6 +235,9 @@ pub(crate) struct Settled {
     /// The keys of the earlier calls that it told the model of.
     #[serde(default)]
     pub told: Vec<String>,
+    /// What it adds to the conversation's `left_out`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_out: Vec<String>,
     pub outcome: Outcome,
 }
 

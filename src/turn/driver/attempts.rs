@@ -131,7 +131,7 @@ impl Driver {
     pub(super) async fn try_again(&mut self) -> bool {
         let lost_letta = self.lost_letta.take();
         let Some(Ending::Interrupted(cause)) = self.machine.ending().cloned() else { return false };
-        let goes_on = match self.machine.is_forgotten() {
+        let goes_on = match self.machine.starts_over() {
             // Nothing crashed and nothing is in doubt, so this is for every turn.
             true => self.recorder.course.resumes < self.job.limits.resumes,
             false => lost_letta.as_ref() == Some(&cause) && self.may_resume(),
@@ -257,6 +257,7 @@ impl Driver {
             health: if self.left_unconfirmed { Health::Unconfirmed } else { health },
             call_ids: self.machine.call_ids(),
             told: self.told.clone(),
+            left_out: self.machine.left_out(),
             outcome,
         };
         let steps = async move {

@@ -10,13 +10,14 @@ use crate::{
     letta::protocol::{
         command::{Outbound, text_part},
         note,
+        seal::Seal,
     },
     store::state::{
         journal::Receipt,
         records::{ConversationRecord, Health},
     },
     tool::set::RegisteredTool,
-    turn::{machine::Delivery, notes},
+    turn::{machine::Delivery, notes, request::Kind},
     types::{
         error::{ErrorKind, Result},
         message::ToolCall,
@@ -42,13 +43,17 @@ impl Driver {
             let stuck = self.recorder.owner.update_record(|record| record.health = Health::Stuck);
             stuck.await.map_err(Ending::Interrupted)?;
         }
-        let content = match what {
-            Delivery::Nudge => vec![reminder(notes::RESULT_MISSING)],
+        let mut content = match what {
+            Delivery::Nudge => vec![reminder(note::RESULT_MISSING)],
             _ => {
                 let has_input = self.prepare().await?;
                 self.content(has_input).await.map_err(Ending::Failed)?
             }
         };
+        if let Some(ticket) = self.channel.as_ref().and_then(|channel| channel.ticket()) {
+            let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
+            self.seal(ticket, &record).apply(&mut content);
+        }
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
         let transcript = (what == Delivery::Input).then_some(&self.reviewer.queue);
         self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
@@ -134,9 +139,8 @@ impl Driver {
 
     async fn content(&mut self, has_input: bool) -> Result<Vec<Value>> {
         let mut content = Vec::new();
-        let ConversationRecord {
-            untold, letta_id, refused_pictures, refused_input, restoring, ..
-        } = self.recorder.owner.record().await?;
+        let ConversationRecord { untold, letta_id, restoring, .. } =
+            self.recorder.owner.record().await?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
@@ -152,8 +156,6 @@ impl Driver {
         }
         if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
             content.push(reminder(&notes::time(SystemTime::now())));
-            content.extend(refused_pictures.then(|| reminder(&notes::pictures_refused())));
-            content.extend(refused_input.then(|| reminder(&notes::input_refused())));
         }
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
         content.extend(recap.as_deref().map(reminder));
@@ -166,16 +168,33 @@ impl Driver {
             content.push(reminder(&notes::decision(decided, ran.unwrap_or(&decided.parked.call))));
         }
         if self.recorder.course.steps > 0 {
-            content.push(reminder(notes::BEGUN_BEFORE));
+            content.push(reminder(note::BEGUN_BEFORE));
             content.extend(self.earlier_calls(|_| true));
         }
         // History would take the user's own images for a tool's too, and hide them.
         if self.job.request.pieces.is_empty() {
             content.extend(notes::tool_images(self.machine.unsent_images()));
         }
-        content.extend(self.job.request.result.iter().map(|_| reminder(notes::RESULT_WANTED)));
+        content.extend(self.job.request.result.iter().map(|_| reminder(note::RESULT_WANTED)));
         content.extend(self.job.request.content());
         Ok(content)
+    }
+
+    fn seal(&self, ticket: String, record: &ConversationRecord) -> Seal {
+        let own: Vec<_> = self.recorder.course.tally.message.tool_calls().collect();
+        let cause = match &self.job.request.kind {
+            Kind::Completion(call) => Some(&**call),
+            _ => self.job.request.decided().map(|decided| &decided.parked.call),
+        };
+        let cause = cause.filter(|cause| own.iter().all(|call| call.key() != cause.key()));
+        Seal {
+            ticket,
+            turn: self.recorder.queued.id.to_string(),
+            digest: String::new(),
+            follows_failure: record.has_failed,
+            calls: notes::endings(record.untold.iter().chain(cause).chain(own)),
+            left_out: [record.left_out.clone(), self.machine.left_out()].concat(),
+        }
     }
 
     fn earlier_calls(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = Value> {

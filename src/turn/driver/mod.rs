@@ -201,7 +201,7 @@ impl Driver {
         let mut give_up = None;
         loop {
             // A stop for forgotten tools leads to another attempt, so a cancel can still follow it.
-            let cancel_may_be_new = give_up.is_none() || self.machine.is_forgotten();
+            let cancel_may_be_new = give_up.is_none() || self.machine.starts_over();
             if self.recorder.course.is_cancelled && cancel_may_be_new {
                 // The cancel has to outlast a crash during the wait for Letta.
                 self.checkpoint_cancel().await;
@@ -307,7 +307,7 @@ impl Driver {
     /// Stops the turn. If the lease is lost, no abort is sent to Letta, because it could hit the
     /// turn of the conversation's next owner.
     fn stop_for(&mut self, ending: Ending) {
-        let would_go_on = self.machine.ending().is_none() || self.machine.is_forgotten();
+        let would_go_on = self.machine.ending().is_none() || self.machine.starts_over();
         if ending == Ending::Cancelled && would_go_on {
             self.recorder.mark(Mark::Cancelled);
         }

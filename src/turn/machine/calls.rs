@@ -384,6 +384,7 @@ impl Machine {
         }
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
+        self.results_had_images |= !images.is_empty();
         entry.images = images;
         let call = entry.call.clone();
         call.track_unknown(&mut self.unknown);

@@ -175,6 +175,7 @@ fn explain(flaw: Flaw, ArgumentLimits { bytes, depth }: ArgumentLimits) -> Strin
         Flaw::TooDeep => {
             &format!("they are nested too deeply, so nothing ran. Use at most {depth} levels")
         }
+        Flaw::InText => "You wrote the call as text, so nothing ran. Make it again as a tool call.",
         Flaw::Cut => {
             "the call was cut off before its end, so nothing ran. Send it again, whole and if need be shorter"
         }

@@ -52,8 +52,10 @@ fn failed(cause: &str, kind: Kind, transient: bool) -> Error {
         Kind::BadKey => "check the provider's API key",
         Kind::RateLimit => "check the account's quota",
         Kind::OutputLimit => "raise `ModelSettings::max_output_tokens`",
-        Kind::ImageRefused => "later turns go without the picture, so send a smaller one",
-        Kind::InputTooLong => "the input is too long for it, so shorten or split the input",
+        Kind::ImageRefused => "send a smaller picture, or use a model that takes them",
+        Kind::InputTooLong => {
+            "the input is too long for it, or a tool's result is, so shorten or split that"
+        }
         Kind::EmptyReply | Kind::Other => "check the model and its settings",
     };
     Error::new(ErrorKind::Model, format!("the model failed ({cause}); {next}")).retryable(transient)

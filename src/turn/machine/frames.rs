@@ -6,7 +6,7 @@ use super::{Delivery, Machine, Phase, Step, failure};
 use crate::{
     letta::protocol::{
         frame::{Delta, Frame, StopReason},
-        mark,
+        mark::{self, SummaryMark},
         note::{STEP_SEPARATOR, SUBMIT_RESULT},
     },
     store::state::records::Health,
@@ -97,13 +97,16 @@ impl Machine {
                 self.step.output_tokens = usage.output_tokens;
                 self.count(usage);
             }
-            Delta::Summary(summary) if self.is_guarded => {
-                let billed = mark::summary_usage(&summary).filter(|usage| usage.steps > 0);
-                billed.into_iter().for_each(|usage| self.count(usage));
-            }
+            Delta::Summary(summary) => self.on_summary(&summary),
             Delta::Report(report) => {
                 if self.reports_seen.insert(report.id.clone()) {
                     report.usage.into_iter().for_each(|usage| self.count(usage));
+                    self.refused.extend(report.refused.iter().cloned());
+                    // A compaction that fails after a reply hides that reply's end.
+                    let has_text = !self.step.ended && !self.step.text.is_empty();
+                    if let Some(compaction) = report.compaction.filter(|_| has_text) {
+                        (self.has_replied, self.has_answered) = (true, compaction.follows_answer);
+                    }
                     self.report = Some(*report);
                 }
             }
@@ -124,12 +127,14 @@ impl Machine {
             Delta::CallReturned { call_id, ok, output } => {
                 self.on_call_returned(&call_id, ok, output)
             }
-            Delta::StepEnded { wants_tools } => {
+            Delta::StepEnded(reason) => {
                 // A step that failed before it said anything must not stand for the one before.
                 self.enter_step();
                 self.step.ended = true;
                 self.steps += 1;
-                if wants_tools {
+                self.has_replied |= !matches!(reason, StopReason::Failed { .. });
+                if reason == StopReason::AwaitsApproval {
+                    (self.has_new_calls, self.results_had_images) = (true, false);
                     self.announce_calls();
                     self.stop_at_caps();
                     self.stop_at_broken_steps();
@@ -141,7 +146,19 @@ impl Machine {
                 }
             }
             Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
-            Delta::Echo { .. } | Delta::Summary(_) | Delta::Overflow => {}
+            Delta::Echo { .. } | Delta::Overflow => {}
+        }
+    }
+
+    fn on_summary(&mut self, summary: &str) {
+        let mark = SummaryMark::ending(summary).filter(|_| self.is_guarded);
+        if let Some(mark) = mark.filter(|mark| mark.usage.steps > 0) {
+            self.count(mark.usage);
+        }
+        // Letta reports a blank one where it has left the history as it was.
+        let summary = mark::without_usage_marks(summary).trim().to_owned();
+        if !summary.is_empty() {
+            self.emit(Event::Compacted { summary });
         }
     }
 
@@ -161,6 +178,12 @@ impl Machine {
 
     fn on_text(&mut self, mut text: String) {
         self.enter_step();
+        if self.is_guarded && text.contains(mark::REASONING_ENDS) {
+            let discarded = std::mem::take(&mut self.step.text);
+            let reason = "the text so far was the model's reasoning".to_owned();
+            self.emit(Event::Retry { attempt: 1, reason, discarded });
+            text = mark::answer_in(&text).to_owned();
+        }
         if self.step.text.is_empty() {
             if text.trim_start().is_empty() {
                 return;
@@ -183,10 +206,19 @@ impl Machine {
         self.emit(Event::Retry { attempt, reason, discarded });
     }
 
+    /// Whether another attempt would bring the model what Letta has lost: the input, or the results
+    /// of the last step. It can't bring a result's images.
+    fn may_show_unread_again(&self) -> bool {
+        self.report.as_ref().is_some_and(|report| report.lost_unread)
+            && !self.results_had_images
+            && self.resumes < self.plan.limits.resumes
+            && (self.resumes == 0 || self.has_new_calls)
+    }
+
     fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
         let is_stuck =
             error.as_deref().is_some_and(|error| error.contains("already has an active run"));
-        match stop_reason {
+        match if self.has_answered { StopReason::Completed } else { stop_reason } {
             StopReason::AwaitsApproval => {}
             _ if self.ending.is_some() => self.phase = Phase::Over { health: Health::Ready },
             _ if is_stuck && !ran && self.deliveries == 1 && self.last_seq.is_empty() => {
@@ -204,6 +236,11 @@ impl Machine {
             StopReason::Completed => self.finish(Ending::Completed),
             StopReason::Cancelled => self.finish(Ending::Cancelled),
             StopReason::OutputLimit => self.finish(Ending::Failed(failure::output_limit())),
+            StopReason::Failed { .. } if self.may_show_unread_again() => {
+                let message = "Letta summarised what the model had yet to read";
+                self.finish(Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)));
+                self.starts_over = true;
+            }
             StopReason::Failed { name, may_pass } => {
                 let transient = self.model_error_is_transient || may_pass;
                 let error = match self.report.take() {

@@ -68,8 +68,19 @@ pub(crate) struct Machine {
     phase: Phase,
     /// Set by the first stop, or by Letta's report of the end.
     ending: Option<Ending>,
-    /// Whether the only cause of the stop is that Letta forgot the turn's tools.
-    is_forgotten: bool,
+    /// Whether the only cause of the stop is that Letta lost the turn's tools, or something that the
+    /// model has yet to read. Another attempt brings it back.
+    starts_over: bool,
+    /// Whether Letta has kept a reply of the model's in this attempt. It keeps none that failed.
+    has_replied: bool,
+    /// Whether the model has ended its answer, and only the compaction after it failed.
+    has_answered: bool,
+    /// Whether the model has made a call in this attempt.
+    has_new_calls: bool,
+    /// Whether the results of its last calls had images.
+    results_had_images: bool,
+    /// The gateway's names for what the provider has refused in the conversation.
+    refused: Vec<String>,
     commands: VecDeque<Command>,
     /// How often the turn has resumed.
     resumes: u32,
@@ -122,7 +133,12 @@ impl Machine {
             plan,
             phase: Phase::Local,
             ending: None,
-            is_forgotten: false,
+            starts_over: false,
+            has_replied: false,
+            has_answered: false,
+            has_new_calls: false,
+            results_had_images: false,
+            refused: Vec::new(),
             commands: VecDeque::new(),
             resumes: 0,
             backlog: VecDeque::new(),
@@ -167,8 +183,8 @@ impl Machine {
         self.ending.as_ref()
     }
 
-    pub(crate) fn is_forgotten(&self) -> bool {
-        self.is_forgotten
+    pub(crate) fn starts_over(&self) -> bool {
+        self.starts_over
     }
 
     /// What the turn left behind in Letta. `None` while Letta has yet to report its end.
@@ -184,6 +200,18 @@ impl Machine {
         self.phase != Phase::Running || self.is_queued && self.last_runs == Runs::default()
     }
 
+    /// What later requests are to go without: what the provider refused, and the turn's own input if
+    /// it failed before the model had answered.
+    pub(crate) fn left_out(&self) -> Vec<String> {
+        let has_failed = matches!(self.ending, Some(Ending::Failed(_)));
+        let is_unanswered = has_failed && !self.has_replied && self.calls.all.is_empty();
+        self.refused
+            .iter()
+            .cloned()
+            .chain(is_unanswered.then(|| self.plan.id.to_string()))
+            .collect()
+    }
+
     pub(crate) fn value(&self) -> Option<&Value> {
         self.value.as_ref()
     }
@@ -191,7 +219,7 @@ impl Machine {
     /// Ends the turn from this side. It is over once Letta has confirmed.
     pub(crate) fn stop(&mut self, ending: Ending) {
         if self.ending.is_some() {
-            self.is_forgotten &= !matches!(ending, Ending::Interrupted(_));
+            self.starts_over &= !matches!(ending, Ending::Interrupted(_));
             return;
         }
         self.ending = Some(ending);
@@ -247,7 +275,7 @@ impl Machine {
             format!("{CLIENT_ID_PREFIX}{}", self.numbered(self.deliveries as usize)).into();
         (self.phase, self.is_queued) = (Phase::Sent, false);
         self.expect_refusals(what == Delivery::Nudge);
-        self.step.ended = true;
+        (self.step.ended, self.has_answered, self.report) = (true, false, None);
         self.last_runs = Runs::default();
         self.foreign_runs.extend(self.last_seq.drain().map(|(run, _)| run));
         self.commands.push_back(Command::Deliver { client_id: self.client_id.to_string(), what });

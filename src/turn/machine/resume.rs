@@ -111,7 +111,7 @@ impl Machine {
         let message = "Letta forgot the turn's tools while thousands of newer turns began; \
                        use `Permission::Defer` for long waits, or raise `Limits::max_resumes`";
         self.stop(Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)));
-        self.is_forgotten = true;
+        self.starts_over = true;
     }
 
     /// A call of the backlog has ended.

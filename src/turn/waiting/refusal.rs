@@ -22,6 +22,7 @@ impl Refusal {
     pub(crate) fn new(key: &TurnKey, request: TurnRequest, why: Error) -> Self {
         let time = SystemTime::now();
         let settled = Settled {
+            left_out: Vec::new(),
             id: TurnId::of_refusal(key),
             digest: request.digest(&request.message()),
             time,

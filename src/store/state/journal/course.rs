@@ -204,9 +204,10 @@ impl Course {
         self.is_sent || self.has_started_tool
     }
 
-    /// Whether the model is known to have seen the input.
+    /// Whether the model is known to have seen the input. Tokens prove nothing, since a compaction
+    /// uses them too.
     pub(crate) fn was_answered(&self) -> bool {
-        self.steps > 0 || self.tally.usage.steps > 0 || !self.tally.text.is_empty()
+        self.steps > 0 || !self.tally.text.is_empty()
     }
 
     pub(crate) fn facts(&self, call: &ToolCall) -> Option<&CallFacts> {

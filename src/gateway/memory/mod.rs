@@ -1,0 +1,29 @@
+//! What the gateway remembers between requests. Losing any of it costs requests, or an earlier
+//! picture, and never makes a turn go wrong.
+
+mod lessons;
+mod pictures;
+mod tickets;
+
+use tokio_util::sync::CancellationToken;
+
+use self::{lessons::Lessons, tickets::Tickets};
+pub(super) use self::{lessons::Reported, pictures::Pictures, tickets::Ticket};
+
+#[derive(Debug)]
+pub(super) struct Memory {
+    pub tickets: Tickets,
+    pub lessons: Lessons,
+    pub pictures: Pictures,
+}
+
+impl Memory {
+    /// `stop` cancels every request.
+    pub(super) fn new(stop: CancellationToken) -> Self {
+        Self {
+            tickets: Tickets::new(stop),
+            lessons: Lessons::default(),
+            pictures: Pictures::default(),
+        }
+    }
+}

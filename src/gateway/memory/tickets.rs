@@ -1,0 +1,131 @@
+//! What the gateway remembers of one conversation's requests.
+//!
+//! Letta keeps reading a model's reply after an abort, so a host cancels at the gateway, by the
+//! ticket in its directive. A cancelled ticket stays so, since a request may still be on its way.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    gateway::fault::Next,
+    util::{secret::Secret, sync::lock},
+};
+
+/// Longer than Letta waits between two tries.
+const KEPT_FOR: Duration = Duration::from_secs(120);
+/// Longer than Letta takes to begin a compaction after a reply.
+const JUST_NOW: Duration = Duration::from_secs(30);
+const MAX_REFUSED: usize = 256;
+/// Longer than a compaction takes.
+const INPUT_KEPT_FOR: Duration = Duration::from_secs(60 * 60);
+
+#[derive(Debug)]
+pub(crate) struct Tickets {
+    stop: CancellationToken,
+    known: Mutex<HashMap<String, (Arc<Ticket>, Instant)>>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Ticket {
+    pub cancelled: CancellationToken,
+    state: Mutex<State>,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// How many requests in a row have failed and been left to Letta to try again.
+    failures: u32,
+    /// Whether Letta has been told to compact since the last reply.
+    asked_compaction: bool,
+    /// When the last request had a whole answer with no call, if it did.
+    answered: Option<Instant>,
+    /// An input and its digest, from when Letta summarises it until the model has been asked.
+    input: Option<(String, Secret)>,
+    /// The pieces that the provider refuses, until the host has put them in a seal.
+    refused: Vec<String>,
+}
+
+impl Tickets {
+    /// `stop` cancels every ticket.
+    pub(crate) fn new(stop: CancellationToken) -> Self {
+        Self { stop, known: Mutex::default() }
+    }
+
+    /// A request with no directive gets a ticket that nobody else has.
+    pub(crate) fn get(&self, name: Option<&str>) -> Arc<Ticket> {
+        let new =
+            || Arc::new(Ticket { cancelled: self.stop.child_token(), state: Mutex::default() });
+        let Some(name) = name else { return new() };
+        let (mut known, now) = (lock(&self.known), Instant::now());
+        // Sweeping only when the map would grow keeps an insertion constant on average.
+        if known.len() == known.capacity() {
+            known.retain(|_, (ticket, used)| {
+                let kept_for =
+                    if lock(&ticket.state).input.is_some() { INPUT_KEPT_FOR } else { KEPT_FOR };
+                Arc::strong_count(ticket) > 1 || now - *used < kept_for
+            });
+            let kept = known.len();
+            known.reserve(kept);
+        }
+        let (ticket, used) = known.entry(name.to_owned()).or_insert_with(|| (new(), now));
+        *used = now;
+        Arc::clone(ticket)
+    }
+}
+
+impl Ticket {
+    pub(crate) fn failures(&self) -> u32 {
+        lock(&self.state).failures
+    }
+
+    pub(crate) fn has_asked_compaction(&self) -> bool {
+        lock(&self.state).asked_compaction
+    }
+
+    pub(crate) fn note_answer(&self) {
+        lock(&self.state).answered = Some(Instant::now());
+    }
+
+    pub(crate) fn has_just_answered(&self) -> bool {
+        let answered = lock(&self.state).answered;
+        !self.cancelled.is_cancelled() && answered.is_some_and(|at| at.elapsed() < JUST_NOW)
+    }
+
+    pub(crate) fn keep_input(&self, digest: String, input: Secret) {
+        lock(&self.state).input = Some((digest, input));
+    }
+
+    pub(crate) fn input(&self, digest: &str) -> Option<Secret> {
+        let input = lock(&self.state).input.clone();
+        input.filter(|(kept, _)| kept == digest).map(|(_, input)| input)
+    }
+
+    pub(crate) fn refused(&self) -> Vec<String> {
+        lock(&self.state).refused.clone()
+    }
+
+    pub(crate) fn note_refused(&self, names: &[String]) {
+        let refused = &mut lock(&self.state).refused;
+        refused.extend_from_slice(names);
+        refused.drain(..refused.len().saturating_sub(MAX_REFUSED));
+    }
+
+    /// Notes what Letta is to do after a request. `None` if it had a reply.
+    pub(crate) fn settle(&self, next: Option<Next>) {
+        let mut state = lock(&self.state);
+        state.answered = None;
+        match next {
+            Some(Next::TryAgain) => state.failures = state.failures.saturating_add(1),
+            Some(Next::Compact) => state.asked_compaction = true,
+            Some(Next::Fail) | None => {
+                (state.failures, state.asked_compaction, state.input) = (0, false, None);
+            }
+        }
+    }
+}
