@@ -301,14 +301,18 @@ async fn a_reminder_of_lettas_reaches_the_model_only_if_it_is_known_to_be_wanted
     // Letta finds this after a turn, as it can find a write of the host's that is under way.
     let memory = format!("letta/backend/memfs/{}/memory", agent.letta_id());
     std::fs::write(runtime.state_dir().join(memory).join("draft.txt"), "Tea").unwrap();
+    let info = runtime.request(json!({"type": "app_server_info"})).await.unwrap();
+    // Newer versions have dropped that reminder.
+    let reminder =
+        if is_pinned_letta(&info) { "MEMORY COMMIT NEEDED" } else { "automated message" };
     eventually(async || {
         run(&chat, "hi").await;
         let records = chat.history().load().await.unwrap().records;
-        records.iter().any(|record| record.text().contains("MEMORY COMMIT NEEDED")).then_some(())
+        records.iter().any(|record| record.text().contains(reminder)).then_some(())
     })
     .await;
     chat.compact().await.unwrap();
     let home = runtime.state_dir().to_str().unwrap();
-    assert!(model.requests().iter().all(|it| !it.mentions("MEMORY COMMIT") && !it.mentions(home)));
+    assert!(model.requests().iter().all(|it| !it.mentions(reminder) && !it.mentions(home)));
     runtime.shutdown().await.unwrap();
 }

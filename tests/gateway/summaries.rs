@@ -42,15 +42,16 @@ async fn a_blank_or_cut_summary_is_asked_for_again_or_the_history_stays() {
         );
     }
 
-    // The answer stands even where the compaction that follows it at once fails.
+    // An answer stands even where a compaction follows it at once and fails. Newer versions of Letta
+    // wait for the next turn, which then fails alone.
     let chat = chat(&picky.runtime, define("full").model_settings(small_window())).await;
-    picky.model.push([Reply::text("Noted.").usage(7_000, 0, 5), blank(), blank(), blank()]);
-    assert_eq!(run(&chat, "I am Bob").await.into_result().unwrap().text, "Noted.");
+    let long = "Noted.".repeat(4_500);
+    picky.model.push([Reply::text(&long).usage(7_000, 0, 5), blank(), blank(), blank()]);
+    assert_eq!(run(&chat, "I am Bob").await.into_result().unwrap().text, long);
     run(&chat, "next").await;
     assert_eq!(run(&chat, "again").await.text, "ok");
-    assert!(
-        picky.model.requests().iter().rev().find(|it| is_summary(it)).unwrap().mentions("I am Bob")
-    );
+    let summary = picky.model.requests().into_iter().rfind(is_summary).unwrap();
+    assert!(summary.mentions("I am Bob") && summary.mentions("Noted."));
     picky.stop().await;
 }
 

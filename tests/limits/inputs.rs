@@ -90,6 +90,7 @@ async fn only_the_providers_refusal_of_the_input_itself_fails_a_turn() {
     // An input that failed and was then compacted doesn't come back in a later turn.
     let settings = ModelSettings::default().context_window(8192);
     let chat = chat(&runtime, define("compacted").model_settings(settings)).await;
+    run(&chat, "first").await;
     model.push([Reply::error(400, "no"), Reply::text("Large. ".repeat(5_000))]);
     assert_eq!(run(&chat, words("stale", 2_000)).await.status, Status::Failed);
     chat.compact().await.unwrap();
@@ -102,8 +103,7 @@ async fn only_the_providers_refusal_of_the_input_itself_fails_a_turn() {
 async fn an_input_that_the_model_has_acted_on_is_not_put_back_after_a_summary() {
     let model = ScriptedModel::start(|request| match request.user_text() {
         text if text.ends_with("Generate the summary.") => Reply::text("Summary."),
-        // The step's usage makes Letta compact at once. The large result does so too, and
-        // again when it is told a second time.
+        // The step's usage can make Letta compact at once, and so can the large result.
         text if text.contains("fetch") && request.tool_results().is_empty() => {
             Reply::call("read", json!({})).usage(7_900, 0, 10)
         }
@@ -117,7 +117,7 @@ async fn an_input_that_the_model_has_acted_on_is_not_put_back_after_a_summary() 
     let outcome =
         run(&chat(&runtime, definition).await, Input::text(words("fetch", 2_000)).max_steps(4))
             .await;
-    let summaries = model.requests().iter().filter(|it| it.tool_names().is_empty()).count();
-    assert_eq!((outcome.status, outcome.tool_calls.len(), summaries), (Status::Completed, 1, 3));
+    assert_eq!((outcome.status, outcome.tool_calls.len()), (Status::Completed, 1));
+    assert!(last_request(&model).mentions(&"page ".repeat(5_999)), "the result is read whole");
     runtime.shutdown().await.unwrap();
 }
