@@ -29,6 +29,7 @@ pub fn reply(data: &[u8]) {
     let expected = Expected {
         must_answer: flags & 1 != 0,
         begins_in_thought: flags & 2 != 0,
+        is_mistrals: flags & 32 != 0,
         tools: vec!["pay".to_owned()],
         output_limit: (flags & 4 != 0).then_some(5),
         used_ids: (flags & 8 != 0).then(|| "a".to_owned()).into_iter().collect(),

@@ -2,7 +2,7 @@
 
 use letta_agent::{
     CallStatus::{Refused, Succeeded},
-    Gateway, ModelFailureKind, Permission, Provider, Runtime, Server,
+    Gateway, ModelFailureKind, ModelSettings, Permission, Provider, Runtime, Server,
     testing::{ModelRequest, Reply, ScriptedModel, TestRuntime, TestServer, local_server},
 };
 use serde_json::json;
@@ -235,7 +235,25 @@ async fn a_gateway_beside_a_remote_server_guards_azure_mistral_and_zai() {
     }
 
     // Letta reads Mistral's stream with a client of its own.
-    let chat = chat(&runtime, define("desk").model(pick(&offered, "mistral", "").unwrap())).await;
+    let desk = define("desk").model(pick(&offered, "mistral", "").unwrap());
+    let chat = chat(&runtime, desk.model_settings(ModelSettings::default().temperature(0.2))).await;
+    let thought = json!({"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]});
+    let choice = json!({"delta": {"content": [thought, {"type": "text", "text": "Hi."}]}, "finish_reason": "stop"});
+    model.push([Reply::raw(format!("data: {}\n\n", json!({"choices": [choice]})))]);
+    assert_eq!(run(&chat, "think").await.text, "Hi.");
+    model.push([Reply::new().and_raw_call("null", "memory_list", "{}").and_raw_call(
+        "null",
+        "memory_list",
+        "{}",
+    )]);
+    run(&chat, "list").await;
+    let request = last_request(&model);
+    assert_eq!(
+        (&request.json()["messages"][2]["content"][0], request.tool_results().len()),
+        (&thought, 2)
+    );
+    assert!(request.json()["temperature"] == 0.2 && request.json()["stream_options"].is_null());
+
     let ends = |reason| {
         let choice = json!({"delta": {"content": "So"}, "finish_reason": reason});
         Reply::raw(format!("data: {}\n\ndata: [DONE]\n\n", json!({"choices": [choice]})))

@@ -20,6 +20,7 @@ pub(super) struct Chat {
     tools: Vec<String>,
     /// Whether the step's held events are text that may turn out to be a call.
     holds_text: bool,
+    is_mistrals: bool,
 }
 
 impl Dialect for Chat {
@@ -139,7 +140,12 @@ impl Dialect for Chat {
 impl Chat {
     pub(super) fn new(expected: &Expected) -> Self {
         let think = Think::new(expected.begins_in_thought);
-        Self { think, tools: expected.tools.clone(), holds_text: false }
+        Self {
+            think,
+            tools: expected.tools.clone(),
+            holds_text: false,
+            is_mistrals: expected.is_mistrals,
+        }
     }
 
     fn note(&mut self, said: &Said, step: &mut Step) {
@@ -152,7 +158,11 @@ impl Chat {
     }
 
     fn pass_said(&mut self, Said { reasoning, text, .. }: &Said, step: &mut Step) {
-        if !reasoning.is_empty() {
+        if !reasoning.is_empty() && self.is_mistrals {
+            let thought =
+                json!({"type": "thinking", "thinking": [{"type": "text", "text": reasoning}]});
+            step.pass_now(&write_delta(json!({"content": [thought]})));
+        } else if !reasoning.is_empty() {
             // Letta sends reasoning back in the field that it came in, and `request` takes this one out.
             step.pass_now(&write_delta(json!({"reasoning_text": reasoning})));
         }

@@ -49,6 +49,8 @@ pub(crate) struct Expected {
     pub tools: Vec<String>,
     /// Whether the model's template is thought to write the opening `<think>`.
     pub begins_in_thought: bool,
+    /// Whether Letta reads it with its client for Mistral, which takes reasoning only as content.
+    pub is_mistrals: bool,
     /// The most tokens that the request lets the model write.
     pub output_limit: Option<u64>,
     pub arguments: ArgumentLimits,

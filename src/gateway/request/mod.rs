@@ -179,7 +179,8 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
         }
         repaired.expected.arguments = directive.arguments;
     }
-    settings::add_missing(&mut request, format, directive.as_ref());
+    repaired.expected.is_mistrals = original.provider == "mistral";
+    settings::add_missing(&mut request, format, repaired.expected.is_mistrals, directive.as_ref());
 
     let tokens = pieces::tokens(&request);
     if directive.is_some() || is_summary {

@@ -94,10 +94,20 @@ pub(super) fn make_room(request: &mut Json<'_>, tokens: u64, added: u64, window:
 }
 
 /// Adds the fields that Letta should have sent.
-pub(super) fn add_missing(request: &mut Json<'_>, format: Format, directive: Option<&Directive>) {
+pub(super) fn add_missing(
+    request: &mut Json<'_>,
+    format: Format,
+    is_mistrals: bool,
+    directive: Option<&Directive>,
+) {
     let thinks =
         request.get("thinking").is_some_and(|thinking| !thinking.is("type", &["disabled"]));
     let wanted = match (format, directive) {
+        // Mistral reports tokens unasked, and refuses a field that it doesn't know.
+        _ if is_mistrals => vec![
+            ("temperature", json!(directive.and_then(|directive| directive.temperature))),
+            ("top_p", json!(directive.and_then(|directive| directive.top_p))),
+        ],
         // Without this, llama.cpp reports no tokens.
         (Format::Chat, _) => vec![("stream_options", json!({"include_usage": true}))],
         // Anthropic takes no sampling parameters from a model that thinks.
