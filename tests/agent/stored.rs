@@ -76,6 +76,17 @@ async fn an_agent_that_letta_0_34_98_left_in_the_middle_of_a_turn_goes_on() {
     runtime.shutdown().await.unwrap();
 }
 
+#[tokio::test]
+async fn deleting_an_agent_takes_its_unfinished_input_out_of_the_ledger() {
+    let dir = upgrade::unpack("letta-0.34.98/files.tar.gz");
+    let builder = Runtime::builder("test").state_dir(dir.path());
+    let runtime = builder.server(local_server().await.unwrap()).start().await.unwrap();
+    assert!(files::mentions(&dir.path().join("letta/.letta/state"), "Think"));
+    assert!(runtime.delete_agent("desk", None).await.unwrap());
+    runtime.shutdown().await.unwrap();
+    assert!(!files::mentions(dir.path(), "Think"));
+}
+
 /// Changes the memory of a fixture's agent and runs a turn, in which the user must have `said` this.
 async fn go_on(fixture: &str, said: &[&str]) -> (TempDir, Runtime, Agent) {
     let (dir, model) = (upgrade::unpack(fixture), model().await);

@@ -67,11 +67,6 @@ async fn kinds_of_file(site: &Site, earlier: &Site) -> BTreeMap<String, Vec<Path
     kinds
 }
 
-/// The older version of Letta keeps core memory in a folder.
-fn facts_in(memory: &Path) -> PathBuf {
-    files_below(memory).into_iter().find(|file| file.ends_with("facts.md")).unwrap()
-}
-
 async fn check(site: Site, earlier: &Site, files: &[PathBuf], damage: Damage) {
     for name in files {
         let file = site.letta().join(name);
@@ -146,7 +141,7 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     let agent =
         kinds.iter().find(|(kind, _)| kind.contains("heads/main") && !kind.contains("logs"));
     let memory = site.letta().join(agent.unwrap().1[0].ancestors().nth(4).unwrap());
-    cut_in_the_middle(&facts_in(&memory));
+    cut_in_the_middle(&memory.join("facts.md"));
 
     let runtime = site.start().await;
     let (agent, chat) = (open(&runtime, "alpha").await, main_of(&runtime, "alpha").await);
@@ -159,7 +154,9 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     let on_shelf = |shelf: &str| {
         site.quarantined().iter().filter(|file| file.to_str().unwrap().contains(shelf)).count()
     };
-    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, 1));
+    // The keys, and the ledger of a version that enters every input there.
+    let shared = if has_pinned_letta(&runtime).await { 1 } else { 2 };
+    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, shared));
     chat.forget().await.unwrap();
     assert!(on_shelf("/conversations/") == 0 && on_shelf("/agents/") > 0);
     assert!(runtime.delete_agent("desk", Some("alpha")).await.unwrap());
@@ -213,7 +210,7 @@ async fn what_can_not_be_healed_is_named_and_costs_only_its_own_agent() {
     runtime.shutdown().await.unwrap();
     let memory = memory.join("memory");
     files_below(&memory.join(".git/objects")).iter().for_each(|file| overwrite(file, b""));
-    overwrite(&facts_in(&memory), b"");
+    overwrite(&memory.join("facts.md"), b"");
 
     let runtime = site.start().await;
     assert_error(&try_open(&runtime, "alpha").await.unwrap_err(), ErrorKind::Corrupt, "facts.md");

@@ -229,6 +229,11 @@ impl Home {
             }
             sleep(SETTLE).await;
         }
+        if self.private {
+            // It holds the text of each input whose turn was cut off.
+            let dir = self.dir.clone();
+            blocking(move || ledger::empty_if_over(&dir, 0)).await?;
+        }
         let agent = agent.clone();
         last.and(self.repair(move |repair| repair.purge_agent(&agent)).await).map(drop)
     }

@@ -33,16 +33,17 @@ pub(super) async fn keep_short(home: PrivateDir) -> Infallible {
     loop {
         tokio::time::sleep(INTERVAL).await;
         let home = home.clone();
-        if let Err(error) = blocking(move || empty_if_long(&home)).await {
+        if let Err(error) = blocking(move || empty_if_over(&home, MAX_BYTES)).await {
             tracing::debug!(%error, "can't empty Letta's ledger of inputs this time");
         }
     }
 }
 
-fn empty_if_long(home: &PrivateDir) -> Result<()> {
+/// This blocks.
+pub(super) fn empty_if_over(home: &PrivateDir, bytes: u64) -> Result<()> {
     for folder in home.path().join(STATE).read_dir().into_iter().flatten().flatten() {
         let name = format!("{STATE}/{}/{LEDGER}", folder.file_name().to_string_lossy());
-        if !folder.path().join(LEDGER).metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
+        if !folder.path().join(LEDGER).metadata().is_ok_and(|file| file.len() > bytes) {
             continue;
         }
         let mut start = [0; START.len()];
