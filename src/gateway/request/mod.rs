@@ -286,7 +286,7 @@ impl Repaired {
             return;
         };
         let betas = betas.to_str().unwrap_or_default().split(',');
-        let kept: Vec<_> = betas.filter(|beta| !beta.contains("-tool-")).collect();
+        let kept: Vec<_> = betas.filter(|beta| !beta.contains("-tool")).collect();
         if let Some(kept) =
             HeaderValue::from_str(&kept.join(",")).ok().filter(|kept| !kept.is_empty())
         {
