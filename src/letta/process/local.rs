@@ -39,7 +39,7 @@ const START_LIMIT: Duration = Duration::from_secs(90);
 /// All that it takes to start the server, as often as need be.
 #[derive(Debug)]
 pub(crate) struct Launcher {
-    server: Server,
+    server: Box<Server>,
     executable: PathBuf,
     /// Set once it has been started.
     has_run: AtomicBool,
@@ -61,7 +61,13 @@ impl Launcher {
         let home = Home::open(state_dir, &server).await?;
         let executable = install::locate(&server).await?;
         install::require_git().await?;
-        Ok(Self { server, executable, has_run: false.into(), home, preparation: None })
+        Ok(Self {
+            server: server.into(),
+            executable,
+            has_run: false.into(),
+            home,
+            preparation: None,
+        })
     }
 
     /// Takes note of the version of a server that has started, or else of why it can't be used.

@@ -32,7 +32,11 @@ pub(crate) async fn ask(executable: &Path, server: &Server) -> Result<Option<Ver
         process.stop().await;
         said = stdout.finish().await;
     }
-    blocking(move || Ok(drop(scratch))).await?;
+    blocking(move || {
+        drop(scratch);
+        Ok(())
+    })
+    .await?;
     Ok(said.lines().find_map(|line| Version::parse(line.split_whitespace().next()?)))
 }
 

@@ -42,7 +42,7 @@ pub(crate) fn pass_of(token: &str) -> Secret {
 
 /// Names a conversation's input, by its digest, or the result of one of its calls, by Letta's id.
 pub(crate) fn picture_holder(ticket: &str, within: &str) -> String {
-    sha256_hex(&format!("{ticket} {within}"))
+    sha256_hex(format!("{ticket} {within}"))
 }
 
 impl Detour {
