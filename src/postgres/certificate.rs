@@ -47,10 +47,6 @@ impl Parsed {
         self.0.tbs_certificate.version == Version::V1 && self.extensions().is_empty()
     }
 
-    pub(super) fn limits_names(&self) -> bool {
-        self.extensions().iter().any(|extension| extension.extn_id == NameConstraints::OID)
-    }
-
     pub(super) fn public_key(&self) -> Result<SubjectPublicKeyInfoDer<'static>, CertificateError> {
         let der = self.0.tbs_certificate.subject_public_key_info.to_der();
         der.map(Into::into).map_err(|_| CertificateError::BadEncoding)
@@ -164,6 +160,12 @@ impl Parsed {
     fn extensions(&self) -> &[Extension] {
         self.0.tbs_certificate.extensions.as_deref().unwrap_or_default()
     }
+}
+
+/// rustls reads some certificates that [`Parsed`] doesn't, and any of those could have such a limit.
+pub(super) fn may_limit_names(der: &CertificateDer<'_>) -> bool {
+    let is_limit = |extension: &Extension| extension.extn_id == NameConstraints::OID;
+    Parsed::new(der).ok().is_none_or(|parsed| parsed.extensions().iter().any(is_limit))
 }
 
 /// rustls has an algorithm's identifier without the sequence around it.

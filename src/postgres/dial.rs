@@ -68,7 +68,8 @@ impl Connect for Dialer {
         Box::pin(async move {
             match self.dial(&config).await {
                 Err(error) if self.may_fall_back && may_be_for_tls(&error) => {
-                    self.dial(config.ssl_mode(SslMode::Disable)).await.map_err(|_| error)
+                    let plain = self.dial(config.ssl_mode(SslMode::Disable)).await;
+                    plain.map_err(|second| if is_not_admitted(&second) { error } else { second })
                 }
                 dialled => dialled,
             }
@@ -76,9 +77,13 @@ impl Connect for Dialer {
     }
 }
 
-/// The handshake failed, or `pg_hba.conf` has no line for the connection.
+/// The handshake failed, or the server may admit only plain text.
 fn may_be_for_tls(error: &tokio_postgres::Error) -> bool {
     let cause = error.source().and_then(|source| source.downcast_ref::<io::Error>());
-    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData)
-        || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
+    cause.is_some_and(|cause| cause.kind() == io::ErrorKind::InvalidData) || is_not_admitted(error)
+}
+
+/// `pg_hba.conf` has no line for the connection.
+fn is_not_admitted(error: &tokio_postgres::Error) -> bool {
+    error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION)
 }

@@ -131,7 +131,8 @@ impl Target {
             config.password(password);
         }
         // There is no TLS on a socket, whatever the mode.
-        if !config.get_hosts().iter().any(|host| matches!(host, Host::Tcp(_))) {
+        let names_host = config.get_hosts().iter().any(|host| matches!(host, Host::Tcp(_)));
+        if !names_host && config.get_hostaddrs().is_empty() {
             security.mode = SslMode::Disable;
         }
         config.ssl_mode(security.mode);
@@ -209,13 +210,16 @@ fn config(mut options: Options, may_quote: bool) -> Result<Config> {
     if let Some(wanted) = options.get_mut("target_session_attrs").filter(|it| **it == b"primary") {
         *wanted = "read-write".into();
     }
-    // The driver has no TLS without a host's name.
-    let hosts = take(&mut options, "host");
+    // An address is dialled in place of its host, and the driver has no TLS without a host's name.
     let addresses = options.get("hostaddr").map(|all| String::from_utf8_lossy(all).into_owned());
-    let hosts = hosts.or(addresses).unwrap_or_default();
-
-    let hosts: Vec<_> =
-        hosts.split(',').map(|host| if host.is_empty() { default_host() } else { host }).collect();
+    let hosts = take(&mut options, "host").or(addresses.clone()).unwrap_or_default();
+    let mut addresses = addresses.iter().flat_map(|all| all.split(','));
+    let named = hosts.split(',').map(|host| match addresses.next() {
+        Some(address) if host.is_empty() || host.starts_with('/') => address,
+        None if host.is_empty() => default_host(),
+        _ => host,
+    });
+    let hosts: Vec<_> = named.collect();
     options.insert("host".to_owned(), hosts.join(",").into());
 
     let fault = |cause: Option<String>| {

@@ -2,7 +2,10 @@ use std::fs;
 
 use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 
-use super::target::{Environment, Target};
+use super::{
+    certificate::may_limit_names,
+    target::{Environment, Target},
+};
 use crate::util::secret::Secret;
 
 fn target(url: &str, environment: &Environment) -> Target {
@@ -101,4 +104,24 @@ fn what_a_url_leaves_out_comes_from_the_environment() {
     let on_socket = target("postgres:///app?sslmode=require", &Environment::default()).config;
     assert!(matches!(on_socket.get_hosts(), [Host::Unix(_)]));
     assert_eq!(on_socket.get_ssl_mode(), SslMode::Disable);
+}
+
+#[test]
+fn an_address_gets_tls_even_if_its_host_is_a_socket() {
+    let variables = [("PGHOST", "/run/pg".to_owned())].into();
+    let environment = Environment { variables, home: None };
+    for (query, hosts) in [
+        ("hostaddr=10.0.0.7", "10.0.0.7"),
+        ("hostaddr=10.0.0.7&host=/tmp", "10.0.0.7"),
+        ("hostaddr=10.0.0.7,10.0.0.8,::1&host=db,/tmp,", "db,10.0.0.8,::1"),
+    ] {
+        let target = target(&format!("postgres:///app?sslmode=verify-full&{query}"), &environment);
+        assert_eq!(target.config.get_ssl_mode(), SslMode::Require, "{query}");
+        assert_eq!(parts(&target), format!(":@{hosts}:[]/app"));
+    }
+}
+
+#[test]
+fn a_certificate_that_cannot_be_read_may_limit_names() {
+    assert!(may_limit_names(&vec![0x30, 0x00].into()));
 }

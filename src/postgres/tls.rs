@@ -23,7 +23,7 @@ use rustls::{
 use rustls_platform_verifier::Verifier;
 use tokio_postgres::config::SslMode;
 
-use super::certificate::Parsed;
+use super::certificate::{Parsed, may_limit_names};
 use crate::types::error::{Error, ErrorKind, Result};
 
 pub(super) struct Security {
@@ -226,16 +226,17 @@ impl ServerCertVerifier for LikeLibpq {
         if lacks_only_name && self.check != Check::IssuerAndName {
             return Ok(ServerCertVerified::assertion());
         }
-        let (leaf, roots) = (Parsed::new(certificate)?, Parsed::all(&self.roots));
-        let intermediates = Parsed::all(intermediates);
+        let leaf = Parsed::new(certificate)?;
         // Only the standard check knows of revocations, and of limits on an issuer's names.
-        let limits_names = roots.iter().chain(&intermediates).any(Parsed::limits_names);
+        let limits_names =
+            self.roots.iter().any(may_limit_names) || intermediates.iter().any(may_limit_names);
         match lacks_only_name {
             true if limits_names => return Err(error),
             true => {}
             false if self.has_revoked => return Err(error),
             false if self.roots.contains(certificate) => leaf.check_dates(now)?,
             false if leaf.is_version_1() => {
+                let (intermediates, roots) = (Parsed::all(intermediates), Parsed::all(&self.roots));
                 leaf.check_issuers(&intermediates, &roots, now, &self.algorithms)?;
             }
             false => return Err(error),

@@ -115,7 +115,11 @@ async fn it_connects_where_psql_does() {
     expect(
         &cluster,
         "",
-        &[("hostaddr=127.0.0.1&ssl=true", true), ("host=localhost&sslmode=allow", true)],
+        &[
+            ("hostaddr=127.0.0.1&ssl=true", true),
+            ("host=/nowhere&hostaddr=127.0.0.1&sslmode=require", true),
+            ("host=localhost&sslmode=allow", true),
+        ],
     )
     .await;
 
@@ -140,4 +144,8 @@ async fn it_connects_where_psql_does() {
     serve(&mut cluster, "plain", "hostnossl all all 127.0.0.1/32 scram-sha-256").await;
     expect(&cluster, "localhost", &[("", true), ("sslmode=allow", true), ("ssl=true", false)])
         .await;
+    // What went wrong in plain text is told, and not that TLS was turned away.
+    let wrong = url(&cluster, "localhost", "password=wrong");
+    let error = PostgresStore::connect(wrong).await.unwrap_err();
+    assert!(error.to_string().contains("password authentication failed"), "{error}");
 }
