@@ -242,13 +242,7 @@ impl Channel for Socket {
 
     fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {
         let (connection, scope) = (Arc::clone(&self.connection), self.scope.clone());
-        let check = async move {
-            match connection.confirm_guard(&scope).await {
-                Ok(()) => Guard::Holds,
-                Err(_) if !connection.is_open() => Guard::LettaIsLost,
-                Err(error) => Guard::Unproven(error),
-            }
-        };
+        let check = async move { connection.check_guard(&scope).await };
         self.needs_guard.then(|| check.boxed())
     }
 

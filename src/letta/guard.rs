@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{
     Link,
     connection::Connection,
-    protocol::{catalog::KnownProvider, command::Scope, detour::Detour},
+    protocol::{Guard, catalog::KnownProvider, command::Scope, detour::Detour},
 };
 use crate::{
     types::error::{Error, ErrorKind, Result},
@@ -19,6 +19,9 @@ use crate::{
 
 /// Where Letta keeps its providers, below its backend's directory.
 pub(crate) const PROVIDERS_FILE: &str = "providers/auth.json";
+
+/// How often a step's check is made, while Letta doesn't answer it in time.
+const CHECK_ATTEMPTS: u32 = 3;
 
 /// What Letta has stored for a provider.
 #[derive(Clone, Debug)]
@@ -109,8 +112,15 @@ impl Connection {
         Ok(self.detour_for(model).is_some())
     }
 
-    /// Fails unless the model that answers in a conversation now is behind a gateway.
-    pub(crate) async fn confirm_guard(&self, scope: &Scope) -> Result<()> {
+    /// Whether the model that answers in a conversation now is behind a gateway.
+    pub(crate) async fn check_guard(&self, scope: &Scope) -> Guard {
+        match check(|| self.confirm_guard(scope)).await {
+            Guard::Unproven(_) | Guard::Unanswered(_) if !self.is_open() => Guard::LettaIsLost,
+            guard => guard,
+        }
+    }
+
+    async fn confirm_guard(&self, scope: &Scope) -> Result<()> {
         let (agent, conversation, ()) = futures::try_join!(
             self.retrieve_agent(&scope.agent_id),
             self.retrieve_conversation(&scope.agent_id, &scope.conversation_id),
@@ -148,5 +158,36 @@ impl Link {
             || connection.detour_for(model).is_some()
             || connection.is_guarded(model).await?;
         if may_run { Ok(()) } else { Err(connection.unguarded(model)) }
+    }
+}
+
+async fn check<F: Future<Output = Result<()>>>(mut confirm: impl FnMut() -> F) -> Guard {
+    let mut attempts = 1;
+    loop {
+        match confirm().await {
+            Ok(()) => return Guard::Holds,
+            Err(error) if error.kind() != ErrorKind::Timeout => return Guard::Unproven(error),
+            Err(error) if attempts == CHECK_ATTEMPTS => return Guard::Unanswered(error),
+            Err(_) => attempts += 1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::ready;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_check_is_made_again_only_after_a_timeout_and_not_for_ever() {
+        use ErrorKind::{InvalidConfig, Timeout};
+        let after = async |failures: &[ErrorKind]| {
+            let mut errors = failures.iter().map(|kind| Error::new(*kind, "no"));
+            check(|| ready(errors.next().map_or(Ok(()), Err))).await
+        };
+        assert!(matches!(after(&[Timeout; 2]).await, Guard::Holds));
+        assert!(matches!(after(&[Timeout; 3]).await, Guard::Unanswered(_)));
+        assert!(matches!(after(&[Timeout, InvalidConfig]).await, Guard::Unproven(_)));
     }
 }

@@ -29,8 +29,10 @@ use crate::types::error::Error;
 /// Whether the model that answers in a conversation is behind a gateway.
 pub(crate) enum Guard {
     Holds,
-    /// It isn't, or Letta didn't say.
+    /// It isn't, or Letta refused to say.
     Unproven(Error),
+    /// Letta is connected, but too slow to say.
+    Unanswered(Error),
     LettaIsLost,
 }
 

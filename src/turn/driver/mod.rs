@@ -255,6 +255,7 @@ impl Driver {
                 match guard {
                     Guard::Holds => self.on_frames(Some(frame)),
                     Guard::Unproven(error) => self.stop_for(Ending::Failed(error)),
+                    Guard::Unanswered(error) => self.stop_for(Ending::Interrupted(error)),
                     Guard::LettaIsLost => self.on_frames(None),
                 }
             }
