@@ -136,7 +136,7 @@ impl Grounds {
         };
         if self.private.iter().any(|private| real.starts_with(private) && !is_apart(private)) {
             let why = "The call would reach the application's own files, which no tool may use. If \
-                       it is a search, narrow it.";
+                       it is a search, narrow its path or its glob.";
             Reach::Refused(why.to_owned())
         } else if directory.is_some() {
             Reach::Inside
@@ -150,7 +150,7 @@ impl Grounds {
         dirs.is_some_and(|(parent, directory)| parent.ends_with(builtin::overflow_dir(directory)))
     }
 
-    /// Goes through the files that ripgrep would, by its own rules on ignored and hidden ones.
+    /// Goes through the files that ripgrep could.
     fn search(
         &self,
         root: &Path,
@@ -158,18 +158,33 @@ impl Grounds {
         glob: Option<&str>,
         follows_links: bool,
     ) -> io::Result<Reach> {
+        let below = self.private.iter().filter_map(|dir| dir.strip_prefix(real_root).ok());
+        let private: Vec<_> = below.map(|dir| root.join(dir)).collect();
         // With no links to follow, it can only meet a private directory below its root.
-        let holds_private = self.private.iter().any(|private| private.starts_with(real_root));
-        if !follows_links && !holds_private {
+        if !follows_links && private.is_empty() {
             return Ok(Reach::Inside);
         }
         let mut globs = OverrideBuilder::new(self.directory.as_deref().unwrap_or(root));
         glob.map(|glob| globs.add(glob)).transpose().map_err(io::Error::other)?;
         let mut walk = WalkBuilder::new(root);
         walk.overrides(globs.build().map_err(io::Error::other)?);
-        // Letta has both options or neither. Its global ignore file is not the host's.
-        walk.follow_links(follows_links).hidden(!follows_links).git_global(false);
-        walk.add_custom_ignore_filename(".rgignore");
+
+        // An ignore file can hide a directory or bring a hidden one back, and another call can
+        // rewrite it before the search runs. So only the glob keeps a search from a private one.
+        let mut to_private = walk.clone();
+        to_private.standard_filters(false).filter_entry(move |entry| {
+            private.iter().any(|dir| dir.starts_with(entry.path()) || entry.path().starts_with(dir))
+        });
+        let reach = self.worst_of(&to_private)?;
+        if !follows_links || matches!(reach, Reach::Refused(_)) {
+            return Ok(reach);
+        }
+        // Where Letta follows links it takes hidden files too. Its global ignore file is not the host's.
+        walk.follow_links(true).hidden(false).git_global(false);
+        Ok(reach.max(self.worst_of(walk.add_custom_ignore_filename(".rgignore"))?))
+    }
+
+    fn worst_of(&self, walk: &WalkBuilder) -> io::Result<Reach> {
         let (mut worst, mut judged) = (Reach::Inside, PathBuf::new());
         for (count, entry) in walk.build().flatten().enumerate() {
             if count == MAX_ENTRIES {

@@ -69,6 +69,8 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
     }
     let model = model().await;
     let server = local_server().await.unwrap().env("elsewhere", outside.to_str().unwrap());
+    fs::write(base.join("ripgreprc"), "--follow\n").unwrap();
+    let server = server.env("RIPGREP_CONFIG_PATH", base.join("ripgreprc").to_str().unwrap());
     let builder = Runtime::builder("test").state_dir(&state).server(server);
     let runtime = builder.provider(model.provider()).allow_directory(&base).start().await.unwrap();
     fs::write(state.join("note.state"), "private\n").unwrap();
@@ -143,6 +145,7 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
         ("Read", json!({"file_path": ["links/file"]})),
         ("Write", json!({"file_path": "e.txt", "content": "", "dry_run": true})),
         patch("*** Delete File: ../state/note.state"),
+        patch("*** Update File: b.txt\n*** Move to: links/file\r\r\n@@\n-ours\n+x"),
     ];
     expect(&model, &chat, Refused, &refused).await;
 
@@ -150,10 +153,16 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
     let above = agent.conversation_in("above", &base).await.unwrap();
     expect(&model, &above, Refused, &[read("state/note.state"), ("Grep", json!({"pattern": "."}))])
         .await;
+    // A call of the same step could empty this file.
     fs::write(base.join(".ignore"), "state\n").unwrap();
-    let found =
-        expect(&model, &above, Succeeded, &[("Grep", json!({"pattern": "private|theirs"}))]).await;
-    assert!(found[0].contains("secret.txt") && !found[0].contains("note.state"), "{found:?}");
+    let ignoring =
+        [("Grep", json!({"pattern": "private"})), ("Glob", json!({"pattern": "*.state"}))];
+    expect(&model, &above, Refused, &ignoring).await;
+    fs::remove_file(base.join(".ignore")).unwrap();
+    let narrowed = ["!state", "*.txt"]
+        .map(|glob| ("Grep", json!({"pattern": "private|theirs", "glob": glob})));
+    let found = expect(&model, &above, Succeeded, &narrowed).await.concat();
+    assert!(found.contains("secret.txt") && !found.contains("note.state"), "{found:?}");
     let default = agent.conversation("default").await.unwrap();
     expect(&model, &default, Succeeded, &[write("own.txt")]).await;
     expect(&model, &default, Refused, &[read("../note.state")]).await;

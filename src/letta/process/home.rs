@@ -209,6 +209,8 @@ impl Home {
         command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
         command.envs(QUIET).envs(server.env.iter().map(|(name, value)| (name, value.expose())));
         command.env(BACKEND_VARIABLE, &self.backend);
+        // Its options could take a search to files that the check of the call never saw.
+        command.env_remove("RIPGREP_CONFIG_PATH");
         add_git_settings(&mut command, server);
         command
     }

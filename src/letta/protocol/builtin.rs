@@ -56,6 +56,8 @@ pub(crate) fn problem(call: &ToolCall) -> Option<String> {
     let in_background =
         !matches!(call.arguments["run_in_background"], Value::Null | Value::Bool(false));
     let is_option = call.arguments["pattern"].as_str().is_some_and(|text| text.starts_with('-'));
+    let has_control =
+        |access: &Access| matches!(access, Access::Change(path) if path.contains(char::is_control));
     if let Some(key) = arguments.keys().find(|key| !known.contains(&key.as_str())) {
         Some(format!("/{key}: no such field (the fields are {})", known.join(", ")))
     } else if let Some(key) =
@@ -67,6 +69,9 @@ pub(crate) fn problem(call: &ToolCall) -> Option<String> {
     } else if call.name == "Grep" && is_option {
         // Letta would hand it to ripgrep as an option, and some of those read files or run programs.
         Some("a pattern can't begin with `-`; write `[-]` for it".to_owned())
+    } else if call.name == "ApplyPatch" && accesses(call).iter().any(has_control) {
+        // Letta splits a patch into lines twice, and each time takes a `\r` off a path's end.
+        Some("a path in a patch can't have a control character in it".to_owned())
     } else {
         None
     }
