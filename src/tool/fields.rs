@@ -10,7 +10,7 @@ use std::{
     sync::OnceLock,
 };
 
-use jsonschema::{ValidatorMap, error::ValidationErrorKind as Kind};
+use jsonschema::{Validator, ValidatorMap, error::ValidationErrorKind as Kind};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -30,6 +30,8 @@ pub(super) struct Fields {
     parts: OnceLock<Option<ValidatorMap>>,
     /// Whether the type takes a value.
     fits: fn(&Value) -> bool,
+    /// If not, only the schema is left, and `fits` takes everything.
+    has_type: bool,
 }
 
 pub(super) struct Reading {
@@ -52,7 +54,7 @@ struct Walk<'a> {
     /// By the parts that describe an object and an alias in it, the field's name. Without this, a
     /// long list would be read again for each of its items.
     aliases: HashMap<(Vec<String>, String), &'a str>,
-    /// How many more trials for an alias there may be.
+    /// How many more trials there may be.
     trials: usize,
 }
 
@@ -63,7 +65,12 @@ impl Fields {
             let text = value.to_string();
             catch_unwind(|| serde_json::from_str::<A>(&text).is_ok()).unwrap_or(false)
         };
-        Self { schema, parts: OnceLock::new(), fits }
+        Self { schema, parts: OnceLock::new(), fits, has_type: true }
+    }
+
+    /// For a stored schema. Its type's aliases are unknown.
+    pub(super) fn without_type(schema: Value) -> Self {
+        Self { has_type: false, ..Self::of::<Value>(schema) }
     }
 
     /// The type must be known to take the arguments.
@@ -71,8 +78,36 @@ impl Fields {
         let reading = Reading { arguments: arguments.clone(), problems: Vec::new() };
         let trials = (MAX_TRIAL_BYTES / arguments.to_string().len()).max(MIN_TRIALS);
         let mut walk = Walk { fields: self, reading, aliases: HashMap::new(), trials };
-        walk.visit(&[Part { pointer: "#".to_owned(), schema: &self.schema }], "");
+        walk.visit(&[self.root()], "");
         walk.reading
+    }
+
+    fn root(&self) -> Part<'_> {
+        Part { pointer: "#".to_owned(), schema: &self.schema }
+    }
+
+    fn validator(&self, part: &Part<'_>) -> Option<&Validator> {
+        let parts = self.parts.get_or_init(|| jsonschema::validator_map_for(&self.schema).ok());
+        parts.as_ref()?.get(&part.pointer)
+    }
+
+    fn takes(&self, part: &Part<'_>, value: &Value) -> bool {
+        self.validator(part).is_some_and(|it| it.is_valid(value))
+    }
+
+    /// The parts that describe `place` in any alternative of the unions on the way there.
+    fn all_at(&self, place: &str) -> Vec<Part<'_>> {
+        let mut parts = self.expand(&[self.root()], None, MAX_NESTING);
+        for step in place.split('/').skip(1) {
+            let step = step.replace("~1", "/").replace("~0", "~");
+            let inner = parts.iter().filter_map(|part| {
+                part.at(&["properties", &step])
+                    .or_else(|| part.item(&step))
+                    .or_else(|| part.entries())
+            });
+            parts = self.expand(&inner.collect::<Vec<_>>(), None, MAX_NESTING);
+        }
+        parts
     }
 
     /// The parts and all that they include. Of a union, that is the alternative which `value` is
@@ -108,17 +143,12 @@ impl Fields {
     /// The first that takes the value, as in serde. An alias can keep all from taking it, and then it
     /// is the nearest: by its tag, then by its own fields, then by those further down.
     fn choose<'a>(&self, choices: Vec<Part<'a>>, value: &Value) -> Option<Part<'a>> {
-        let validator = |choice: &Part<'_>| {
-            let parts = self.parts.get_or_init(|| jsonschema::validator_map_for(&self.schema).ok());
-            parts.as_ref()?.get(&choice.pointer)
-        };
-        let takes = |choice: &&Part<'_>| validator(choice).is_some_and(|it| it.is_valid(value));
-        if let Some(choice) = choices.iter().find(takes) {
+        if let Some(choice) = choices.iter().find(|choice| self.takes(choice, value)) {
             return Some(choice.clone());
         }
         choices.into_iter().min_by_key(|choice| {
             let (mut mismatched, mut missing, mut others) = (0, 0, 0);
-            for error in validator(choice).into_iter().flat_map(|it| it.iter_errors(value)) {
+            for error in self.validator(choice).into_iter().flat_map(|it| it.iter_errors(value)) {
                 match (error.kind(), error.instance_path().to_string().matches('/').count()) {
                     (Kind::Type { .. } | Kind::Constant { .. } | Kind::Enum { .. }, 0 | 1) => {
                         mismatched += 1;
@@ -141,16 +171,14 @@ impl<'a> Walk<'a> {
         if self.value(place).is_object() {
             self.replace_aliases(parts, place);
         }
-        let parts = self.describing(parts, place);
+        let mut parts = self.describing(parts, place);
+        self.add_passed_over(&mut parts, place);
         match self.value(place) {
             Value::Array(items) => {
                 let inner: Vec<_> = (0..items.len()).filter(|&at| has_fields(&items[at])).collect();
                 for index in inner {
                     let index = index.to_string();
-                    let item = |part: &Part<'a>| {
-                        part.at(&["prefixItems", &index]).or_else(|| part.at(&["items"]))
-                    };
-                    let parts: Vec<_> = parts.iter().filter_map(item).collect();
+                    let parts: Vec<_> = parts.iter().filter_map(|part| part.item(&index)).collect();
                     self.visit(&parts, &below(place, &index));
                 }
             }
@@ -184,6 +212,38 @@ impl<'a> Walk<'a> {
         let names = names(parts);
         let keys = self.value(place).as_object().into_iter().flat_map(|fields| fields.keys());
         keys.filter(|key| !names.contains(key.as_str())).cloned().collect()
+    }
+
+    /// A type can refuse what its schema takes, such as text that is no address, and serde then goes
+    /// on to a later alternative. That shows when it reads a field which only that one has.
+    fn add_passed_over(&mut self, parts: &mut Vec<Part<'a>>, place: &str) {
+        let (fields, unnamed) = (self.fields, self.unnamed(parts, place));
+        if unnamed.is_empty() {
+            return;
+        }
+        let all = fields.all_at(place);
+        for key in unnamed {
+            let has_key = |part: &&Part<'a>| part.at(&["properties", &key]).is_some();
+            let other = all.iter().filter(has_key).find(|it| fields.takes(it, self.value(place)));
+            if let Some(other) = other
+                && !parts.iter().any(|part| has_key(&part))
+                && (!fields.has_type || self.is_read(place, &key))
+            {
+                parts.push(other.clone());
+            }
+        }
+    }
+
+    /// Whether the type minds what the field holds.
+    fn is_read(&mut self, place: &str, key: &str) -> bool {
+        [None, Some(json!(true)), Some(json!([[]]))].into_iter().any(|other| {
+            let Some(left) = self.trials.checked_sub(1) else { return false };
+            self.trials = left;
+            let value = self.set(place, key, other);
+            let fits = (self.fields.fits)(&self.reading.arguments);
+            self.set(place, key, value);
+            !fits
+        })
     }
 
     fn replace_aliases(&mut self, parts: &[Part<'a>], place: &str) {
@@ -284,6 +344,10 @@ impl<'a> Part<'a> {
     fn list(&self, keyword: &str) -> Vec<Self> {
         let length = self.schema[keyword].as_array().map_or(0, Vec::len);
         (0..length).filter_map(|index| self.at(&[keyword, &index.to_string()])).collect()
+    }
+
+    fn item(&self, index: &str) -> Option<Self> {
+        self.at(&["prefixItems", index]).or_else(|| self.at(&["items"]))
     }
 
     /// The schema of its values, if it is a map's.

@@ -138,7 +138,8 @@ impl TryFrom<StoredSchema> for ResultSchema {
     type Error = String;
 
     fn try_from(StoredSchema { schema, wrapped }: StoredSchema) -> Result<Self, String> {
-        Ok(Self { schema: Schema::derived::<Value>(schema)?, wrapped })
+        let fields = Some(Arc::new(Fields::without_type(schema.clone())));
+        Ok(Self { schema: Schema { fields, ..Schema::new::<Value>(schema)? }, wrapped })
     }
 }
 

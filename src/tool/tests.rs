@@ -166,6 +166,47 @@ fn a_field_that_the_type_would_ignore_is_named() {
 }
 
 #[test]
+fn the_fields_are_those_of_the_variant_that_serde_takes() {
+    #[derive(Deserialize, JsonSchema)]
+    struct Endpoint {
+        host: String,
+        port: u16,
+    }
+    #[derive(Deserialize, JsonSchema)]
+    struct Address {
+        host: std::net::IpAddr,
+    }
+    #[derive(Deserialize, JsonSchema)]
+    #[serde(untagged)]
+    enum Target {
+        Ip { host: std::net::IpAddr },
+        Named { host: String, tls: Option<bool>, fee: Option<Payment> },
+        ViaIp { via: Address },
+        ViaName { via: Endpoint },
+    }
+    let live = ResultSchema::of::<Vec<Target>>().unwrap();
+    let stored: ResultSchema = serde_json::from_value(json!(live)).unwrap();
+    let problem =
+        |result: &ResultSchema, target: &Value| result.read(&json!({"value": [target]})).err();
+    for (target, made_up) in [
+        (json!({"host": "db", "tls": true}), None),
+        (json!({"host": "db", "fee": {"cents": 1}}), None),
+        (json!({"via": {"host": "db", "port": 5}}), None),
+        (json!({"host": "db", "tls": true, "x": 1}), Some("/x")),
+        (json!({"host": "db", "fee": {"cents": 1, "x": 1}}), Some("/fee/x")),
+    ] {
+        for result in [&live, &stored] {
+            let place = problem(result, &target).map(|it| it.split(':').next().unwrap().to_owned());
+            assert_eq!(place, made_up.map(|place| format!("/value/0{place}")), "{target}");
+        }
+    }
+    for ignored in [json!({"host": "::1", "tls": true}), json!({"via": {"host": "::1", "port": 5}})]
+    {
+        assert!(problem(&live, &ignored).is_some(), "{ignored}");
+    }
+}
+
+#[test]
 fn a_typed_result_has_no_made_up_field_even_once_it_is_stored() {
     let result = ResultSchema::of::<Vec<Payment>>().unwrap();
     let stored: ResultSchema = serde_json::from_value(json!(result)).unwrap();
