@@ -61,9 +61,9 @@ impl LettaCode {
             let message = "headless mode starts Letta Code itself; use `Server::local`";
             return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
-        let executable = install::locate(&server).await?;
-        install::require_git().await?;
         let home = Home::open_headless(state_dir, &server).await?;
+        let executable = install::locate(&server, &home).await?;
+        install::require_git().await?;
         let settings = home.letta_dir().join("settings.json");
         for (name, value) in blocking(move || Ok(files::credentials(&settings))).await? {
             if variable(&server, name).is_none() {
@@ -72,13 +72,6 @@ impl LettaCode {
         }
         versions::admit(&home, &executable, &server).await?;
         let (processes, stop) = <(TaskTracker, CancellationToken)>::default();
-        // A session doesn't tell its version, and takes longer to start than this does.
-        let asked = (home.clone(), executable.clone(), server.clone());
-        processes.spawn(stop.clone().run_until_cancelled_owned(async move {
-            if let Err(error) = versions::ask_and_record(&asked.0, &asked.1, &asked.2).await {
-                tracing::warn!(%error, "can't record the version of Letta Code");
-            }
-        }));
         Ok(Self { server, executable, home, processes, stop })
     }
 
@@ -106,13 +99,17 @@ impl LettaCode {
     }
 
     /// Starts a process for `session`, or for a new one.
-    pub(super) fn start(
+    pub(super) async fn start(
         &self,
         session: Option<&SessionId>,
         launch: &Launch,
         options: &SessionOptions,
         services: &Arc<Services>,
-    ) -> Process {
+    ) -> Result<Process> {
+        // The executable may have been replaced since the last one, and a session doesn't tell.
+        let admit = versions::admit(&self.home, &self.executable, &self.server);
+        let version = self.stop.run_until_cancelled(admit).await.ok_or_else(Error::shut_down)??;
+        versions::record(&self.home, version.as_ref()).await?;
         let startup = Startup {
             command: self.command(session, launch, options),
             tools: launch.tools.registration(),
@@ -121,7 +118,7 @@ impl LettaCode {
             forbids_dreaming: self.home.is_private(),
             secrets: services.secrets.clone(),
         };
-        Process::spawn(startup, &self.processes, self.stop.child_token())
+        Ok(Process::spawn(startup, &self.processes, self.stop.child_token()))
     }
 
     // There is no `--reflection-trigger`: Letta would write it into the project and the user's

@@ -217,7 +217,8 @@ impl Headless {
                 Some(id) => (id, None),
                 None => {
                     let _alone = shared.creating.lock().await;
-                    let process = shared.letta.start(None, &launch, &options, &shared.services);
+                    let process =
+                        shared.letta.start(None, &launch, &options, &shared.services).await?;
                     (process.ready().await?, Some(process))
                 }
             };

@@ -208,13 +208,14 @@ impl Session {
             *slot = None;
         }
         let Shared { letta, services, directories, .. } = &*self.shared;
-        if slot.is_none() {
-            directories.admit(&launch.directory).await?;
-        }
-        let (_, process) = slot.get_or_insert_with(|| {
-            let process = letta.start(Some(&self.id), &launch, options, services);
-            (launch, process)
-        });
+        let (_, process) = match slot {
+            Some(running) => running,
+            None => {
+                directories.admit(&launch.directory).await?;
+                let process = letta.start(Some(&self.id), &launch, options, services).await?;
+                slot.insert((launch, process))
+            }
+        };
         let served = process.ready().await?;
         if served != self.id {
             process.stop().await;

@@ -15,7 +15,7 @@ use super::{
     Server,
     client::RawCommand,
     connection::{self, Connection, Endpoint, Timeouts},
-    process::{child::Guarded, home::Home, local::Launcher, repair::Repair},
+    process::{child::Guarded, home::Home, local::Launcher, repair::Repair, versions},
     protocol::command::Scope,
     provider::Provider,
 };
@@ -250,9 +250,10 @@ impl LinkOptions {
                     .map_err(|error| error.redacted(&self.secrets))?;
                 let connect = async {
                     let endpoint = Endpoint::new(url, Some(token))?;
-                    let dialled = connection::dial(&endpoint, self.timeouts, &self.secrets).await;
-                    launcher.record_version(dialled.as_ref().map(|it| &it.peer.version)).await?;
-                    self.warm(dialled?).await
+                    let dialled = connection::dial(&endpoint, self.timeouts, &self.secrets).await?;
+                    // A shim may have led to another version than the one that it told.
+                    versions::record(&launcher.home, Some(&dialled.peer.version)).await?;
+                    self.warm(dialled).await
                 };
                 match connect.await {
                     Ok(connection) => Ok(Session { connection, process: Some(process) }),

@@ -22,8 +22,13 @@ fn pretend(path: &Path, version: &str, rest: &str) {
 async fn choosing_host() {
     let own_home = std::env::var_os("OWN_HOME").is_some();
     let server = if own_home { Server::local().use_user_home() } else { Server::local() };
-    fs::write(std::env::var("REPORT").unwrap(), json!(start_error(server).await).to_string())
-        .unwrap();
+    let error = match std::env::var_os("STATE") {
+        Some(dir) => {
+            Runtime::builder("test").state_dir(dir).server(server).start().await.unwrap_err()
+        }
+        None => start_error(server).await,
+    };
+    fs::write(std::env::var("REPORT").unwrap(), json!(error).to_string()).unwrap();
 }
 
 #[tokio::test]
@@ -60,8 +65,28 @@ async fn letta_is_taken_from_the_path_only_if_it_is_tested() {
     let named = start("0.35.0", &[("LETTA_AGENT_CLI", "letta")]).await;
     assert_error(&named, ErrorKind::StartFailed, "from the path");
     // The user's own home is that Letta's, so the pinned one doesn't get it.
-    let own = start("0.35.0", &[("OWN_HOME", "1")]).await;
-    assert_error(&own, ErrorKind::UnsupportedVersion, "LETTA_AGENT_CLI=letta");
+    for version in ["0.35.0", "Usage:"] {
+        let own = start(version, &[("OWN_HOME", "1")]).await;
+        assert_error(&own, ErrorKind::UnsupportedVersion, "LETTA_AGENT_CLI=letta");
+    }
+
+    // An earlier release ran whichever was on the path, and kept no record of it.
+    let state = home.join("state");
+    fs::create_dir_all(state.join("letta/backend/agents")).unwrap();
+    fs::write(state.join("letta/backend/agents/a.json"), r#"{"id": "a"}"#).unwrap();
+    let (state, named) = (("STATE", state.to_str().unwrap()), ("LETTA_AGENT_CLI", "letta"));
+    for (version, env, kind, words) in [
+        ("0.35.0", &[state][..], ErrorKind::UnsupportedVersion, "LETTA_AGENT_CLI=letta"),
+        ("0.34.60", &[state], ErrorKind::UnsupportedVersion, "An earlier release"),
+        ("0.32.18", &[state], ErrorKind::StartFailed, "from the cache"),
+        // By now the pinned one has had it.
+        ("0.35.0", &[state], ErrorKind::StartFailed, "from the cache"),
+        // A start that fails may have written too.
+        ("0.35.0", &[state, named], ErrorKind::StartFailed, "from the path"),
+        ("0.35.0", &[state], ErrorKind::UnsupportedVersion, "0.35.0 has written"),
+    ] {
+        assert_error(&start(version, env).await, kind, words);
+    }
     assert!(!home.join(".settings").exists(), "Letta was asked in the user's home");
 }
 

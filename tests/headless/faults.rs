@@ -23,7 +23,8 @@ const INIT: &str =
 async fn impostor(script: &str) -> (Rig, TempDir) {
     let dir = TempDir::new().unwrap();
     let path = dir.path().join("letta");
-    fs::write(dir.path().join("script"), format!("#!/bin/sh\necho $$ > pid\n{script}")).unwrap();
+    let script = format!("#!/bin/sh\n[ \"$1\" = --version ] && exit\necho $$ > pid\n{script}");
+    fs::write(dir.path().join("script"), script).unwrap();
     // Copied by another process: a file that this one has had open for writing may be busy.
     let mut copy = tokio::process::Command::new("cp");
     assert!(copy.arg(dir.path().join("script")).arg(&path).status().await.unwrap().success());
@@ -254,4 +255,19 @@ async fn bad_options_start_and_create_nothing() {
     for builder in [remote, builder(dir.path()).provider(Provider::new("anthropic"))] {
         assert_eq!(Headless::start(builder).await.unwrap_err().kind(), ErrorKind::InvalidConfig);
     }
+}
+
+#[tokio::test]
+async fn an_executable_that_is_replaced_by_an_older_one_gets_no_session() {
+    let (rig, dir) = impostor("").await;
+    for (version, kind) in
+        [("90.0.0", ErrorKind::StartFailed), ("0.34.98", ErrorKind::UnsupportedVersion)]
+    {
+        fs::write(dir.path().join("script"), format!("#!/bin/sh\necho {version}")).unwrap();
+        let mut copy = tokio::process::Command::new("cp");
+        assert!(copy.args(["script", "letta"]).current_dir(&dir).status().await.unwrap().success());
+        let error = within(rig.letta.create(&rig.project, options())).await.unwrap_err();
+        assert_eq!(error.kind(), kind, "{error}");
+    }
+    rig.letta.shutdown().await.unwrap();
 }

@@ -13,7 +13,7 @@ use tokio::{process::Command, time::timeout};
 
 use super::{
     child::{Guarded, OutputTail},
-    home::wait_for_lock,
+    home::{Home, wait_for_lock},
     versions,
 };
 use crate::{
@@ -35,8 +35,8 @@ pub(super) fn named(server: &Server) -> Option<PathBuf> {
     server.executable.clone().or_else(|| env::var_os(CLI_VARIABLE).map(PathBuf::from))
 }
 
-/// The executable that `server` should run.
-pub(crate) async fn locate(server: &Server) -> Result<PathBuf> {
+/// The executable that `server` should run in `home`.
+pub(crate) async fn locate(server: &Server, home: &Home) -> Result<PathBuf> {
     if let Some(named) = named(server) {
         let message = format!(
             "there is no Letta executable at {named:?}; correct `Server::executable` or \
@@ -54,12 +54,21 @@ pub(crate) async fn locate(server: &Server) -> Result<PathBuf> {
         let is =
             version.as_ref().map_or("doesn't tell its version".into(), |it| format!("is {it}"));
         let why = format!("{} on PATH {is}, and not {}", found.display(), Version::tested());
-        if server.user_home && version.is_some_and(|version| version.is_supported()) {
-            let message = format!(
-                "{why}. An older Letta could damage what it has written to the user's home; set \
+        let way_out = match version.map(|version| version.is_supported()) {
+            Some(true) | None if server.user_home => Some(format!(
+                "An older Letta could damage what it has written to the user's home; set \
                  {CLI_VARIABLE}=letta to run it untested, or use a private server"
-            );
-            return Err(Error::new(ErrorKind::UnsupportedVersion, message));
+            )),
+            Some(true) if versions::is_unrecorded(home).await? => Some(format!(
+                "An earlier release may have run it on {}, which an older Letta could then damage; \
+                 set {CLI_VARIABLE}=letta to go on with it untested. If it never ran there, start \
+                 once with it off PATH, or with {CLI_VARIABLE} set to a tested version",
+                home.backend_path().display()
+            )),
+            _ => None,
+        };
+        if let Some(way_out) = way_out {
+            return Err(Error::new(ErrorKind::UnsupportedVersion, format!("{why}. {way_out}")));
         }
         tracing::info!("{why}, so it is not used");
         untested = Some(why);
@@ -235,6 +244,11 @@ fn installed(cache: &Path) -> Option<PathBuf> {
     let executable = program(cache, "letta");
     let whole = cache.join(marker()).is_file() && program(cache, "python").is_file();
     (whole && is_executable(&executable)).then_some(executable)
+}
+
+/// Whether it is the one that [`install`] makes. This blocks.
+pub(super) fn is_pinned(executable: &Path) -> bool {
+    executable.ancestors().nth(3).and_then(installed).is_some_and(|pinned| pinned == executable)
 }
 
 fn resolve(named: &Path) -> Option<PathBuf> {

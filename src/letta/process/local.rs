@@ -19,10 +19,7 @@ use super::{
     install, versions,
 };
 use crate::{
-    letta::{
-        Server,
-        protocol::{LETTA_VERSION, version::Version},
-    },
+    letta::{Server, protocol::LETTA_VERSION},
     types::{
         error::{Error, ErrorKind, Result},
         ids::sha256_hex,
@@ -59,7 +56,7 @@ pub(crate) trait Preparation: fmt::Debug + Send + Sync {
 impl Launcher {
     pub(crate) async fn new(server: Server, state_dir: PrivateDir) -> Result<Self> {
         let home = Home::open(state_dir, &server).await?;
-        let executable = install::locate(&server).await?;
+        let executable = install::locate(&server, &home).await?;
         install::require_git().await?;
         Ok(Self {
             server: server.into(),
@@ -70,27 +67,19 @@ impl Launcher {
         })
     }
 
-    /// Takes note of the version of a server that has started, or else of why it can't be used.
-    pub(crate) async fn record_version(&self, found: Result<&Version, &Error>) -> Result<()> {
-        match found {
-            Ok(version) => versions::record(&self.home, version).await,
-            Err(error) if error.kind() == ErrorKind::UnsupportedVersion => {
-                versions::ask_and_record(&self.home, &self.executable, &self.server).await
-            }
-            Err(_) => Ok(()),
-        }
-    }
-
     /// Starts a server on loopback, and returns it with its URL. Port 0 means any.
     pub(crate) async fn launch(&self, port: u16, token: &Secret) -> Result<(Guarded, Address)> {
         // The one on `PATH` may have been updated since.
         let executable = match self.has_run.swap(true, Ordering::Relaxed) {
-            true if install::named(&self.server).is_none() => install::locate(&self.server).await?,
+            true if install::named(&self.server).is_none() => {
+                install::locate(&self.server, &self.home).await?
+            }
             _ => self.executable.clone(),
         };
-        versions::admit(&self.home, &executable, &self.server).await?;
+        let version = versions::admit(&self.home, &executable, &self.server).await?;
         let mut command = self.home.command(&executable, &self.server);
         let lock = self.home.claim().await?;
+        versions::record(&self.home, version.as_ref()).await?;
         if let Some(preparation) = self.preparation.clone() {
             let home = self.home.clone();
             for name in blocking(move || preparation.prepare(&home.backend()?)).await? {

@@ -22,14 +22,19 @@ impl Launches {
         let redirect = proxy.map_or(String::new(), |url| {
             format!("rm -f \"$d/listening\"; echo 'WebSocket: {url}'; exec > \"$d/listening\"")
         });
+        let real = letta_executable().await.unwrap();
+        let tell = match std::env::var_os("LETTA_AGENT_CLI") {
+            Some(_) => format!("exec '{}' --version", real.display()),
+            None => format!("echo {}; exit", letta_agent::LETTA_VERSION),
+        };
         let script = format!(
-            "#!/bin/sh\nd='{}'\n\
+            "#!/bin/sh\nd='{}'\nif [ \"$1\" = --version ]; then {tell}; fi\n\
              while read -r pid rest; do\n\
              [ -e /proc/$pid/fd/0 ] && echo $pid >> \"$d/overlaps\"\n\
              done < \"$d/launches\"\n\
              cat /proc/$$/stat >> \"$d/launches\"\n{redirect}\nexec '{}' \"$@\"\n",
             dir.display(),
-            letta_executable().await.unwrap().display(),
+            real.display(),
         );
         fs::write(dir.join("launches"), "").unwrap();
         write_script(&dir.join("letta"), &script);
