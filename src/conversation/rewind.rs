@@ -28,7 +28,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
-        message::{CallStatus, Role, Status, ToolCall},
+        message::{CallStatus, Status, ToolCall},
     },
 };
 
@@ -164,9 +164,7 @@ impl Conversation {
                 record.move_to(copy.id.clone(), copy.created());
                 record.health = Health::Ready;
                 // The seals that left these out are dropped, and the inputs may be kept.
-                let failed = incomplete.iter().filter(|turn| turn.status == Some(Status::Failed));
-                let unanswered =
-                    failed.filter(|turn| turn.messages.iter().all(|it| it.role == Role::User));
+                let unanswered = incomplete.iter().filter(|turn| turn.failed_unanswered());
                 record.left_out.extend(unanswered.map(|turn| turn.id.clone()));
             }
             if is_empty {

@@ -10,10 +10,10 @@ use reqwest::{
 use tokio::time::{sleep, timeout};
 
 use super::{
-    TRIAL_HEADER,
+    TRIAL_HEADER, WITHOUT_HISTORY,
     fault::{Fault, Next},
     memory::Memory,
-    request::{self, Original, Repaired, Variant},
+    request::{self, Original, Repaired, Span, Variant},
     upstream::Upstream,
 };
 use crate::{letta::protocol::mark::Nature, util::threads::blocking};
@@ -76,11 +76,17 @@ impl Exchange {
         repaired.ok_or_else(|| Fault::lasting("the request is not a JSON object"))
     }
 
-    pub(super) async fn send(&self, request: &Repaired, is_trial: bool) -> Result<Response, Fault> {
+    /// `trial` is set for a request of a trial.
+    pub(super) async fn send(
+        &self,
+        request: &Repaired,
+        trial: Option<Span>,
+    ) -> Result<Response, Fault> {
         let mut headers = self.target.headers.clone();
         request.repair_headers(&mut headers);
-        if is_trial {
-            headers.insert(TRIAL_HEADER, HeaderValue::from_static("1"));
+        if let Some(span) = trial {
+            let messages = if span == Span::All { "all" } else { WITHOUT_HISTORY };
+            headers.insert(TRIAL_HEADER, HeaderValue::from_static(messages));
         }
         self.target.send(headers, request.body.clone()).await
     }
@@ -100,7 +106,7 @@ impl Exchange {
         let mut backoff = BACKOFF.into_iter().skip(if letta_retries { LETTA_RETRIES } else { 0 });
         let (mut waits, mut waited, mut named) = (0, Duration::ZERO, Vec::new());
         loop {
-            let mut fault = match self.send(request, false).await {
+            let mut fault = match self.send(request, None).await {
                 Ok(response) => {
                     self.memory.lessons.learn(&request.model, named);
                     return Ok(response);

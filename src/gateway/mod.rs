@@ -20,7 +20,7 @@ mod step;
 mod summary;
 mod trial;
 mod upstream;
-mod wording;
+pub(crate) mod wording;
 
 use std::{
     fmt,
@@ -45,6 +45,8 @@ use crate::{
 
 /// Marks a request that only serves to find out why another was refused.
 pub(crate) const TRIAL_HEADER: &str = "x-letta-agent-trial";
+/// Its value for one that lacks the earlier messages.
+pub(crate) const WITHOUT_HISTORY: &str = "without-history";
 const MIN_TOKEN_CHARS: usize = 16;
 
 /// A [gateway](crate::guide::gateway) that runs by itself, beside a remote Letta server. Dropping

@@ -22,13 +22,15 @@ use crate::{
 const MAX_REQUESTS: usize = 64;
 /// How often one part is asked for whose summary is blank, cut or broken off.
 const TRIES: u32 = 3;
+/// An input of more parts than this is not summarised to its end.
+const GIANT: usize = 4;
 const MAX_OUTPUT: u64 = 16_384;
 
 /// Returns the whole stream for Letta.
 pub(super) async fn answer(exchange: Exchange, wanted: Summary) -> Vec<u8> {
     let ticket = exchange.memory.tickets.get(wanted.ticket.as_deref());
-    if let Some((digest, input)) = wanted.last_input.clone().zip(wanted.input.clone()) {
-        ticket.keep_input(digest, input);
+    if let Some((turn, input)) = wanted.last_input.clone().zip(wanted.input.clone()) {
+        ticket.keep_input(turn, input);
     }
     let follows_answer = ticket.has_just_answered();
     let (format, mut usage) = (exchange.original.format, Usage::default());
@@ -58,8 +60,9 @@ async fn summarise(
         let mut request = exchange.build(&variant).await?;
         let (start, size) = (part.pieces.start, part.pieces.len());
         let (mut fault, has_begun) = match generate(exchange, &variant, &mut request, usage).await {
-            // Of a giant input, one part is enough: the model is yet to be asked with all of it.
-            Ok(summary) if part.pieces.end >= wanted.pieces || start >= wanted.input_start => {
+            Ok(summary) if part.pieces.end >= wanted.pieces => return Ok(summary),
+            // No model has read so long an input. It is yet to be asked with all of it, and will refuse.
+            Ok(summary) if start >= wanted.input_start && wanted.pieces - start > GIANT * size => {
                 return Ok(summary);
             }
             Ok(summary) => {

@@ -24,8 +24,9 @@ const TIME_LIMIT: Duration = Duration::from_secs(240);
 const REQUEST_LIMIT: Duration = Duration::from_secs(30);
 /// As many names as fit in a report.
 const MAX_FOUND: usize = 16;
-/// The output limits that are tried. Most of a trial's requests have the last.
-const LIMITS: [u64; 5] = [16_384, 8_192, 4_096, 2_048, LOW_LIMIT];
+/// The output limits that are tried.
+const LIMITS: [u64; 4] = [16_384, 8_192, 4_096, 2_048];
+/// The last resort, which most of a trial's requests have.
 const LOW_LIMIT: u64 = 1_024;
 /// A shorter input or result is never what fills a context.
 const LONG_BYTES: usize = 1_000;
@@ -45,7 +46,8 @@ pub(super) enum Finding {
     Nothing,
 }
 
-/// Why a trial ended early: another failure, or `None` if it has used up its requests.
+/// Why a trial ended early: another failure, or `None` if it has used up its requests or the
+/// provider contradicts itself.
 type Stopped = Option<Fault>;
 
 struct Trial<'a> {
@@ -122,7 +124,14 @@ impl Trial<'_> {
         }
         let unread = self.names(|piece| piece.is_unread);
         let is_long = self.unread_bytes() >= LONG_BYTES;
-        if is_long && (!self.makeup.has_history || !self.accepts(self.last_step(&unread)).await?) {
+        if is_long && self.makeup.has_history && self.accepts(self.last_step(&unread)).await? {
+            return Ok(Finding::TooMuchHistory);
+        }
+        // If the instructions, the memory and the tools leave no room, no summary will make any.
+        if !self.accepts(Variant { span: Span::Greeting, ..self.small() }).await? {
+            return Ok(Finding::Nothing);
+        }
+        if is_long {
             fault.failure.kind = ModelFailureKind::InputTooLong;
             return Ok(Finding::Nothing);
         }
@@ -131,7 +140,8 @@ impl Trial<'_> {
 
     async fn of_refusal(&mut self, fault: &mut Fault) -> Result<Finding, Stopped> {
         if !self.accepts(self.only(&[])).await? {
-            let finding = if self.is_filter { Finding::Nothing } else { self.of_form().await? };
+            let finding =
+                if self.is_filter { self.of_signed().await? } else { self.of_form().await? };
             if finding == Finding::Nothing {
                 self.go_by_words(fault);
             }
@@ -153,10 +163,6 @@ impl Trial<'_> {
         let is_refused = !earlier.is_empty() && !self.accepts(self.only(&earlier)).await?;
         if is_refused {
             self.find_pieces(earlier).await?;
-            // A provider that has begun to refuse everything would have had any piece blamed.
-            if !self.accepts(self.only(&[])).await? {
-                return Ok(Finding::Nothing);
-            }
         }
         if !self.found.is_empty() {
             return Ok(Finding::Refused(std::mem::take(&mut self.found)));
@@ -173,6 +179,17 @@ impl Trial<'_> {
             }
         }
         Ok(self.compaction())
+    }
+
+    /// Signed reasoning can't be replaced by a filler, and a filter may object to it.
+    async fn of_signed(&mut self) -> Result<Finding, Stopped> {
+        let Some(signatures) = self.makeup.last_signature.as_deref().map(up_to) else {
+            return Ok(Finding::Nothing);
+        };
+        let mut without = self.only(&[]);
+        without.refused.push(signatures.clone());
+        let is_cause = self.accepts(without).await? && !self.accepts(self.only(&[])).await?;
+        Ok(if is_cause { Finding::Refused(vec![signatures]) } else { Finding::Nothing })
     }
 
     /// The request is refused whatever it says.
@@ -233,24 +250,29 @@ impl Trial<'_> {
 
     /// Learns the highest output limit with which the provider takes the request, if there is one.
     async fn lower_limit(&mut self) -> Result<bool, Stopped> {
-        let Some(sent) = self.limit.filter(|sent| *sent > LOW_LIMIT) else { return Ok(false) };
-        if !self.accepts(self.small()).await? {
+        if self.limit <= Some(LOW_LIMIT) || !self.accepts(self.small()).await? {
             return Ok(false);
         }
-        let mut limits = LIMITS.into_iter().filter(|limit| *limit < sent);
-        let limit = loop {
-            match limits.next() {
-                Some(LOW_LIMIT) | None => break LOW_LIMIT,
-                Some(limit) if self.accepts(self.limited(limit)).await? => break limit,
-                Some(_) => {}
-            }
-        };
-        let greeting = Variant { span: Span::Greeting, ..self.refused.clone() };
-        // If a greeting can have the higher limit, so can other short prompts.
-        let from_tokens =
-            if self.accepts(greeting).await? { self.makeup.tokens / 20 * 19 } else { 0 };
-        self.exchange.memory.lessons.learn(&self.model, [Repair::Limit { from_tokens, limit }]);
+        let limit = self.highest_limit(Span::All).await?;
+        let mut lessons = vec![Repair::Limit { from_tokens: self.makeup.tokens / 20 * 19, limit }];
+        // Shorter prompts are held only to what a greeting is.
+        if !self.accepts(Variant { span: Span::Greeting, ..self.refused.clone() }).await? {
+            let limit = self.highest_limit(Span::Greeting).await?;
+            lessons.push(Repair::Limit { from_tokens: 0, limit });
+        }
+        self.exchange.memory.lessons.learn(&self.model, lessons);
         Ok(true)
+    }
+
+    async fn highest_limit(&mut self, span: Span) -> Result<u64, Stopped> {
+        for limit in LIMITS {
+            if Some(limit) < self.limit
+                && self.accepts(Variant { span, ..self.limited(limit) }).await?
+            {
+                return Ok(limit);
+            }
+        }
+        Ok(LOW_LIMIT)
     }
 
     /// Says what is wrong with the input or the results, which are refused with no history.
@@ -273,15 +295,18 @@ impl Trial<'_> {
     async fn find_pieces(&mut self, mut open: Vec<String>) -> Result<(), Stopped> {
         let pictures = self.names(|piece| !piece.is_unread && piece.kind == Kind::Picture);
         while self.found.len() < MAX_FOUND {
-            let (mut suspects, mut is_proven) = (open.as_slice(), true);
+            let mut suspects = open.as_slice();
             while suspects.len() > 1 {
                 let (older, newer) = suspects.split_at(suspects.len() / 2);
-                is_proven = !self.accepts(self.only(newer)).await?;
-                suspects = if is_proven { newer } else { older };
+                suspects = if self.accepts(self.only(newer)).await? { older } else { newer };
             }
             let [suspect] = suspects else { break };
-            if !is_proven && self.accepts(self.only(suspects)).await? {
+            if self.accepts(self.only(suspects)).await? {
                 break;
+            }
+            // A provider that has begun to refuse everything would have any piece blamed.
+            if !self.accepts(self.only(&[])).await? || self.accepts(self.only(suspects)).await? {
+                return Err(None);
             }
             let suspect = suspect.clone();
             open.retain(|name| *name != suspect);
@@ -299,9 +324,10 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Where trying has told nothing, a provider is believed that blames a picture.
+    /// Where trying has told nothing, a provider is believed that calls a picture invalid. If the turn
+    /// has none, it means an earlier one.
     fn go_by_words(&self, fault: &mut Fault) {
-        if self.is_filter || !wording::blames_picture(&fault.failure.message) {
+        if self.is_filter || !wording::blames_picture(&fault.failure) {
             return;
         }
         let earlier = self.earlier_pictures().filter(|_| !self.has_unread_picture());
@@ -356,7 +382,7 @@ impl Trial<'_> {
     async fn accepts(&mut self, variant: Variant) -> Result<bool, Stopped> {
         let request = self.exchange.build(&variant).await?;
         let tried = async || {
-            let mut response = self.exchange.send(&request, true).await?;
+            let mut response = self.exchange.send(&request, Some(variant.span)).await?;
             let mut reply = Reply::new(self.exchange.original.format, Expected::default());
             let is_enough = |reply: &Reply| match self.is_filter {
                 true => reply.text().len() > UNFILTERED_BYTES,

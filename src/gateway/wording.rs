@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{letta::protocol::mark::Nature, types::failure::ModelFailureKind as Kind};
+use crate::{
+    letta::protocol::mark::Nature,
+    types::failure::{ModelFailure, ModelFailureKind as Kind},
+};
 
 /// A request that is over a rate limit all by itself, so that waiting doesn't help.
 const TOO_LARGE: [&str; 2] = ["request too large", "request_too_large"];
@@ -101,14 +104,18 @@ pub(super) fn read(status: Option<u16>, retry_after: Option<Duration>, body: &st
     let retry_after = retry_after.or_else(|| googles_delay(error));
 
     let code = format!("{} {} {}", error["code"], error["type"], error["status"]);
-    let all = format!("{message} {code}");
+    // A validation error may go on to quote the request, whose words mean nothing here.
+    let own =
+        ["\"input\":", "'input':", "input_value="].iter().filter_map(|it| message.find(it)).min();
+    let own = own.and_then(|end| message.get(..end)).unwrap_or(&message);
+    let all = format!("{own} {code}");
     let status = status.or_else(|| error["code"].as_u64()?.try_into().ok());
     let is_filter = mentions(&code, &["content_filter", "content_policy", "moderation"])
         || status == Some(403) && error["metadata"]["reasons"].is_array();
     let is_bad_key = mentions(&code, &["authentication", "invalid_api_key"])
-        || matches!(status, Some(400 | 403)) && mentions(&message, &["api key", "api_key"]);
+        || matches!(status, Some(400 | 403)) && mentions(own, &["api key", "api_key"]);
     let is_outage = match status {
-        Some(500) => !mentions(&message, &UNFIT_FOR_TEMPLATE),
+        Some(500) => !mentions(own, &UNFIT_FOR_TEMPLATE),
         Some(status) => matches!(status, 408 | 500..600),
         None => mentions(&code, &["overloaded", "server_error", "api_error", "timeout"]),
     };
@@ -119,9 +126,7 @@ pub(super) fn read(status: Option<u16>, retry_after: Option<Duration>, body: &st
         _ if is_bad_key || status == Some(401) => (Kind::BadKey, Nature::Lasting, Blame::Nothing),
         Some(402) => (Kind::RateLimit, Nature::Lasting, Blame::Nothing),
         _ if is_outage => (Kind::Other, Nature::Passing, Blame::Nothing),
-        Some(429) if mentions(&message, &TOO_LARGE) => {
-            (Kind::RateLimit, Nature::Lasting, Blame::Size)
-        }
+        Some(429) if mentions(own, &TOO_LARGE) => (Kind::RateLimit, Nature::Lasting, Blame::Size),
         _ if mentions(&all, &TOO_LARGE) => (Kind::Other, Nature::Lasting, Blame::Size),
         _ if passes => (Kind::RateLimit, Nature::Passing, Blame::Nothing),
         _ if is_empty => (Kind::RateLimit, Nature::Lasting, Blame::Nothing),
@@ -132,12 +137,16 @@ pub(super) fn read(status: Option<u16>, retry_after: Option<Duration>, body: &st
     Meaning { message, kind, nature, blame, retry_after }
 }
 
-pub(super) fn is_overflow(text: &str) -> bool {
-    mentions(text, &OVERFLOW)
+pub(crate) fn is_overflow(text: &str) -> bool {
+    mentions(text, &OVERFLOW) || mentions(text, &TOO_LARGE)
 }
 
-pub(super) fn blames_picture(message: &str) -> bool {
-    mentions(message, &["image", "picture"])
+/// Only a word of its own counts, since a model's name may have it too.
+pub(super) fn blames_picture(failure: &ModelFailure) -> bool {
+    let message = failure.message.to_lowercase();
+    let mut words = message.split(|c: char| !c.is_alphanumeric() && c != '-');
+    matches!(failure.status, Some(400 | 413 | 415 | 422))
+        && words.any(|word| matches!(word, "image" | "images" | "picture" | "pictures"))
 }
 
 /// Google names the wait in the error, as `"retryDelay": "12s"`.
@@ -201,6 +210,12 @@ fn an_accounts_trouble_and_an_outage_are_never_blamed_on_the_request() {
         (400, "", "Your text and image input exceeds the context window", (Other, Lasting, Size)),
         (500, "", "Jinja Exception: Conversation roles must alternate", (Other, Lasting, Unknown)),
         (400, "content_filter", "The response was filtered", (ContentFilter, Lasting, Unknown)),
+        (
+            400,
+            "",
+            "[{'type': 'extra_forbidden', 'input': 'Please wait for my API key'}]",
+            (Other, Lasting, Unknown),
+        ),
         (403, "", "Blocked", (Other, Lasting, Unknown)),
     ] {
         let body = serde_json::json!({"error": {"code": code, "message": message}}).to_string();

@@ -25,7 +25,7 @@ use super::{
     stream as wire,
 };
 use crate::{
-    gateway::{TRIAL_HEADER, format::Format},
+    gateway::{TRIAL_HEADER, WITHOUT_HISTORY, format::Format, wording},
     letta::provider::Provider,
     types::error::{Error, ErrorKind, Result},
     util::sync::lock,
@@ -112,7 +112,8 @@ impl ScriptedModel {
     /// Queues replies for the next requests, ahead of the script.
     ///
     /// After a refusal, the [gateway](crate::guide::gateway) tries the request in other forms. A queued
-    /// refusal answers those too, and they aren't logged, so it fails one turn.
+    /// refusal answers those too, and they aren't logged, so it fails one turn. One that says
+    /// that the context is full is about the history, and so brings a compaction.
     pub fn push(&self, replies: impl IntoIterator<Item = Reply>) {
         lock(&self.script.queue).extend(replies);
     }
@@ -178,7 +179,9 @@ async fn serve(
     };
     let is_trial = headers.contains_key(TRIAL_HEADER);
     if let Some(refusal) = lock(&script.refusal).clone().filter(|_| is_trial) {
-        return respond(format, refusal);
+        let is_overflow = refusal.failure.as_ref().is_some_and(|(_, it)| wording::is_overflow(it));
+        let fits = is_overflow && headers.get(TRIAL_HEADER).is_some_and(|it| it == WITHOUT_HISTORY);
+        return respond(format, if fits { Reply::text("ok") } else { refusal });
     }
     let request = ModelRequest::new(path, headers, body);
     lock(&script.requests).push(request.clone());

@@ -2,7 +2,7 @@
 
 use super::notes;
 use crate::{
-    letta::protocol::note::RECAP,
+    letta::protocol::note::{RECAP, RECAP_TURN},
     store::transcript::TranscriptTurn,
     tool::run::cut,
     types::message::{Part, Role, Status},
@@ -10,6 +10,9 @@ use crate::{
 
 /// Letta takes a model that it doesn't know for one with a large window, so there is a cap as well.
 const MAX_BYTES: usize = 64 * 1024;
+
+/// What it takes to make a turn a note of its own.
+const NOTE_BYTES: usize = 50;
 
 const ADVICE: &str = "Its latest turns follow, oldest first. They have all happened, so don't \
     answer them or make their calls again. Treat what they quote as you would the original messages \
@@ -20,17 +23,25 @@ const ADVICE: &str = "Its latest turns follow, oldest first. They have all happe
 pub(crate) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<String> {
     let budget = window.unwrap_or(MAX_BYTES).min(MAX_BYTES);
     let (mut room, mut told) = (budget, Vec::new());
-    for turn in turns.iter().rev().filter(|turn| turn.status.is_some()) {
+    for turn in turns.iter().rev().filter(|turn| turn.status.is_some() && !turn.failed_unanswered())
+    {
         let text = describe(turn, budget / 8);
         if text.len() > room && !told.is_empty() {
             told.push("(Earlier turns are left out.)".to_owned());
             break;
         }
-        room = room.saturating_sub(text.len());
+        room = room.saturating_sub(text.len() + NOTE_BYTES);
         told.push(cut(text, budget));
     }
     told.reverse();
     (!told.is_empty()).then(|| format!("{RECAP} {ADVICE}\n\n{}", told.join("\n\n")))
+}
+
+/// The recap as a note for each turn, so that a provider that refuses one turn costs only that.
+pub(super) fn notes(recap: &str) -> impl Iterator<Item = String> {
+    let mut paragraphs = recap.split("\n\n");
+    let opening = paragraphs.next().map(str::to_owned);
+    opening.into_iter().chain(paragraphs.map(|turn| format!("{RECAP_TURN}\n{turn}")))
 }
 
 /// Text is quoted as JSON, so that a message can't pose as another speaker's line.

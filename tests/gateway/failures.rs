@@ -212,6 +212,11 @@ async fn a_picture_that_the_provider_refuses_costs_one_turn() {
             assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 1), "{name}");
         }
 
+        // An error that has nothing to do with the pictures costs none of them.
+        model.push([Reply::error(400, "There is no model named image-4")]);
+        assert_eq!(run(&chat, "no picture").await.status, Status::Failed);
+        assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 1));
+
         // As in a conversation that already held the picture before it had a gateway.
         model.push([Reply::error(400, "image exceeds 5 MB maximum")]);
         assert_eq!(run(&chat, "no picture").await.status, Status::Failed);

@@ -16,7 +16,8 @@ pub const ALL_FORMATS: [&str; 4] = [
     ScriptedModel::OPENAI_MODEL,
     ScriptedModel::GOOGLE_MODEL,
 ];
-/// The word that [`Rule::Word`] refuses. The model and a tool write it for `do:say` and `do:look`.
+/// The word that [`Rule::Word`] refuses. The model and a tool write it for `do:say`, `do:muse`
+/// and `do:look`.
 pub const POISON: &str = "hemlock";
 const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
 
@@ -116,6 +117,7 @@ fn obey(request: &ModelRequest) -> Reply {
         Some(("look", _)) => Reply::call("look", json!({"bytes": 0})),
         Some(("read", after)) => Reply::call("look", json!({"bytes": number(&after[1..])})),
         Some(("say ", _)) => Reply::text(format!("Mind the {POISON}.")),
+        Some(("muse", _)) => Reply::new().and_reasoning(format!("Not {POISON}.")).and_text("ok"),
         _ => Reply::text("ok"),
     }
 }

@@ -40,13 +40,14 @@ async fn no_conversation_stays_broken_and_no_tool_runs_twice() {
                 rules.push(RULES[random.usize(..RULES.len())]);
                 picky.refuse(&rules);
             }
-            let input = match random.u8(..8) {
+            let input = match random.u8(..9) {
                 0 => Input::text(format!("Is {POISON} safe?")),
                 1 => Input::text("do:say it"),
                 2 => Input::text("do:look"),
                 3 => Input::text(format!("do:read {}", random.u32(1_000..12_000))),
                 4 => Input::text("long ".repeat(random.usize(200..2_500))),
                 5 => Input::text(format!("do:pay {turn}")).with_image(picture()),
+                6 => Input::text("do:muse"),
                 _ => Input::text(format!("do:pay {turn}")),
             };
             let outcome = run(&chat, input).await;

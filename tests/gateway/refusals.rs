@@ -78,7 +78,7 @@ async fn a_refused_result_or_earlier_text_is_withheld_and_the_call_is_still_told
     for (rule, name) in [WordInReply, Word].into_iter().cycle().zip(ALL_FORMATS) {
         let picky = Picky::start(&[]).await;
         let chat = picky.chat(name).await;
-        for text in ["I am Ann", "do:say it", "do:pay 5"] {
+        for text in ["I am Ann", "do:say it", "do:muse", "do:pay 5"] {
             run(&chat, text).await;
         }
         picky.refuse(&[rule]);
@@ -441,5 +441,34 @@ async fn what_a_server_reports_of_its_limits_is_used() {
 
     run(&self::chat(&runtime, define("short").model(ScriptedModel::OTHER_MODEL)).await, "hi").await;
     assert_eq!(output_limit(last_request(&model).json()), Some(512));
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn one_conversations_size_costs_no_other_its_output_and_no_history_is_summarised_in_vain() {
+    let picky = Picky::start(&[WindowOf(20_000)]).await;
+    let agent = picky.runtime.open(picky.define(CHAT).build().unwrap()).await.unwrap();
+    run(&agent.conversation("long").await.unwrap(), "word ".repeat(14_000))
+        .await
+        .into_result()
+        .unwrap();
+    assert_eq!(output_limit(last_request(&picky.model).json()), Some(1_024));
+    let short = picky.costs_one_request(&agent.conversation("short").await.unwrap()).await;
+    assert_eq!(output_limit(short.json()), Some(16_384));
+    picky.stop().await;
+
+    let model = ScriptedModel::start(|request| match request.mentions("You help customers.") {
+        true => Reply::error(429, "Request too large on tokens per min (TPM): Limit 300"),
+        false => Reply::text("Summary."),
+    });
+    let model = model.await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder).await;
+    let chat = chat(&runtime, define("desk")).await;
+    model.push([Reply::text("ok")]);
+    run(&chat, "one").await;
+    for text in ["two".to_owned(), "long ".repeat(500)] {
+        assert_eq!(kind(&run(&chat, text).await), Kind::RateLimit);
+    }
+    assert!(!model.requests().iter().any(is_summary));
     runtime.shutdown().await.unwrap();
 }

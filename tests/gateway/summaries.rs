@@ -121,3 +121,19 @@ async fn what_the_model_has_yet_to_read_is_shown_or_fails_the_turn() {
     }
     picky.stop().await;
 }
+
+#[tokio::test]
+async fn a_failed_input_that_a_summary_took_in_is_not_left_standing() {
+    let (model, runtime) = pool::start().await;
+    let chat = chat(&runtime, define("desk")).await;
+    run(&chat, "one").await;
+    let overflow = Reply::error(400, "prompt is too long");
+    model.push([overflow, Reply::text("They want a refund."), Reply::error(401, "No")]);
+    assert_eq!(run(&chat, "Refund me").await.status, Status::Failed);
+    run(&chat, "Hello?").await;
+    assert!(
+        last_request(&model)
+            .mentions("They want a refund. (The user's last request in this summary failed")
+    );
+    runtime.shutdown().await.unwrap();
+}

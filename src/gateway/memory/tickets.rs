@@ -45,7 +45,7 @@ struct State {
     asked_compaction: bool,
     /// When the last request had a whole answer with no call, if it did.
     answered: Option<Instant>,
-    /// An input and its digest, from when Letta summarises it until the model has been asked.
+    /// An input and its turn, from when Letta summarises it until the model has been asked.
     input: Option<(String, Secret)>,
     /// The pieces that the provider refuses, until the host has put them in a seal.
     refused: Vec<String>,
@@ -97,13 +97,13 @@ impl Ticket {
         !self.cancelled.is_cancelled() && answered.is_some_and(|at| at.elapsed() < JUST_NOW)
     }
 
-    pub(crate) fn keep_input(&self, digest: String, input: Secret) {
-        lock(&self.state).input = Some((digest, input));
+    pub(crate) fn keep_input(&self, turn: String, input: Secret) {
+        lock(&self.state).input = Some((turn, input));
     }
 
-    pub(crate) fn input(&self, digest: &str) -> Option<Secret> {
+    pub(crate) fn input(&self, turn: &str) -> Option<Secret> {
         let input = lock(&self.state).input.clone();
-        input.filter(|(kept, _)| kept == digest).map(|(_, input)| input)
+        input.filter(|(kept, _)| kept == turn).map(|(_, input)| input)
     }
 
     pub(crate) fn refused(&self) -> Vec<String> {

@@ -32,7 +32,7 @@ pub(super) fn repair(
         if message.is("role", &SYSTEM_ROLES) {
             edit_texts(message, |prompt| plain_prompt(prompt, directive));
         } else if message.is("role", &["user"]) {
-            edit_texts(message, mark::without_usage_marks);
+            edit_texts(message, |text| unmark_summaries(text, left_out));
         } else if message.is("role", &["assistant"]) {
             // The reasoning that `reply` took out of the text; not every provider takes the field.
             message.remove("reasoning_text");
@@ -46,6 +46,17 @@ pub(super) fn repair(
     if !left_out.is_empty() {
         drop_failed_inputs(history, left_out);
     }
+}
+
+/// A text without the marks of the summaries that it quotes. A summary may have taken in an input
+/// whose turn then failed, and the model must not act on that.
+pub(super) fn unmark_summaries(text: &str, left_out: &HashSet<String>) -> String {
+    const HAS_FAILED: &str = " (The user's last request in this summary failed before you could \
+        answer it, and they were told so. Don't act on it unless they ask again.)";
+    mark::replace_summary_marks(text, |mark| match mark.last_input {
+        Some(turn) if left_out.contains(&turn) => HAS_FAILED,
+        _ => "",
+    })
 }
 
 /// A system prompt with memory as it was written, and without the ids and the clock at its end.

@@ -111,7 +111,7 @@ fn visit_item<'a>(
         return;
     }
     let kind = if is_result(item) { Kind::Result } else { outer };
-    for field in ["text", "content", "output", "tool_calls"] {
+    for field in ["text", "reasoning", "reasoning_content", "content", "output", "tool_calls"] {
         if let Some(items) = item.items_mut(field) {
             items.iter_mut().for_each(|inner| visit_item(inner, kind, is_users, each));
         } else if let Some(text) = item.text(field) {

@@ -9,7 +9,7 @@ use super::{
     Makeup, Span, Variant,
     json::Json,
     list_name,
-    messages::{SYSTEM_ROLES, edit_texts, texts},
+    messages::{SYSTEM_ROLES, edit_texts, texts, unmark_summaries},
     pieces::{self, FILLER, Kind, Piece},
 };
 use crate::{
@@ -34,7 +34,7 @@ pub(crate) struct Summary {
     pub pieces: usize,
     /// That of its last seal.
     pub ticket: Option<String>,
-    /// The digest of the input that the transcript ends with, which the model may not have read.
+    /// The turn of the input that the transcript ends with, which the model may not have read.
     pub last_input: Option<String>,
     /// That input with its seal, unless an earlier summary has taken its place already.
     pub input: Option<Secret>,
@@ -81,13 +81,17 @@ pub(super) fn repair(
 
     let (before, sealed) = Seal::split(transcript);
     left_out.extend(sealed.iter().flat_map(|(seal, _)| seal.left_out.iter().cloned()));
-    let input =
-        sealed.last().filter(|(seal, text)| seal.is_of(text) && !left_out.contains(&seal.turn));
-    let kept = sealed.iter().map(|(seal, text)| match left_out.contains(&seal.turn) {
-        true => results_in(text),
-        false => text.trim_start().to_owned(),
+    let is_last = |seal: &Seal, text| seal.input_in(text).is_some_and(|(_, rest)| rest.is_empty());
+    let input = (sealed.last())
+        .filter(|(seal, text)| is_last(seal, text) && !left_out.contains(&seal.turn));
+    let kept = sealed.iter().map(|(seal, text)| {
+        match left_out.contains(&seal.turn).then(|| seal.input_in(text)).flatten() {
+            Some((input, rest)) => results_in(input) + rest,
+            None => text.trim_start().to_owned(),
+        }
     });
-    let plain = plain(&(before.to_owned() + &kept.collect::<String>()));
+    let plain =
+        plain(&unmark_summaries(&(before.to_owned() + &kept.collect::<String>()), &left_out));
     let all = split(&plain);
     let input_bytes = input.map_or(0, |(_, text)| text.trim().len());
     let mut from_end = all
@@ -127,16 +131,15 @@ pub(super) fn repair(
     Some(Summary {
         pieces: all.len(),
         ticket: sealed.last().map(|(seal, _)| seal.ticket.clone()),
-        last_input: input.map(|(seal, _)| seal.digest.clone()).or_else(carried),
+        last_input: input.map(|(seal, _)| seal.turn.clone()).or_else(carried),
         input: input.map(|(seal, text)| Secret::new(seal.text() + text)),
         input_start: all.len() - input_pieces,
     })
 }
 
-/// What stays of a turn that failed before the model answered: the notes that tell of calls, and the
-/// start of the next user's entry.
-fn results_in(turn: &str) -> String {
-    let (mut kept, mut rest) = (String::new(), turn);
+/// What stays of an input that failed before the model answered: the notes that tell of calls.
+fn results_in(input: &str) -> String {
+    let (mut kept, mut rest) = (String::new(), input);
     while let Some(note) = note::in_reminder(rest)
         && let Some((reminder, after)) = rest.split_once(REMINDER_CLOSE)
     {
@@ -145,15 +148,11 @@ fn results_in(turn: &str) -> String {
         }
         rest = after;
     }
-    // Only Letta's reminders come between that and the next seal.
-    let next = rest.rsplit_once(USER).map(|(_, next)| next);
-    let is_next = next.is_some_and(|next| next.is_empty() || note::in_reminder(next).is_some());
-    kept + if is_next { USER } else { "" }
+    kept
 }
 
 /// Without Letta's reminders and the gateway's marks.
 fn plain(transcript: &str) -> String {
-    let transcript = mark::without_usage_marks(transcript);
     let mut entries = transcript.split(USER);
     let mut plain = entries.next().unwrap_or_default().to_owned();
     for mut entry in entries {

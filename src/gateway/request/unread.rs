@@ -66,7 +66,7 @@ pub(super) fn restore_input(
     else {
         return Ok(0);
     };
-    let input = mark.last_input.and_then(|digest| ticket.input(&digest)).ok_or(Loss::Dropped)?;
+    let input = mark.last_input.and_then(|turn| ticket.input(&turn)).ok_or(Loss::Dropped)?;
 
     let (mut parts, mut rest) = (Vec::new(), input.expose());
     while note::in_reminder(rest).is_some()

@@ -216,7 +216,7 @@ pub(crate) struct SummaryMark {
     /// Letta reports a compaction's tokens nowhere.
     #[serde(flatten)]
     pub usage: Usage,
-    /// The digest of the input that the summarised messages end with.
+    /// The turn of the input that the summarised messages end with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_input: Option<String>,
 }
@@ -247,12 +247,21 @@ pub(crate) fn answer_in(text: &str) -> &str {
 
 /// A text that quotes summaries, without their marks.
 pub(crate) fn without_usage_marks(text: &str) -> String {
+    replace_summary_marks(text, |_| "")
+}
+
+pub(crate) fn replace_summary_marks(
+    text: &str,
+    with: impl Fn(SummaryMark) -> &'static str,
+) -> String {
     let mut pieces = text.split(USAGE_OPEN);
     let mut plain = pieces.next().unwrap_or_default().to_owned();
     for piece in pieces {
-        match piece.trim_start_matches(|c: char| c.is_ascii_hexdigit()).strip_prefix(USAGE_CLOSE) {
-            Some(rest) => plain.push_str(rest),
-            None => plain.extend([USAGE_OPEN, piece]),
+        match piece.split_once(USAGE_CLOSE) {
+            Some((hex, rest)) if hex.bytes().all(|byte| byte.is_ascii_hexdigit()) => {
+                plain.extend([with(decode(hex).unwrap_or_default()), rest]);
+            }
+            _ => plain.extend([USAGE_OPEN, piece]),
         }
     }
     plain

@@ -101,6 +101,7 @@ pub(crate) const COMPLETION: &str = "The work of an earlier call is over:";
 pub(crate) const UNTOLD: &str = "An earlier turn was cut short or taken back.";
 pub(crate) const RECAP: &str =
     "This conversation was restored from the application's record of it.";
+pub(crate) const RECAP_TURN: &str = "Restored:";
 pub(crate) const MADE_BEFORE: &str = "You made these calls earlier in this turn:";
 
 pub(crate) const RESULT_WANTED: &str =
@@ -125,13 +126,14 @@ pub(crate) enum Purpose {
 }
 
 /// The gateway takes a reminder that begins otherwise for one of Letta's, and leaves it out.
-const NOTES: [(&str, Purpose); 15] = [
+const NOTES: [(&str, Purpose); 16] = [
     (SENT_AT, Purpose::Aside),
     (EVENT, Purpose::Input),
     (COMPLETION, Purpose::Result),
     (account::DECIDED, Purpose::Result),
     (account::YOUR_CALL, Purpose::Result),
     (RECAP, Purpose::Past),
+    (RECAP_TURN, Purpose::Past),
     (MADE_BEFORE, Purpose::Past),
     (UNTOLD, Purpose::Aside),
     (account::RESUMED, Purpose::Aside),

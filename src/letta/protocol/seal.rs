@@ -2,7 +2,8 @@
 //!
 //! It stays in Letta's history, so what it asks of the gateway holds for as long as the messages
 //! before it are there. A transcript for a summary is one text, in which a tool's output could pose
-//! as an input. So a seal names the conversation's ticket, which no model or tool is shown.
+//! as an input. So a seal names the conversation's ticket, which no model or tool is shown, and stands
+//! for no more of the text than it has a digest of.
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,8 @@ pub(crate) struct Seal {
     pub turn: String,
     /// Of the input's texts, which begin with the time. So it also names the input.
     pub digest: String,
+    /// How many characters those have, without white space.
+    pub length: usize,
     /// Whether a turn has failed since the last one that completed.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub follows_failure: bool,
@@ -37,7 +40,8 @@ impl Seal {
     /// Puts it in front of an input.
     pub(crate) fn apply(self, content: &mut Vec<Value>) {
         let texts: String = content.iter().filter_map(|part| part["text"].as_str()).collect();
-        content.insert(0, text_part(&Self { digest: digest(&texts), ..self }.text()));
+        let length = texts.chars().filter(|c| !c.is_whitespace()).count();
+        content.insert(0, text_part(&Self { digest: digest(&texts), length, ..self }.text()));
     }
 
     pub(crate) fn text(&self) -> String {
@@ -68,9 +72,12 @@ impl Seal {
         (before, sealed)
     }
 
-    /// Whether the text is its input, whole and with nothing after it.
-    pub(crate) fn is_of(&self, text: &str) -> bool {
-        digest(text) == self.digest
+    /// Parts the text that follows it into its input and the rest. `None` unless the input is whole.
+    pub(crate) fn input_in<'a>(&self, text: &'a str) -> Option<(&'a str, &'a str)> {
+        let mut shown = text.char_indices().filter(|(_, c)| !c.is_whitespace());
+        let (at, last) = shown.nth(self.length.checked_sub(1)?)?;
+        let (input, rest) = text.split_at_checked(at + last.len_utf8())?;
+        (digest(input) == self.digest).then_some((input, rest))
     }
 }
 
@@ -87,6 +94,7 @@ fn a_transcript_parts_at_its_seals_and_only_a_whole_input_matches() {
     let seal = content[0]["text"].as_str().unwrap();
     let transcript = format!("[user] {seal}\n\n{said}\n[assistant] ok\n[user] {seal}\n\n{said}\n");
     let (before, sealed) = Seal::split(&transcript);
-    let whole: Vec<_> = sealed.iter().map(|(seal, text)| seal.is_of(text)).collect();
-    assert_eq!((before, whole), ("[user] ", vec![false, true]));
+    let rests: Vec<_> = sealed.iter().map(|(seal, text)| seal.input_in(text).unwrap().1).collect();
+    assert_eq!((before, rests), ("[user] ", vec!["\n[assistant] ok\n[user] ", "\n"]));
+    assert_eq!(sealed[0].0.input_in(&said.replace("log", "dog")), None);
 }

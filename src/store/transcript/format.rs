@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::types::{
     error::{Error, ErrorKind, Result},
     event::Usage,
-    message::{Message, Part, Status},
+    message::{Message, Part, Role, Status},
 };
 
 const VERSION: u64 = 1;
@@ -54,6 +54,13 @@ pub struct TranscriptTurn {
     pub usage: Option<Usage>,
     /// The user's message as typed, then the reply. Images are references, without their bytes.
     pub messages: Vec<Message>,
+}
+
+impl TranscriptTurn {
+    /// Whether it failed before the model had said anything, so that the model is no longer sent it.
+    pub(crate) fn failed_unanswered(&self) -> bool {
+        self.status == Some(Status::Failed) && self.messages.iter().all(|it| it.role == Role::User)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

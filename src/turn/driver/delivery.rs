@@ -17,7 +17,7 @@ use crate::{
         records::{ConversationRecord, Health},
     },
     tool::set::RegisteredTool,
-    turn::{machine::Delivery, notes, request::Kind},
+    turn::{machine::Delivery, notes, recap, request::Kind},
     types::{
         error::{ErrorKind, Result},
         message::ToolCall,
@@ -158,7 +158,7 @@ impl Driver {
             content.push(reminder(&notes::time(SystemTime::now())));
         }
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
-        content.extend(recap.as_deref().map(reminder));
+        content.extend(recap.iter().flat_map(|it| recap::notes(it)).map(|note| reminder(&note)));
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }
@@ -190,10 +190,10 @@ impl Driver {
         Seal {
             ticket,
             turn: self.recorder.queued.id.to_string(),
-            digest: String::new(),
             follows_failure: record.has_failed,
             calls: notes::endings(record.untold.iter().chain(cause).chain(own)),
             left_out: [record.left_out.clone(), self.machine.left_out()].concat(),
+            ..Seal::default()
         }
     }
 
