@@ -4,6 +4,7 @@
 pub mod every_record;
 pub mod example;
 pub mod files;
+pub mod front;
 pub mod matrix;
 pub mod other_client;
 pub mod pool;
@@ -176,4 +177,25 @@ impl Ledger {
 /// A reply that calls `pay`.
 pub fn pay(cents: u32) -> Reply {
     Reply::call("pay", json!({"cents": cents}))
+}
+
+/// A definition whose id differs from model to model.
+pub fn define_on(model: &str) -> AgentDefinitionBuilder {
+    let id: String = model.chars().filter(char::is_ascii_lowercase).collect();
+    define(&id).model(model)
+}
+
+/// Nothing that the gateway and the host tell each other may be in this text.
+#[track_caller]
+pub fn assert_unmarked(text: &str) {
+    for mark in [
+        "letta_agent_gateway",
+        "lag_",
+        "gateway report",
+        "<system-reminder>usage",
+        "<system-reminder>seal",
+        "held-by-the",
+    ] {
+        assert!(!text.contains(mark), "{mark} in {text}");
+    }
 }

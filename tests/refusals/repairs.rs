@@ -12,9 +12,7 @@ use letta_agent::{
 use serde_json::{Value, json};
 
 use crate::{
-    assert_unmarked,
-    common::*,
-    front::front,
+    common::{front::front, *},
     picky::{Rule::*, *},
 };
 
@@ -226,7 +224,7 @@ async fn a_size_in_any_words_is_a_compaction_unless_it_is_the_inputs() {
         });
         let model = model.await.unwrap();
         let runtime = pool::start_with(&model, |builder| builder).await;
-        let chat = chat(&runtime, crate::define_on(name)).await;
+        let chat = chat(&runtime, define_on(name)).await;
         let mut compactions = 0;
         for turn in 0..4 {
             let text = format!("{turn} {}", "word ".repeat(700));
@@ -309,7 +307,7 @@ async fn a_picture_reaches_any_provider_or_fails_its_turn_alone() {
 #[tokio::test]
 async fn a_picture_outlasts_an_outage() {
     let (model, runtime) = pool::start().await;
-    let chat = chat(&runtime, crate::define_on(ScriptedModel::ANTHROPIC_MODEL)).await;
+    let chat = chat(&runtime, define_on(ScriptedModel::ANTHROPIC_MODEL)).await;
     model.push(vec![Reply::error(503, "Overloaded"); 3]);
     assert_eq!(run(&chat, Input::text("look").with_image(picture())).await.text, "ok");
     assert_eq!(pictures(&last_request(&model)), 1);

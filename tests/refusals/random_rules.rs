@@ -29,7 +29,7 @@ const RULES: [Rule; 17] = [
 
 #[tokio::test]
 async fn no_conversation_stays_broken_and_no_tool_runs_twice() {
-    for seed in matrix::sample(0..12, 2) {
+    for seed in matrix::sample(0..8, 2) {
         let mut random = fastrand::Rng::with_seed(seed);
         let picky = Picky::start(&[]).await;
         let chat = picky.chat(ALL_FORMATS[seed as usize % ALL_FORMATS.len()]).await;

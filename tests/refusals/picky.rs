@@ -8,7 +8,7 @@ use letta_agent::{
 };
 use serde_json::{Value, json};
 
-use crate::{common::*, define_on};
+use crate::common::*;
 
 pub const ALL_FORMATS: [&str; 4] = [
     ScriptedModel::MODEL,
