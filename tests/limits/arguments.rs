@@ -73,7 +73,13 @@ async fn an_oversized_call_never_reaches_letta_or_disturbs_another_turn() {
     let limits = Limits::default().max_tool_argument_bytes(4 << 20);
     let chat = chat(&runtime, define("roomy").tool(keep(), Permission::Allow).limits(limits)).await;
     model.push([calls([sized(4 << 20), sized(100)])]);
-    assert_eq!(statuses(&run(&chat, "go").await), [Succeeded, Refused]);
+    let outcome = run(&chat, "go").await;
+    if has_pinned_letta(&runtime).await {
+        assert_eq!(statuses(&outcome), [Succeeded, Refused]);
+    } else {
+        // Later versions cancel a turn whose call is this large.
+        assert_eq!((outcome.status, statuses(&outcome)), (Status::Cancelled, vec![]));
+    }
 
     gate.open();
     assert_eq!(within(bystander.text()).await.unwrap(), "undisturbed");
