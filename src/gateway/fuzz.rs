@@ -169,7 +169,8 @@ pub fn request(data: &[u8]) {
         shown: Shown::Ends(repaired.makeup.pieces.into_iter().map(|it| it.name).collect()),
         ..Variant::default()
     };
-    for sent in [&sent, &repair(&original, &memory, &trial).expect("it was an object").body] {
+    let tried = repair(&original, &memory, &trial).map(|tried| tried.body).unwrap_or_default();
+    for sent in [&sent, &tried] {
         assert!(serde_json::from_slice::<IgnoredAny>(sent).is_ok(), "{sent:?}");
     }
 

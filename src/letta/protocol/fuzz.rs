@@ -49,19 +49,30 @@ fn check_mending(text: &str, mended: &str) {
 
 /// No text can forge a mark or spoil one.
 fn check_marks(text: &str) {
-    let _ = (Report::find(text), mark::summary_usage(text), mark::provider_id(text));
+    let _ = (Report::find(text), mark::SummaryMark::within(text), mark::provider_id(text));
+    for (seal, rest) in super::seal::Seal::split(text).1 {
+        let _ = seal.input_in(rest);
+    }
 
     let id = mark::new_call_id(text);
     assert!(mark::unique_part(&id).is_some());
     assert_eq!(mark::provider_id(&id), text);
 
     let usage = Usage { steps: 1, output_tokens: 7, ..Usage::default() };
-    let summary = format!("{text}{}", mark::usage_mark(&usage));
-    assert_eq!(mark::summary_usage(&summary), Some(usage));
+    let summary = format!("{text}{}", mark::SummaryMark { usage, last_input: None }.text());
+    assert_eq!(mark::SummaryMark::ending(&summary).map(|mark| mark.usage), Some(usage));
     assert_eq!(mark::without_usage_marks(&summary), mark::without_usage_marks(text));
 
     let message: String = text.chars().take(40).collect();
     let failure = ModelFailure::new(ModelFailureKind::Other, message);
-    let report = Report { id: "1".into(), failure, nature: Nature::Passing, usage: None };
+    let report = Report {
+        id: "1".into(),
+        failure,
+        nature: Nature::Passing,
+        usage: None,
+        refused: Vec::new(),
+        lost_unread: false,
+        compaction: None,
+    };
     assert_eq!(Report::find(&format!("{} {text}", report.mark())), Some(report));
 }
