@@ -188,14 +188,9 @@ pub fn define_on(model: &str) -> AgentDefinitionBuilder {
 /// Nothing that the gateway and the host tell each other may be in this text.
 #[track_caller]
 pub fn assert_unmarked(text: &str) {
-    for mark in [
-        "letta_agent_gateway",
-        "lag_",
-        "gateway report",
-        "<system-reminder>usage",
-        "<system-reminder>seal",
-        "held-by-the",
-    ] {
+    for mark in
+        ["letta_agent_gateway", "lag_", "gateway report", "<system-reminder>usage", "held-by-the"]
+    {
         assert!(!text.contains(mark), "{mark} in {text}");
     }
 }

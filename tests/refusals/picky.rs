@@ -140,6 +140,7 @@ impl Picky {
         let rules = Arc::new(Mutex::new(rules.to_vec()));
         let in_force = Arc::clone(&rules);
         let model = ScriptedModel::start(move |request| {
+            assert!(!request.mentions("<system-reminder>seal"), "{}", request.json());
             match in_force.lock().unwrap().iter().find(|rule| rule.refuses(request)) {
                 Some(Rule::WordInReply) => Reply::refusal("Das mache ich nicht."),
                 Some(rule) => {
