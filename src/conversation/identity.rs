@@ -118,8 +118,8 @@ async fn is_plausible(
         other.letta_id == record.letta_id && other.address != record.address && was_given_it
     });
     // Forgetting archives a conversation and leaves no record of whose it was.
-    let starts_over = found.is_archived() && !record.archived && record.adopted_from.is_none();
-    Ok(!is_taken && (has_own_turn || !starts_over))
+    let is_forgotten = found.is_archived() && !record.archived && record.adopted_from.is_none();
+    Ok(!is_taken && (has_own_turn || !is_forgotten))
 }
 
 /// The transcript's turns. A transcript that is damaged must not stop a conversation that Letta has
