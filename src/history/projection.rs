@@ -139,7 +139,7 @@ impl<'a> Piece<'a> {
 
 impl Asked<'_> {
     fn shown(self) -> Option<ToolCall> {
-        let is_own = |result| !is_cut_off(result) && !starts_over(result);
+        let is_own = |result| !is_cut_off(result) && !is_forgotten(result);
         let result = self.result.filter(|result| self.account.is_none() || is_own(result));
         let call = result.map(|result| finished_call(self.call, result));
         call.or(self.account.map(sanitize_call)).filter(|call| !note::is_hidden_tool(&call.name))
@@ -325,7 +325,7 @@ fn is_cut_off(result: &CallResult) -> bool {
     CUT_OFF.contains(&text) || text.starts_with(CLOSED_AS_STALE)
 }
 
-fn starts_over(result: &CallResult) -> bool {
+fn is_forgotten(result: &CallResult) -> bool {
     result.output.starts_with(TOOLS_FORGOTTEN)
 }
 
@@ -333,7 +333,7 @@ fn finished_call(call: &Call, result: &CallResult) -> ToolCall {
     let (status, output) = note::unmark_output(&result.output).unwrap_or_else(|| {
         let status = match result.is_error {
             _ if is_cut_off(result) => CallStatus::Unknown,
-            true if starts_over(result) => CallStatus::Refused,
+            true if is_forgotten(result) => CallStatus::Refused,
             true => CallStatus::Failed,
             false => CallStatus::Succeeded,
         };
