@@ -1,9 +1,6 @@
 //! Approvals that wait: listing them, deciding them, and seeing their follow-up turns through.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use super::{Conversation, inner::AgentInner};
 use crate::{
@@ -24,7 +21,7 @@ use crate::{
         ids::TurnKey,
         message::{CallStatus, ToolCall},
         outcome::Outcome,
-        time::until,
+        time::{self, until},
     },
 };
 
@@ -198,7 +195,7 @@ async fn decide(
         approved: decision.as_ref().is_some_and(|decision| decision.approved),
         by: decision.as_ref().map(|decision| decision.by.clone()),
         reason: decision.and_then(|decision| decision.reason),
-        time: SystemTime::now(),
+        time: time::now(),
         parked,
         asked,
     })
@@ -300,7 +297,7 @@ async fn watch_joiners(inner: &AgentInner, id: &str) -> Result<()> {
 /// The decision on the call that `joiner` joined, with what became of that call. `None` while it
 /// is undecided.
 async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Option<Decided>> {
-    let (parked, time) = (joiner.clone(), SystemTime::now());
+    let (parked, time) = (joiner.clone(), time::now());
     let lapsed = Decided { parked, asked: None, approved: false, by: None, reason: None, time };
     let first = match find(inner, joiner.approval_id()).await {
         // Its conversation was forgotten, and the approval with it.

@@ -29,6 +29,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
         sanitize::sanitize,
+        time,
     },
 };
 
@@ -184,7 +185,7 @@ impl Conversation {
             letta_id: made.id,
             former_ids: Vec::new(),
             adopted_from: None,
-            created: SystemTime::now(),
+            created: time::now(),
             archived: false,
             compiled: None,
             health: Health::Ready,

@@ -1,6 +1,6 @@
 //! Finds an agent's turns that were cut off, and has them go on.
 
-use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Conversation, inner::AgentInner};
 use crate::{
@@ -9,7 +9,7 @@ use crate::{
         keys::{self, INTENT_NAME, Key, PENDING},
     },
     turn::{Mode, Services, Work, definition::AgentDefinition},
-    types::{error::Result, ids::ConversationAddress},
+    types::{error::Result, ids::ConversationAddress, time},
 };
 
 /// Schedules a look at each of the agent's conversations that has a journal.
@@ -49,12 +49,7 @@ pub(crate) async fn watch(
         && !services.queues.get(&conversation).is_some_and(|queue| queue.has_live_turns())
     {
         let agent = conversation.agent.clone();
-        services.plan(
-            definition,
-            &agent,
-            Work::Resume { conversation, occasion },
-            SystemTime::now(),
-        );
+        services.plan(definition, &agent, Work::Resume { conversation, occasion }, time::now());
     }
     Ok(())
 }

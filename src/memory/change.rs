@@ -1,6 +1,6 @@
 //! Takes one change of a memory file through to its commit, or leaves nothing of it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use super::{
     CHANGE_WAIT, Memory,
@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     store::state::{IdentityLease, keys, records::AgentRecord},
-    types::error::{Error, ErrorKind, Result},
+    types::{
+        error::{Error, ErrorKind, Result},
+        time,
+    },
 };
 
 /// The pauses before a refused change is tried again, in milliseconds.
@@ -130,7 +133,7 @@ impl Memory {
 
     /// Takes every step, or else none.
     async fn store_all(&self, steps: &[Step]) -> Result<()> {
-        let (agent, began) = (self.0.agent.clone(), SystemTime::now());
+        let (agent, began) = (self.0.agent.clone(), time::now());
         self.store_patiently(steps).await?;
         // Letta flushes nothing, and a change that is acknowledged has to survive a power cut.
         self.0.link.repair(move |repair| repair.sync_memory(&agent, began)).await.map(drop)

@@ -34,6 +34,7 @@ use crate::{
     types::{
         error::{ErrorKind, Result},
         ids::definition_in,
+        time,
     },
 };
 
@@ -90,8 +91,7 @@ async fn ring_due(services: &Services, lane: &str, cursor: &mut String) -> Resul
     if !has_room() {
         return Ok(());
     }
-    let (all, end) =
-        (ALARMS.at(&format!("{lane}/")), Alarm::bound(lane, SystemTime::now() + HORIZON));
+    let (all, end) = (ALARMS.at(&format!("{lane}/")), Alarm::bound(lane, time::now() + HORIZON));
     let keys = services.state.list_range(&all, cursor, Some(end.as_str()), ROOM).await?;
     for key in &keys {
         if !has_room() {

@@ -29,7 +29,7 @@ use crate::{
         limits::Limits,
         outcome::Outcome,
         schedule::Schedule,
-        time::{FOREVER, to_micros, until},
+        time::{self, FOREVER, to_micros, until},
     },
 };
 
@@ -158,7 +158,7 @@ impl Inbox {
         let waiting = Waiting { quiet: self.quiet, ..Waiting::new(&self.address, &key, &request)? };
         let replaces = self.replaces;
         self.locked(move |mut mailbox| async move {
-            let now = SystemTime::now();
+            let now = time::now();
             let sort = if time > now { Sort::Timed } else { Sort::Now };
             let slot = Slot { replaces, ..Slot::new(sort, &key, to_micros(time.max(now))) };
             mailbox.accept(slot, &waiting, limits.waiting_inputs).await.map(|()| key)

@@ -1,7 +1,5 @@
 //! Lists agents and open work from the store alone.
 
-use std::time::SystemTime;
-
 use super::Runtime;
 use crate::{
     store::state::{
@@ -19,6 +17,7 @@ use crate::{
         error::{Error, Result},
         ids::{AgentAddress, located_id},
         interaction::Origin,
+        time,
         work::{AgentInfo, Listing, OpenWork, WorkKind},
     },
 };
@@ -162,7 +161,7 @@ async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> 
         return Ok(None);
     }
     let (kind, id) = match slot.sort {
-        _ if slot.is_due(SystemTime::now()) => (WorkKind::Queued, waiting.key.clone()),
+        _ if slot.is_due(time::now()) => (WorkKind::Queued, waiting.key.clone()),
         Sort::Awaited => (WorkKind::Started, located_id(&path, long_calls::name_in(&waiting.key))),
         Sort::Reminder => (WorkKind::Scheduled, format!("reminder:{}", waiting.key)),
         _ => (WorkKind::Scheduled, waiting.key.clone()),

@@ -1,6 +1,6 @@
 //! The host's handle of one consumer of outcomes.
 
-use std::{fmt, sync::Arc, time::SystemTime};
+use std::{fmt, sync::Arc};
 
 use futures::FutureExt;
 
@@ -22,7 +22,7 @@ use crate::{
     types::{
         error::{Error, Result},
         ids::{is_logical_id, locate},
-        time::to_micros,
+        time::{self, to_micros},
         work::Delivery,
     },
 };
@@ -84,10 +84,10 @@ impl Outbox {
             let known = state.get(&key).await?;
             if known.is_none() {
                 let lease = registration(state, &name).await?;
-                lease.put(&key, &Consumer { since: SystemTime::now() }).await?;
+                lease.put(&key, &Consumer { since: time::now() }).await?;
                 lease.release().await;
             }
-            if !known.is_some_and(|known| known.since.elapsed().is_ok_and(|age| age > MEMORY * 2)) {
+            if known.is_none_or(|known| time::since(known.since) <= MEMORY * 2) {
                 let_replicas_notice(state).await;
             }
             services.open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))?;
@@ -117,7 +117,7 @@ impl Outbox {
             let lease = registration(state, &name).await?;
             let was_known = state.has(&key).await?;
             let leaving = CONSUMERS.at(&format!("{name}{LEAVING}"));
-            lease.put(&leaving, &Consumer { since: SystemTime::now() }).await?;
+            lease.put(&leaving, &Consumer { since: time::now() }).await?;
             lease.delete(&key).await?;
             services.lanes.close(&lane);
             let_replicas_notice(state).await;
@@ -135,7 +135,7 @@ impl Outbox {
             return Ok(false);
         };
         self.detached(move |services, name| async move {
-            let (state, now) = (&services.state, SystemTime::now());
+            let (state, now) = (&services.state, time::now());
             let lease = outbox::lease(state, &path).await?;
             let keys = state.list(&outbox::deliveries(&name, &path)).await?;
             let Some(key) = keys.iter().find(|key| outbox::split_name(key.name()).1 == turn) else {

@@ -26,6 +26,7 @@ use crate::{
     types::{
         error::{Error, Result},
         ids::{ConversationAddress, definition_in, random_id},
+        time,
     },
 };
 
@@ -137,7 +138,7 @@ async fn look(
 
 /// Cancels the conversation's running turn, if this runtime has it and an input is to replace it.
 async fn cancel_if_replaced(services: &Services, path: &str) -> Result<()> {
-    let (state, now) = (&services.state, SystemTime::now());
+    let (state, now) = (&services.state, time::now());
     let newest = async || {
         let slots = mailbox::slots(state, path).await?;
         Result::<_>::Ok(slots.into_iter().rfind(|slot| slot.replaces && slot.is_due(now)))

@@ -19,6 +19,7 @@ use crate::{
     types::{
         error::{ErrorKind, Result},
         ids::short_hash,
+        time,
     },
 };
 
@@ -51,7 +52,7 @@ pub(super) fn start_on_audit(services: &Arc<Services>, retention: Duration) {
 }
 
 fn is_older(time: SystemTime, age: Duration) -> bool {
-    time.elapsed().is_ok_and(|elapsed| elapsed >= age)
+    time::since(time) >= age
 }
 
 async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) -> Result<()> {
@@ -61,7 +62,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     let lease = state.lease_within("sweep", "the sweep", Duration::ZERO).await?;
     // The cutoff is computed once for the whole sweep. If it moved, a record could expire later in
     // the sweep while an older record that depends on it had already been kept.
-    let cutoff = SystemTime::now().checked_sub(retention);
+    let cutoff = time::now().checked_sub(retention);
     let expired = |time| cutoff.is_some_and(|cutoff| time <= cutoff);
     // Decisions are deleted before the keys of their follow-up turns. If the key went first,
     // resolving the approval again would start a new follow-up and run the call a second time.
@@ -112,7 +113,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         expired(settled.time) && !is_needed(&settled.outcome.key)
     })
     .await?;
-    lease.put(&keys::swept(), &Swept { time: SystemTime::now() }).await?;
+    lease.put(&keys::swept(), &Swept { time: time::now() }).await?;
     lease.release().await;
     state.tidy().await
 }

@@ -43,3 +43,6 @@ pub use reply::{Gate, Reply};
 pub use request::ModelRequest;
 pub use state_suite::check_state_store;
 pub use transcript_suite::check_transcript_store;
+
+#[doc(hidden)]
+pub use crate::types::simulator::{Simulator, simulate};

@@ -13,6 +13,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::sha256_hex,
         message::{CallStatus, ToolCall},
+        time,
     },
     util::{
         fs::{Flush, PrivateDir},
@@ -102,7 +103,7 @@ impl AuditTrail {
 
     /// Removes the file of each day that ended longer ago than `age`, and no other file.
     pub(crate) async fn remove_older_than(&self, age: Duration) -> Result<()> {
-        let cutoff = SystemTime::now().checked_sub(age);
+        let cutoff = time::now().checked_sub(age);
         let Some(cutoff) = cutoff.and_then(|time| jiff::Timestamp::try_from(time).ok()) else {
             return Ok(());
         };
@@ -124,7 +125,7 @@ impl AuditTrail {
     pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {
         let record = AuditRecord {
             v: FORMAT_VERSION,
-            time: SystemTime::now(),
+            time: time::now(),
             agent: agent.to_owned(),
             // A made-up name is the model's text, and could hold anything.
             tool: if code == UNKNOWN_TOOL { "(unknown)" } else { &call.name }.to_owned(),

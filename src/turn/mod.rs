@@ -64,6 +64,7 @@ use crate::{
         error::Result,
         ids::{AgentAddress, ConversationAddress, TurnId, TurnKey, random_id},
         limits::Limits,
+        time,
     },
     util::{
         secret::{Secret, redact_all},
@@ -146,7 +147,7 @@ impl Services {
 
     /// Has the call followed up in the background: now if it is decided, or else when it expires.
     pub(crate) fn schedule(&self, definition: &AgentDefinition, parked: &Parked, is_decided: bool) {
-        let time = if is_decided { Some(SystemTime::now()) } else { parked.expires };
+        let time = if is_decided { Some(time::now()) } else { parked.expires };
         let work = Work::FollowUp { approval: parked.id.clone(), is_decided };
         time.into_iter()
             .for_each(|time| self.plan(definition, &parked.address.agent, work.clone(), time));
@@ -154,7 +155,7 @@ impl Services {
 
     fn resume_soon(&self, definition: &AgentDefinition, address: &ConversationAddress) {
         let work = Work::Resume { conversation: address.clone(), occasion: Some(random_id()) };
-        self.plan(definition, &address.agent, work, SystemTime::now() + RESUME_DELAY);
+        self.plan(definition, &address.agent, work, time::now() + RESUME_DELAY);
     }
 
     pub(crate) fn plan(

@@ -1,11 +1,8 @@
 //! Admits a conversation's turns, and runs them one at a time in that order.
 
-use std::{
-    sync::{
-        Arc, Mutex, Weak,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::SystemTime,
+use std::sync::{
+    Arc, Mutex, Weak,
+    atomic::{AtomicBool, Ordering},
 };
 
 use futures::FutureExt;
@@ -34,6 +31,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
         limits::Limits,
+        time,
     },
     util::sync::lock,
 };
@@ -223,7 +221,7 @@ impl TurnQueue {
             message,
             context: job.request.context.clone(),
             model: job.model.clone(),
-            time: SystemTime::now(),
+            time: time::now(),
             approval: job.request.decided().map(|decided| decided.parked.id.clone()),
             runs_approved: job.request.decided().is_some_and(|decided| decided.runs_call()),
             bounds: job.request.bounds(),

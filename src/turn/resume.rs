@@ -1,6 +1,6 @@
 //! Puts turns that were cut off back in their conversation's queue.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use futures::{FutureExt, future::BoxFuture};
 use tracing::Instrument;
@@ -15,7 +15,7 @@ use crate::{
     store::state::journal::{Course, Entry, Queued, Resumable},
     types::{
         error::Result,
-        time::{FOREVER, to_micros},
+        time::{self, FOREVER, to_micros},
     },
     util::sync::lock,
 };
@@ -33,12 +33,12 @@ impl Admission {
         if !job.resumes() {
             return Ok(None);
         }
-        self.position = self.position.saturating_add(1).max(to_micros(SystemTime::now()));
+        self.position = self.position.saturating_add(1).max(to_micros(time::now()));
         Ok(Some(Resumable {
             request: job.request.to_stored()?,
             position: self.position,
             max_resumes: job.limits.resumes,
-            until: SystemTime::now() + job.limits.resume_within.min(FOREVER),
+            until: time::now() + job.limits.resume_within.min(FOREVER),
         }))
     }
 }
@@ -56,7 +56,7 @@ impl TurnQueue {
     ) -> Prospect {
         let Some(terms) = &queued.resumable else { return Prospect::Settle };
         let course = Course::of(queued, entries);
-        if !terms.allows(&course, SystemTime::now()) || owner.record().await.is_err() {
+        if !terms.allows(&course, time::now()) || owner.record().await.is_err() {
             return Prospect::Settle;
         }
         let Some(template) = self.template() else { return Prospect::Leave };

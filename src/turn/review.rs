@@ -1,10 +1,6 @@
 //! Decides whether a call may run: by its permission, or by asking a person.
 
-use std::{
-    path::PathBuf,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
@@ -40,7 +36,7 @@ use crate::{
         limits::{LETTA_TOOL_TIMEOUT, Limits},
         message::{CallStatus, ToolCall},
         sanitize::sanitize,
-        time::FOREVER,
+        time::{self, FOREVER},
     },
     util::threads::blocking,
 };
@@ -348,7 +344,7 @@ impl Case {
         let changed = arguments.filter(|arguments| *arguments != self.call.arguments);
         // The warning was about the model's arguments.
         let warned = self.repeats_unknown && changed.is_none();
-        let resolution = Resolution { approved: true, by, reason, time: SystemTime::now() };
+        let resolution = Resolution { approved: true, by, reason, time: time::now() };
         self.grant = Some(Grant {
             resolution,
             warned,

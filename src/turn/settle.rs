@@ -1,9 +1,6 @@
 //! Makes a turn's end durable. A live turn and recovery take the same steps, each safe to repeat.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use tracing::Instrument;
@@ -23,6 +20,7 @@ use crate::{
         error::Result,
         event::Event,
         message::{CallStatus, Status},
+        time,
     },
     util::sync::lock,
 };
@@ -154,7 +152,7 @@ impl TurnQueue {
             let events = settled.into_iter().map(ended).collect();
             entries.push(Entry::Progress { events, starting: None, marks: Vec::new() });
         }
-        match journal::recover(queued, &entries, SystemTime::now()) {
+        match journal::recover(queued, &entries, time::now()) {
             Recovery::NeverSent => self.free_key(owner, queued).await,
             Recovery::Interrupted { settled, cut_off } => {
                 tracing::warn!(unknown_calls = cut_off.len(), "settling an interrupted turn");

@@ -42,6 +42,10 @@ pub(crate) fn json_hash(mut value: Value) -> String {
 }
 
 pub(crate) fn random_id() -> String {
+    #[cfg(feature = "testing")]
+    if let Some(simulator) = super::simulator::current() {
+        return format!("{:032x}", simulator.random());
+    }
     uuid::Uuid::new_v4().simple().to_string()
 }
 

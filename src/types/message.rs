@@ -21,7 +21,7 @@ pub struct Message {
 impl Message {
     /// An empty message that begins now. Grow a reply with [`apply`](Self::apply).
     pub fn new(role: Role) -> Self {
-        Self { role, parts: Vec::new(), time: Some(SystemTime::now()) }
+        Self { role, parts: Vec::new(), time: Some(super::time::now()) }
     }
 
     /// The text parts, joined by blank lines.

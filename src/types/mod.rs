@@ -20,5 +20,7 @@ pub(crate) mod schedule;
 #[cfg(test)]
 pub(crate) mod seeded;
 pub(crate) mod settings;
+#[cfg(feature = "testing")]
+pub(crate) mod simulator;
 pub(crate) mod time;
 pub(crate) mod work;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     error::{Error, Result},
-    time::FOREVER,
+    time::{self, FOREVER},
 };
 
 const MAX_LINE_BYTES: usize = 256;
@@ -62,7 +62,7 @@ impl Schedule {
         let (line, zone) = (words.join(" ").to_uppercase(), zone.trim_matches(is_space));
         let zone = time_zone(zone)?.iana_name().unwrap_or(zone).to_owned();
         let rule = Rule::Cron { line: line.clone(), zone };
-        match rule.next(SystemTime::now())? {
+        match rule.next(time::now())? {
             Some(_) => check_steps(&line).map(|()| Self(rule)),
             None => Err(Error::invalid_input(format!(
                 "the cron line {line:?} never comes due; check its day and month"

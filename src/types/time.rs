@@ -7,6 +7,20 @@ use serde::{Deserialize, Deserializer, Serializer, de, ser};
 /// Far enough away to mean "never", and near enough not to overflow a clock.
 pub(crate) const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
+/// The time of day. Read it only here, so that a simulation can move it.
+pub(crate) fn now() -> SystemTime {
+    #[cfg(feature = "testing")]
+    if let Some(simulator) = super::simulator::current() {
+        return simulator.now();
+    }
+    SystemTime::now()
+}
+
+/// How long ago `time` was; zero if it is still to come.
+pub(crate) fn since(time: SystemTime) -> Duration {
+    now().duration_since(time).unwrap_or_default()
+}
+
 pub(crate) fn parse(text: &str) -> Option<SystemTime> {
     text.parse::<jiff::Timestamp>().ok()?.try_into().ok()
 }
@@ -33,7 +47,7 @@ pub(crate) fn after(span: Duration) -> tokio::time::Instant {
 
 /// How long until `time`; zero if it has passed.
 pub(crate) fn until(time: SystemTime) -> Duration {
-    time.duration_since(SystemTime::now()).unwrap_or_default()
+    time.duration_since(now()).unwrap_or_default()
 }
 
 pub(crate) fn serialize<S: Serializer>(time: &SystemTime, to: S) -> Result<S::Ok, S::Error> {

@@ -20,6 +20,10 @@ thread_local! {
 pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    #[cfg(feature = "testing")]
+    if crate::types::simulator::current().is_some() {
+        return work();
+    }
     tokio::task::spawn_blocking(work).await.map_err(|error| {
         Error::new(ErrorKind::ShutDown, "the async runtime stopped during file work")
             .with_source(error)

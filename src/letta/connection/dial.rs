@@ -216,6 +216,14 @@ pub(crate) async fn dial(
     timeouts: Timeouts,
     secrets: &[Secret],
 ) -> Result<Arc<Connection>> {
+    #[cfg(feature = "testing")]
+    if let Some(stream) = crate::types::simulator::current().map(|simulator| simulator.dial()) {
+        let (stream, version) = (stream.zip(Version::parse(LETTA_VERSION)))
+            .ok_or_else(|| endpoint.unreachable("it is down"))?;
+        let peer = Peer { backend: "local".to_owned(), version, is_local: false };
+        let socket = WebSocketStream::from_raw_socket(stream, Role::Client, None).await;
+        return Ok(Connection::run(socket, peer, timeouts, secrets.to_vec()));
+    }
     let limit = timeouts.request.min(timeouts.silence);
     let url = endpoint.http_url()?;
     let client = http_client(&url, limit).await?;

@@ -14,6 +14,7 @@ use crate::types::{
     interaction::Origin,
     message::ToolCall,
     outcome::{Outcome, RunEnd},
+    time,
 };
 
 /// Binds a definition, and perhaps a tenant, to its Letta agent.
@@ -183,7 +184,7 @@ impl ConversationRecord {
             letta_agent,
             letta_id,
             adopted_from: None,
-            created: SystemTime::now(),
+            created: time::now(),
             title: None,
             archived: false,
             directory: None,

@@ -11,6 +11,7 @@ use crate::types::{
     interaction::Origin,
     outcome::Outcome,
     schedule::Rule,
+    time,
 };
 
 /// A turn request in an inbox. Its record's name says when it is due, unless it recurs.
@@ -82,7 +83,7 @@ impl Setback {
     pub(crate) fn after(last: Option<&Self>, error: String, longest: Duration) -> Self {
         let before = last.map_or(0, |last| last.failures);
         let pause = Duration::from_secs(1 << before.min(30)).min(longest);
-        Self { failures: before.saturating_add(1), error, retry_at: SystemTime::now() + pause }
+        Self { failures: before.saturating_add(1), error, retry_at: time::now() + pause }
     }
 
     /// When to try again, unless that is now. A longer wait than `longest` means that the clock was

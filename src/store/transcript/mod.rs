@@ -19,7 +19,7 @@ pub use store::TranscriptStore;
 pub(crate) use timed::{TimedTranscripts, TranscriptHandle};
 
 use crate::{
-    types::{error::Result, message::Status},
+    types::{error::Result, message::Status, time},
     util::threads::blocking,
 };
 
@@ -279,7 +279,7 @@ impl Transcripts {
     }
 
     async fn shelve(&self, shelf: &str, id: &str) -> Result<String> {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        let now = time::since(SystemTime::UNIX_EPOCH).as_nanos();
         let copy = format!("{shelf}{id}_{now:020}");
         self.store.rename(id, &copy).await.map(|()| copy)
     }

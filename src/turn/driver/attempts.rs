@@ -3,7 +3,7 @@
 //! A turn that can resume does so in place if only Letta was lost. Otherwise it suspends the lease,
 //! which stops the turns behind it, and leaves its journal for the lease's next holder.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures::FutureExt;
 use tokio::sync::oneshot;
@@ -26,6 +26,7 @@ use crate::{
         event::Event,
         message::ToolCall,
         outcome::{Ending, Outcome},
+        time,
     },
     util::sync::lock,
 };
@@ -168,7 +169,7 @@ impl Driver {
 
     pub(super) fn may_resume(&self) -> bool {
         let resumable = self.recorder.queued.resumable.as_ref();
-        resumable.is_some_and(|terms| terms.allows(&self.recorder.course, SystemTime::now()))
+        resumable.is_some_and(|terms| terms.allows(&self.recorder.course, time::now()))
     }
 
     fn approved_call(&self) -> Option<(ToolCall, Grant)> {
@@ -253,7 +254,7 @@ impl Driver {
         let settled = Settled {
             id: queued.id.clone(),
             digest: queued.digest.clone(),
-            time: SystemTime::now(),
+            time: time::now(),
             health: if self.left_unconfirmed { Health::Unconfirmed } else { health },
             call_ids: self.machine.call_ids(),
             told: self.told.clone(),

@@ -35,7 +35,7 @@ use crate::{
         limits::MAX_TOOL_TIMEOUT,
         message::{CallStatus, ToolCall},
         outcome::Ending,
-        time::{FOREVER, until},
+        time::{self, FOREVER, until},
     },
     util::sync::lock,
 };
@@ -176,7 +176,7 @@ impl Driver {
     ) -> Result<Verdict> {
         self.recorder.mark(Mark::Parking);
         self.recorder.flush(None).await?;
-        let (queue, now) = (&self.reviewer.queue, SystemTime::now());
+        let (queue, now) = (&self.reviewer.queue, time::now());
         let (state, address) = (&queue.services.state, &queue.address);
         if joins.is_some()
             && let Some(joined) = parking::find_identical(state, address, &call).await?
@@ -217,8 +217,7 @@ impl Driver {
     pub(super) async fn mark_started(&mut self, call: ToolCall) -> Result<()> {
         let (key, tool) = (call.key().to_owned(), self.job.tools.get(&call.name));
         let checked = tool.filter(|tool| tool.effect.can_tell());
-        let deadline =
-            checked.map(|tool| SystemTime::now() + tool.timeout(&self.job.limits) + WIND_UP);
+        let deadline = checked.map(|tool| time::now() + tool.timeout(&self.job.limits) + WIND_UP);
         // A memory tool has no effect outside Letta, and isn't among the turn's calls.
         if !note::is_hidden_tool(&call.name) {
             deadline

@@ -1,6 +1,6 @@
 //! Gets the conversation ready, and sends Letta an input with the notes that go with it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde_json::Value;
 
@@ -22,6 +22,7 @@ use crate::{
         error::{ErrorKind, Result},
         message::ToolCall,
         outcome::Ending,
+        time,
     },
 };
 
@@ -146,7 +147,7 @@ impl Driver {
         self.told = untold.iter().map(|call| call.key().to_owned()).collect();
         self.is_rebuilt |= restoring;
         if has_input {
-            let mut content = vec![reminder(&notes::resumed(SystemTime::now()))];
+            let mut content = vec![reminder(&notes::resumed(time::now()))];
             // Letta syncs nothing, so it may have lost even the calls that the model has seen.
             let seen: Vec<_> = self.calls_with(|receipt| receipt == Receipt::Had).collect();
             content.extend((!seen.is_empty()).then(|| reminder(&notes::made_before(&seen))));
@@ -155,7 +156,7 @@ impl Driver {
             return Ok(content);
         }
         if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
-            content.push(reminder(&notes::time(SystemTime::now())));
+            content.push(reminder(&notes::time(time::now())));
         }
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
         content.extend(recap.iter().flat_map(|it| recap::notes(it)).map(|note| reminder(&note)));

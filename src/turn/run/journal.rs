@@ -10,7 +10,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
         outcome::RunEnd,
-        time::FOREVER,
+        time::{self, FOREVER},
     },
 };
 
@@ -32,7 +32,7 @@ impl Journal {
         request: &TurnRequest,
         options: &RunOptions,
     ) -> Result<Self> {
-        let (digest, time) = (request.digest(&request.message()), SystemTime::now());
+        let (digest, time) = (request.digest(&request.message()), time::now());
         let (state, record) = (&queue.services.state, RUNS.of_turn(&queue.address, &key));
         let mut entries = state.entries(&record).await?;
         if entries.is_empty() {

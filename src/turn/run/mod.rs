@@ -3,7 +3,7 @@
 mod journal;
 mod options;
 
-use std::{future::pending, sync::Arc, time::SystemTime};
+use std::{future::pending, sync::Arc};
 
 use futures::FutureExt;
 pub use options::RunOptions;
@@ -17,7 +17,7 @@ use crate::{
         ids::{TurnKey, random_id},
         message::Status,
         outcome::{Outcome, RunEnd, RunOutcome},
-        time::until,
+        time::{self, until},
     },
 };
 
@@ -45,7 +45,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
         // even then, and `now_or_never` below polls only once.
         let expired = async {
             match deadline {
-                Some(deadline) if deadline <= SystemTime::now() => {}
+                Some(deadline) if deadline <= time::now() => {}
                 Some(deadline) => tokio::time::sleep(until(deadline)).await,
                 None => pending().await,
             }
@@ -102,7 +102,7 @@ pub(crate) async fn run_until<Fut: Future<Output = Checked>>(
                 None => Some(RunEnd::Cancelled),
             },
         };
-        let time = Some(SystemTime::now());
+        let time = Some(time::now());
         let entry = match end {
             Some(end) => RunEntry::Ended { end, rounds: rounds.len(), unmet, time },
             None => {

@@ -3,7 +3,7 @@
 //! Before the tool starts, the call's follow-up turn is put in the inbox as it would be at the
 //! deadline. A result replaces it by one that is due at once, under the same key.
 
-use std::{sync::Arc, time::SystemTime};
+use std::sync::Arc;
 
 use super::{
     mailbox::Mailbox,
@@ -26,7 +26,7 @@ use crate::{
         ids::{definition_in, locate},
         limits::Limits,
         message::{CallStatus, ToolCall},
-        time::{FOREVER, to_micros},
+        time::{self, FOREVER, to_micros},
     },
 };
 
@@ -63,8 +63,7 @@ impl TurnQueue {
             ToolCall { status: CallStatus::Unknown, output: Some(LAPSED.into()), ..call.clone() };
         let request = TurnRequest { kind: Kind::Completion(Box::new(lapsed)), ..bounds };
         let waiting = Waiting::new(&self.address, &key, &request)?;
-        let time =
-            long.deadline.map_or(NEVER, |span| to_micros(SystemTime::now() + span.min(FOREVER)));
+        let time = long.deadline.map_or(NEVER, |span| to_micros(time::now() + span.min(FOREVER)));
         let mut mailbox = Mailbox::lock(&self.services, &self.address.path()).await?;
         mailbox.accept(Slot::new(Sort::Awaited, &key, time), &waiting, usize::MAX).await?;
         mailbox.release().await;
@@ -128,9 +127,7 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
         (call.status, call.output) = (end.status, Some(cut(end.output, limit)));
     }
     let waiting = Waiting::new(&waiting.address, &key, &request)?;
-    mailbox
-        .insert(Slot::new(Sort::Completed, &key, to_micros(SystemTime::now())), &waiting)
-        .await?;
+    mailbox.insert(Slot::new(Sort::Completed, &key, to_micros(time::now())), &waiting).await?;
     mailbox.remove(|other| *other == slot).await?;
     mailbox.release().await;
     Ok(true)

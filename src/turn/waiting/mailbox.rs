@@ -18,7 +18,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, short_hash},
         schedule::Rule,
-        time::to_micros,
+        time::{self, to_micros},
     },
 };
 
@@ -201,7 +201,7 @@ impl Mailbox {
         };
         let kept =
             old.as_ref().and_then(|old| old.recurrence.as_ref()).filter(|old| old.rule == rule);
-        let next = kept.map(|kept| kept.next).or(rule.next(SystemTime::now())?);
+        let next = kept.map(|kept| kept.next).or(rule.next(time::now())?);
         let next =
             next.ok_or_else(|| Error::invalid_input("that time has passed; give a later one"))?;
         waiting.recurrence = Some(Recurrence { rule, next });

@@ -34,7 +34,7 @@ pub(crate) struct Pick {
 
 impl Mailbox {
     pub(crate) async fn next(&self, limits: &Limits) -> Result<Next> {
-        let now = SystemTime::now();
+        let now = time::now();
         let due: Vec<_> = self.slots.iter().filter(|slot| slot.is_due(now)).collect();
         let schedule = self.first_schedule().await?;
         let schedule_time = schedule.as_ref().map(|(_, recurrence)| recurrence.next);

@@ -1,7 +1,5 @@
 //! Gives an outcome to an accepted request that can never be sent.
 
-use std::time::SystemTime;
-
 use super::outbox;
 use crate::{
     store::state::{
@@ -15,12 +13,13 @@ use crate::{
         error::{Error, Result},
         ids::{TurnId, TurnKey},
         outcome::Ending,
+        time,
     },
 };
 
 impl Refusal {
     pub(crate) fn new(key: &TurnKey, request: TurnRequest, why: Error) -> Self {
-        let time = SystemTime::now();
+        let time = time::now();
         let settled = Settled {
             left_out: Vec::new(),
             id: TurnId::of_refusal(key),

@@ -1,6 +1,6 @@
 //! The tools with which a model wakes itself later.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -119,7 +119,7 @@ impl Reminder {
         let given = |text: &Option<String>| text.clone().filter(|text| !text.trim().is_empty());
         let minutes = self.in_minutes.filter(|minutes| *minutes > 0);
         let at = match (minutes, given(&self.at), given(&self.cron), given(&self.time_zone)) {
-            (Some(minutes), None, None, _) => Some(SystemTime::now() + MINUTE * minutes),
+            (Some(minutes), None, None, _) => Some(time::now() + MINUTE * minutes),
             (None, Some(at), None, _) => time::parse(at.trim()).filter(|at| until(*at) >= MINUTE),
             (None, None, Some(line), Some(zone)) => return seldom(Schedule::cron(&line, &zone)?.0),
             _ => return refuse("Give one of in_minutes, at, or cron with time_zone."),
@@ -128,7 +128,7 @@ impl Reminder {
             Some(at) => Ok(Rule::Once(at)),
             None => refuse(&format!(
                 "The time must have its offset, and be a minute to a year ahead. It is now {}.",
-                time::format(SystemTime::now())
+                time::format(time::now())
             )),
         }
     }
@@ -136,7 +136,7 @@ impl Reminder {
 
 /// A line that comes twice in one hour does so in every hour that it names, so a few times tell.
 fn seldom(rule: Rule) -> Result<Rule> {
-    let mut times = vec![SystemTime::now()];
+    let mut times = vec![time::now()];
     for _ in 0..4 {
         times.extend(times.last().map(|last| rule.next(*last)).transpose()?.flatten());
     }
