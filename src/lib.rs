@@ -33,8 +33,8 @@
 mod agent;
 #[cfg(feature = "ai-sdk")]
 pub mod ai_sdk;
-mod approval;
 mod conversation;
+mod definition;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gateway;
@@ -57,13 +57,15 @@ mod tool;
 mod turn;
 mod types;
 mod util;
+mod waiting;
+mod work;
 
 pub use agent::Agent;
-pub use approval::broker::{Prompt, Prompts, ToolInteractions};
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
 pub use conversation::{Conversation, manage::ConversationInfo, rewind::Rewound};
+pub use definition::{AgentDefinition, AgentDefinitionBuilder, input::Input, tool::Tool};
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::{Memory, MemoryChange, MemoryFile};
@@ -76,15 +78,11 @@ pub use store::{
     },
 };
 pub use tool::{
-    Permission, Tool, ToolContext, ToolError,
+    Permission, ToolContext, ToolError,
     audit::{Audit, AuditRecord},
+    prompts::{Prompt, Prompts, ToolInteractions},
 };
-pub use turn::{
-    Turn,
-    definition::{AgentDefinition, AgentDefinitionBuilder},
-    input::Input,
-    run::RunOptions,
-};
+pub use turn::{Turn, run::RunOptions};
 pub use types::{
     approval::{Approval, Decision, Resolution},
     budget::Budget,

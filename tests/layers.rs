@@ -3,19 +3,21 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 18] = [
+const LAYERS: [&str; 20] = [
     "types",
     "util",
     "letta",
     "gateway",
     "store",
     "tool",
-    "approval",
+    "definition",
     "history",
     "memory",
+    "waiting",
     "turn",
     "conversation",
     "agent",
+    "work",
     "runtime",
     "ai_sdk",
     "headless",

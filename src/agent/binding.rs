@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{deletion, durability, placement};
+use super::{deletion, durability, placement, registry};
 use crate::{
-    conversation::resuming,
     conversation::{
         decisions,
         inner::{AgentInner, RuntimeInner, missing_in_letta},
+        resuming,
     },
+    definition::{AgentDefinition, Definition},
     letta::{
         Link,
         client::{AgentSpec, LettaAgent, Tagged},
@@ -19,16 +20,13 @@ use crate::{
         IdentityLease, keys,
         records::{AgentRecord, Intent},
     },
-    turn::{
-        definition::{AgentDefinition, Definition},
-        waiting::mailbox,
-    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId, random_id},
         settings::MemoryAccess,
     },
     util::sync::lock,
+    waiting::mailbox,
 };
 
 struct Binding<'a> {
@@ -92,7 +90,7 @@ pub(crate) async fn open(
             record?
         }
     };
-    let inner = AgentInner::new(runtime, definition, &record)?;
+    let inner = registry::assemble(&runtime, &definition, &record)?;
     durability::secure(&inner).await?;
     inner.enforce_dreaming(&"default".into()).await?;
     if record.changing_file.is_some() {

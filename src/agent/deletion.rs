@@ -8,11 +8,12 @@ use crate::{
         keys::{self, CONVERSATIONS, EFFECTS, PENDING},
         records::{AgentRecord, Intent},
     },
-    turn::{Mode, waiting::mailbox},
+    turn::Mode,
     types::{
         error::{ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId},
     },
+    waiting::mailbox,
 };
 
 /// Deletes the agent at `address`, and returns whether there was one.
@@ -20,7 +21,7 @@ pub(crate) async fn delete(runtime: &RuntimeInner, address: &AgentAddress) -> Re
     let lease = runtime.state().identity_lease(address).await?;
     // An agent whose server isn't here can't be deleted, and must stay whole.
     super::placement::stored(runtime, address).await?;
-    mailbox::clear_agent(&runtime.services, address).await?;
+    mailbox::clear_agent(&runtime.services.backlog, address).await?;
     let Some(mut record) = runtime.state().get(&keys::agent(address)).await? else {
         let was_made = abandon_creation(runtime, &lease, address).await?;
         lease.release().await;

@@ -11,21 +11,25 @@ mod durability;
 mod feed;
 mod model;
 mod placement;
+pub(crate) mod registry;
+mod reminders;
+mod tasks;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
 use serde_json::Value;
 
 use crate::{
-    approval::effect::EffectName,
     conversation::{Conversation, Source, decisions, inner::AgentInner, manage::ConversationInfo},
+    definition::AgentDefinition,
     history::{self, Search, SearchResults, Target},
     memory::Memory,
     store::state::{
         IdentityLease,
         keys::{self, CONVERSATIONS, PARKED},
     },
-    turn::{Turn, definition::AgentDefinition},
+    tool::effect_name::EffectName,
+    turn::Turn,
     types::{
         approval::{Approval, Decision},
         error::{ErrorKind, Result},

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::model::check_model;
 use crate::{
     conversation::inner::RuntimeInner,
+    definition::Definition,
     letta::Link,
     store::state::{keys, records::Intent},
-    turn::definition::Definition,
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId},

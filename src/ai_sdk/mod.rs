@@ -25,9 +25,7 @@ use serde_json::Value;
 pub use stream::ChatStream;
 
 use crate::{
-    agent::Agent,
-    conversation::Conversation,
-    turn::{Turn, input::Input},
+    agent::Agent, conversation::Conversation, definition::input::Input, turn::Turn,
     types::budget::Budget,
 };
 

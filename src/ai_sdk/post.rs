@@ -10,8 +10,9 @@ use super::{
 };
 use crate::{
     conversation::Conversation,
+    definition::input::Input,
     store::transcript::TranscriptTurn,
-    turn::{Turn, input::Input},
+    turn::Turn,
     types::{
         error::{Error, ErrorKind, Result},
         interaction::{Answer, InteractionResponse},

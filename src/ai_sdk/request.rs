@@ -7,7 +7,7 @@ use serde_json::value::RawValue;
 
 use super::{Refusal, ids};
 use crate::{
-    turn::request::Piece,
+    definition::request::Piece,
     types::error::{Error, ErrorKind},
     util::image::Image,
 };

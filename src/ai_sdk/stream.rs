@@ -20,8 +20,8 @@ use super::{
     writer::Writer,
 };
 use crate::{
-    approval::broker::ToolInteractions,
     conversation::Conversation,
+    tool::prompts::ToolInteractions,
     turn::Turn,
     types::{ids::ConversationAddress, message::Status, outcome::Outcome},
 };

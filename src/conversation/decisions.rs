@@ -4,16 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Conversation, inner::AgentInner};
 use crate::{
-    approval::parking,
+    definition::{AgentDefinition, request::TurnRequest},
     store::state::{
         State,
         keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
-    turn::{
-        ConversationLease, Exclusive, Mode, Services, Turn, archived, definition::AgentDefinition,
-        request::TurnRequest,
-    },
+    tool::parking,
+    turn::{ConversationLease, Exclusive, Mode, Services, Turn, archived},
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,

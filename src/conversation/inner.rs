@@ -6,7 +6,10 @@ use std::{
     sync::{Arc, Mutex},
 };
 
+use tokio::sync::Semaphore;
+
 use crate::{
+    definition::AgentDefinition,
     letta::{Link, Links, connection::Connection, protocol::command::Scope},
     memory::{self, Memory},
     store::{
@@ -14,12 +17,12 @@ use crate::{
         transcript::TranscriptHandle,
     },
     tool::set::Toolset,
-    turn::{Services, definition::AgentDefinition},
+    turn::Services,
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
     },
-    util::workspace::Allowlist,
+    util::{sync::Registry, workspace::Allowlist},
 };
 
 #[derive(Debug)]
@@ -29,9 +32,26 @@ pub(crate) struct RuntimeInner {
     pub directories: Allowlist,
     /// The agents whose memory this runtime has found sound, or has mended.
     pub checked_memories: Mutex<HashSet<LettaAgentId>>,
+    /// It keeps no agent open, so a runtime with many tenants holds only those that are in use.
+    pub agents: Registry<AgentAddress, AgentInner>,
+    /// Limits how many agents the background opens at once, or a backlog would time Letta out.
+    pub opening: Semaphore,
 }
 
 impl RuntimeInner {
+    pub(crate) fn new(services: Arc<Services>, links: Links, directories: Allowlist) -> Self {
+        const OPENING: usize = 16;
+        let (checked_memories, agents) = Default::default();
+        Self {
+            services,
+            links,
+            directories,
+            checked_memories,
+            agents,
+            opening: Semaphore::new(OPENING),
+        }
+    }
+
     pub(crate) fn state(&self) -> &State {
         &self.services.state
     }
@@ -65,6 +85,7 @@ impl AgentInner {
     pub(crate) fn new(
         runtime: Arc<RuntimeInner>,
         definition: AgentDefinition,
+        tools: &Toolset,
         record: &AgentRecord,
     ) -> Result<Arc<Self>> {
         let services = &runtime.services;
@@ -72,7 +93,7 @@ impl AgentInner {
         let memory =
             Memory::new(Arc::clone(&link), services.state.clone(), services.tasks.clone(), record);
         Ok(Arc::new(Self {
-            tools: definition.0.tools.with(memory::tools::tools(&memory, definition.0.memory)?),
+            tools: tools.with(memory::tools::tools(&memory, definition.0.memory)?),
             is_outdated: definition.0.revision < record.revision,
             address: record.address.clone(),
             letta_id: record.letta_id.clone(),

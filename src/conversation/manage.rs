@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Conversation, creation, decisions, identity, rebuild, replay};
 use crate::{
-    approval::parking,
     letta::{
         Link,
         client::{ConversationChange, LettaConversation},
@@ -18,18 +17,17 @@ use crate::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
     },
-    turn::{
-        ConversationLease, Exclusive, Mode, TurnQueue,
-        waiting::{
-            mailbox, outbox,
-            slot::{Slot, Sort},
-        },
-    },
+    tool::parking,
+    turn::{ConversationLease, Exclusive, Mode, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
         sanitize::sanitize,
         time,
+    },
+    waiting::{
+        mailbox, outbox,
+        slot::{Slot, Sort},
     },
 };
 
@@ -243,7 +241,8 @@ impl Conversation {
             if let Some(record) = owner.find_record().await {
                 this.check_agent(&record).await?;
             }
-            mailbox::clear(&this.queue.services, &this.queue.address.path(), |_| true).await?;
+            mailbox::clear(&this.queue.services.backlog, &this.queue.address.path(), |_| true)
+                .await?;
             this.remove(&owner).await
         };
         self.exclusive(Mode::Removal, forget).await?;
@@ -336,7 +335,7 @@ pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLe
     // since, and are for the next conversation under this key.
     let is_a_turns =
         |slot: &Slot| matches!(slot.sort, Sort::Reminder | Sort::Awaited | Sort::Completed);
-    mailbox::clear(&queue.services, &address.path(), is_a_turns).await?;
+    mailbox::clear(&queue.services.backlog, &address.path(), is_a_turns).await?;
     outbox::clear(state, &address.path()).await?;
     queue.services.transcripts.delete(&address.path()).await?;
     if let Some(ConversationRecord { letta_id, former_ids, .. }) = owner.find_record().await {

@@ -11,7 +11,6 @@ mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
 mod pager;
-mod posted;
 mod rebuild;
 mod replay;
 pub(crate) mod resuming;
@@ -20,10 +19,9 @@ mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use self::inner::AgentInner;
-use self::transport::AppServer;
+use self::{inner::AgentInner, transport::AppServer};
 use crate::{
-    approval::broker::not_open,
+    definition::{input::Input, request::TurnRequest},
     history::History,
     store::{
         state::{
@@ -32,10 +30,9 @@ use crate::{
         },
         transcript::Transcript,
     },
+    tool::prompts::not_open,
     turn::{
         ConversationLease, Exclusive, Job, Mode, Turn, TurnQueue, forgotten,
-        input::Input,
-        request::TurnRequest,
         run::{self, RunOptions},
     },
     types::{
@@ -152,7 +149,7 @@ impl Conversation {
             .await
     }
 
-    async fn try_open(&self, owner: &Exclusive, source: &Source) -> Result<()> {
+    pub(crate) async fn try_open(&self, owner: &Exclusive, source: &Source) -> Result<()> {
         let (inner, queue) = (&self.inner, &self.queue);
         match (self.live_record(owner).await?, source) {
             (None, Source::Existing) => return Err(forgotten(&queue.address)),

@@ -4,12 +4,14 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use super::{Conversation, inner::AgentInner};
 use crate::{
+    definition::AgentDefinition,
     store::state::{
         journal::Entry,
         keys::{self, INTENT_NAME, Key, PENDING},
     },
-    turn::{Mode, Services, Work, definition::AgentDefinition},
+    turn::{Mode, Services},
     types::{error::Result, ids::ConversationAddress, time},
+    waiting::lanes::Work,
 };
 
 /// Schedules a look at each of the agent's conversations that has a journal.

@@ -11,7 +11,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Conversation, creation, identity, rebuild};
 use crate::{
-    approval::parking,
     letta::{
         client::ConversationChange,
         connection::Connection,
@@ -24,7 +23,8 @@ use crate::{
         },
         transcript::{Transcript, TranscriptTurn},
     },
-    turn::{Exclusive, Mode, archived, waiting::long_calls},
+    tool::parking,
+    turn::{Exclusive, Mode, archived, long_calls},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},

@@ -40,13 +40,13 @@ use self::{
     session::Slot,
 };
 use crate::{
-    approval::broker::ToolInteractions,
     letta::{
         Server,
         process::session_id::{self, SessionId},
     },
     runtime::{RuntimeBuilder, Shutdown, UnfinishedTurn, unfinished},
     store::state::keys::{self, CONVERSATIONS},
+    tool::prompts::ToolInteractions,
     turn::Services,
     types::error::{Error, ErrorKind, Result},
     util::{slots::Slots, sync::Registry, threads::blocking, workspace::Allowlist},
@@ -119,7 +119,7 @@ impl Headless {
         let (dir, directories) = builder.prepare().await?;
         let server = builder.server_or(|| Server::local().use_user_home());
         let letta = LettaCode::find(server, dir.clone()).await?;
-        let services = builder.services(dir, letta.server()).await?;
+        let services = builder.services(dir, letta.server(), None).await?;
         let services = Arc::new(services);
         Ok(Self(Arc::new(Shared {
             shutdown: builder.begin(&services),

@@ -3,12 +3,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    definition::{expose, host_tool, tool::Tool},
     letta::{process::session_id::check_segment, protocol::note::BUILTIN_TOOLS},
     tool::{
-        Permission, Tool,
+        Permission,
         set::{RegisteredTool, Rule, Toolset, invalid_tool},
     },
-    turn::definition::{expose, host_tool},
     types::{
         error::{Error, Result},
         limits::Limits,

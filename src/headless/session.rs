@@ -8,6 +8,7 @@ use async_trait::async_trait;
 
 use super::{PermissionMode, SessionOptions, Shared, launch::Launch};
 use crate::{
+    definition::input::Input,
     letta::{
         process::{session_id::SessionId, stdio::Process},
         protocol::Channel,
@@ -16,7 +17,6 @@ use crate::{
     tool::set::Toolset,
     turn::{
         ConversationLease, Exclusive, Job, Mode, Transport, Turn, TurnQueue,
-        input::Input,
         run::{self, RunOptions},
     },
     types::{

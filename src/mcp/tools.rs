@@ -17,12 +17,12 @@ use super::{
     listing::{self, Listing},
 };
 use crate::{
+    definition::{AgentDefinitionBuilder, host_tool, tool::Tool},
     tool::{
-        Permission, Tool, ToolContext, ToolError, callback,
+        Permission, ToolContext, ToolError, callback,
         set::{RegisteredTool, Rule, invalid_tool},
         source::ToolSource,
     },
-    turn::definition::{AgentDefinitionBuilder, host_tool},
     types::error::{ErrorKind, Result},
     util::{sync::lock, threads::blocking},
 };

@@ -5,9 +5,10 @@ use serde::Deserialize;
 
 use super::{CHANGE_WAIT, Memory};
 use crate::{
+    definition::tool::Tool,
     letta::protocol::note::MEMORY_TOOLS,
     tool::{
-        Permission, Tool, ToolError,
+        Permission, ToolError,
         set::{RegisteredTool, Rule},
     },
     types::{

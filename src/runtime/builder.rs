@@ -1,10 +1,9 @@
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc::UnboundedSender};
 
-use super::{Runtime, Shutdown, background, sweep};
+use super::{Runtime, Shutdown, sweep};
 use crate::{
-    approval::broker::ToolInteractions,
     conversation::inner::RuntimeInner,
     gateway::private::Routes,
     letta::{Backend, LinkOptions, Links, Server, connection::Timeouts, provider::Provider},
@@ -17,6 +16,7 @@ use crate::{
     },
     tool::{
         audit::{Audit, AuditTrail},
+        prompts::ToolInteractions,
         reach::Bounds,
     },
     turn::Services,
@@ -25,7 +25,12 @@ use crate::{
         ids::random_id,
         time::FOREVER,
     },
-    util::{fs::PrivateDir, secret::Secret, slots::Slots, threads::blocking, workspace::Allowlist},
+    util::{
+        fs::PrivateDir, secret::Secret, slots::Slots, sync::Tasks, threads::blocking,
+        workspace::Allowlist,
+    },
+    waiting::{Backlog, lanes::Due},
+    work::background,
 };
 
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
@@ -242,8 +247,7 @@ impl RuntimeBuilder {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);
         let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();
-        let services = self.services(dir.clone(), &server).await?;
-        let services = Arc::new(Services { due: Some(scheduler), ..services });
+        let services = Arc::new(self.services(dir.clone(), &server, Some(scheduler)).await?);
         let first = self.link_options(None, server, dir.clone(), &services).await?;
         let mut added = Vec::new();
         for (name, server) in self.added_servers.clone() {
@@ -251,11 +255,9 @@ impl RuntimeBuilder {
         }
         let links = Links::start(first, added).await?;
         let shutdown = self.begin(&services);
-        let runtime =
-            RuntimeInner { services, links, directories, checked_memories: Default::default() };
-        let (inner, agents) = (Arc::new(runtime), Arc::default());
-        background::start(&inner, Arc::clone(&agents), due);
-        Ok(Runtime { inner, agents, shutdown })
+        let inner = Arc::new(RuntimeInner::new(services, links, directories));
+        background::start(&inner, due);
+        Ok(Runtime { inner, shutdown })
     }
 
     async fn link_options(
@@ -317,7 +319,12 @@ impl RuntimeBuilder {
     }
 
     /// Opens the stores.
-    pub(crate) async fn services(&self, dir: PrivateDir, server: &Server) -> Result<Services> {
+    pub(crate) async fn services(
+        &self,
+        dir: PrivateDir,
+        server: &Server,
+        scheduler: Option<UnboundedSender<Due>>,
+    ) -> Result<Services> {
         let store = match &self.state_store {
             Some(store) => Arc::clone(store),
             None => Arc::new(FileStateStore::open(dir.path()).await?),
@@ -334,8 +341,11 @@ impl RuntimeBuilder {
         let holder = self.replica.clone().unwrap_or_else(|| {
             format!("{}-{}-{}", self.app, std::process::id(), random_id().split_off(26))
         });
+        let state = State::new(store, holder, self.lease_ttl, self.timeouts.request);
+        let tasks = Tasks::default();
         Ok(Services {
-            state: State::new(store, holder, self.lease_ttl, self.timeouts.request),
+            backlog: Backlog::new(state.clone(), tasks.closing.clone(), scheduler),
+            state,
             transcripts: TimedTranscripts::new(
                 transcripts.retention(self.retention).max_failed(self.max_failed),
                 self.timeouts.request,
@@ -343,16 +353,12 @@ impl RuntimeBuilder {
             broker: ToolInteractions::new(),
             bounds: Arc::new(Bounds::new(dir.path(), self.servers(server))),
             audit: AuditTrail::new(self.audit.clone(), dir),
-            tasks: Default::default(),
+            tasks,
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
             cancelled: Default::default(),
             activities: Default::default(),
-            due: None,
-            lanes: Default::default(),
-            consumers: Default::default(),
-            opener: Default::default(),
         })
     }
 

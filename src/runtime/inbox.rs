@@ -8,21 +8,13 @@ use std::{
 
 use super::Runtime;
 use crate::{
-    approval::parking,
+    definition::{input::Input, request::TurnRequest},
     store::state::{keys::SETTLED, waiting::Waiting},
     tool::{
-        ToolError,
+        ToolError, parking,
         run::{CallEnd, Failure},
     },
-    turn::{
-        input::Input,
-        request::TurnRequest,
-        waiting::{
-            long_calls,
-            mailbox::{MAX_SCHEDULES, Mailbox},
-            slot::{Slot, Sort},
-        },
-    },
+    turn::long_calls,
     types::{
         error::{Error, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey, random_id},
@@ -30,6 +22,10 @@ use crate::{
         outcome::Outcome,
         schedule::Schedule,
         time::{self, FOREVER, to_micros, until},
+    },
+    waiting::{
+        mailbox::{MAX_SCHEDULES, Mailbox},
+        slot::{Slot, Sort},
     },
 };
 
@@ -246,7 +242,7 @@ impl Inbox {
     }
 
     fn check(&self, input: Input) -> Result<(TurnRequest, Limits)> {
-        let served = self.runtime.inner.services.lanes.served(&self.address.agent.id);
+        let served = self.runtime.inner.services.backlog.lanes.served(&self.address.agent.id);
         let limits = served.map(|served| served.0.limits.clone()).unwrap_or_default();
         let request = input.into_request(&limits)?;
         request.caps.check(0, 0).map(|()| (request, limits))
@@ -262,7 +258,7 @@ impl Inbox {
         Work: Future<Output = Result<T>> + Send,
     {
         let (services, path) = (Arc::clone(&self.runtime.inner.services), self.address.path());
-        let locked = async move { work(Mailbox::lock(&services, &path).await?).await };
+        let locked = async move { work(Mailbox::lock(&services.backlog, &path).await?).await };
         self.runtime.inner.services.tasks.finish(locked).await
     }
 }

@@ -9,16 +9,17 @@ use crate::{
         records::{AgentRecord, Parked},
         waiting::{Setback, Undelivered, Waiting},
     },
-    turn::waiting::{
-        long_calls, outbox,
-        slot::{Slot, Sort},
-    },
+    turn::long_calls,
     types::{
         error::{Error, Result},
         ids::{AgentAddress, located_id},
         interaction::Origin,
         time,
         work::{AgentInfo, Listing, OpenWork, WorkKind},
+    },
+    waiting::{
+        outbox,
+        slot::{Slot, Sort},
     },
 };
 

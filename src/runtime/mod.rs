@@ -3,15 +3,11 @@
 //! That work is the scheduler of all that waits, and the sweep of expired keys. Neither keeps an idle
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
-mod background;
 mod builder;
-mod delivering;
 mod inbox;
 mod inventory;
 mod outbox;
-mod registry;
-mod scheduler;
-mod serving;
+mod serve;
 mod shutdown;
 mod sweep;
 pub(crate) mod unfinished;
@@ -25,13 +21,12 @@ use serde_json::Value;
 pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
-use self::registry::OpenAgents;
 use crate::{
-    agent::{Agent, binding::Create, deletion},
-    approval::broker::ToolInteractions,
+    agent::{Agent, binding::Create, deletion, registry},
     conversation::{decisions, inner::RuntimeInner},
+    definition::AgentDefinition,
     store::state::keys::PARKED,
-    turn::definition::AgentDefinition,
+    tool::prompts::ToolInteractions,
     types::{
         approval::Approval,
         error::Result,
@@ -71,7 +66,6 @@ use crate::{
 #[derive(Clone)]
 pub struct Runtime {
     pub(crate) inner: Arc<RuntimeInner>,
-    agents: Arc<OpenAgents>,
     shutdown: Shutdown,
 }
 
@@ -160,7 +154,7 @@ impl Runtime {
     ) -> Result<Agent> {
         let address = AgentAddress::new(definition.id(), tenant)?;
         let inner =
-            self.agents.bind(&self.inner, definition, address, adopted, Create::Always).await?;
+            registry::bind(&self.inner, definition, address, adopted, Create::Always).await?;
         Ok(Agent { inner })
     }
 

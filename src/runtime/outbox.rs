@@ -4,27 +4,26 @@ use std::{fmt, sync::Arc};
 
 use futures::FutureExt;
 
-use super::{Runtime, unfinished};
+use super::Runtime;
 use crate::{
     store::state::{
         LeaseGuard, State,
         keys::{ALARMS, CONSUMERS},
         waiting::Consumer,
     },
-    turn::{
-        Services,
-        waiting::{
-            alarm::Alarm,
-            lanes::Handler,
-            outbox::{self, LEAVING, MEMORY},
-        },
-    },
+    turn::Services,
     types::{
         error::{Error, Result},
         ids::{is_logical_id, locate},
         time::{self, to_micros},
         work::Delivery,
     },
+    waiting::{
+        alarm::Alarm,
+        lanes::Handler,
+        outbox::{self, LEAVING, MEMORY},
+    },
+    work::background,
 };
 
 /// The outcomes that wait for one named consumer. It is cheap to clone.
@@ -90,8 +89,10 @@ impl Outbox {
             if known.is_none_or(|known| time::since(known.since) <= MEMORY * 2) {
                 let_replicas_notice(state).await;
             }
-            services.open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))?;
-            if let Err(error) = unfinished::conclude_orphans(&services).await {
+            services
+                .backlog
+                .open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))?;
+            if let Err(error) = background::conclude_orphans(&services).await {
                 tracing::warn!(%error, "can't look for outcomes that missed the outbox");
             }
             Ok(())
@@ -119,7 +120,7 @@ impl Outbox {
             let leaving = CONSUMERS.at(&format!("{name}{LEAVING}"));
             lease.put(&leaving, &Consumer { since: time::now() }).await?;
             lease.delete(&key).await?;
-            services.lanes.close(&lane);
+            services.backlog.lanes.close(&lane);
             let_replicas_notice(state).await;
             outbox::clear_consumer(state, &name).await?;
             lease.delete_all(&ALARMS.at(&format!("{lane}/"))).await?;
@@ -148,7 +149,7 @@ impl Outbox {
                 lease.put(key, &waiting).await?;
             }
             let alarm = Alarm { lane: outbox::lane(&name), path, time: 0, number: to_micros(now) };
-            services.set_alarm(&lease, alarm).await?;
+            services.backlog.set_alarm(&lease, alarm).await?;
             lease.release().await;
             Ok(true)
         })

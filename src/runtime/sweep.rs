@@ -9,12 +9,12 @@ use std::{
 use serde::de::DeserializeOwned;
 
 use crate::{
-    approval::parking,
     store::state::{
         LeaseGuard, State,
         keys::{self, DECIDED, Key, PENDING, PROGRESS, RUNS, SETTLED, Table, UNFINISHED},
         records::{RunEntry, Swept},
     },
+    tool::parking,
     turn::Services,
     types::{
         error::{ErrorKind, Result},

@@ -1,24 +1,25 @@
 //! The turns that a crash or shutdown left undone.
 
-use std::{collections::HashSet, sync::Arc, time::SystemTime};
+use std::{sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use super::Runtime;
 use crate::{
-    approval::parking,
     conversation::decisions,
+    definition::input::Input,
     store::state::{
-        journal::{self, Entry},
-        keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
+        keys::{PENDING, UNFINISHED},
         records::{Bounds, Unfinished},
     },
-    turn::{Mode, Services, input::Input},
+    tool::parking,
+    turn::{Mode, Services},
     types::{
-        error::{ErrorKind, Result},
+        error::Result,
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
         interaction::Origin,
     },
+    work::background::settle_orphans,
 };
 
 /// A turn that was interrupted or never sent, or that left an approved call unrun.
@@ -127,34 +128,4 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
         queue.exclusive(Mode::Wait, |owner| async move { owner.lease().delete(&key).await }).await
     };
     services.tasks.finish(dismiss).await
-}
-
-/// Finishes the turns that were cut off between their outcome and the outbox. That takes no
-/// definition, and nobody may serve theirs.
-pub(super) async fn conclude_orphans(services: &Arc<Services>) -> Result<()> {
-    let mut ended = Vec::new();
-    for key in services.state.list(&PENDING.all()).await? {
-        if services.state.has(&SETTLED.at(key.path())).await? {
-            ended.push(key);
-        }
-    }
-    settle_orphans(services, ended).await
-}
-
-/// Recovers the conversations of these journals, unless another replica is at work in them.
-async fn settle_orphans(services: &Arc<Services>, journals: Vec<Key<Entry>>) -> Result<()> {
-    let mut seen = HashSet::new();
-    for key in &journals {
-        if key.name() == INTENT_NAME || seen.contains(&key.conversation_path()) {
-            continue;
-        }
-        let Some((queued, _)) = journal::read(&services.state, key).await? else { continue };
-        seen.insert(key.conversation_path());
-        let queue = services.queue(&queued.address);
-        match queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await {
-            Err(error) if error.kind() == ErrorKind::Busy => {}
-            settled => settled?,
-        }
-    }
-    Ok(())
 }

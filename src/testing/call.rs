@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use crate::{
-    tool::{Tool, ToolContext, ToolError},
+    definition::tool::Tool,
+    tool::{ToolContext, ToolError},
     types::{ids::random_id, interaction::Origin},
 };
 

@@ -1,26 +1,35 @@
-use std::{
-    any::Any,
-    panic::AssertUnwindSafe,
-    sync::{Arc, Mutex},
-};
+use std::sync::{Arc, Mutex, atomic::AtomicBool};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
+use super::ToolError;
 use crate::{
     types::{
         approval::Resolution,
+        budget::Caps,
         error::{Error, Result},
-        ids::{agent_path, located_id, short_hash},
+        ids::{ConversationAddress, agent_path, located_id, short_hash},
         interaction::Origin,
+        limits::Limits,
     },
     util::{image::Image, sync::lock},
 };
 
-/// The turn that makes a call, in a type that this layer doesn't know. The wrapper keeps
-/// [`ToolContext`] unwind safe.
-pub(crate) type AnyCaller = Arc<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>;
+/// What the crate's own tools know of the turn that calls them. A turn that they start may do no
+/// more than that one.
+#[derive(Clone, Debug)]
+pub(crate) struct Caller {
+    pub address: ConversationAddress,
+    pub only_tools: Option<Vec<String>>,
+    pub caps: Caps,
+    pub levels_left: Option<u32>,
+    pub limits: Limits,
+    pub is_unattended: bool,
+    /// Set when the turn stops its tools only because it is to resume.
+    pub will_resume: Arc<AtomicBool>,
+}
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
 ///
@@ -37,7 +46,7 @@ pub struct ToolContext {
     pub(crate) idempotency_key: String,
     /// What tells the call from others with the same named effect.
     pub(crate) call_key: String,
-    pub(crate) caller: Option<AnyCaller>,
+    pub(crate) caller: Option<Arc<Caller>>,
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
     pub(crate) approval: Option<Resolution>,
@@ -84,6 +93,10 @@ impl ToolContext {
     /// Who approved this call, and why. `None` if nobody had to.
     pub fn approval(&self) -> Option<&Resolution> {
         self.approval.as_ref()
+    }
+
+    pub(crate) fn caller(&self) -> Result<Arc<Caller>, ToolError> {
+        self.caller.clone().ok_or_else(|| "this tool works only in a running turn".into())
     }
 
     /// The same call, with a signal and images of its own.

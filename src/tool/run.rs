@@ -14,6 +14,8 @@ use crate::{
 
 /// How long a tool goes on after it is signalled.
 pub(crate) const WIND_UP: Duration = Duration::from_secs(1);
+/// How much of a call's arguments or output a passing mention has.
+pub(crate) const BRIEF: usize = 2_000;
 
 /// How a call ended.
 #[derive(Clone, Debug, PartialEq)]

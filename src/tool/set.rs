@@ -6,7 +6,7 @@ use futures::future::join_all;
 use serde_json::{Map, Value};
 
 use super::{
-    Callback, Permission, Tool,
+    Callback, Permission,
     question::Question,
     schema::{ResultSchema, Schema},
     source::ToolSource,
@@ -18,7 +18,7 @@ use crate::{
     },
     types::{
         error::{Error, ErrorKind, Result},
-        limits::{LETTA_TOOL_TIMEOUT, Limits, check_tool_timeout},
+        limits::{LETTA_TOOL_TIMEOUT, Limits},
         nesting::{ArgumentLimits, depth},
     },
 };
@@ -80,29 +80,6 @@ pub(crate) enum Rule {
 }
 
 impl RegisteredTool {
-    pub(crate) fn host(tool: Tool, rule: Rule) -> Result<Self> {
-        tool.timeout.map(check_tool_timeout).transpose()?;
-        let schema = tool.schema.map_err(|why| invalid_tool(&tool.name, &why))?;
-        if tool.long.is_some_and(|long| long.deadline == Some(Duration::ZERO)) {
-            return Err(invalid_tool(&tool.name, "its deadline is zero; give it a positive value"));
-        }
-        Ok(Self {
-            name: tool.name,
-            description: tool.description,
-            schema: Some(schema),
-            action: Action::Host { handler: tool.handler, timeout: tool.timeout },
-            rule,
-            idempotent: tool.idempotent,
-            effect: EffectRules {
-                reconcile: tool.reconcile,
-                once_per: tool.once_per,
-                long: tool.long,
-                needs_caller: tool.needs_caller,
-            },
-            revision: None,
-        })
-    }
-
     pub(crate) fn builtin(name: String, rule: Rule) -> Self {
         let idempotent = matches!(name.as_str(), "Glob" | "Grep" | "LS" | "Read" | "ViewImage");
         Self {
@@ -215,6 +192,13 @@ impl Toolset {
     pub(crate) fn with(&self, more: impl IntoIterator<Item = RegisteredTool>) -> Self {
         let tools = self.iter().cloned().chain(more.into_iter().map(Arc::new));
         Self { only: self.only.clone(), ..Self::from_iter(tools).with_sources(&self.sources) }
+    }
+
+    /// The same set, after `change` has seen each tool.
+    pub(crate) fn map(&self, change: impl Fn(&mut Arc<RegisteredTool>)) -> Self {
+        let mut tools = self.tools.to_vec();
+        tools.iter_mut().for_each(change);
+        Self { tools: tools.into(), ..self.clone() }
     }
 
     pub(crate) fn with_sources(self, sources: &[Arc<dyn ToolSource>]) -> Self {

@@ -14,7 +14,7 @@ use super::feed::{Feed, FeedWriter};
 use crate::{
     letta::protocol::note::STEP_SEPARATOR,
     types::{
-        error::{Error, ErrorKind, Result},
+        error::Result,
         event::Event,
         message::{Message, Part},
         outcome::Outcome,
@@ -151,15 +151,6 @@ impl Turn {
     pub fn cancel(&self) -> impl Future<Output = Outcome> + Send + use<> {
         self.feed.cancel.cancel();
         self.outcome()
-    }
-
-    pub(crate) fn check_digest(key: &str, recorded: &str, digest: &str) -> Result<()> {
-        if recorded == digest {
-            return Ok(());
-        }
-        let message =
-            format!("the turn key {key:?} was already used with other input; use a new key");
-        Err(Error::new(ErrorKind::KeyConflict, message))
     }
 }
 

@@ -10,33 +10,28 @@
 //! - A turn that resumes does so before any later turn of its conversation runs.
 //! - Every admitted turn gives its watchers exactly one outcome.
 
-mod clock;
-pub(crate) mod definition;
+mod doubts;
 mod driver;
-mod effects;
 mod exclusive;
 mod feed;
 mod handle;
-pub(crate) mod input;
 mod lease;
 mod live;
+pub(crate) mod long_calls;
 mod machine;
-mod notes;
 mod queue;
 pub(crate) mod recap;
-pub(crate) mod request;
+mod refusal;
 mod resume;
-mod review;
 mod rewound;
 pub(crate) mod run;
 mod settle;
-pub(crate) mod waiting;
 pub(crate) mod watch;
 
 use std::{
     collections::HashSet,
     path::PathBuf,
-    sync::{Arc, Mutex, OnceLock},
+    sync::{Arc, Mutex},
     time::{Duration, SystemTime},
 };
 
@@ -45,21 +40,16 @@ pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
 pub(crate) use lease::{ConversationLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc::UnboundedSender};
+use tokio::sync::Semaphore;
 
-use self::{
-    definition::AgentDefinition,
-    request::TurnRequest,
-    waiting::{alarm::Alarm, lanes::Lanes, outbox::Consumers},
-};
 use crate::{
-    approval::broker::ToolInteractions,
+    definition::AgentDefinition,
     letta::protocol::Channel,
     store::{
         state::{State, records::Parked},
         transcript::TimedTranscripts,
     },
-    tool::{audit::AuditTrail, reach::Bounds, set::Toolset},
+    tool::{audit::AuditTrail, prompts::ToolInteractions, reach::Bounds, set::Toolset},
     types::{
         error::Result,
         ids::{AgentAddress, ConversationAddress, TurnId, TurnKey, random_id},
@@ -70,6 +60,10 @@ use crate::{
         secret::{Secret, redact_all},
         slots::Slots,
         sync::{Registry, Tasks},
+    },
+    waiting::{
+        Backlog,
+        lanes::{Due, Means, Work},
     },
 };
 
@@ -90,51 +84,7 @@ pub(crate) struct Services {
     /// Turns that were cancelled while the store was failing, so that their journals may not say so.
     pub cancelled: Mutex<HashSet<TurnId>>,
     pub activities: Arc<watch::Activities>,
-    /// The way to the runtime's scheduler. Without one, no call can be parked.
-    pub due: Option<UnboundedSender<Due>>,
-    pub lanes: Lanes,
-    pub consumers: Consumers,
-    pub opener: OnceLock<Box<dyn Opener>>,
-}
-
-/// How a turn sends one to another agent. Only the runtime knows how to open that.
-#[async_trait]
-pub(crate) trait Opener: std::fmt::Debug + Send + Sync {
-    async fn submit(
-        &self,
-        definition: &AgentDefinition,
-        address: &ConversationAddress,
-        request: TurnRequest,
-    ) -> Result<Turn>;
-}
-
-/// Work that has to begin at some time, with no help from the host.
-#[derive(Debug)]
-pub(crate) struct Due {
-    pub work: Work,
-    pub means: Means,
-    pub time: SystemTime,
-}
-
-#[derive(Debug)]
-pub(crate) enum Means {
-    /// The definition is carried here because the host may have dropped all its handles of the
-    /// agent by the time that the work is due.
-    Agent(AgentAddress, AgentDefinition),
-    /// A place in an alarm's lane.
-    Lane { _room: OwnedSemaphorePermit },
-}
-
-/// The scheduler drops work that equals some that it has already.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
-    /// A decision must not wait behind the same approval's expiry, so the two differ.
-    FollowUp { approval: String, is_decided: bool },
-    /// Recover a conversation's journals. `occasion` keeps a look that is under way, and may be too
-    /// early, from standing in for this one.
-    Resume { conversation: ConversationAddress, occasion: Option<String> },
-    /// See to a conversation's inbox or outbox.
-    Answer { alarm: Alarm, occasion: Option<String> },
+    pub backlog: Arc<Backlog>,
 }
 
 /// How long a turn that was suspended leaves its store to get well.
@@ -165,7 +115,7 @@ impl Services {
         work: Work,
         time: SystemTime,
     ) {
-        if let Some(scheduler) = &self.due {
+        if let Some(scheduler) = &self.backlog.due {
             // If the scheduler has stopped, the next runtime to open the agent takes the work up.
             let means = Means::Agent(agent.clone(), definition.clone());
             let _ = scheduler.send(Due { work, means, time });

@@ -11,22 +11,23 @@ use tracing::{Instrument, field::Empty};
 
 use super::{
     ConversationLease, Mode, Services, Transport, Turn,
-    definition::AgentDefinition,
     driver::{self, Ticket},
     feed::{Feed, FeedWriter},
     lease::Owned,
     live::LiveTurns,
-    request::TurnRequest,
     watch::Hub,
 };
 use crate::{
-    approval::parking,
+    definition::{
+        AgentDefinition,
+        request::{TurnRequest, check_digest},
+    },
     store::state::{
         journal::{Entry, Queued},
         keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
         records::Settled,
     },
-    tool::set::Toolset,
+    tool::{parking, set::Toolset},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
@@ -194,7 +195,7 @@ impl TurnQueue {
     ) -> Result<Admitted> {
         let message = job.request.message();
         let digest = job.request.digest(&message);
-        let same_input = |recorded: &str| Turn::check_digest(key.as_str(), recorded, &digest);
+        let same_input = |recorded: &str| check_digest(key.as_str(), recorded, &digest);
         let replay = |settled: Settled| {
             same_input(&settled.digest).map(|()| Admitted::Known(Turn::recorded(settled.outcome)))
         };

@@ -1,7 +1,7 @@
 //! Tells the model the recent part of a conversation that Letta has lost.
 
-use super::notes;
 use crate::{
+    definition::notes,
     letta::protocol::note::{RECAP, RECAP_TURN},
     store::transcript::TranscriptTurn,
     tool::run::cut,

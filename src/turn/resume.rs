@@ -9,9 +9,9 @@ use super::{
     ConversationLease, Job, TurnQueue,
     driver::{self, Ticket},
     queue::Admission,
-    request::TurnRequest,
 };
 use crate::{
+    definition::request::TurnRequest,
     store::state::journal::{Course, Entry, Queued, Resumable},
     types::{
         error::Result,

@@ -1,13 +1,13 @@
 //! What a rewind leaves in the conversation's record, and the steps that finish it.
 
-use super::{ConversationLease, TurnQueue, notes};
+use super::{ConversationLease, TurnQueue};
 use crate::{
-    approval::parking,
+    definition::notes,
     store::state::{
         keys::{PARKED, UNFINISHED},
         records::ConversationRecord,
     },
-    tool::run::cut,
+    tool::{parking, run::cut},
     types::{error::Result, ids::TurnKey, message::ToolCall},
 };
 

@@ -5,9 +5,8 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect, waiting::outbox};
+use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect};
 use crate::{
-    approval::parking,
     store::{
         state::{
             journal::{self, Course, Entry, Mark, Queued, Recovery},
@@ -16,6 +15,7 @@ use crate::{
         },
         transcript::TranscriptTurn,
     },
+    tool::parking,
     types::{
         error::Result,
         event::Event,
@@ -23,6 +23,7 @@ use crate::{
         time,
     },
     util::sync::lock,
+    waiting::outbox,
 };
 
 const MAX_UNTOLD: usize = 100;
@@ -212,7 +213,15 @@ impl TurnQueue {
                 Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
             }
         }
-        outbox::post(self, owner, &queued.context, &queued.merged, settled).await?;
+        outbox::post(
+            &self.services.backlog,
+            &self.address,
+            owner.lease(),
+            &queued.context,
+            &queued.merged,
+            settled,
+        )
+        .await?;
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
         let approved_in_vain = queued.runs_approved
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
@@ -277,7 +286,7 @@ impl ConversationRecord {
             call.track_unknown(&mut self.unknown);
             if outcome.status != Status::Completed {
                 self.untold.retain(|told| told.key() != call.key());
-                self.untold.push(super::notes::abridge(call));
+                self.untold.push(crate::definition::notes::abridge(call));
             }
         }
         for id in &settled.call_ids {

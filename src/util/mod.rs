@@ -10,4 +10,5 @@ pub(crate) mod secret;
 pub(crate) mod slots;
 pub(crate) mod sync;
 pub(crate) mod threads;
+pub(crate) mod turn_clock;
 pub(crate) mod workspace;

@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 
 use super::{Driver, plan, shutting_down, stop_signal};
 use crate::{
+    definition::request::Kind,
     store::state::{
         journal::Mark,
         records::{Grant, Health, Settled},
@@ -17,8 +18,6 @@ use crate::{
     turn::{
         TurnQueue,
         machine::{Machine, Start},
-        request::Kind,
-        review::Reviewer,
         settle::Pass,
     },
     types::{
@@ -37,7 +36,7 @@ impl Driver {
         &mut self,
         previous: &mut Option<oneshot::Receiver<()>>,
     ) -> Result<(), Ending> {
-        let Reviewer { queue, clock, .. } = &self.reviewer;
+        let (queue, clock) = (&self.queue, &self.reviewer.clock);
         let wait = async {
             if let Some(ahead) = previous {
                 let _ = ahead.await;
@@ -117,7 +116,7 @@ impl Driver {
     }
 
     async fn end_cut_off_calls(&mut self) {
-        let queue = &self.reviewer.queue;
+        let queue = &self.queue;
         for call in self.recorder.course.cut_off_calls() {
             queue
                 .services
@@ -142,7 +141,7 @@ impl Driver {
         }
         self.left_unconfirmed |= self.machine.health() != Some(Health::Ready);
         self.machine = Machine::new(plan(&self.job, &self.recorder.queued));
-        let Reviewer { queue, clock, .. } = &self.reviewer;
+        let (queue, clock) = (&self.queue, &self.reviewer.clock);
         self.stop = stop_signal(queue, &self.recorder.guard, clock, &self.recorder.owner);
         (self.channel, self.abort_again_at) = (None, None);
         for (_, held) in std::mem::take(&mut self.names) {
@@ -205,8 +204,8 @@ impl Driver {
         if let Err(error) = &concluded {
             tracing::error!(%error, "can't finish recording a turn; recovery will");
             // Nobody may come back to the conversation, while an inbox or a consumer waits for it.
-            let TurnQueue { services, address, .. } = &*self.reviewer.queue;
-            if !services.lanes.names().is_empty() {
+            let TurnQueue { services, address, .. } = &*self.queue;
+            if !services.backlog.lanes.names().is_empty() {
                 self.job.definition.iter().for_each(|it| services.resume_soon(it, address));
             }
         }
@@ -218,12 +217,12 @@ impl Driver {
         if self.recorder.guard.feed.feed().cancel.is_cancelled() {
             self.recorder.mark(Mark::Cancelled);
             let id = self.recorder.queued.id.clone();
-            lock(&self.reviewer.queue.services.cancelled).insert(id);
+            lock(&self.queue.services.cancelled).insert(id);
         }
         self.recorder.owner.suspend();
         // What this fails to write, the next attempt does without.
         let _ = self.recorder.flush(None).await;
-        let queue = &self.reviewer.queue;
+        let queue = &self.queue;
         self.job.definition.iter().for_each(|it| queue.services.resume_soon(it, &queue.address));
         self.recorder.course.tally.clone().into_suspension(&self.recorder.queued.key, cause)
     }
@@ -238,7 +237,7 @@ impl Driver {
             *error = full;
         }
         self.complete_calls(&ending).await;
-        let (queue, recorder) = (self.reviewer.queue.clone(), &self.recorder);
+        let (queue, recorder) = (self.queue.clone(), &self.recorder);
         let (owner, queued) = (recorder.owner.clone(), recorder.queued.clone());
         let is_cancelled = ending == Ending::Cancelled;
         let mut outcome = recorder.course.outcome(&queued.key, ending);
@@ -281,7 +280,7 @@ impl Driver {
             self.end_cut_off_calls().await;
         }
         if matches!(ending, Ending::Interrupted(_)) {
-            let (queue, recorder) = (&self.reviewer.queue, &self.recorder);
+            let (queue, recorder) = (&self.queue, &self.recorder);
             for call in queue.settle_doubts(&self.job, &recorder.queued, &recorder.course).await {
                 self.recorder.add(Event::ToolResult { call: Box::new(call) });
             }

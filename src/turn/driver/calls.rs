@@ -11,7 +11,6 @@ use tracing::{Instrument, field::Empty};
 
 use super::Driver;
 use crate::{
-    approval::{effect::HeldName, parking},
     letta::protocol::note,
     store::state::{
         journal::{CUT_OFF, Mark},
@@ -19,15 +18,17 @@ use crate::{
     },
     tool::{
         ToolContext,
+        effect_name::HeldName,
+        effects::Claim,
+        parking,
         reconcile::{Doubt, Finding, NO_EFFECT},
+        review::{Case, Ruling, Verdict},
         run::{self, CallEnd, Failure, WIND_UP},
         set::Action,
     },
     turn::{
-        effects::Claim,
-        machine::{CallIndex, Review, Verdict},
-        review::{Case, Ruling},
-        waiting::long_calls,
+        long_calls,
+        machine::{CallIndex, Review},
     },
     types::{
         error::Result,
@@ -59,7 +60,7 @@ impl Driver {
         let Review { index, call, stage, repeats_unknown } = review;
         let Some(tool) = self.job.tools.get(&call.name).cloned() else { return Ok(()) };
         self.note_revision(&call);
-        let attended = self.reviewer.queue.services.broker.has_renderer();
+        let attended = self.queue.services.broker.has_renderer();
         if !note::is_hidden_tool(&call.name) {
             self.recorder.mark(Mark::Checked { key: call.key().to_owned(), attended });
         }
@@ -176,7 +177,7 @@ impl Driver {
     ) -> Result<Verdict> {
         self.recorder.mark(Mark::Parking);
         self.recorder.flush(None).await?;
-        let (queue, now) = (&self.reviewer.queue, time::now());
+        let (queue, now) = (&self.queue, time::now());
         let (state, address) = (&queue.services.state, &queue.address);
         if joins.is_some()
             && let Some(joined) = parking::find_identical(state, address, &call).await?
@@ -236,7 +237,7 @@ impl Driver {
         if let Some(long) = tool.and_then(|tool| tool.effect.long) {
             let mut bounds = self.job.request.heir();
             bounds.caps.budget = None;
-            self.reviewer.queue.await_result(&call, long, bounds).await?;
+            self.queue.await_result(&call, long, bounds).await?;
         }
         // The store checked the lease for the write above, but the process may have been paused
         // since. Check it again before the tool starts.
@@ -380,7 +381,7 @@ impl Driver {
         let is_long = self.job.tools.get(&call.name).is_some_and(|tool| tool.effect.long.is_some());
         if is_long
             && !matches!(call.status, CallStatus::Succeeded | CallStatus::Unknown)
-            && let Err(error) = self.reviewer.queue.await_no_result(&call).await
+            && let Err(error) = self.queue.await_no_result(&call).await
         {
             tracing::warn!(%error, "a long call that failed to start is still awaited");
         }
@@ -389,7 +390,7 @@ impl Driver {
             self.recorder.add(Event::ToolResult { call: Box::new(call.clone()) });
             journalled = self.recorder.flush(None).await;
         }
-        let queue = &self.reviewer.queue;
+        let queue = &self.queue;
         queue.services.audit.record(&queue.address.agent.id, &call, code, took).await;
         journalled
     }

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::Driver;
 use crate::{
-    approval::parking,
+    definition::{notes, request::Kind},
     letta::protocol::{
         command::{Outbound, text_part},
         note,
@@ -16,8 +16,8 @@ use crate::{
         journal::Receipt,
         records::{ConversationRecord, Health},
     },
-    tool::set::RegisteredTool,
-    turn::{machine::Delivery, notes, recap, request::Kind},
+    tool::{parking, set::RegisteredTool},
+    turn::{machine::Delivery, recap},
     types::{
         error::{ErrorKind, Result},
         message::ToolCall,
@@ -56,7 +56,7 @@ impl Driver {
             self.seal(ticket, &record).apply(&mut content);
         }
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
-        let transcript = (what == Delivery::Input).then_some(&self.reviewer.queue);
+        let transcript = (what == Delivery::Input).then_some(&self.queue);
         self.recorder.mark_sending(transcript).await.map_err(Ending::Interrupted)?;
         let tools = &self.job.tools;
         let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
@@ -67,7 +67,7 @@ impl Driver {
         {
             // The follow-up is sent, so free the call's slot: the model may ask for the same call
             // again in this turn. If this fails, settling the turn does it.
-            let (queue, lease) = (&self.reviewer.queue, self.recorder.owner.lease());
+            let (queue, lease) = (&self.queue, self.recorder.owner.lease());
             if let Err(error) =
                 parking::retire(&queue.services.state, lease, &queue.address.agent, id).await
             {

@@ -19,27 +19,28 @@ use tokio::{
 use self::{calls::Ran, outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
-    clock::Clock,
     feed::FeedWriter,
     machine::{CallIndex, Machine, Plan},
-    review::{Case, Reviewer, Ruling},
-    waiting::caller::Caller,
 };
 use crate::{
-    approval::effect::HeldName,
     letta::protocol::{
         Channel, Guard,
         command::Outbound,
         frame::{Delta, Frame},
     },
     store::state::journal::{Course, Mark, Queued},
+    tool::{
+        context::Caller,
+        effect_name::HeldName,
+        review::{Case, Reviewer, Ruling},
+    },
     types::{
         error::{Error, ErrorKind, Result},
         message::Status,
         outcome::{Ending, Outcome},
         time::after,
     },
-    util::slots::Slots,
+    util::{slots::Slots, turn_clock::Clock},
 };
 
 const ABORT_RETRY: Duration = Duration::from_millis(50);
@@ -63,6 +64,7 @@ pub(super) struct Ticket {
 type Reviewed = (CallIndex, Box<Case>, Result<Ruling>);
 
 struct Driver {
+    queue: Arc<TurnQueue>,
     job: Job,
     reviewer: Reviewer,
     recorder: Recorder,
@@ -148,17 +150,35 @@ impl Driver {
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
         let course = recovered.unwrap_or_else(|| Course::new(queued.time));
-        let is_served = || queue.services.lanes.served(&queue.address.agent.id).is_some();
+        let is_served = || queue.services.backlog.lanes.served(&queue.address.agent.id).is_some();
         let is_unattended = job.request.is_posted
             || job.request.is_unattended
             || (is_recovered || job.request.decided().is_some()) && is_served();
-        let caller = Caller::of(queue, &mut job, course.tally.usage.total_tokens(), is_unattended);
+        let caller = job.tools.iter().any(|tool| tool.effect.needs_caller).then(|| {
+            job.request.caps.share(course.tally.usage.total_tokens());
+            let heir = job.request.heir();
+            Caller {
+                address: queue.address.clone(),
+                only_tools: heir.only_tools,
+                caps: heir.caps,
+                levels_left: heir.levels_left,
+                limits: job.limits.clone(),
+                is_unattended,
+                will_resume: Arc::default(),
+            }
+        });
         let stop = stop_signal(queue, &guard, &clock, &owner);
         let machine = Machine::new(plan(&job, &queued));
         let origin = Arc::new(queued.origin());
         Self {
+            queue: queue.clone(),
             reviewer: Reviewer {
-                queue: queue.clone(),
+                address: queue.address.clone(),
+                state: queue.services.state.clone(),
+                broker: queue.services.broker.clone(),
+                reach: Arc::clone(&queue.services.bounds),
+                closing: queue.services.tasks.closing.clone(),
+                can_park: job.definition.is_some(),
                 prompts,
                 clock,
                 origin,
@@ -284,7 +304,7 @@ impl Driver {
                 break;
             };
             if is_guarded && let Some((run, mut report)) = frame.take_report() {
-                self.reviewer.queue.services.redact(&mut report.failure.message);
+                self.queue.services.redact(&mut report.failure.message);
                 let delta = Delta::Report(Box::new(report));
                 self.machine.on_frame(Frame::Delta { run, seq: None, delta });
             }
@@ -296,7 +316,7 @@ impl Driver {
                         Delta::Retry { reason: text, .. } | Delta::CallReturned { output: text, .. },
                     ..
                 } => {
-                    self.reviewer.queue.services.redact(text);
+                    self.queue.services.redact(text);
                 }
                 _ => {}
             }
@@ -327,7 +347,7 @@ impl Driver {
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
     async fn await_late_confirmation(&mut self) {
         let give_up = Some(after(self.job.limits.cancel));
-        let closing = self.reviewer.queue.services.tasks.closing.clone();
+        let closing = self.queue.services.tasks.closing.clone();
         self.recorder.close();
         while self.machine.health().is_none()
             && closing.run_until_cancelled(self.step(give_up)).await == Some(true)

@@ -18,10 +18,9 @@ use crate::{
     },
     store::state::journal::{CUT_OFF, Mark},
     tool::{
-        run::{CallEnd, cut},
+        run::{BRIEF, CallEnd, cut},
         set::{Action, RegisteredTool},
     },
-    turn::notes::BRIEF,
     types::{
         event::Event,
         message::{CallStatus, ToolCall},

@@ -4,7 +4,7 @@ use super::CallIndex;
 use crate::{
     letta::protocol::command::Outbound,
     store::state::journal::Mark,
-    tool::run::CallEnd,
+    tool::review::ReviewStage,
     types::{event::Event, message::ToolCall},
 };
 
@@ -61,28 +61,4 @@ pub(crate) struct Review {
     pub stage: ReviewStage,
     /// An identical call's effect is unknown.
     pub repeats_unknown: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ReviewStage {
-    /// No timer of Letta's runs, so a person can be asked.
-    Approval,
-    /// The call skipped that step, and now nobody can be asked.
-    Unapproved,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Verdict {
-    /// `warned` if whoever approved it knew of an identical call with an unknown effect.
-    Run {
-        warned: bool,
-    },
-    /// It succeeds without running: with a person's answer, or another call's result.
-    Answer(CallEnd),
-    /// Another call has its effect's name, and the review can't wait for that one to end.
-    Follow,
-    Reject(CallEnd),
-    Parked {
-        id: String,
-    },
 }

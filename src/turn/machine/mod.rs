@@ -21,13 +21,16 @@ use serde_json::Value;
 use self::call_list::Calls;
 pub(crate) use self::{
     call_list::CallIndex,
-    command::{Command, Delivery, Review, ReviewStage, Verdict},
+    command::{Command, Delivery, Review},
     resume::Start,
 };
 use crate::{
     letta::protocol::{command::Outbound, frame::Runs, mark::Report, note::CLIENT_ID_PREFIX},
     store::state::{journal::Mark, records::Health},
-    tool::set::Toolset,
+    tool::{
+        review::{ReviewStage, Verdict},
+        set::Toolset,
+    },
     types::{
         budget::Caps,
         error::{Error, ErrorKind},

@@ -7,13 +7,14 @@ use serde_json::json;
 
 use super::*;
 use crate::{
+    definition::tool::Tool,
     letta::protocol::{
         frame::{Envelope, LastRun},
         note::STEP_SEPARATOR,
     },
     store::state::journal::Course,
     tool::{
-        Permission, Tool,
+        Permission,
         run::CallEnd,
         set::{RegisteredTool, Rule},
     },

@@ -4,8 +4,9 @@ use std::{sync::Arc, time::SystemTime};
 
 use super::RunOptions;
 use crate::{
+    definition::request::TurnRequest,
     store::state::{keys::RUNS, records::RunEntry},
-    turn::{Mode, Turn, TurnQueue, archived, forgotten, request::TurnRequest},
+    turn::{Mode, Turn, TurnQueue, archived, forgotten},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},

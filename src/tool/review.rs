@@ -4,41 +4,38 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    TurnQueue,
-    clock::Clock,
+    Permission, ToolContext,
+    context::Caller,
+    effect_name::HeldName,
     effects::Claim,
-    machine::{ReviewStage, Verdict},
-    waiting::caller::Caller,
+    parking,
+    prompts::{Asked, Terms, ToolInteractions},
+    question::Question,
+    reach::{Bounds, Reach},
+    run::{self, CallEnd},
+    schema,
+    set::{Action, RegisteredTool, Rule, Toolset},
 };
 use crate::{
-    approval::{
-        broker::{Asked, Terms},
-        effect::HeldName,
-        parking,
-    },
-    store::state::records::{Grant, Parked},
-    tool::{
-        Permission, ToolContext,
-        question::Question,
-        reach::Reach,
-        run::{self, CallEnd},
-        schema,
-        set::{Action, RegisteredTool, Rule, Toolset},
+    store::state::{
+        State,
+        records::{Grant, Parked},
     },
     types::{
         approval::Resolution,
         error::Result,
         event::Event,
-        ids::random_id,
+        ids::{ConversationAddress, random_id},
         interaction::{InteractionKind, InteractionRequest, Origin, Reply},
         limits::{LETTA_TOOL_TIMEOUT, Limits},
         message::{CallStatus, ToolCall},
         sanitize::sanitize,
         time::{self, FOREVER},
     },
-    util::threads::blocking,
+    util::{threads::blocking, turn_clock::Clock},
 };
 
 const RENDERER_POLL: Duration = Duration::from_millis(100);
@@ -46,7 +43,31 @@ const RENDERER_POLL: Duration = Duration::from_millis(100);
 const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown \
                               or was not undone. Running it again may repeat that effect.";
 
-pub(super) enum Ruling {
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReviewStage {
+    /// No timer of Letta's runs, so a person can be asked.
+    Approval,
+    /// The call skipped that step, and now nobody can be asked.
+    Unapproved,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Verdict {
+    /// `warned` if whoever approved it knew of an identical call with an unknown effect.
+    Run {
+        warned: bool,
+    },
+    /// It succeeds without running: with a person's answer, or another call's result.
+    Answer(CallEnd),
+    /// Another call has its effect's name, and the review can't wait for that one to end.
+    Follow,
+    Reject(CallEnd),
+    Parked {
+        id: String,
+    },
+}
+
+pub(crate) enum Ruling {
     Final(Verdict),
     /// A person has approved. The driver journals that before the review goes on, since it may
     /// then wait long for a slot or a name.
@@ -61,7 +82,7 @@ pub(super) enum Ruling {
 }
 
 /// A call under review, with what the review has found or changed.
-pub(super) struct Case {
+pub(crate) struct Case {
     pub tool: Arc<RegisteredTool>,
     pub call: ToolCall,
     pub stage: ReviewStage,
@@ -81,8 +102,15 @@ pub(super) struct Case {
 }
 
 #[derive(Clone)]
-pub(super) struct Reviewer {
-    pub queue: Arc<TurnQueue>,
+pub(crate) struct Reviewer {
+    pub address: ConversationAddress,
+    pub state: State,
+    pub broker: ToolInteractions,
+    pub reach: Arc<Bounds>,
+    /// Cancelled when the runtime begins to shut down.
+    pub closing: CancellationToken,
+    /// A headless session can't park a call, since nothing would follow it up.
+    pub can_park: bool,
     /// Takes the events of prompts to the driver, which alone writes to the turn's feed.
     pub prompts: UnboundedSender<Box<Event>>,
     pub clock: Arc<Clock>,
@@ -98,7 +126,7 @@ pub(super) struct Reviewer {
 }
 
 impl Reviewer {
-    pub(super) fn context(&self, call: &ToolCall, grant: Option<&Grant>) -> ToolContext {
+    pub(crate) fn context(&self, call: &ToolCall, grant: Option<&Grant>) -> ToolContext {
         // An approved call gets the origin of the turn that parked it, which is what the approver
         // saw, and not that of the follow-up turn.
         let origin = self.parked_as(call).map(|parked| Arc::new(parked.origin.clone()));
@@ -106,18 +134,18 @@ impl Reviewer {
         let needs_caller = self.tools.get(&call.name).is_some_and(|tool| tool.effect.needs_caller);
         ToolContext {
             was_parked,
-            caller: self.caller.as_ref().filter(|_| needs_caller).map(Caller::erased),
+            caller: self.caller.clone().filter(|_| needs_caller).map(Arc::new),
             ..context(call, origin.unwrap_or_else(|| Arc::clone(&self.origin)), grant)
         }
     }
 
     /// The call's parked record, if it is the one that this turn follows up.
-    pub(super) fn parked_as(&self, call: &ToolCall) -> Option<&Parked> {
+    pub(crate) fn parked_as(&self, call: &ToolCall) -> Option<&Parked> {
         self.parked.as_deref().filter(|parked| parked.call.key() == call.key())
     }
 
     /// Arguments that a person changed go through the same steps as the model's.
-    pub(super) async fn after_approval(&self, case: &mut Case) -> Result<Ruling> {
+    pub(crate) async fn after_approval(&self, case: &mut Case) -> Result<Ruling> {
         if let Some(grant) = case.grant.as_ref().filter(|grant| !grant.changed) {
             self.clock.run().await;
             return Ok(Ruling::Final(Verdict::Run { warned: grant.warned }));
@@ -129,7 +157,7 @@ impl Reviewer {
         self.review(case).await
     }
 
-    pub(super) async fn review(&self, case: &mut Case) -> Result<Ruling> {
+    pub(crate) async fn review(&self, case: &mut Case) -> Result<Ruling> {
         if case.grant.as_ref().is_some_and(|grant| grant.revision != case.tool.revision) {
             return Ok(refused("tool_changed", "The tool has changed since the call was made."));
         }
@@ -160,7 +188,7 @@ impl Reviewer {
                 return Ok(ruling);
             }
         }
-        let (state, address) = (&self.queue.services.state, &self.queue.address);
+        let (state, address) = (&self.state, &self.address);
         if self.parked_as(&case.call).is_none()
             && let Some(parked) = parking::find_identical(state, address, &case.call).await?
         {
@@ -188,7 +216,7 @@ impl Reviewer {
         if !case.tool.is_builtin() {
             return Ok(Reach::Inside);
         }
-        let bounds = Arc::clone(&self.queue.services.bounds);
+        let bounds = Arc::clone(&self.reach);
         let (call, directory) = (case.call.clone(), case.directory.clone());
         blocking(move || Ok(bounds.reach(&call, directory.as_deref()))).await
     }
@@ -202,7 +230,7 @@ impl Reviewer {
             }
             Claim::Ended(end) if end.status == CallStatus::Succeeded => Verdict::Answer(end),
             Claim::Ended(end) => Verdict::Reject(end),
-            Claim::Parked(first, _) if first.address == self.queue.address => {
+            Claim::Parked(first, _) if first.address == self.address => {
                 Verdict::Parked { id: first.id }
             }
             Claim::Parked(first, held) => {
@@ -241,7 +269,7 @@ impl Reviewer {
             Ok(Reply::ApproveAs { by, reason, arguments }) => {
                 case.approve(Some(by), reason, arguments)
             }
-            Ok(Reply::Defer) if !case.tool.is_builtin() && self.queue.services.due.is_some() => {
+            Ok(Reply::Defer) if !case.tool.is_builtin() && self.can_park => {
                 Ruling::Park { warning, joins: None }
             }
             Ok(Reply::Deny { reason }) => {
@@ -270,11 +298,10 @@ impl Reviewer {
 
     /// An approval leaves the clock paused, for [`after_approval`](Self::after_approval) to start.
     async fn ask(&self, case: &Case, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
-        let services = &self.queue.services;
         let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
-        if !services.broker.has_renderer() {
+        if !self.broker.has_renderer() {
             let connected = async {
-                while !services.broker.has_renderer() {
+                while !self.broker.has_renderer() {
                     tokio::time::sleep(RENDERER_POLL).await;
                 }
             };
@@ -287,7 +314,7 @@ impl Reviewer {
             max_chars: self.limits.response_chars,
             arguments: Some((Arc::clone(&case.tool), self.limits.arguments)),
         };
-        let Some(asked) = services.broker.ask(request.clone(), terms) else {
+        let Some(asked) = self.broker.ask(request.clone(), terms) else {
             if case.parks_unattended {
                 return Ok(Reply::Defer);
             }
@@ -315,13 +342,13 @@ impl Reviewer {
     /// A renderer that goes away in a shutdown hasn't said no. If the turn can resume, the review
     /// waits for the end of the grace period to stop it, and the prompt comes back later.
     async fn outlast_shutdown(&self) {
-        if self.is_resumable && self.queue.services.tasks.closing.is_cancelled() {
+        if self.is_resumable && self.closing.is_cancelled() {
             std::future::pending().await
         }
     }
 
     /// Unless `wait` ends at once, the turn gives up its slot and its time limits stand still.
-    pub(super) async fn off_the_clock<T>(&self, wait: impl Future<Output = T>) -> T {
+    pub(crate) async fn off_the_clock<T>(&self, wait: impl Future<Output = T>) -> T {
         const BRIEF_WAIT: Duration = Duration::from_millis(100);
         let mut wait = Box::pin(wait);
         if let Ok(done) = tokio::time::timeout(BRIEF_WAIT, &mut wait).await {
@@ -358,7 +385,7 @@ impl Case {
     }
 }
 
-pub(super) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant>) -> ToolContext {
+pub(crate) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant>) -> ToolContext {
     ToolContext {
         approval: grant.map(|grant| grant.resolution.clone()),
         call_key: call.key().to_owned(),

@@ -7,8 +7,8 @@ use super::{
     slot::{Slot, Sort},
 };
 use crate::{
+    definition::request::TurnRequest,
     store::state::waiting::{Recurrence, Taken, Waiting},
-    turn::request::TurnRequest,
     types::{
         error::Result,
         ids::{TurnKey, short_hash},

@@ -3,17 +3,18 @@
 use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 
 use super::{
+    Backlog,
     alarm::Alarm,
     slot::{NEVER, Slot, Sort},
 };
 use crate::{
+    definition::request::{TurnRequest, check_digest},
     store::state::{
         LeaseGuard, State,
         keys::{INBOX, Key, PROGRESS, SETTLED},
         records::Settled,
         waiting::{Progress, Recurrence, Taken, Waiting},
     },
-    turn::{Services, Turn, request::TurnRequest},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, short_hash},
@@ -26,11 +27,11 @@ use crate::{
 pub(crate) const MAX_SCHEDULES: usize = 100;
 
 pub(crate) struct Mailbox {
-    pub(super) services: Arc<Services>,
+    pub(super) backlog: Arc<Backlog>,
     path: String,
     pub(super) lease: LeaseGuard,
     /// In order.
-    pub(super) slots: Vec<Slot>,
+    pub(crate) slots: Vec<Slot>,
     pub progress: Progress,
 }
 
@@ -45,23 +46,23 @@ pub(crate) async fn slots(state: &State, path: &str) -> Result<Vec<Slot>> {
 }
 
 /// Empties every inbox of an agent.
-pub(crate) async fn clear_agent(services: &Arc<Services>, agent: &AgentAddress) -> Result<()> {
-    let keys = services.state.list(&INBOX.of_agent(agent)).await?;
+pub(crate) async fn clear_agent(backlog: &Arc<Backlog>, agent: &AgentAddress) -> Result<()> {
+    let keys = backlog.state.list(&INBOX.of_agent(agent)).await?;
     let paths: BTreeSet<_> =
         keys.iter().filter_map(|key| key.path().rsplit_once('/')).map(|(path, _)| path).collect();
     for path in paths {
-        clear(services, path, |_| true).await?;
+        clear(backlog, path, |_| true).await?;
     }
     Ok(())
 }
 
 /// Removes these requests from an inbox, and those of the turn that has begun.
 pub(crate) async fn clear(
-    services: &Arc<Services>,
+    backlog: &Arc<Backlog>,
     path: &str,
     is_wanted: fn(&Slot) -> bool,
 ) -> Result<()> {
-    let mut mailbox = Mailbox::lock(services, path).await?;
+    let mut mailbox = Mailbox::lock(backlog, path).await?;
     let taken = mailbox.progress.taken.clone().map(|taken| taken.slots).unwrap_or_default();
     mailbox.remove(|slot| is_wanted(slot) || taken.contains(&slot.to_string())).await?;
     mailbox.set_progress(Progress::default()).await?;
@@ -91,36 +92,36 @@ impl Waiting {
 }
 
 impl Mailbox {
-    pub(crate) async fn lock(services: &Arc<Services>, path: &str) -> Result<Self> {
-        let state = &services.state;
+    pub(crate) async fn lock(backlog: &Arc<Backlog>, path: &str) -> Result<Self> {
+        let state = &backlog.state;
         let lease = state.lease(&format!("inbox/{path}"), "the conversation's inbox").await?;
         let slots = slots(state, path).await?;
         let progress = state.get(&PROGRESS.at(path)).await?.unwrap_or_default();
-        Ok(Self { services: Arc::clone(services), path: path.to_owned(), lease, slots, progress })
+        Ok(Self { backlog: Arc::clone(backlog), path: path.to_owned(), lease, slots, progress })
     }
 
     pub(crate) async fn release(self) {
         self.lease.release().await;
     }
 
-    pub(super) async fn read(&self, slot: &Slot) -> Result<(Waiting, TurnRequest)> {
-        let (state, key) = (&self.services.state, key_of(&self.path, slot));
+    pub(crate) async fn read(&self, slot: &Slot) -> Result<(Waiting, TurnRequest)> {
+        let (state, key) = (&self.backlog.state, key_of(&self.path, slot));
         let waiting = state.get(&key).await?.ok_or_else(|| state.corrupt(&key, "it has gone"))?;
         waiting.request(state, &key).map(|request| (waiting, request))
     }
 
     /// The input with this key.
-    pub(super) fn find(&self, key: &str) -> Option<Slot> {
+    pub(crate) fn find(&self, key: &str) -> Option<Slot> {
         let hash = short_hash(key);
         self.slots.iter().find(|slot| !slot.recurs() && slot.hash == hash).cloned()
     }
 
-    pub(super) fn is_taken(&self, slot: &Slot) -> bool {
+    pub(crate) fn is_taken(&self, slot: &Slot) -> bool {
         self.progress.taken.as_ref().is_some_and(|taken| taken.slots.contains(&slot.to_string()))
     }
 
-    pub(super) async fn settled(&self, key: &str) -> Result<Option<Settled>> {
-        self.services.state.get(&self.settled_key(key)).await
+    pub(crate) async fn settled(&self, key: &str) -> Result<Option<Settled>> {
+        self.backlog.state.get(&self.settled_key(key)).await
     }
 
     fn settled_key(&self, key: &str) -> Key<Settled> {
@@ -139,7 +140,7 @@ impl Mailbox {
             None => self.settled(&waiting.key).await?.map(|settled| settled.digest),
         };
         if let Some(digest) = known {
-            return Turn::check_digest(&waiting.key, &digest, &waiting.digest);
+            return check_digest(&waiting.key, &digest, &waiting.digest);
         }
         if self.slots.iter().filter(|slot| !slot.recurs()).count() >= limit {
             let message = format!(
@@ -153,7 +154,7 @@ impl Mailbox {
     }
 
     /// Puts an input behind those that were due no later.
-    pub(super) async fn insert(&mut self, mut slot: Slot, waiting: &Waiting) -> Result<()> {
+    pub(crate) async fn insert(&mut self, mut slot: Slot, waiting: &Waiting) -> Result<()> {
         for other in &self.slots {
             // Another replica's clock may be ahead of this one's.
             let goes_first = slot.sort.is_at_once() && other.sort.is_at_once();
@@ -178,7 +179,7 @@ impl Mailbox {
     }
 
     async fn wake_at(&self, time: u64) -> Result<()> {
-        self.services.set_alarm(&self.lease, Alarm::of_inbox(&self.path, time)).await
+        self.backlog.set_alarm(&self.lease, Alarm::of_inbox(&self.path, time)).await
     }
 
     /// Sets a schedule or a reminder. One with the same rule keeps its next time.
@@ -226,7 +227,7 @@ impl Mailbox {
     }
 
     /// Says whether there were any.
-    pub(super) async fn remove(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Result<bool> {
+    pub(crate) async fn remove(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Result<bool> {
         let gone: Vec<_> = self.slots.iter().filter(|slot| is_wanted(slot)).cloned().collect();
         for slot in &gone {
             self.lease.delete(&key_of(&self.path, slot)).await?;

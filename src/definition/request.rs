@@ -5,16 +5,16 @@ use serde_json::{Value, json};
 
 use super::notes;
 use crate::{
-    approval::parking,
     letta::protocol::{command, note},
     store::state::records::{Bounds, Decided},
     tool::{
+        parking,
         schema::ResultSchema,
         set::{RegisteredTool, Toolset},
     },
     types::{
         budget::Caps,
-        error::{Error, Result},
+        error::{Error, ErrorKind, Result},
         ids::json_hash,
         limits::Limits,
         message::{Message, Part, Role, ToolCall},
@@ -92,7 +92,7 @@ impl TurnRequest {
     }
 
     /// A round of the run that this request began. Later rounds have a `message` of their own.
-    pub(super) fn round(&self, key: String, message: Option<&str>) -> Self {
+    pub(crate) fn round(&self, key: String, message: Option<&str>) -> Self {
         let mut round = Self { kind: Kind::Round, key: Some(key), ..self.clone() };
         if let Some(message) = message {
             round.pieces = vec![Piece::Text(message.to_owned())];
@@ -101,7 +101,7 @@ impl TurnRequest {
     }
 
     /// A request with no input, for a later turn that may do no more than this one.
-    pub(super) fn heir(&self) -> Self {
+    pub(crate) fn heir(&self) -> Self {
         Self {
             context: self.context.clone(),
             only_tools: self.allowed_tools().map(<[_]>::to_vec),
@@ -112,15 +112,15 @@ impl TurnRequest {
     }
 
     /// Whether another agent's turn waits for this one. None waits for a task's later turns.
-    pub(super) fn is_task(&self) -> bool {
+    pub(crate) fn is_task(&self) -> bool {
         self.levels_left.is_some() && matches!(self.kind, Kind::Message)
     }
 
-    pub(super) fn is_event(&self) -> bool {
+    pub(crate) fn is_event(&self) -> bool {
         matches!(self.kind, Kind::Event | Kind::Reminder)
     }
 
-    pub(super) fn text(&self) -> String {
+    pub(crate) fn text(&self) -> String {
         let texts = self.visible().filter_map(|piece| match piece {
             Piece::Text(text) => Some(text.as_str()),
             Piece::Image(_) => None,
@@ -128,7 +128,7 @@ impl TurnRequest {
         texts.collect::<Vec<_>>().join("\n\n")
     }
 
-    pub(super) fn decided(&self) -> Option<&Decided> {
+    pub(crate) fn decided(&self) -> Option<&Decided> {
         match &self.kind {
             Kind::FollowUp(decided) => Some(decided),
             _ => None,
@@ -136,7 +136,7 @@ impl TurnRequest {
     }
 
     /// The subset of tools that the turn is limited to, which a follow-up inherits.
-    pub(super) fn allowed_tools(&self) -> Option<&[String]> {
+    pub(crate) fn allowed_tools(&self) -> Option<&[String]> {
         self.only_tools.as_deref().or_else(|| self.decided()?.parked.only_tools.as_deref())
     }
 
@@ -154,7 +154,7 @@ impl TurnRequest {
     }
 
     /// The same for a turn that was accepted before, and goes on with the tools that are left.
-    pub(super) fn remaining_tools(&self, all: &Toolset) -> Toolset {
+    pub(crate) fn remaining_tools(&self, all: &Toolset) -> Toolset {
         let tools = self.allowed_tools().map_or_else(|| all.clone(), |only| all.only(only));
         match &self.result {
             Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
@@ -170,7 +170,7 @@ impl TurnRequest {
     }
 
     /// `None` unless the message's text, key and context are all else that there is to it.
-    pub(super) fn bounds(&self) -> Option<Bounds> {
+    pub(crate) fn bounds(&self) -> Option<Bounds> {
         let is_plain = matches!(self.kind, Kind::Message)
             && self.result.is_none()
             && self.pieces.iter().all(|piece| matches!(piece, Piece::Text(_)));
@@ -268,10 +268,19 @@ impl TurnRequest {
     }
 }
 
+/// Fails unless a key comes with the input that it came with before.
+pub(crate) fn check_digest(key: &str, recorded: &str, digest: &str) -> Result<()> {
+    if recorded == digest {
+        return Ok(());
+    }
+    let message = format!("the turn key {key:?} was already used with other input; use a new key");
+    Err(Error::new(ErrorKind::KeyConflict, message))
+}
+
 #[test]
 fn a_request_means_the_same_after_it_was_serialised() {
     let picture = Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
-    let input = super::input::Input::text("Count them").with_image(picture).key("k");
+    let input = crate::definition::input::Input::text("Count them").with_image(picture).key("k");
     let input = input.context("ticket-7").only_tools(["look"]).max_steps(3).returning::<Vec<u8>>();
     let request = input.into_request(&Limits::default()).unwrap();
 

@@ -14,8 +14,8 @@ pub use prompt::{Prompt, Prompts};
 use tokio::sync::oneshot;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use super::set::RegisteredTool;
 use crate::{
-    tool::set::RegisteredTool,
     types::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,

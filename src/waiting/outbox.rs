@@ -8,7 +8,7 @@ use std::{
 
 use serde_json::Value;
 
-use super::alarm::Alarm;
+use super::{Backlog, alarm::Alarm};
 use crate::{
     store::state::{
         LeaseGuard, State,
@@ -16,8 +16,7 @@ use crate::{
         records::Settled,
         waiting::Undelivered,
     },
-    turn::{ConversationLease, TurnQueue},
-    types::{error::Result, time::to_micros},
+    types::{error::Result, ids::ConversationAddress, time::to_micros},
     util::sync::lock,
 };
 
@@ -86,16 +85,16 @@ pub(crate) async fn lease(state: &State, path: &str) -> Result<LeaseGuard> {
 
 /// It is safe to repeat. An outcome that was delivered meanwhile is then delivered again.
 pub(crate) async fn post(
-    queue: &TurnQueue,
-    owner: &ConversationLease,
+    backlog: &Backlog,
+    address: &ConversationAddress,
+    lease: &LeaseGuard,
     context: &Value,
     merged: &[String],
     settled: &Settled,
 ) -> Result<()> {
-    let TurnQueue { services, address, .. } = queue;
-    for consumer in services.consumers.names(&services.state).await? {
+    for consumer in backlog.consumers.names(&backlog.state).await? {
         let path = address.path();
-        let waiting = services.state.list(&deliveries(&consumer, &path)).await?;
+        let waiting = backlog.state.list(&deliveries(&consumer, &path)).await?;
         let mut names = waiting.iter().map(|key| split_name(key.name()));
         let after_last = names.clone().next_back().map_or(0, |(place, _)| place.saturating_add(1));
         let known = names.find(|(_, turn)| *turn == settled.id.as_str());
@@ -108,14 +107,14 @@ pub(crate) async fn post(
                 setback: None,
             };
             let key = OUTBOX.at(&format!("{consumer}/{path}/{place:016x}-{}", settled.id));
-            owner.lease().put(&key, &delivery).await?;
+            lease.put(&key, &delivery).await?;
             // A removal that began during the write may not have seen it.
-            if !services.consumers.names(&services.state).await?.contains(&consumer) {
-                owner.lease().delete(&key).await?;
+            if !backlog.consumers.names(&backlog.state).await?.contains(&consumer) {
+                lease.delete(&key).await?;
                 continue;
             }
         }
-        services.set_alarm(owner.lease(), alarm(&consumer, &path, place)).await?;
+        backlog.set_alarm(lease, alarm(&consumer, &path, place)).await?;
     }
     Ok(())
 }

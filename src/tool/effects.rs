@@ -3,23 +3,17 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Job, TurnQueue,
-    notes::BRIEF,
+    effect_name::{EffectName, HeldName},
+    parking,
+    reconcile::{Doubt, Finding},
     review::{Reviewer, context},
+    run::{self, BRIEF, CallEnd, cut},
+    set::RegisteredTool,
 };
 use crate::{
-    approval::{
-        effect::{EffectName, HeldName},
-        parking,
-    },
     store::state::{
-        journal::{CUT_OFF, Course, Queued, Receipt},
+        journal::CUT_OFF,
         records::{Effect, Parked},
-    },
-    tool::{
-        reconcile::{Doubt, Finding, NO_EFFECT},
-        run::{self, CallEnd, cut},
-        set::RegisteredTool,
     },
     types::{
         error::Result,
@@ -28,7 +22,7 @@ use crate::{
 };
 
 /// What a call finds under its effect's name.
-pub(super) enum Claim {
+pub(crate) enum Claim {
     /// No call has had the effect.
     Free(HeldName),
     /// One has, or may have. This is what the claiming call is told.
@@ -40,7 +34,7 @@ pub(super) enum Claim {
 
 impl Reviewer {
     /// A call that can't be named must not run, since it might be a second one.
-    pub(super) async fn name_effect(
+    pub(crate) async fn name_effect(
         &self,
         tool: &RegisteredTool,
         call: &ToolCall,
@@ -49,7 +43,7 @@ impl Reviewer {
         let (arguments, cx) = (call.arguments.clone(), self.context(call, None));
         let error = match run::call(namer, arguments, cx, self.limits.tool_timeout).await {
             Ok(name) if name.trim().is_empty() => Some("`once_per` gave a blank name".to_owned()),
-            Ok(name) => return Ok(Some(EffectName::new(&self.queue.address.agent, &name))),
+            Ok(name) => return Ok(Some(EffectName::new(&self.address.agent, &name))),
             Err(failure) => CallEnd::from(Err::<String, _>(failure)).error,
         };
         let output = "The application could not name this call's effect, so nothing ran.";
@@ -57,13 +51,13 @@ impl Reviewer {
     }
 
     /// It may be dropped at any point: whatever it writes is true without the rest.
-    pub(super) async fn claim(
+    pub(crate) async fn claim(
         &self,
         name: &EffectName,
         call: &ToolCall,
         patience: Duration,
     ) -> Result<Claim> {
-        let (state, agent) = (&self.queue.services.state, &self.queue.address.agent);
+        let (state, agent) = (&self.state, &self.address.agent);
         let Some(held) = name.hold(state, patience).await? else { return Ok(Claim::Taken) };
         let Some(mut effect) = state.get(&name.key()).await? else { return Ok(Claim::Free(held)) };
         let is_own = effect.call.key() == call.key();
@@ -120,49 +114,4 @@ fn result_of(first: ToolCall, is_own: bool) -> CallEnd {
         cut(first.arguments.to_string(), BRIEF)
     );
     CallEnd::new(first.status, "once_per", output)
-}
-
-impl TurnQueue {
-    /// For a turn that ends as interrupted: those of its unknown calls that their tools can settle
-    /// at once, with their real results.
-    pub(super) async fn settle_doubts(
-        &self,
-        job: &Job,
-        queued: &Queued,
-        course: &Course,
-    ) -> Vec<ToolCall> {
-        let mut settled = Vec::new();
-        let unknown =
-            course.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
-        let unknown: Vec<_> = unknown.collect();
-        if unknown.is_empty() {
-            return settled;
-        }
-        let tools = job.tools.current().await;
-        for call in unknown {
-            let facts = course.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
-            let Some((tool, facts)) = tools.get(&call.name).zip(facts) else { continue };
-            let cx = context(call, Arc::new(queued.origin()), facts.grant.as_ref());
-            let (limits, arguments) = (&job.limits, &call.arguments);
-            let doubt = Doubt { tool, limits, arguments, cx, deadline: facts.deadline };
-            let finding = self.services.tasks.closing.run_until_cancelled(doubt.settle_now()).await;
-            let (status, output) = match finding {
-                Some(Finding::Happened(output)) => (CallStatus::Succeeded, output),
-                Some(Finding::NoEffect) => (CallStatus::Failed, NO_EFFECT.to_owned()),
-                Some(Finding::Unknown) | None => continue,
-            };
-            if status == CallStatus::Failed
-                && tool.effect.long.is_some()
-                && let Err(error) = self.await_no_result(call).await
-            {
-                tracing::warn!(%error, "a long call that never started is still awaited");
-            }
-            let output = Some(cut(output, limits.tool_output_chars));
-            let call = ToolCall { status, output, ..call.clone() };
-            let audit = &self.services.audit;
-            audit.record(&self.address.agent.id, &call, "reconciled", Duration::ZERO).await;
-            settled.push(call);
-        }
-        settled
-    }
 }

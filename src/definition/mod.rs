@@ -1,13 +1,23 @@
 //! What an agent is, apart from any server.
 
-use std::{collections::HashSet, sync::Arc};
+pub(crate) mod input;
+pub(crate) mod notes;
+pub(crate) mod request;
+pub(crate) mod runtime_tools;
+pub(crate) mod tool;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use serde::de::DeserializeOwned;
 
+use self::{runtime_tools::RuntimeTool, tool::Tool};
 use crate::{
     letta::protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
     tool::{
-        Permission, Tool, ToolContext, ToolError, callback,
+        Permission, ToolContext, ToolError, callback,
         set::{RegisteredTool, Rule, Toolset, invalid_tool},
         source::ToolSource,
     },
@@ -45,6 +55,8 @@ pub(crate) struct Definition {
     pub model: String,
     pub instructions: String,
     pub tools: Toolset,
+    /// Those of its tools whose handlers a runtime supplies, by name.
+    pub runtime_tools: HashMap<String, RuntimeTool>,
     pub memory: MemoryAccess,
     pub dreaming: Dreaming,
     pub settings: ModelSettings,
@@ -71,6 +83,7 @@ impl AgentDefinition {
             model: String::new(),
             instructions: String::new(),
             tools: Toolset::default(),
+            runtime_tools: HashMap::new(),
             memory: MemoryAccess::default(),
             dreaming: Dreaming::default(),
             settings: ModelSettings::default(),
@@ -145,9 +158,8 @@ impl AgentDefinitionBuilder {
     /// let time = Tool::new("time", "The time of day", |(), _cx| async { Ok("12:00") });
     /// let clock = AgentDefinition::builder("clock").tool(time, Permission::Allow);
     /// ```
-    pub fn tool(mut self, tool: Tool, permission: Permission) -> Self {
-        self.tools.push(host_tool(tool, Rule::Always(permission)));
-        self
+    pub fn tool(self, tool: Tool, permission: Permission) -> Self {
+        self.add(tool, Rule::Always(permission))
     }
 
     /// Adds a tool whose permission depends on each call's arguments and context.
@@ -165,13 +177,20 @@ impl AgentDefinitionBuilder {
     ///     Ok(if args.cents > 10_000 { Permission::Ask } else { Permission::Allow })
     /// });
     /// ```
-    pub fn tool_when<A, F, Fut>(mut self, tool: Tool, check: F) -> Self
+    pub fn tool_when<A, F, Fut>(self, tool: Tool, check: F) -> Self
     where
         A: DeserializeOwned,
         F: Fn(A, ToolContext) -> Fut + Send + Sync + 'static,
         Fut: Future<Output = Result<Permission, ToolError>> + Send + 'static,
     {
-        self.tools.push(host_tool(tool, Rule::Check(callback(check))));
+        self.add(tool, Rule::Check(callback(check)))
+    }
+
+    fn add(mut self, tool: Tool, rule: Rule) -> Self {
+        self.draft
+            .runtime_tools
+            .extend(tool.runtime_tool.clone().map(|it| (tool.name.clone(), it)));
+        self.tools.push(host_tool(tool, rule));
         self
     }
 

@@ -4,19 +4,19 @@ use std::{
     collections::HashMap,
     fmt,
     sync::{Arc, Mutex},
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use futures::future::BoxFuture;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-use super::alarm::Alarm;
+use super::{Backlog, alarm::Alarm};
 use crate::{
+    definition::AgentDefinition,
     store::state::{LeaseGuard, waiting::Bell},
-    turn::{Due, Means, Services, Work, definition::AgentDefinition},
     types::{
         error::{Error, Result},
-        ids::random_id,
+        ids::{AgentAddress, ConversationAddress, random_id},
         time::until,
         work::Delivery,
     },
@@ -44,6 +44,35 @@ pub(crate) enum Handler {
 pub(crate) struct Lane {
     pub handler: Handler,
     pub room: Arc<Semaphore>,
+}
+
+/// Work that has to begin at some time, with no help from the host.
+#[derive(Debug)]
+pub(crate) struct Due {
+    pub work: Work,
+    pub means: Means,
+    pub time: SystemTime,
+}
+
+#[derive(Debug)]
+pub(crate) enum Means {
+    /// The definition is carried here because the host may have dropped all its handles of the
+    /// agent by the time that the work is due.
+    Agent(AgentAddress, AgentDefinition),
+    /// A place in an alarm's lane.
+    Lane { _room: OwnedSemaphorePermit },
+}
+
+/// The scheduler drops work that equals some that it has already.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    /// A decision must not wait behind the same approval's expiry, so the two differ.
+    FollowUp { approval: String, is_decided: bool },
+    /// Recover a conversation's journals. `occasion` keeps a look that is under way, and may be too
+    /// early, from standing in for this one.
+    Resume { conversation: ConversationAddress, occasion: Option<String> },
+    /// See to a conversation's inbox or outbox.
+    Answer { alarm: Alarm, occasion: Option<String> },
 }
 
 /// By name: a definition's id, or a [consumer's lane](super::outbox::lane).
@@ -100,10 +129,10 @@ impl Lanes {
     }
 }
 
-impl Services {
+impl Backlog {
     pub(crate) fn open_lane(&self, name: &str, handler: Handler) -> Result<()> {
         self.lanes.open(name, handler);
-        if self.tasks.closing.is_cancelled() {
+        if self.closing.is_cancelled() {
             self.lanes.close(name);
             return Err(Error::shut_down());
         }

@@ -5,21 +5,15 @@
 
 use std::sync::Arc;
 
-use super::{
-    mailbox::Mailbox,
-    slot::{NEVER, Slot, Sort},
-};
+use super::{ConversationLease, Services, TurnQueue};
 use crate::{
-    approval::effect::EffectName,
+    definition::request::{Kind, TurnRequest},
     store::state::{records::Effect, waiting::Waiting},
     tool::{
         context::completion_name,
+        effect_name::EffectName,
         run::{CallEnd, cut},
         set::Long,
-    },
-    turn::{
-        ConversationLease, Services, TurnQueue,
-        request::{Kind, TurnRequest},
     },
     types::{
         error::{Error, ErrorKind, Result},
@@ -27,6 +21,10 @@ use crate::{
         limits::Limits,
         message::{CallStatus, ToolCall},
         time::{self, FOREVER, to_micros},
+    },
+    waiting::{
+        mailbox::Mailbox,
+        slot::{NEVER, Slot, Sort},
     },
 };
 
@@ -64,7 +62,7 @@ impl TurnQueue {
         let request = TurnRequest { kind: Kind::Completion(Box::new(lapsed)), ..bounds };
         let waiting = Waiting::new(&self.address, &key, &request)?;
         let time = long.deadline.map_or(NEVER, |span| to_micros(time::now() + span.min(FOREVER)));
-        let mut mailbox = Mailbox::lock(&self.services, &self.address.path()).await?;
+        let mut mailbox = Mailbox::lock(&self.services.backlog, &self.address.path()).await?;
         mailbox.accept(Slot::new(Sort::Awaited, &key, time), &waiting, usize::MAX).await?;
         mailbox.release().await;
         Ok(())
@@ -72,7 +70,7 @@ impl TurnQueue {
 
     /// For a call whose tool failed to start the work.
     pub(crate) async fn await_no_result(&self, call: &ToolCall) -> Result<()> {
-        let mut mailbox = Mailbox::lock(&self.services, &self.address.path()).await?;
+        let mut mailbox = Mailbox::lock(&self.services.backlog, &self.address.path()).await?;
         let key = follow_up_key(call);
         if mailbox.find(&key).is_some_and(|slot| slot.sort == Sort::Awaited) {
             mailbox.withdraw(&key).await?;
@@ -112,10 +110,10 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
         Error::new(ErrorKind::NotFound, message)
     };
     let (path, key) = locate(id).map(|(path, name)| (path, key(name))).ok_or_else(not_found)?;
-    let served = services.lanes.served(definition_in(&path));
+    let served = services.backlog.lanes.served(definition_in(&path));
     let limit =
         served.map_or(Limits::default().tool_output_chars, |it| it.0.limits.tool_output_chars);
-    let mut mailbox = Mailbox::lock(services, &path).await?;
+    let mut mailbox = Mailbox::lock(&services.backlog, &path).await?;
     let Some(slot) = mailbox.find(&key) else {
         return mailbox.settled(&key).await?.map(|_| false).ok_or_else(not_found);
     };

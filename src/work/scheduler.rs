@@ -12,7 +12,7 @@ use crate::types::time::until;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
-pub(super) trait Task: Send + Sync + 'static {
+pub(crate) trait Task: Send + Sync + 'static {
     type Key: Clone + Eq + Hash + Send;
 
     /// A task is dropped if another with the same key is waiting or running.
@@ -25,14 +25,14 @@ pub(super) trait Task: Send + Sync + 'static {
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum Attempt {
+pub(crate) enum Attempt {
     Done,
     Again,
 }
 
 /// Turns each request into a task, and runs it until it is done. Dropping this future drops the
 /// tasks.
-pub(super) async fn run<R, T: Task>(mut requests: UnboundedReceiver<R>, task_of: impl Fn(R) -> T) {
+pub(crate) async fn run<R, T: Task>(mut requests: UnboundedReceiver<R>, task_of: impl Fn(R) -> T) {
     let (mut running, mut keys, mut key_of) = (JoinSet::new(), HashSet::new(), HashMap::new());
     loop {
         tokio::select! {

@@ -2,8 +2,8 @@
 //! whatever an alarm is set for.
 
 use std::{
-    collections::HashMap,
-    sync::Arc,
+    collections::{HashMap, HashSet},
+    sync::{Arc, Weak},
     time::{Duration, SystemTime},
 };
 
@@ -11,30 +11,30 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{
     delivering,
-    registry::{OpenAgents, WeakRuntime},
     scheduler::{self, Attempt, Task},
-    serving, unfinished,
+    serving,
 };
 use crate::{
-    agent::binding::Create,
+    agent::{binding::Create, registry},
     conversation::{
         decisions,
         inner::{AgentInner, RuntimeInner},
         resuming,
     },
-    store::state::keys::{ALARMS, PARKED, PENDING},
-    turn::{
-        Due, Means, Services, Work,
-        definition::AgentDefinition,
-        waiting::{
-            alarm::Alarm,
-            lanes::{HORIZON, Handler, POLL, ROOM},
-        },
+    definition::AgentDefinition,
+    store::state::{
+        journal::{self, Entry},
+        keys::{ALARMS, INTENT_NAME, Key, PARKED, PENDING, SETTLED},
     },
+    turn::{Mode, Services},
     types::{
         error::{ErrorKind, Result},
         ids::definition_in,
         time,
+    },
+    waiting::{
+        alarm::Alarm,
+        lanes::{Due, HORIZON, Handler, Means, POLL, ROOM, Work},
     },
 };
 
@@ -43,20 +43,14 @@ const MIN_PATROL_INTERVAL: Duration = Duration::from_millis(500);
 const PARKED_EVERY: u64 = 8;
 
 struct Chore {
-    weak: WeakRuntime,
+    weak: Weak<RuntimeInner>,
     due: Due,
 }
 
 /// Schedules the work that comes in, until the runtime closes.
-pub(super) fn start(
-    runtime: &Arc<RuntimeInner>,
-    agents: Arc<OpenAgents>,
-    due: UnboundedReceiver<Due>,
-) {
-    let (services, weak) =
-        (&runtime.services, WeakRuntime { runtime: Arc::downgrade(runtime), agents });
+pub(crate) fn start(runtime: &Arc<RuntimeInner>, due: UnboundedReceiver<Due>) {
+    let (services, weak) = (&runtime.services, Arc::downgrade(runtime));
     let closing = services.tasks.closing.clone();
-    services.opener.get_or_init(|| Box::new(weak.clone()));
     if let Some(interval) = runtime.state().takeover_time() {
         let patrol = patrol(weak.clone(), MIN_PATROL_INTERVAL.max(interval / 2));
         tokio::spawn(closing.clone().run_until_cancelled_owned(patrol));
@@ -66,7 +60,7 @@ pub(super) fn start(
     tokio::spawn(async move {
         let work = futures::future::join(scheduler::run(due, task_of), poll(&services));
         closing.run_until_cancelled(work).await;
-        services.lanes.close_all();
+        services.backlog.lanes.close_all();
     });
 }
 
@@ -74,20 +68,21 @@ pub(super) fn start(
 async fn poll(services: &Services) {
     let mut cursors = HashMap::new();
     loop {
-        services.lanes.until_any().await;
-        for name in services.lanes.names() {
+        services.backlog.lanes.until_any().await;
+        for name in services.backlog.lanes.names() {
             let cursor = cursors.entry(name.clone()).or_default();
             if let Err(error) = ring_due(services, &name, cursor).await {
                 tracing::warn!(%error, "can't look for work that is due");
             }
         }
-        let _ = tokio::time::timeout(POLL, services.lanes.until_opened()).await;
+        let _ = tokio::time::timeout(POLL, services.backlog.lanes.until_opened()).await;
     }
 }
 
 /// It goes on after `cursor`, so that alarms which others are answering hide none behind them.
 async fn ring_due(services: &Services, lane: &str, cursor: &mut String) -> Result<()> {
-    let has_room = || services.lanes.get(lane).is_some_and(|it| it.room.available_permits() > 0);
+    let has_room =
+        || services.backlog.lanes.get(lane).is_some_and(|it| it.room.available_permits() > 0);
     if !has_room() {
         return Ok(());
     }
@@ -97,7 +92,7 @@ async fn ring_due(services: &Services, lane: &str, cursor: &mut String) -> Resul
         if !has_room() {
             return Ok(());
         }
-        Alarm::read(key).into_iter().for_each(|alarm| services.ring(alarm, None));
+        Alarm::read(key).into_iter().for_each(|alarm| services.backlog.ring(alarm, None));
         key.as_str().clone_into(cursor);
         // The scheduler gives the room back if it has that alarm already.
         tokio::task::yield_now().await;
@@ -109,12 +104,12 @@ async fn ring_due(services: &Services, lane: &str, cursor: &mut String) -> Resul
 }
 
 /// A replica that dies tells nobody, so the others keep looking for the turns that it left.
-async fn patrol(weak: WeakRuntime, interval: Duration) {
+async fn patrol(weak: Weak<RuntimeInner>, interval: Duration) {
     for round in 1.. {
         tokio::time::sleep(interval).await;
-        let Some(runtime) = weak.runtime.upgrade() else { return };
-        let (services, lanes) = (&runtime.services, &runtime.services.lanes);
-        let resuming: HashMap<_, _> = (weak.agents.all().into_iter())
+        let Some(runtime) = weak.upgrade() else { return };
+        let (services, lanes) = (&runtime.services, &runtime.services.backlog.lanes);
+        let resuming: HashMap<_, _> = (runtime.agents.values().into_iter())
             .filter(|agent| agent.definition.0.resumes)
             .map(|agent| (agent.address.path(), agent.definition.clone()))
             .collect();
@@ -130,7 +125,7 @@ async fn patrol(weak: WeakRuntime, interval: Duration) {
                 look_for_parked(services, served).await?;
             }
             match round % PARKED_EVERY == 0 && lanes.names().iter().any(|it| served(it).is_none()) {
-                true => unfinished::conclude_orphans(services).await,
+                true => conclude_orphans(services).await,
                 false => Ok(()),
             }
         };
@@ -141,7 +136,7 @@ async fn patrol(weak: WeakRuntime, interval: Duration) {
 }
 
 /// `definition_of` is given an agent's path.
-pub(super) async fn look_for_journals(
+pub(crate) async fn look_for_journals(
     services: &Services,
     definition_of: impl Fn(&str) -> Option<AgentDefinition>,
     occasion: Option<String>,
@@ -154,7 +149,7 @@ pub(super) async fn look_for_journals(
     Ok(())
 }
 
-pub(super) async fn look_for_parked(
+pub(crate) async fn look_for_parked(
     services: &Services,
     definition_of: impl Fn(&str) -> Option<AgentDefinition>,
 ) -> Result<()> {
@@ -173,14 +168,47 @@ pub(super) async fn look_for_parked(
     Ok(())
 }
 
+/// Finishes the turns that were cut off between their outcome and the outbox. That takes no
+/// definition, and nobody may serve theirs.
+pub(crate) async fn conclude_orphans(services: &Arc<Services>) -> Result<()> {
+    let mut ended = Vec::new();
+    for key in services.state.list(&PENDING.all()).await? {
+        if services.state.has(&SETTLED.at(key.path())).await? {
+            ended.push(key);
+        }
+    }
+    settle_orphans(services, ended).await
+}
+
+/// Recovers the conversations of these journals, unless another replica is at work in them.
+pub(crate) async fn settle_orphans(
+    services: &Arc<Services>,
+    journals: Vec<Key<Entry>>,
+) -> Result<()> {
+    let mut seen = HashSet::new();
+    for key in &journals {
+        if key.name() == INTENT_NAME || seen.contains(&key.conversation_path()) {
+            continue;
+        }
+        let Some((queued, _)) = journal::read(&services.state, key).await? else { continue };
+        seen.insert(key.conversation_path());
+        let queue = services.queue(&queued.address);
+        match queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await {
+            Err(error) if error.kind() == ErrorKind::Busy => {}
+            settled => settled?,
+        }
+    }
+    Ok(())
+}
+
 impl Chore {
     async fn take_up(&self) -> Result<()> {
-        let Some(runtime) = self.weak.runtime.upgrade() else { return Ok(()) };
+        let Some(runtime) = self.weak.upgrade() else { return Ok(()) };
         match (&self.due.work, self.agent(&runtime).await?) {
             (Work::Answer { alarm, .. }, _) => {
-                match runtime.services.lanes.get(&alarm.lane).map(|lane| lane.handler) {
+                match runtime.services.backlog.lanes.get(&alarm.lane).map(|lane| lane.handler) {
                     Some(Handler::Serve(definition)) => {
-                        serving::answer(&runtime, &self.weak.agents, &definition, alarm).await
+                        serving::answer(&runtime, &definition, alarm).await
                     }
                     Some(Handler::Consume(_)) => delivering::answer(&runtime.services, alarm).await,
                     None => Ok(()),
@@ -201,13 +229,13 @@ impl Chore {
         // Nobody may have opened a served agent yet, which mends its files and applies its
         // definition. A patrol's look is spared that, as it mostly finds another replica at work.
         let is_patrol = matches!(self.due.work, Work::Resume { occasion: None, .. });
-        if !is_patrol && runtime.services.lanes.served(&address.id).is_some() {
-            match self.weak.agents.open(runtime, address, definition, Create::Never).await {
+        if !is_patrol && runtime.services.backlog.lanes.served(&address.id).is_some() {
+            match registry::open(runtime, address, definition, Create::Never).await {
                 Err(error) if !error.is_retryable() => {}
                 opened => return opened.map(Some),
             }
         }
-        self.weak.agents.get(runtime, address, definition).await
+        registry::get(runtime, address, definition).await
     }
 }
 

@@ -1,24 +1,23 @@
 //! The tools with which a model wakes itself later.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use schemars::JsonSchema;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{caller::Caller, mailbox::Mailbox, slot::Sort};
 use crate::{
-    store::state::waiting::Waiting,
-    tool::{Permission, Tool, ToolContext, ToolError},
-    turn::{
-        definition::AgentDefinitionBuilder,
+    definition::{
         request::{Kind, Piece, TurnRequest},
+        runtime_tools::{Named, Reminder},
     },
+    store::state::waiting::Waiting,
+    tool::{ToolContext, ToolError},
     types::{
+        budget::Caps,
         error::{Error, ErrorKind, Result},
         schedule::{Rule, Schedule},
         time::{self, until},
     },
+    waiting::{Backlog, mailbox::Mailbox, slot::Sort},
 };
 
 const MAX_NAME_BYTES: usize = 64;
@@ -27,65 +26,37 @@ const MINUTE: Duration = Duration::from_secs(60);
 const MIN_INTERVAL: Duration = Duration::from_secs(60 * 60);
 const MAX_AHEAD: Duration = Duration::from_secs(366 * 24 * 60 * 60);
 
-#[derive(Deserialize, JsonSchema)]
-struct Reminder {
-    /// A short name. It replaces a reminder of the same name.
-    name: String,
-    /// What you will be told when it is due
-    note: String,
-    /// Once, this many minutes from now
-    in_minutes: Option<u32>,
-    /// Or once, at a time with its offset, such as 2030-05-17T09:00:00+02:00
-    at: Option<String>,
-    /// Or again and again, by a cron line, at most hourly
-    cron: Option<String>,
-    /// The cron line's IANA zone, such as Europe/Paris
-    time_zone: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-struct Named {
-    name: String,
-}
-
-impl AgentDefinitionBuilder {
-    /// Adds the tools `set_reminder`, `list_reminders` and `cancel_reminder`, with which the model
-    /// starts later turns in its conversation. They run on a host that
-    /// [serves](crate::Runtime::serve) the definition.
-    ///
-    /// A reminder keeps the context, tool subset and caps of the turn that set it. It is due in a
-    /// minute to a year, and recurs at most hourly. A conversation has
-    /// [up to 20](crate::Limits::max_reminders).
-    pub fn reminders(self) -> Self {
-        let tools = [
-            Tool::new("set_reminder", "Have yourself woken later in this conversation.", set),
-            Tool::new("list_reminders", "List this conversation's reminders.", list),
-            Tool::new("cancel_reminder", "Cancel a reminder.", cancel),
-        ];
-        tools.into_iter().fold(self, |builder, tool| {
-            builder.tool(Tool { needs_caller: true, ..tool.idempotent() }, Permission::Allow)
-        })
-    }
-}
-
-async fn set(reminder: Reminder, cx: ToolContext) -> Result<String, ToolError> {
-    let Caller { queue, bounds, limits, .. } = Caller::from_context(&cx)?;
+pub(super) async fn set(
+    backlog: Arc<Backlog>,
+    reminder: Reminder,
+    cx: ToolContext,
+) -> Result<String, ToolError> {
+    let caller = cx.caller()?;
     let (rule, name) = (reminder.rule().map_err(for_model)?, reminder.name.trim());
     let said = format!("Your reminder {name:?} is due: {}", reminder.note);
-    let mut request =
-        TurnRequest { kind: Kind::Reminder, pieces: vec![Piece::Text(said)], ..bounds };
-    request.caps.budget = None;
-    let waiting = Waiting::new(&queue.address, name, &request)?;
-    let mut mailbox = Mailbox::lock(&queue.services, &queue.address.path()).await?;
-    let next = mailbox.schedule(Sort::Reminder, rule, waiting, limits.reminders).await;
+    let request = TurnRequest {
+        kind: Kind::Reminder,
+        pieces: vec![Piece::Text(said)],
+        context: cx.context().clone(),
+        only_tools: caller.only_tools.clone(),
+        caps: Caps { budget: None, ..caller.caps.clone() },
+        levels_left: caller.levels_left,
+        ..TurnRequest::default()
+    };
+    let waiting = Waiting::new(&caller.address, name, &request)?;
+    let mut mailbox = Mailbox::lock(&backlog, &caller.address.path()).await?;
+    let next = mailbox.schedule(Sort::Reminder, rule, waiting, caller.limits.reminders).await;
     mailbox.release().await;
     Ok(format!("Set. It is next due at {}.", time::format(next.map_err(for_model)?)))
 }
 
-async fn list((): (), cx: ToolContext) -> Result<Vec<Value>, ToolError> {
-    let queue = Caller::from_context(&cx)?.queue;
-    let (mailbox, mut all) =
-        (Mailbox::lock(&queue.services, &queue.address.path()).await?, Vec::new());
+pub(super) async fn list(
+    backlog: Arc<Backlog>,
+    (): (),
+    cx: ToolContext,
+) -> Result<String, ToolError> {
+    let caller = cx.caller()?;
+    let (mailbox, mut all) = (Mailbox::lock(&backlog, &caller.address.path()).await?, Vec::new());
     for slot in mailbox.slots.iter().filter(|slot| slot.sort == Sort::Reminder) {
         let (Waiting { key, recurrence, .. }, request) = mailbox.read(slot).await?;
         all.extend(recurrence.map(|it| {
@@ -93,16 +64,20 @@ async fn list((): (), cx: ToolContext) -> Result<Vec<Value>, ToolError> {
         }));
     }
     mailbox.release().await;
-    Ok(all)
+    Ok(Value::from(all).to_string())
 }
 
-async fn cancel(Named { name }: Named, cx: ToolContext) -> Result<&'static str, ToolError> {
-    let queue = Caller::from_context(&cx)?.queue;
-    let mut mailbox = Mailbox::lock(&queue.services, &queue.address.path()).await?;
+pub(super) async fn cancel(
+    backlog: Arc<Backlog>,
+    Named { name }: Named,
+    cx: ToolContext,
+) -> Result<String, ToolError> {
+    let caller = cx.caller()?;
+    let mut mailbox = Mailbox::lock(&backlog, &caller.address.path()).await?;
     let was_set = mailbox.unschedule(Sort::Reminder, name.trim()).await?;
     mailbox.release().await;
     was_set
-        .then_some("Cancelled.")
+        .then(|| "Cancelled.".to_owned())
         .ok_or_else(|| ToolError::for_model("No reminder has that name."))
 }
 

@@ -10,21 +10,19 @@ use crate::{
         waiting::{Setback, Undelivered},
     },
     tool::run::cut,
-    turn::{
-        Services,
-        waiting::{
-            alarm::Alarm,
-            lanes::{Consume, Handler},
-            outbox,
-        },
-    },
+    turn::Services,
     types::{error::Result, ids::located_id, time::to_micros, work::Delivery},
+    waiting::{
+        alarm::Alarm,
+        lanes::{Consume, Handler},
+        outbox,
+    },
 };
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10 * 60);
 const MAX_ERROR_CHARS: usize = 1_000;
 
-pub(super) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
+pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
     let (state, consumer, path) = (&services.state, outbox::consumer_of(&alarm.lane), &alarm.path);
     let Some(worker) = state.try_lease(format!("delivery/{consumer}/{path}")).await? else {
         return Ok(());
@@ -37,10 +35,11 @@ pub(super) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
             if later == *alarm {
                 return Ok(());
             }
-            services.set_alarm(&worker, later).await?;
+            services.backlog.set_alarm(&worker, later).await?;
             break;
         }
-        let Some(Handler::Consume(consume)) = services.lanes.get(&alarm.lane).map(|it| it.handler)
+        let Some(Handler::Consume(consume)) =
+            services.backlog.lanes.get(&alarm.lane).map(|it| it.handler)
         else {
             return Ok(());
         };

@@ -5,24 +5,22 @@
 
 use std::sync::Arc;
 
-use super::{Conversation, Source, inner::AgentInner};
 use crate::{
+    conversation::{Conversation, Source, inner::AgentInner},
+    definition::request::{Kind, TurnRequest},
     store::state::{
         keys::PENDING,
         waiting::{Progress, Refusal, Taken},
     },
-    turn::{
-        Exclusive, Mode, Turn, archived,
-        request::{Kind, TurnRequest},
-        waiting::{
-            mailbox::{self, Mailbox},
-            pick::{Next, Pick},
-        },
-    },
+    turn::{Exclusive, Mode, Turn, archived},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnKey},
         outcome::Outcome,
+    },
+    waiting::{
+        mailbox::{self, Mailbox},
+        pick::{Next, Pick},
     },
 };
 
@@ -54,7 +52,7 @@ impl Conversation {
     }
 
     async fn mailbox(&self) -> Result<Mailbox> {
-        Mailbox::lock(&self.queue.services, &self.queue.address.path()).await
+        Mailbox::lock(&self.queue.services.backlog, &self.queue.address.path()).await
     }
 
     /// The inner error is of a turn whose requests were taken.

@@ -5,28 +5,24 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::{Runtime, background, registry::OpenAgents};
 use crate::{
-    agent::binding::Create,
+    agent::{binding::Create, registry},
     conversation::{Conversation, inner::RuntimeInner},
+    definition::AgentDefinition,
     store::state::{
         keys::{self, PROGRESS},
         waiting::{Progress, Setback},
     },
-    turn::{
-        Services,
-        definition::AgentDefinition,
-        waiting::{
-            alarm::Alarm,
-            lanes::Handler,
-            mailbox::{self, Mailbox},
-            pick::Next,
-        },
-    },
+    turn::Services,
     types::{
         error::{Error, Result},
-        ids::{ConversationAddress, definition_in, random_id},
+        ids::ConversationAddress,
         time,
+    },
+    waiting::{
+        alarm::Alarm,
+        mailbox::{self, Mailbox},
+        pick::Next,
     },
 };
 
@@ -35,38 +31,9 @@ use crate::{
 const SHORT_PAUSE: Duration = Duration::from_secs(4);
 const LONG_PAUSE: Duration = Duration::from_secs(60);
 
-impl Runtime {
-    /// Has this runtime do the waiting work of a definition, for all its tenants, until it shuts down.
-    ///
-    /// That is its [inboxes](crate::Inbox), schedules and reminders, the follow-ups of its parked
-    /// and long calls, and its turns that were cut off. An agent is opened, or created, only when
-    /// it has work due. Replicas that serve the same definition share the work. Serving an id
-    /// again replaces its definition.
-    ///
-    /// ```
-    /// # use letta_agent::{AgentDefinition, Runtime};
-    /// # async fn example(runtime: Runtime, desk: AgentDefinition) -> letta_agent::Result<()> {
-    /// runtime.serve(desk).await?;
-    /// runtime.inbox("desk", Some("customer-42"), "main")?.send("Where is my order?").await?;
-    /// # Ok(()) }
-    /// ```
-    pub async fn serve(&self, definition: AgentDefinition) -> Result<()> {
-        let services = Arc::clone(&self.inner.services);
-        let serve = async move {
-            services.open_lane(definition.id(), Handler::Serve(definition.clone()))?;
-            let own =
-                |agent: &str| (definition_in(agent) == definition.id()).then(|| definition.clone());
-            background::look_for_journals(&services, own, Some(random_id())).await?;
-            background::look_for_parked(&services, own).await
-        };
-        self.inner.services.tasks.finish(serve).await
-    }
-}
-
 /// Runs what is due in the alarm's conversation, and sets the alarm for what is left.
-pub(super) async fn answer(
+pub(crate) async fn answer(
     runtime: &Arc<RuntimeInner>,
-    agents: &OpenAgents,
     definition: &AgentDefinition,
     alarm: &Alarm,
 ) -> Result<()> {
@@ -80,8 +47,8 @@ pub(super) async fn answer(
     let (mut _agent, mut failure) = (None, None);
     loop {
         let definition =
-            &services.lanes.served(definition.id()).unwrap_or_else(|| definition.clone());
-        let mut mailbox = Mailbox::lock(services, path).await?;
+            &services.backlog.lanes.served(definition.id()).unwrap_or_else(|| definition.clone());
+        let mut mailbox = Mailbox::lock(&services.backlog, path).await?;
         let address = match look(&mut mailbox, definition, failure.take()).await? {
             Ok(address) => address,
             Err(next) => {
@@ -94,7 +61,7 @@ pub(super) async fn answer(
         };
         mailbox.release().await;
         let create = Create::ForInbox(path.clone());
-        failure = match agents.open(runtime, &address.agent, definition, create).await {
+        failure = match registry::open(runtime, &address.agent, definition, create).await {
             Ok(opened) => Conversation::run_posted(_agent.insert(opened), &address).await.err(),
             Err(error) => Some(error),
         };

@@ -1,20 +1,21 @@
 //! Gives an outcome to an accepted request that can never be sent.
 
-use super::outbox;
+use super::{ConversationLease, TurnQueue};
 use crate::{
+    definition::request::TurnRequest,
     store::state::{
         journal::Course,
         keys::SETTLED,
         records::{Health, Settled},
         waiting::Refusal,
     },
-    turn::{ConversationLease, TurnQueue, request::TurnRequest},
     types::{
         error::{Error, Result},
         ids::{TurnId, TurnKey},
         outcome::Ending,
         time,
     },
+    waiting::outbox,
 };
 
 impl Refusal {
@@ -42,7 +43,15 @@ impl TurnQueue {
         key: &TurnKey,
         Refusal { context, merged, settled }: &Refusal,
     ) -> Result<()> {
-        outbox::post(self, owner, context, merged, settled).await?;
+        outbox::post(
+            &self.services.backlog,
+            &self.address,
+            owner.lease(),
+            context,
+            merged,
+            settled,
+        )
+        .await?;
         owner.lease().put(&SETTLED.of_turn(&self.address, key), settled).await
     }
 }

@@ -10,16 +10,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use crate::{
-    types::{
-        error::{Error, ErrorKind},
-        limits::Limits,
-    },
-    util::{slots::Slots, sync::lock},
+use super::{slots::Slots, sync::lock};
+use crate::types::{
+    error::{Error, ErrorKind},
+    limits::Limits,
 };
 
 #[derive(Debug)]
-pub(super) struct Clock {
+pub(crate) struct Clock {
     slots: Arc<Slots>,
     idle: Duration,
     total: Duration,
@@ -38,17 +36,17 @@ struct Times {
 }
 
 impl Clock {
-    pub(super) fn new(slots: Arc<Slots>, limits: &Limits) -> Self {
+    pub(crate) fn new(slots: Arc<Slots>, limits: &Limits) -> Self {
         Self { slots, idle: limits.idle, total: limits.total, times: Mutex::default() }
     }
 
     /// Waits for the turn's first slot, and then starts the clock.
-    pub(super) async fn start(&self) {
+    pub(crate) async fn start(&self) {
         self.run_in(self.slots.take().await);
     }
 
     /// The same after a pause.
-    pub(super) async fn run(&self) {
+    pub(crate) async fn run(&self) {
         self.run_in(self.slots.take_again().await);
     }
 
@@ -61,23 +59,23 @@ impl Clock {
     }
 
     /// Stops the clock and gives up the slot, so that the wait for a person holds up nobody.
-    pub(super) fn pause(&self) {
+    pub(crate) fn pause(&self) {
         let mut times = lock(&self.times);
         if let Some((_, since)) = times.running.take() {
             times.used_before += since.elapsed();
         }
     }
 
-    pub(super) fn is_paused(&self) -> bool {
+    pub(crate) fn is_paused(&self) -> bool {
         lock(&self.times).running.is_none()
     }
 
-    pub(super) fn progress(&self, tool_is_running: bool) {
+    pub(crate) fn progress(&self, tool_is_running: bool) {
         lock(&self.times).quiet_since = (!tool_is_running).then(Instant::now);
     }
 
     /// Resolves when a limit is passed.
-    pub(super) async fn expired(&self) -> Error {
+    pub(crate) async fn expired(&self) -> Error {
         loop {
             let (used, quiet) = {
                 let times = lock(&self.times);
