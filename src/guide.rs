@@ -1,138 +1,47 @@
-//! The manual, with one topic a page. It exists in the documentation only.
+//! The manual. Start with the [tutorial] and the [concepts], and then look up what you need.
+//!
+//! This module exists in the documentation only.
 
-// The first definition of a link wins, so here links between pages lead to modules and not files.
+// The pages link to each other's files. In Markdown the first definition of a link wins, so here
+// `links.md` makes them lead to modules instead. It also blanks the README's screenshot, since
+// rustdoc copies no pictures. `scripts/check-links` checks both forms of each link.
+macro_rules! page {
+    ($(#[$condition:meta])* $name:ident) => {
+        $(#[$condition])*
+        // Doctests go without, so that a failure names the page's own file and line.
+        #[cfg_attr(not(doctest), doc = include_str!("links.md"), doc = "")]
+        #[doc = include_str!(concat!("../docs/", stringify!($name), ".md"))]
+        pub mod $name {}
+    };
+}
 
-#[doc = "[deployment page]: crate::guide::deployment"]
-#[doc = "[gateway]: crate::guide::gateway"]
-#[doc = ""]
-#[doc = include_str!("../docs/servers.md")]
-pub mod servers {}
-
-#[doc = "[refusals]: crate::guide::refusals"]
-#[doc = ""]
-#[doc = include_str!("../docs/gateway.md")]
-pub mod gateway {}
-
-#[doc = "[gateway]: crate::guide::gateway"]
-#[doc = ""]
-#[doc = include_str!("../docs/refusals.md")]
-pub mod refusals {}
-
-#[doc = include_str!("../docs/turns.md")]
-pub mod turns {}
-
-#[doc = "[gateway]: crate::guide::gateway"]
-#[doc = ""]
-#[doc = include_str!("../docs/tools.md")]
-pub mod tools {}
-
-#[cfg(any(not(doctest), feature = "mcp"))]
-#[doc = "[tools page]: crate::guide::tools"]
-#[doc = ""]
-#[doc = include_str!("../docs/mcp.md")]
-pub mod mcp {}
-
-#[doc = include_str!("../docs/approvals.md")]
-pub mod approvals {}
-
-#[doc = include_str!("../docs/memory.md")]
-pub mod memory {}
-
-#[doc = "[transcripts page]: crate::guide::transcripts"]
-#[doc = "[healing page]: crate::guide::healing"]
-#[doc = "[resuming page]: crate::guide::resuming"]
-#[doc = "[effects page]: crate::guide::effects"]
-#[doc = ""]
-#[doc = include_str!("../docs/recovery.md")]
-pub mod recovery {}
-
-#[doc = include_str!("../docs/healing.md")]
-pub mod healing {}
-
-#[doc = "[transcripts page]: crate::guide::transcripts"]
-#[doc = ""]
-#[doc = include_str!("../docs/history.md")]
-pub mod history {}
-
-#[doc = "[rewind page]: crate::guide::rewind"]
-#[doc = ""]
-#[doc = include_str!("../docs/feeds.md")]
-pub mod feeds {}
-
-#[doc = include_str!("../docs/rewind.md")]
-pub mod rewind {}
-
-#[cfg(any(not(doctest), feature = "ai-sdk"))]
-#[doc = "[rewind page]: crate::guide::rewind"]
-#[doc = ""]
-#[doc = include_str!("../docs/ai-sdk.md")]
-pub mod ai_sdk {}
-
-#[doc = include_str!("../docs/transcripts.md")]
-pub mod transcripts {}
-
-#[doc = include_str!("../docs/workspaces.md")]
-pub mod workspaces {}
-
-#[cfg(any(not(doctest), feature = "headless"))]
-#[doc = "[workspaces page]: crate::guide::workspaces"]
-#[doc = ""]
-#[doc = include_str!("../docs/headless.md")]
-pub mod headless {}
-
-#[cfg(any(not(doctest), feature = "postgres"))]
-#[doc = "[approvals page]: crate::guide::approvals"]
-#[doc = "[servers page]: crate::guide::servers"]
-#[doc = ""]
-#[doc = include_str!("../docs/deployment.md")]
-pub mod deployment {}
-
-#[doc = include_str!("../docs/upgrading.md")]
-pub mod upgrading {}
-
-#[cfg(any(not(doctest), feature = "testing"))]
-#[doc = "[refusals]: crate::guide::refusals"]
-#[doc = ""]
-#[doc = include_str!("../docs/testing.md")]
-pub mod testing {}
-
-#[doc = "[deployment page]: crate::guide::deployment"]
-#[doc = "[gateway page]: crate::guide::gateway"]
-#[doc = ""]
-#[doc = include_str!("../docs/performance.md")]
-pub mod performance {}
-
-#[doc = "[effects page]: crate::guide::effects"]
-#[doc = "[inbox page]: crate::guide::inbox"]
-#[doc = "[recovery page]: crate::guide::recovery"]
-#[doc = "[testing page]: crate::guide::testing"]
-#[doc = ""]
-#[doc = include_str!("../docs/resuming.md")]
-pub mod resuming {}
-
-#[doc = include_str!("../docs/effects.md")]
-pub mod effects {}
-
-#[doc = "[outbox page]: crate::guide::outbox"]
-#[doc = "[performance page]: crate::guide::performance"]
-#[doc = ""]
-#[doc = include_str!("../docs/inbox.md")]
-pub mod inbox {}
-
-#[doc = include_str!("../docs/outbox.md")]
-pub mod outbox {}
-
-#[doc = "[inbox page]: crate::guide::inbox"]
-#[doc = ""]
-#[doc = include_str!("../docs/schedules.md")]
-pub mod schedules {}
-
-#[doc = "[inbox page]: crate::guide::inbox"]
-#[doc = ""]
-#[doc = include_str!("../docs/long-tools.md")]
-pub mod long_tools {}
-
-#[doc = "[long tools page]: crate::guide::long_tools"]
-#[doc = ""]
-#[doc = include_str!("../docs/subagents.md")]
-pub mod subagents {}
+// Its blocks are parts of one program, which `tests/examples/tutorial.rs` builds and runs.
+page!(
+    #[cfg(not(doctest))]
+    tutorial
+);
+page!(concepts);
+page!(turns);
+page!(
+    #[cfg(any(not(doctest), feature = "mcp"))]
+    tools
+);
+page!(approvals);
+page!(conversations);
+page!(background);
+page!(recovery);
+page!(models);
+page!(
+    #[cfg(any(not(doctest), feature = "headless"))]
+    workspaces
+);
+page!(
+    #[cfg(any(not(doctest), feature = "ai-sdk"))]
+    web
+);
+page!(
+    #[cfg(any(not(doctest), feature = "postgres"))]
+    deployment
+);
+page!(storage);
+page!(performance);

@@ -44,6 +44,10 @@ impl Agent {
     /// begins or ceases to wait. Changes that haven't been read yet merge into one. The stream ends
     /// when the runtime shuts down.
     ///
+    /// Of other replicas' work it shows parked calls, and turns unless they ran between two of its
+    /// looks at the store. It doesn't show their open prompts, new conversations, titles or
+    /// archiving, and shows their rewinds only if those change `waiting`.
+    ///
     /// ```
     /// # use futures::StreamExt;
     /// # use letta_agent::Agent;

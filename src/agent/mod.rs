@@ -92,6 +92,9 @@ impl Agent {
     /// another directory moves the conversation, which is [`Busy`](ErrorKind::Busy) while a
     /// turn is queued or running.
     ///
+    /// `dir` can't have `..` in it. If the project's own `.letta` settings turn dreaming on for
+    /// this agent, its turns fail without being sent.
+    ///
     /// ```
     /// # use letta_agent::Agent;
     /// # async fn example(agent: Agent) -> letta_agent::Result<()> {
@@ -290,6 +293,10 @@ impl Agent {
     ///
     /// **An error doesn't prove that the decision wasn't recorded.** If it was, it stands, and the
     /// follow-up begins as soon as it can, after a crash when the agent is next opened.
+    ///
+    /// The follow-up has the key `approval:<id>`, and the tool subset and caps of the turn that
+    /// parked the call. It queues behind a turn that is running, and cancelling it there drops the
+    /// call.
     ///
     /// ```
     /// # use letta_agent::{Agent, Decision};

@@ -1,11 +1,39 @@
 //! Serves pages that are written with Vercel's AI SDK, such as with `useChat`.
 //!
 //! [`router`] is the whole protocol for axum. For another framework, parse a [`ChatRequest`], call
-//! the methods of [`Access`], and send a [`ChatStream`] or a [`Refusal`]. The manual's page on the
-//! AI SDK has a whole React page and its host.
+//! the methods of [`Access`], and send a [`ChatStream`] or a [`Refusal`]. The
+//! [manual](crate::guide::web#the-ai-sdk) has a whole React page and its host.
 //!
 //! A client sends its whole history, which is only its word. Its newest message and its answer to
 //! the open prompt are all that is acted on.
+//!
+//! A request is JSON of up to 32 MiB, and its files are images in `data:` URLs. If the history has
+//! many images, send only the last two messages, with the transport's `prepareSendMessagesRequest`.
+//!
+//! # What the page gets
+//!
+//! | Of a turn | In the page |
+//! |---|---|
+//! | Text and reasoning | Parts, as they stream. Reasoning isn't stored. Text that a retry took back has `providerMetadata.letta.discarded`. |
+//! | A call | A `tool-<name>` part with what the model was told. A parked call's output is `{"status": "pending"}`. |
+//! | An approval | `approval-requested`, if the caller may approve. Otherwise the reply stays open, with the status `waiting`, until the host responds some other way. |
+//! | A question | A `tool-ask_user` part. Its output is text, or `{options, text}`. |
+//! | Images | `file` parts with `data:` URLs. History has the newest 12 MiB of them, and a `data-image` part for each other. |
+//! | Its end | `metadata.status` and `metadata.usage`. A failure is also an error, in words for a customer. |
+//!
+//! A page streams one turn at a time. It sees an inbox's turn, or one that is queued behind the
+//! running one, only when it loads the messages again. That is also how it follows a turn that
+//! resumes after a restart of the host, and an approval that was open is then asked for again.
+//!
+//! A client can't stop or edit a turn that no user wrote, such as an event, a reminder or a
+//! follow-up. But a new message cancels any turn that has a prompt open.
+//!
+//! # Keys
+//!
+//! An edit or a regeneration has its message's id with `~e1`, `~r2` and so on as its key, and a
+//! reply's id is its turn's key with `~reply`. Pass the reply's id to `regenerate`. Without it, a
+//! repeated request and a second regeneration have the same body, which counts as a repeat only
+//! while the reply is running.
 
 mod ids;
 mod post;

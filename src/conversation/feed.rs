@@ -28,6 +28,18 @@ impl Conversation {
     /// }
     /// # Ok(()) }
     /// ```
+    ///
+    /// # When a reload comes
+    ///
+    /// - The watcher is more than 4,096 items or 4 MiB behind, which is all that a feed keeps.
+    /// - Nobody has watched the conversation for a minute or two, so nothing was kept.
+    /// - The number is from another replica, or from before a restart.
+    /// - The conversation was rewound or forgotten.
+    /// - Another replica's turn, whose start the feed had, failed without being sent.
+    ///
+    /// On a shared store, a feed looks for other replicas' work twice a second, or as rarely as
+    /// every 10 s if the store is slow. It only reads, so it doesn't slow the replica that runs a
+    /// turn.
     pub async fn feed(
         &self,
         after: Option<u64>,

@@ -199,6 +199,9 @@ impl Conversation {
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
     ///
+    /// If Letta doesn't answer, it may still finish late and erase the turns since. That is why the
+    /// conversation then goes on in a fork.
+    ///
     /// # Errors
     ///
     /// - [`Busy`](ErrorKind::Busy), while a turn is queued or running.
@@ -236,6 +239,9 @@ impl Conversation {
     ///
     /// Letta can't delete one conversation, so **its messages stay there**, archived. Deleting the
     /// agent removes them.
+    ///
+    /// Its waiting inputs, schedules and undelivered outcomes go too. If a crash cuts this short,
+    /// it is finished when the conversation is next opened.
     pub async fn forget(&self) -> Result<()> {
         let forget = |this: Self, owner: Exclusive| async move {
             if let Some(record) = owner.find_record().await {

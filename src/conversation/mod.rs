@@ -286,6 +286,12 @@ impl Conversation {
     /// [`ErrorKind::CheckFailed`] or a round that couldn't be sent, and after this future is
     /// dropped, which leaves the current round running.
     ///
+    /// A run that goes on keeps its first bounds. A failed or interrupted round is never sent
+    /// again: the check runs, and a new message follows. Each round is an ordinary turn, so
+    /// [`active_turns`](Self::active_turns) gives its events. A run's key is apart from turn keys,
+    /// and is [kept](crate::RuntimeBuilder::key_retention) from the run's last step, with its
+    /// rounds' keys.
+    ///
     /// ```
     /// # use letta_agent::{Conversation, Input, RunEnd, RunOptions};
     /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {

@@ -78,6 +78,23 @@ impl Conversation {
     /// # Ok(()) }
     /// ```
     ///
+    /// # What stays
+    ///
+    /// | Of the dropped turns | After the rewind |
+    /// |---|---|
+    /// | Calls that succeeded or are unknown | The next turn tells the model of the latest 50. |
+    /// | Reminders, long calls and undelivered outcomes | They still come due, and are delivered. |
+    /// | Events | They are not told again. A decision is, and so is the result of one of the last ten long calls. |
+    /// | Audit records and spent budgets | They are kept. |
+    /// | Messages in Letta | They stay in an archived conversation until the agent is deleted. |
+    ///
+    /// If Letta's summary may tell of the dropped turns, the conversation is
+    /// [rebuilt](Rewound::rebuilt) from the transcript. That lacks any turns that only Letta knew,
+    /// as in an adopted conversation or with a scratch transcript.
+    ///
+    /// One write decides a rewind, so a crash leaves it either not begun or seen by every reader.
+    /// The transcript tells which.
+    ///
     /// # Errors
     ///
     /// - [`NotFound`](ErrorKind::NotFound), if the transcript has no such turn, as after a rewind

@@ -68,6 +68,23 @@ impl Input {
     /// let input = Input::text("What is the total?").with_image(Image::from_file("bill.png").await?);
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Which models see it
+    ///
+    /// | Provider | Passes images |
+    /// |---|---|
+    /// | `openai_compatible` | always, and the server decides |
+    /// | `lm_studio` | if the model's type is `vlm` |
+    /// | `llama_cpp` | if the model's input modalities include `image` |
+    /// | `ollama` | if the model's capabilities include `vision` |
+    /// | a hosted one | if Letta's catalogue says that the model can see |
+    ///
+    /// Letta stores GIF and WebP as PNG, and scales down anything over 2000 by 2000 pixels. A
+    /// picture that begins well but is damaged fails its turn.
+    ///
+    /// Letta passes no pictures to `openai_compatible`, so the host hands them to the gateway,
+    /// unscaled. That keeps 256 MiB of them in memory, each for an hour after its last use. After
+    /// that, or after a restart, the model is told that an earlier picture is omitted.
     pub fn with_image(mut self, image: Image) -> Self {
         self.request.pieces.push(Piece::Image(image));
         self
@@ -113,6 +130,10 @@ impl Input {
     /// The model must hand in a value that fits the schema of `T`, and gets two chances to mend
     /// it. The value is journalled, so the same key returns it again.
     ///
+    /// An invalid value or a plain-text answer uses up a try. Fields are checked as a
+    /// [tool's](crate::Tool::new) are. Where the schema refuses a string, JSON within that string
+    /// is accepted.
+    ///
     /// ```
     /// # use letta_agent::Input;
     /// #[derive(serde::Deserialize, schemars::JsonSchema)]
@@ -134,6 +155,12 @@ impl Input {
     /// the request in which it would close with some text.
     ///
     /// If the model makes other calls in the same step, they run, and the turn goes on as usual.
+    ///
+    /// Otherwise the turn is `Completed` with no closing text. Letta treats the stop as a cancel,
+    /// so a later turn's model sees that call as interrupted, and Letta keeps the conversation in
+    /// memory until then. On a busy remote server that later turn
+    /// [can be slow](crate::guide::deployment#lettas-own-limits). So use this where each piece of
+    /// work has its own conversation.
     ///
     /// ```
     /// # use letta_agent::Input;

@@ -209,6 +209,29 @@ impl AgentDefinitionBuilder {
     ///     .builtin("Read", Permission::Allow)
     ///     .builtin("Bash", Permission::Ask);
     /// ```
+    ///
+    /// # How they differ from host tools
+    ///
+    /// - A call counts as started once it is approved. After a cancel or a crash its effect is
+    ///   unknown, even if Letta hadn't begun it.
+    /// - [`tool_timeout`](crate::Limits::tool_timeout) doesn't apply. `Bash` has Letta's deadline
+    ///   of 2 minutes, or up to 10 if the model asks, and the turn's idle limit waits for it. A
+    ///   call with `run_in_background` is refused.
+    /// - A cancel ends a running command. On Linux, the end of the host or of a started server also
+    ///   ends all that its commands started. Elsewhere, a command can outlive a crash.
+    ///
+    /// # The check of paths
+    ///
+    /// - Every path of a patch counts, and every file that a search would list or read. `Glob`
+    ///   follows links and `Grep` doesn't. Letta isn't given `RIPGREP_CONFIG_PATH`.
+    /// - A search from above the state directory is refused unless its glob leaves out every file
+    ///   there. Ignore files don't count, since a call can rewrite them. A
+    ///   `LETTA_LOCAL_BACKEND_DIR` given with [`Server::env`](crate::Server::env) is protected in
+    ///   the same way.
+    /// - The model can read the file in which Letta keeps the whole of an output that it cut.
+    /// - A `Grep` pattern that begins with `-` is refused, since Letta would pass it to ripgrep as
+    ///   an option.
+    /// - On a remote server, a conversation with no directory asks a person for every file call.
     pub fn builtin(mut self, name: impl Into<String>, permission: Permission) -> Self {
         self.tools.push(builtin_tool(name.into(), permission));
         self
@@ -255,7 +278,7 @@ impl AgentDefinitionBuilder {
     ///
     /// It goes on by itself once the agent is open, on any replica, and so do the turns that were
     /// queued behind it. No call starts twice because of it. See
-    /// [the manual](crate::guide::resuming).
+    /// [the manual](crate::guide::recovery#turns-that-resume).
     ///
     /// ```
     /// # fn main() -> letta_agent::Result<()> {
@@ -266,6 +289,26 @@ impl AgentDefinitionBuilder {
     ///     .build()?;
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Corner cases
+    ///
+    /// - Another replica takes the turn over once the dead one's lease has ended, if it serves the
+    ///   definition or has the agent open.
+    /// - Within one runtime, a turn may go on under the definition that it was sent with, even if
+    ///   its agent has been opened with another since.
+    /// - If the model asks again for a finished call whose result it had not acted on, it gets the
+    ///   recorded result, once. Any other repeat is a new call. A built-in's call that had not
+    ///   started waits for the model to ask again.
+    /// - Images, the tool subset and caps carry over, and what was left of a budget becomes a token
+    ///   cap. Text, calls and usage add up in one outcome.
+    /// - A typed result is checked against its schema but no longer against its Rust type, so an
+    ///   alias of a field is refused.
+    /// - A resumed turn waits 5 s for a renderer to connect. If it had an approval open, it waits a
+    ///   minute and then parks the call. A question, or a built-in's approval, waits until the turn
+    ///   is [too old](crate::Limits::resume_within). An approval that was given in the moment
+    ///   before the crash may be asked for again.
+    /// - A cancelled turn never resumes, unless both the store and the host fail before the cancel
+    ///   is written.
     pub fn resume_after_crash(mut self) -> Self {
         self.draft.resumes = true;
         self

@@ -68,6 +68,20 @@ impl Tool {
     /// let lead = AgentDefinition::builder("lead").tool(research, Permission::Allow);
     /// # }
     /// ```
+    ///
+    /// # Corner cases
+    ///
+    /// - The task's conversation has a key that begins with `task:`, and stays until it is
+    ///   forgotten or its agent is deleted. Its outcome goes to the outbox like any other.
+    /// - The task has the caller's step cap. [`Outcome::usage`](crate::Outcome::usage) is each
+    ///   turn's own.
+    /// - The timeout includes any wait for a person.
+    /// - Past the [depth limit](crate::Limits::max_agent_depth), the model is told to do the task
+    ///   itself.
+    /// - If the task fails, so does the call. It is unknown if the task may have had an effect.
+    /// - After a crash, the task goes on only if its own definition resumes. It then has a token
+    ///   cap of its own, and no longer uses up the caller's. If another replica has taken it over,
+    ///   a cancel can't reach it.
     pub fn agent(
         name: impl Into<String>,
         description: impl Into<String>,
@@ -85,6 +99,9 @@ impl AgentDefinitionBuilder {
     /// A reminder keeps the context, tool subset and caps of the turn that set it. It is due in a
     /// minute to a year, and recurs at most hourly. A conversation has
     /// [up to 20](crate::Limits::max_reminders).
+    ///
+    /// Its text has up to 2,000 characters, and comes back as an [event](crate::Input::event). The
+    /// model sees only its own reminders in that conversation, and none of the host's schedules.
     pub fn reminders(self) -> Self {
         let tools = [
             RuntimeTool::SetReminder.declare::<Reminder>(

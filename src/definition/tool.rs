@@ -33,6 +33,33 @@ use crate::{
 ///     .timeout(Duration::from_secs(5))
 ///     .idempotent();
 /// ```
+///
+/// # What happens to a call
+///
+/// 1. The tool has to be one that the model is shown in this turn.
+/// 2. The arguments have to be whole, and fit the schema, the type and the [limits](crate::Limits).
+/// 3. The permission, or a person, allows exactly those arguments.
+/// 4. The start is journalled, and the tool runs.
+/// 5. The result is journalled, and then the model gets it.
+///
+/// Letta itself refuses a call in which a required top-level field is missing or `null`, even if an
+/// alias of it is there. On a server that isn't private, an allow rule in Letta's settings skips
+/// its approval step, and a call that needs a person is then refused.
+///
+/// # The schema that the model is shown
+///
+/// It is rewritten in a form that OpenAI, Anthropic and Gemini all take. Arguments are checked
+/// against the original, and never coerced.
+///
+/// | The schema has | The model is shown |
+/// |---|---|
+/// | a union, `allOf` or `$ref` at its root, as an enum does | all their fields, and in the description which go together |
+/// | `enum`, `const` or `not` at its root | nothing of it |
+/// | an array with no `items` | `"items": {}` |
+/// | an older draft's tuple, `exclusiveMinimum: true` or `required: true` | the same in draft 2020-12 |
+/// | `$schema`, or a keyword that is `null` | nothing of it |
+/// | a string as `const` | an `enum` of one |
+/// | a `required` name that isn't among its `properties` | that property too |
 #[derive(Clone)]
 #[must_use]
 pub struct Tool {
@@ -52,6 +79,10 @@ pub struct Tool {
 impl Tool {
     /// A tool whose schema comes from its argument type: a struct, an enum, or `()` for none. A call
     /// with a field that the type doesn't have is refused.
+    ///
+    /// That holds at any depth, and the model is told which fields there are. Aliases, flattened
+    /// fields and a map's keys count as fields of the type. An enum's unit variant is written
+    /// `{"Variant": null}`.
     ///
     /// ```
     /// use letta_agent::{Tool, ToolContext};
@@ -166,6 +197,10 @@ impl Tool {
 
     /// Says that repeating a call does no harm. One whose effect is unknown can then be made again
     /// without approval, and the model may make the same call more than three times in a row.
+    ///
+    /// Calls are the same if their tool and arguments are, in any order of keys. They are counted
+    /// within a turn, across a resumption too. Without this mark, a model that goes on after ten
+    /// refusals fails its turn with [`ToolCallLimit`](crate::ErrorKind::ToolCallLimit).
     pub fn idempotent(self) -> Self {
         Self { idempotent: true, ..self }
     }
@@ -181,7 +216,12 @@ impl Tool {
     /// | `Ok(None)` | had no effect. If the check still says so once the call's deadline has passed, the call starts again under the same key. |
     /// | an error | stays [unknown](crate::CallStatus::Unknown) |
     ///
-    /// A wrong `None` repeats the effect, so read [when to trust it](crate::guide::effects).
+    /// A wrong `None` repeats the effect, so read
+    /// [when to trust it](crate::guide::tools#effects-that-happen-once).
+    ///
+    /// The deadline is the call's start plus its timeout plus a second, since a frozen replica may
+    /// still be running it until then. Each attempt at a turn starts a call at most three times,
+    /// within 299 s. After a crash, a turn that doesn't resume only records what the check finds.
     ///
     /// ```
     /// # use letta_agent::{Tool, ToolContext};
@@ -213,7 +253,8 @@ impl Tool {
     /// A later call with the same name runs nothing and asks nobody. It waits for the first, or
     /// joins it if that is parked, and gets its result. A denial or a clear failure leaves the name
     /// free. Otherwise it is kept until the agent is deleted or you
-    /// [free it](crate::Agent::free_effect). See [the manual](crate::guide::effects).
+    /// [free it](crate::Agent::free_effect). See
+    /// [the manual](crate::guide::tools#effects-that-happen-once).
     ///
     /// ```
     /// # use letta_agent::Tool;
@@ -221,6 +262,24 @@ impl Tool {
     /// let refund = Tool::new("refund", "Refund an order", |_: Refund, _cx| async { Ok("paid") })
     ///     .once_per(|args: Refund| format!("refund:{}", args.order));
     /// ```
+    ///
+    /// # A second call with the name
+    ///
+    /// | If the first call | The second, unless its permission denies it |
+    /// |---|---|
+    /// | succeeded | gets its result, and the model is told that its own arguments weren't used |
+    /// | is running, or waits for a person | waits for it |
+    /// | is parked | shares its approval, and its conversation gets a follow-up of its own |
+    /// | was denied, or failed clearly | takes its place |
+    /// | is unknown | has it [reconciled](Self::reconcile), or is unknown too |
+    ///
+    /// If one step has calls for several names, all but the first wait at most 299 s, and don't
+    /// share an approval that is parked meanwhile. The model is then told to ask again.
+    ///
+    /// Calls with one name have one idempotency key, which comes from the definition, the tenant
+    /// and the name. [`ToolCall::key`](crate::ToolCall::key) tells them apart. The name's record
+    /// holds the first call's arguments, result and context, and outlives both the expiry of keys
+    /// and [`forget`](crate::Conversation::forget).
     pub fn once_per<A, F>(self, name: F) -> Self
     where
         A: DeserializeOwned,
@@ -248,6 +307,17 @@ impl Tool {
     /// })
     /// .completes_later(Duration::from_secs(3_600));
     /// ```
+    ///
+    /// # Corner cases
+    ///
+    /// - The follow-up turn has the context, tool subset and caps of the turn that made the call.
+    /// - A result counts even if it comes before the tool has returned.
+    /// - If the tool itself fails clearly, the model is told at once and nothing is awaited. A call
+    ///   that is cancelled or cut off is still awaited, since its work may have started.
+    /// - After the deadline, an identical call needs approval.
+    /// - With [`once_per`](Self::once_per), a second call gets the tool's own output until the
+    ///   follow-up turn begins, and the result from then on.
+    /// - A [`reconcile`](Self::reconcile) check should say whether the work was started.
     pub fn completes_later(self, deadline: impl Into<Option<Duration>>) -> Self {
         Self { long: Some(Long { deadline: deadline.into() }), ..self }
     }

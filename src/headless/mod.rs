@@ -17,6 +17,61 @@
 //! letta.shutdown().await
 //! # }
 //! ```
+//!
+//! The [manual](crate::guide::workspaces#driving-the-users-own-letta-code) says what this mode
+//! doesn't protect. Don't use one session from two hosts, or from a host and a terminal, at the
+//! same time.
+//!
+//! [`Headless::sessions`] lists the user's sessions, and [`Headless::resume_in`] opens one that was
+//! begun in Letta Code itself.
+//!
+//! # Tools and prompts
+//!
+//! The model gets the built-in tools and the host's, but not Letta's skills, subagents or
+//! schedules. Calls that the mode doesn't allow go to [`Headless::interactions`], and are denied if
+//! nobody is connected. Only those are refused for reaching the state directory.
+//! [`Prompt::defer`](crate::Prompt::defer) denies a call.
+//!
+//! # The user's home
+//!
+//! The crate changes none of the user's settings. `LETTA_API_KEY` and `LETTA_BASE_URL` from the
+//! `env` object of `~/.letta/settings.json` go to Letta Code alone, and the real environment wins.
+//! A missing or broken file is skipped. [`SessionOptions::cloud`] has not been tested against Letta
+//! Cloud.
+//!
+//! # Processes
+//!
+//! | Event | What happens |
+//! |---|---|
+//! | No start within 90 s, or no answer to a control request within 30 s | `StartFailed`, with the end of its output |
+//! | A cancel | an interrupt, and a signal if that is unanswered for 2 s |
+//! | The process or the host dies in a turn | The turn is `Interrupted`, and [`Headless::unfinished_turns`] lists it. |
+//! | A cancel, an exit, or a change of mode or tools | The next turn starts a new process. |
+//!
+//! A command that runs with no prompt moves to the background after 10 s, or at once if the model
+//! asks. When it ends, Letta would start a turn that nobody sent, so the crate stops that turn and
+//! replaces the process. A turn that is sent at that very moment is `Interrupted`. Commands that a
+//! person approved stay in the foreground.
+//!
+//! # Testing
+//!
+//! A [`Server::local`] gives Letta Code a private home, with hooks, mods and dreaming off.
+//!
+//! ```no_run
+//! use letta_agent::headless::{Headless, SessionOptions};
+//! use letta_agent::testing::{Reply, ScriptedModel, local_server};
+//!
+//! # async fn test(temp: &std::path::Path) -> letta_agent::Result<()> {
+//! let model = ScriptedModel::with_replies([Reply::text("Done.")]).await?;
+//! let server = local_server().await?.env("LMSTUDIO_BASE_URL", model.base_url());
+//! let builder = letta_agent::Runtime::builder("test").state_dir(temp.join("state"));
+//! let letta = Headless::start(builder.server(server).allow_directory(temp)).await?;
+//! let options = SessionOptions::new().model(ScriptedModel::VISION_MODEL);
+//! let session = letta.create(temp.join("project"), options).await?;
+//! assert_eq!(session.send("Go").await?.text().await?, "Done.");
+//! letta.shutdown().await
+//! # }
+//! ```
 
 mod files;
 mod launch;

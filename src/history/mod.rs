@@ -52,6 +52,9 @@ pub(crate) trait Pager: Send + Sync {
 
 /// Reads one conversation's history from Letta. Cheap to clone.
 ///
+/// Reading doesn't [rebuild](crate::Outcome::rebuilt) a conversation. One that Letta has lost or
+/// emptied is `NotFound` and one that is torn is `Corrupt`, and a search skips both.
+///
 /// ```
 /// # use letta_agent::Conversation;
 /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
@@ -111,6 +114,10 @@ impl History {
     ///
     /// Records carry their images, so keep the limit low where there may be many. A page can begin
     /// in the middle of a turn: project it together with its neighbours.
+    ///
+    /// An answer of over 256 MiB closes the connection to Letta, which interrupts running turns. A
+    /// cursor is one URL-safe string as text or JSON. It outlasts new turns, but not a fork or a
+    /// compaction that removes its record.
     ///
     /// ```
     /// # use letta_agent::history::History;

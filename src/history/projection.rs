@@ -35,6 +35,8 @@ const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale
 /// The newest 48 MiB of images come with their data. Older ones have none, and one that fails the
 /// checks of [`Image`] has an empty hash too. Decoding them takes time: on an async runtime,
 /// project a long history in a blocking task.
+///
+/// Text that a user typed stays text, even if it looks like one of Letta's reminder tags.
 pub fn project(records: &[Record]) -> Vec<Message> {
     project_within(records, IMAGE_BUDGET)
 }

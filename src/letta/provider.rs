@@ -13,7 +13,7 @@ use crate::{
 ///
 /// Hosted providers need none of this: a started server sees API keys in the environment, such as
 /// `ANTHROPIC_API_KEY`. A key stays in the host if the provider passes the
-/// [gateway](crate::guide::gateway), and otherwise Letta stores it in its own home.
+/// [gateway](crate::guide::models#the-gateway), and otherwise Letta stores it in its own home.
 ///
 /// ```
 /// # use letta_agent::{Provider, Runtime};
@@ -23,6 +23,30 @@ use crate::{
 ///     .provider(Provider::openai_compatible("http://127.0.0.1:8000/v1"));
 /// # Ok(()) }
 /// ```
+///
+/// # Providers that the gateway serves
+///
+/// `openai-compatible`, `llama-cpp`, `lmstudio`, `ollama`, `ollama-cloud`, `ant-ling`, `anthropic`,
+/// `azure-openai-responses` (or `azure`), `baseten`, `cerebras`, `cloudflare-ai-gateway`,
+/// `cloudflare-workers-ai`, `deepseek`, `fireworks`, `github-copilot`, `google`, `google-vertex`,
+/// `groq`, `huggingface`, `kimi-coding`, `meta`, `minimax`, `minimax-cn`, `mistral`, `moonshotai`,
+/// `moonshotai-cn`, `nvidia`, `openai`, `opencode`, `opencode-go`, `openrouter`, `qwen-token-plan`
+/// and its variants, `together`, `vercel-ai-gateway`, `xai`, `xiaomi` and its token plans, `zai`,
+/// `zai-coding` and `zai-coding-cn`.
+///
+/// Each has Letta's variables for its key and URL. A key comes from [`api_key`](Self::api_key),
+/// else from what Letta has stored, else from [`Server::env`](crate::Server::env) or the host's
+/// environment. One that only Letta has stays there, and its provider is still guarded.
+///
+/// | Provider | Note |
+/// |---|---|
+/// | `anthropic` | Each request holds the whole conversation. Without a gateway, Letta 0.34.98 has Anthropic keep it. |
+/// | Azure | It needs a URL, or `AZURE_OPENAI_RESOURCE_NAME`. Its models are `azure-openai-responses/…` on Letta 0.34.12, and `azure/…` on 0.34.98. |
+/// | Cloudflare | Letta and the gateway both need `CLOUDFLARE_ACCOUNT_ID`, and for the AI Gateway `CLOUDFLARE_GATEWAY_ID`. |
+/// | `cloudflare-ai-gateway`, `opencode`, `opencode-go` | These have a path for each format. It is added to a URL that ends in `/v1/<account>/<gateway>`, `/inference` and `/inference/go` respectively. |
+/// | `opencode`, `qwen-token-plan` and their variants | The default URLs are those of Letta 0.34.98, on either version. |
+/// | `zai` | It goes to the coding plan's URL, unless `zai-coding` has a key too. |
+/// | `github-copilot`, `kimi-coding`, `meta`, `xai` | These are guarded only on a private server, since Letta takes no key for them over its socket. |
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Provider {
@@ -61,6 +85,10 @@ impl Provider {
     }
 
     /// Where the provider listens.
+    ///
+    /// This wins over Letta's variable for it. The URL is taken as it is if it ends in a version,
+    /// such as `/api/paas/v4` or `/v1beta/openai`, or in `/chat/completions`. Otherwise a server of
+    /// your own gets `/v1` added.
     pub fn base_url(self, url: impl Into<String>) -> Self {
         Self { base_url: Some(Address(url.into())), ..self }
     }

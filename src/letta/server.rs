@@ -17,6 +17,35 @@ use crate::{
 /// let private = Server::local().install_if_missing();
 /// let shared = Server::remote("wss://letta.example.com").token("secret");
 /// ```
+///
+/// # Versions of Letta
+///
+/// | Version | On `PATH` | Named by the host, or remote |
+/// |---|---|---|
+/// | 0.34.12 and 0.34.98 | used | used |
+/// | any other after 0.34.12 | passed over | used, if it speaks protocol 1 |
+/// | before 0.34.12 | passed over | `UnsupportedVersion` |
+///
+/// Any executable but the crate's own install is first asked for its version, which adds a second
+/// or two to a start. Before an untested version starts, that is noted in
+/// `letta/backend/letta-agent/untested-version`, and older versions are refused from then on.
+/// Removing the file lifts the check, at your own risk.
+///
+/// An untested `letta` on `PATH` is `UnsupportedVersion` where it may have written the state. Set
+/// `LETTA_AGENT_CLI=letta` to run it. There are two such cases:
+///
+/// - With [`use_user_home`](Self::use_user_home), if it is newer than 0.34.12 or doesn't tell its
+///   version.
+/// - If it is newer than 0.34.12, and the agents are from a release of this crate that recorded no
+///   versions. If it never ran on them, start once with it off `PATH`, or with a tested version
+///   named.
+///
+/// | | 0.34.12 | 0.34.98 |
+/// |---|---|---|
+/// | After the connection breaks during a reply | the conversation goes on in a fork | it goes on as it is |
+/// | Broken arguments, with no gateway | are mended silently | fail the turn |
+/// | A call of 4 MiB, the most that a limit can allow | runs | cancels its turn; one of 3 MiB gets through |
+/// | A refused memory change | names the rule that it broke | lists the rules |
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Server {
@@ -60,6 +89,8 @@ impl Server {
 
     /// Installs [`LETTA_VERSION`](crate::LETTA_VERSION) into the user's cache directory if no tested
     /// Letta is found, with `uv` or else `python3`. Without this, nothing is ever downloaded.
+    ///
+    /// Two processes can install at once, and a half-finished install is never used.
     pub fn install_if_missing(self) -> Self {
         Self { install: true, ..self }
     }
@@ -95,12 +126,17 @@ impl Server {
         Self { clear_env: true, ..self }
     }
 
-    /// Lets tools run on a model that isn't behind the [gateway](crate::guide::gateway). **A tool can
+    /// Lets tools run on a model that isn't behind the [gateway](crate::guide::models#the-gateway). **A tool can
     /// then get arguments that the model never finished.** Otherwise, opening an agent that has
     /// tools on such a model is an error.
     ///
     /// A private server then has no gateway. On any server, a provider that is connected
     /// [through one](crate::Provider::through_gateway) stays guarded.
+    ///
+    /// A state directory can go from one setting to the other at any start. Without a gateway, a
+    /// step's last call is still refused if the step reached a
+    /// [`max_output_tokens`](crate::ModelSettings::max_output_tokens) that the host set. The manual
+    /// lists what else is lost.
     pub fn without_gateway(self) -> Self {
         Self { no_gateway: true, ..self }
     }
@@ -109,6 +145,9 @@ impl Server {
     ///
     /// The crate can't control such a server's settings: its allow rules can run a built-in tool
     /// with no prompt, and its hooks run shell commands.
+    ///
+    /// Directories are checked and created on the host, so the server has to see the same paths. It
+    /// may write the definition's dreaming into a project's `.letta/settings.local.json`.
     pub fn accept_server_settings(self) -> Self {
         Self { accept_settings: true, ..self }
     }

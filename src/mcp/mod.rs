@@ -1,5 +1,5 @@
 //! Tools of [MCP](https://modelcontextprotocol.io) servers, under the same permissions, journal and
-//! audit trail as any other. The [guide](crate::guide::mcp) has more.
+//! audit trail as any other. The [manual](crate::guide::tools#mcp-servers) has more.
 //!
 //! An [`McpServer`] says how to reach a server, an [`McpClient`] is connected to one, and
 //! [`McpTools`] says which of its tools an agent gets.

@@ -39,6 +39,10 @@ impl McpServer {
     /// Of the host's environment it gets only what programs need to run, such as `PATH`, `HOME` and
     /// the locale. It ends with the host, however that ends.
     ///
+    /// That is `PATH`, `HOME`, the user's name, the locale, and the paths of temporary files, XDG
+    /// folders and CA certificates. Give it anything else with [`env`](Self::env), a proxy too. On
+    /// Unix its own children end with it.
+    ///
     /// ```
     /// # use letta_agent::mcp::McpServer;
     /// let time = McpServer::stdio("time", "uvx").args(["mcp-server-time"]).env("TZ", "Europe/Oslo");

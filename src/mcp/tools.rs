@@ -46,6 +46,34 @@ type Adjustment = Arc<dyn Fn(Tool) -> Tool + Send + Sync>;
 ///     .permission("write_file", Permission::Defer);
 /// # }
 /// ```
+///
+/// # Permissions
+///
+/// A tool has the first that applies of [`permission`](Self::permission) or
+/// [`permission_when`](Self::permission_when), [`permission_by`](Self::permission_by), and the
+/// default. A tool whose schema can't be used is left out, with a `tracing` warning.
+///
+/// # Lists that change
+///
+/// The server is asked for its tools at the start of each turn and before each call. A turn waits
+/// up to 5 s for that, and then goes on with the last list. The model's tools never change within a
+/// turn. A parked call doesn't run if its tool is gone, or if the tool's description, argument
+/// schema or hints have changed since.
+///
+/// # Results
+///
+/// | What happens | The call is | The model gets |
+/// |---|---|---|
+/// | a result | `Succeeded` | its text, text resources, links and images; then `structuredContent`, unless it only repeats those |
+/// | a result with `isError` | `Failed` | the same |
+/// | error -32602, or `isError` for a result that failed its output schema | `Unknown`, since the official SDKs give these after the tool has run | the server's words, and that its effect is unknown |
+/// | the server can't be reached, or no longer has the tool | `Failed`, and was not sent | that it did not run |
+/// | error -32700, -32600 or -32601 | `Failed` | that it was refused |
+/// | any other error, a lost connection, or a result over 64 MiB | `Unknown` | that its effect is unknown |
+/// | a cancel or the deadline | `Unknown`, and the server is told to cancel | the same |
+///
+/// Audio, other binary parts and images over 5 MiB are left out, with a note. A server finds the
+/// call's idempotency key in `_meta`, as `letta-agent/idempotency-key`.
 #[derive(Clone)]
 #[must_use]
 pub struct McpTools {

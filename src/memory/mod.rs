@@ -54,6 +54,24 @@ const CHANGE_WAIT: Duration = Duration::from_secs(220);
 /// # Ok(()) }
 /// ```
 ///
+/// # Files
+///
+/// - A path has no `..` and no dot-files.
+/// - Letta demands `name` and `description` frontmatter, and a `MEMORY.md` in each directory. They
+///   are added when missing. Other frontmatter, which Letta refuses, moves to the top of the text.
+/// - Line ends are stored as `\n`, and an edit finds its text with either kind.
+/// - Letta would expand `$$`, `$&` and `$` before a quote or a backtick, so on disk such a dollar
+///   sign is followed by the invisible U+2060. Reading takes it out, and so does the gateway.
+/// - On a remote server, a file whose name isn't ASCII is in the prompt only if git's
+///   `core.quotePath` is false there.
+/// - In an agent that an older Letta created, only the `system/` directory is in the prompt. There,
+///   top-level files are kept in `system/` and no indexes are added. Letta 0.34.12 refuses a name
+///   with a space there.
+/// - On a private server, a change is flushed to the disk before it returns. A refused one says
+///   what to mend, and leaves nothing behind.
+/// - A change that a crash cut short is settled at the agent's next open or change: a new file is
+///   committed, and any other goes back to its last commit. So it is safe to make again.
+///
 /// # Errors
 ///
 /// Its methods share the [errors of a runtime](crate::Runtime#errors), and:

@@ -107,6 +107,11 @@ impl RuntimeBuilder {
     /// New agents go to the servers in turn, and stay where they are put. The store remembers that
     /// by `name`, so keep it, and use the same on every replica. It is 1 to 64 of `a-z 0-9 - _`.
     ///
+    /// A server that the runtime starts has its own home, gateway and working directory. Existing
+    /// agents stay on the first server. Opening or deleting an agent whose server wasn't added is
+    /// an error, and changes nothing. A server that can't be launched, or is not Letta, fails the
+    /// start.
+    ///
     /// ```
     /// # use letta_agent::{Runtime, Server};
     /// let builder = Runtime::builder("my-app")
@@ -143,6 +148,9 @@ impl RuntimeBuilder {
 
     /// How long transcripts are kept. The default is for ever. A scratch retention is refused on a
     /// [shared](TranscriptStore::is_shared) store.
+    ///
+    /// A store of your own also counts as shared beside a state store whose
+    /// [leases expire](StateStore::leases_expire).
     pub fn transcript_retention(self, retention: Retention) -> Self {
         Self { retention, ..self }
     }

@@ -113,6 +113,8 @@ impl Inbox {
 
     /// Makes each input of this handle cancel the turn that is running when it comes due. Several
     /// that wait together are [merged](Self::merging).
+    ///
+    /// The replaced turn ends as `Cancelled`, and the model may never have seen its input.
     pub fn replacing(self) -> Self {
         Self { replaces: true, quiet: self.quiet.or(Some(Duration::ZERO)), ..self }
     }

@@ -163,6 +163,9 @@ impl Runtime {
     /// Its turns are cancelled, and it goes from Letta and both stores. On a started server its
     /// memory repository goes too; a remote one leaves that on its disk.
     ///
+    /// Its waiting work goes too. If a crash cuts this short, it is finished when the agent is next
+    /// opened.
+    ///
     /// ```
     /// # use letta_agent::Runtime;
     /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
@@ -227,9 +230,13 @@ impl Runtime {
     }
 
     /// Whether a model, named as `provider/model`, is reached through the
-    /// [gateway](crate::guide::gateway). If not, an agent with tools opens only on a server
+    /// [gateway](crate::guide::models#the-gateway). If not, an agent with tools opens only on a server
     /// [without a gateway](crate::Server::without_gateway).
     /// With several servers, it has to hold on all that are up.
+    ///
+    /// A turn checks this again for each step with calls, since any client of the server can change
+    /// a provider. If it no longer holds, the turn fails. If Letta fails three times to answer in
+    /// time, the turn is interrupted.
     ///
     /// ```
     /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {

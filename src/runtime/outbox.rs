@@ -70,6 +70,10 @@ impl Outbox {
     /// [request timeout](crate::RuntimeBuilder::request_timeout) it is delivered again, with pauses
     /// that double from a second to ten minutes. It holds up its own conversation's later outcomes,
     /// and no others.
+    ///
+    /// A turn that was never sent, or that will resume, has no recorded outcome and so no delivery.
+    /// A delivery doesn't expire with its turn's key. On a database, adding or removing a consumer
+    /// takes a second, because replicas read the list of consumers only that often.
     pub async fn consume<F, Fut>(&self, deliver: F) -> Result<()>
     where
         F: Fn(Delivery) -> Fut + Send + Sync + 'static,

@@ -21,6 +21,12 @@ impl Runtime {
     /// it has work due. Replicas that serve the same definition share the work. Serving an id
     /// again replaces its definition.
     ///
+    /// An input starts at once on the replica that took it if that one serves it, and otherwise
+    /// within about a second. One that can't be sent is tried again within 4 s if the cause is
+    /// temporary, and within a minute if not. One that is over this definition's limits, or names a
+    /// tool that it lacks, fails. A runtime works on at most 512 conversations of a definition at a
+    /// time.
+    ///
     /// ```
     /// # use letta_agent::{AgentDefinition, Runtime};
     /// # async fn example(runtime: Runtime, desk: AgentDefinition) -> letta_agent::Result<()> {

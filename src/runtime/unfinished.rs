@@ -90,7 +90,7 @@ impl Runtime {
     ///
     /// # Errors
     ///
-    /// [`Busy`](ErrorKind::Busy), if another replica is at work in the turn's conversation.
+    /// [`Busy`](crate::ErrorKind::Busy), if another replica is at work in the turn's conversation.
     pub async fn dismiss(&self, turn: &UnfinishedTurn) -> Result<()> {
         dismiss(&self.inner.services, turn).await
     }

@@ -92,6 +92,8 @@ impl TestRuntime {
     /// turn writes nothing, so whoever looks its key up gets what a restarted host would: the turn
     /// resumed from its journal, or else its recorded outcome. Run one turn at a time.
     ///
+    /// Give the tool a short timeout, since a call that had no effect starts again only after it.
+    ///
     /// ```no_run
     /// # use letta_agent::{Conversation, Input, testing::TestRuntime};
     /// # async fn example(runtime: TestRuntime, chat: Conversation) -> letta_agent::Result<()> {
@@ -135,6 +137,9 @@ impl Deref for TestRuntime {
 
 /// A real Letta App Server on loopback with a temporary home, for testing a host that connects to
 /// a remote one. Dropping it stops it.
+///
+/// Tools need a [`Gateway`](crate::Gateway) beside it, or
+/// [`without_gateway`](Server::without_gateway).
 #[derive(Debug)]
 pub struct TestServer {
     process: Option<Guarded>,

@@ -24,6 +24,10 @@
 //! # }
 //! ```
 //!
+//! The same replies work in Anthropic's, OpenAI's and Gemini's own formats. Add the model's
+//! `anthropic_provider`, `openai_provider` or `google_provider` to the runtime, and name its
+//! `ANTHROPIC_MODEL`, `OPENAI_MODEL` or `GOOGLE_MODEL` in the definition.
+//!
 //! Letta is `LETTA_AGENT_CLI` if that is set. Otherwise the pinned version is installed into the
 //! user's cache on first use. It never sees the user's own Letta home or API keys.
 

@@ -111,7 +111,7 @@ impl ScriptedModel {
 
     /// Queues replies for the next requests, ahead of the script.
     ///
-    /// After a refusal, the [gateway](crate::guide::gateway) tries the request in other forms. A queued
+    /// After a refusal, the [gateway](crate::guide::models#the-gateway) tries the request in other forms. A queued
     /// refusal answers those too, and they aren't logged, so it fails one turn. One that says
     /// that the context is full is about the history, and so brings a compaction.
     pub fn push(&self, replies: impl IntoIterator<Item = Reply>) {

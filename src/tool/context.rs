@@ -147,6 +147,10 @@ impl ToolContext {
     /// Each result may have as many images as [one input](crate::Limits::max_images). Those past
     /// the limits are left out, and the model is told so.
     ///
+    /// Only Letta stores them, so an outcome, a transcript and a result that is told again after a
+    /// crash have the text alone. If the model can't see or Letta can't decode the image, the turn
+    /// fails, and the next one tells the model the call's text.
+    ///
     /// ```
     /// # use letta_agent::{Image, Tool, ToolContext};
     /// let look = Tool::new("look", "Look at the front door", |(), cx: ToolContext| async move {

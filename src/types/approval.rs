@@ -92,6 +92,8 @@ impl Decision {
     /// Lets the call run with these arguments in place of the model's. They go through the same
     /// schema, limits and permission check, and the model is told of them. A denial ignores them.
     ///
+    /// The arguments of a built-in tool can't be changed.
+    ///
     /// ```
     /// # use letta_agent::Decision;
     /// let half = serde_json::json!({"order": 1042, "cents": 2_500});

@@ -85,6 +85,9 @@ pub enum Event {
 }
 
 /// Tokens and model steps.
+///
+/// Tokens are counted as the provider reports them. Those of a cancelled request and of
+/// [`compact`](crate::Conversation::compact) are in no outcome.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

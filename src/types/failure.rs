@@ -7,6 +7,10 @@ use serde::{Deserialize, Serialize};
 /// What the model's provider said when a turn failed. See
 /// [`Error::model_failure`](crate::Error::model_failure).
 ///
+/// A refusal's words are also the outcome's text. When a request is made again with no
+/// `Retry-After`, the first three retries are [events](crate::Event::Retry). An empty reply to a
+/// follow-up turn is no failure.
+///
 /// ```
 /// use letta_agent::{Error, ModelFailureKind};
 ///

@@ -87,6 +87,9 @@ impl Limits {
 
     /// Bytes of one call's arguments, as JSON: 1 MiB by default, and at most 4 MiB, which is also
     /// the limit for all of a step's calls together. A larger call is refused, and the model is told.
+    ///
+    /// The refused call's [arguments](crate::ToolCall::arguments) are then its first 2,000 bytes,
+    /// as a string.
     pub fn max_tool_argument_bytes(mut self, bytes: usize) -> Self {
         self.arguments.bytes = bytes;
         self
@@ -112,6 +115,9 @@ impl Limits {
 
     /// Turns of one conversation that are queued or running, 5,000 by default. A further `send` is
     /// [`Busy`](ErrorKind::Busy), unless its key is known. An approval's follow-up is always taken.
+    ///
+    /// That error is retryable and has no [owner](crate::Error::owner). A round of `run_until` is
+    /// refused in the same way. Turns that a crash left behind don't count.
     pub fn max_queued_turns(self, queued_turns: usize) -> Self {
         Self { queued_turns, ..self }
     }
@@ -171,6 +177,8 @@ impl Limits {
     }
 
     /// How long a parked approval waits before it is denied. By default it waits for ever.
+    ///
+    /// If no host has its agent open or serves it then, it is denied when one next does.
     pub fn parked_expiry(self, expiry: Duration) -> Self {
         Self { parked_expiry: Some(expiry), ..self }
     }

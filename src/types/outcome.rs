@@ -50,6 +50,12 @@ pub struct Outcome {
     /// Whether Letta had lost the conversation, so that the model knew its earlier turns only from
     /// a recap of the [transcript](crate::Conversation::transcript). After a rebuild, it is set in
     /// each turn that is sent until one has completed.
+    ///
+    /// The recap has the latest turns with their calls and results, but no pictures. It takes up to
+    /// one byte for each token of the model's window, and at most 64 KiB. Keys, outcomes, parked
+    /// calls and the transcript are unaffected. A loss is noticed at the first turn on a new
+    /// connection, by comparison with the transcript, so with no transcript the loss of only the
+    /// latest turns goes unnoticed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rebuilt: bool,
     /// Whether this is only where the handle stopped following a turn that

@@ -15,6 +15,10 @@ pub enum MemoryAccess {
 ///
 /// **Letta runs dreaming with an unrestricted shell and no approvals**, outside the crate's
 /// permissions and journal. That is why it is off by default.
+///
+/// The setting goes into a private server's global settings, and on any other only into the
+/// project's, so a user's own defaults never change. If it doesn't read back the same, the agent
+/// doesn't open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dreaming {

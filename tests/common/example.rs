@@ -9,6 +9,13 @@ use tokio::{io::AsyncWriteExt, process::Command};
 
 /// A command for the example, on a scripted model and with `home` for its home and state.
 pub async fn command(name: &str, home: &Path) -> Command {
+    let messages = build(name).await;
+    let executable = messages.iter().rev().find_map(|message| message["executable"].as_str());
+    isolated(executable.unwrap(), home).await
+}
+
+/// Builds the example, and returns Cargo's messages, which name all that went into it.
+pub async fn build(name: &str) -> Vec<serde_json::Value> {
     // `cargo test` builds the examples, but not when it is asked for one test target.
     let mut build = Command::new(env!("CARGO"));
     build.args(["build", "--quiet", "--message-format=json", "--example", name]);
@@ -29,13 +36,12 @@ pub async fn command(name: &str, home: &Path) -> Command {
     }
     let built = build.output().await.unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-    let messages =
-        serde_json::Deserializer::from_slice(&built.stdout).into_iter::<serde_json::Value>();
-    let executable = messages
-        .filter_map(|message| Some(message.ok()?["executable"].as_str()?.to_owned()))
-        .last();
+    serde_json::Deserializer::from_slice(&built.stdout).into_iter().map_while(Result::ok).collect()
+}
 
-    let mut command = Command::new(executable.unwrap());
+/// A command for any program, which sees `home` and the tests' Letta and nothing else of the user's.
+pub async fn isolated(program: &str, home: &Path) -> Command {
+    let mut command = Command::new(program);
     command
         .env_clear()
         .env("PATH", std::env::var_os("PATH").unwrap())

@@ -92,7 +92,7 @@ async fn two_processes_race_and_pending_creations_are_resolved_by_their_tags() {
     runtime.shutdown().await.unwrap();
 }
 
-/// The steps in `docs/recovery.md`, once the backend directory has been copied.
+/// The steps in `docs/storage.md`, once the backend directory has been copied.
 async fn come_from_ai_sdk_letta(runtime: &Runtime, mapping: &Value) -> Result<Agent> {
     let id = |name: &str| mapping[name].as_str().unwrap_or_default();
     let agent = runtime.adopt(desk(), None, id("agentId")).await?;

@@ -3,6 +3,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod tutorial;
 mod webhook_bot;
 
 use std::fs;

@@ -23,8 +23,7 @@ const MAX_FILE_BYTES: u64 = 16 << 20;
 const PLACES: [&str; 6] =
     ["/mcpServers", "/mcp_servers", "/context_servers", "/mcp/servers", "/servers", "/mcp"];
 
-/// The entries of an `mcpServers` JSON text. The [guide](crate::guide::mcp#config-files) lists what
-/// is read.
+/// The entries of an `mcpServers` JSON text, as other programs keep it.
 ///
 /// **It names programs to run, and variables to give them**, so trust it as you would a script.
 ///
@@ -38,6 +37,26 @@ const PLACES: [&str; 6] =
 /// assert!(config.skipped[0].to_string().contains("\"old\""));
 /// # Ok::<(), letta_agent::Error>(())
 /// ```
+///
+/// # What is read
+///
+/// The JSON can have comments and trailing commas.
+///
+/// | Part | Read as |
+/// |---|---|
+/// | the entries | under `mcpServers`, `servers`, `mcp`, `mcp.servers` or `context_servers`, or alone |
+/// | a program | `command` (a text or a list), `args`, `env` or `environment`, `cwd` |
+/// | an endpoint | `url`, `serverUrl` or `httpUrl`, and `headers` |
+/// | `disabled`, `enabled` | obeyed |
+/// | `tools`, `includeTools`, `enabledTools`, `allowedTools`, `tools.include` | the only tools to offer, by name or with `*` and `?` |
+/// | `excludeTools`, `disabledTools`, `blockedTools`, `tools.exclude` | tools never to offer, in the same form |
+/// | `autoApprove`, `alwaysAllow`, `trust`, `timeout` | ignored; the host sets permissions and deadlines |
+/// | `${VAR}`, `${env:VAR}`, `${VAR:-default}` | the host's variable; if it is unset and has no default, the entry is skipped |
+/// | `$VAR` or `{env:VAR}` as the last word of a variable's or header's value | the same |
+/// | `${userHome}`, and `~` in `command` or `cwd` | the user's home |
+/// | `${workspaceFolder}` | the file's folder, or the one above `.vscode`, `.cursor` or `.roo` |
+/// | `${input:…}`, `envFile`, the type `sse` | the entry is skipped |
+/// | a regular expression in a list of tools, or an unknown key about tools | the entry is skipped, since it may turn a tool off |
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct McpConfig {

@@ -31,6 +31,27 @@ const EXTENSION: &str = ".jsonl";
 ///
 /// It serves one runtime at a time, under an OS lock that a crash frees. It remembers what it has
 /// read, so change its files only while it is closed.
+///
+/// # Files
+///
+/// Directories have the mode 0700 and files 0600, and no symlink is followed below the top. A
+/// record is JSON Lines, and each line has its format version. Writes are atomic and flushed, and a
+/// torn last line of a journal is dropped.
+///
+/// | In `records/` | Holds |
+/// |---|---|
+/// | `agents/` | the Letta agent of each definition and tenant |
+/// | `conversations/` | the Letta conversation of each key, and its unknown calls |
+/// | `pending/` | the journals of turns that haven't ended, and creations and forks that have begun |
+/// | `turns/` | turn keys and their outcomes |
+/// | `unfinished/` | what `unfinished_turns` lists |
+/// | `approvals/`, `decisions/` | parked calls, and the decisions on them |
+/// | `effects/` | the names of `once_per`, each with its call |
+/// | `inbox/`, `progress/` | waiting inputs, schedules and long calls, and which of them has its turn |
+/// | `consumers/`, `outbox/` | the outbox's consumers, and what waits for each |
+/// | `due/` | when each conversation next has work |
+/// | `runs/` | the rounds of `run_until` |
+/// | `swept.jsonl` | when expired keys were last removed |
 #[derive(Clone, Debug)]
 pub struct FileStateStore {
     records: PrivateDir,

@@ -21,6 +21,22 @@ const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Transcripts as JSON Lines files, `<id>.jsonl`, that only their owner can read.
 ///
 /// It takes no lock: any process may read, and the runtime's leases see to one writer.
+///
+/// # Format
+///
+/// A file is UTF-8, and this is version 1. A turn adds one line when it begins, with the user's
+/// message and no status, and one when it ends.
+///
+/// ```json
+/// {"version":1,"owner":"agent-local-1","model":"openai/gpt-5"}
+/// {"model":"openai/gpt-5","turn":{"id":"5f1c","key":"ticket-981","status":null,"messages":[...]}}
+/// {"model":"openai/gpt-5","turn":{"id":"5f1c","key":"ticket-981","status":"completed","messages":[...]}}
+/// ```
+///
+/// - A turn's first line with a status is the one that counts.
+/// - A turn with no status that a later ended turn has overtaken was never sent, and is ignored.
+/// - A torn last line is ignored, and the next write removes it.
+/// - A byte-order mark, Windows line ends, blank lines and a missing final newline change nothing.
 #[derive(Clone, Debug)]
 pub struct FileTranscriptStore {
     dir: PrivateDir,

@@ -56,6 +56,13 @@ pub enum Retention {
 /// # Ok(()) }
 /// ```
 ///
+/// # Owners
+///
+/// A runtime's transcripts are owned by the Letta agent's id. If it finds one with another owner or
+/// none, it moves that to `_aside/<id>_<time>` and starts a new one. A change of model keeps a
+/// transcript. Opening checks only the header, and reading checks every line. Deleting a
+/// conversation's transcript deletes its copies in `_aside/` and `_failed/` too.
+///
 /// # Errors
 ///
 /// Its methods pass on the store's errors, such as [`Store`](crate::ErrorKind::Store) or

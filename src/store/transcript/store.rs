@@ -18,6 +18,8 @@ use crate::types::error::{Error, Result};
 ///
 /// A transcript has one writer at a time, but may be read meanwhile. The `testing` feature has a
 /// conformance suite.
+///
+/// In SQL, one table `(id, position, line)` with a text column will do.
 #[async_trait]
 pub trait TranscriptStore: Debug + Send + Sync + 'static {
     /// All the lines, header first, or `None` if there is no such transcript.

@@ -42,6 +42,13 @@ impl Drop for Prompts {
 }
 
 /// An approval or a question to put to a person. Dropping it unanswered cancels it.
+///
+/// Letta forgets a turn's tools once 4,096 newer turns have begun on its server. An approval or
+/// answer that comes after that still counts: the turn emits a [`Retry`](crate::Event::Retry) and
+/// goes on, whether or not its definition resumes. But a built-in's call is refused, and the model
+/// is told to make it again; and another call that waited for the same `once_per` name may run
+/// first. Each time counts towards [`max_resumes`](crate::Limits::max_resumes), after which the
+/// turn is interrupted and the call never starts.
 #[derive(Debug)]
 pub struct Prompt {
     broker: ToolInteractions,
