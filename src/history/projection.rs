@@ -36,7 +36,8 @@ const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale
 /// checks of [`Image`] has an empty hash too. Decoding them takes time: on an async runtime,
 /// project a long history in a blocking task.
 ///
-/// Text that a user typed stays text, even if it looks like one of Letta's reminder tags.
+/// Text that a user typed stays text, even if it looks like one of Letta's reminder tags. The
+/// model gets such a tag escaped.
 pub fn project(records: &[Record]) -> Vec<Message> {
     project_within(records, IMAGE_BUDGET)
 }

@@ -11,6 +11,9 @@ use serde::{Deserialize, Serialize};
 /// `Retry-After`, the first three retries are [events](crate::Event::Retry). An empty reply to a
 /// follow-up turn is no failure.
 ///
+/// If the model never answered, later requests leave out the turn's input, but keep what the turn
+/// told the model of earlier calls and decisions.
+///
 /// ```
 /// use letta_agent::{Error, ModelFailureKind};
 ///
