@@ -134,6 +134,10 @@ impl Driver {
                 self.lost_letta = Some(error.clone());
                 Err(Ending::Interrupted(error))
             }
+            // As after any other failed write, the turn goes on once the store works.
+            Err(error) if is_resumed && error.kind() == ErrorKind::Store => {
+                Err(Ending::Interrupted(error))
+            }
             Err(error) => Err(Ending::Failed(error)),
         }
     }
