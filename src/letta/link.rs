@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::{
-    sync::watch,
+    sync::{Mutex, watch},
     time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -97,6 +97,9 @@ pub(crate) struct Link {
     /// The current connection, or why there is none. The sender is dropped once the link has
     /// stopped for good.
     current: watch::Receiver<Result<Arc<Connection>>>,
+    /// Those who wait for a connection get it in the order that they came. The channel alone would
+    /// wake them in a random one.
+    waiters: Mutex<()>,
     stop: DropGuard,
 }
 
@@ -116,7 +119,7 @@ impl Link {
         let (publish, current) = watch::channel(now.map_err(Error::clone));
         let stop = CancellationToken::new();
         tokio::spawn(supervise(Arc::clone(&options), session.ok(), publish, stop.clone()));
-        (Self { options, current, stop: stop.drop_guard() }, failure)
+        (Self { options, current, waiters: Mutex::default(), stop: stop.drop_guard() }, failure)
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -173,8 +176,12 @@ impl Link {
             self.check_disk().await?;
         }
         let is_up = |now: &Result<Arc<Connection>>| now.as_ref().is_ok_and(|up| up.is_open());
-        match timeout(self.options.timeouts.request, current.wait_for(is_up)).await {
-            Ok(Ok(up)) => up.clone(),
+        let wait = async {
+            let _first = if self.is_up() { None } else { Some(self.waiters.lock().await) };
+            current.wait_for(is_up).await.map(|up| up.clone())
+        };
+        match timeout(self.options.timeouts.request, wait).await {
+            Ok(Ok(up)) => up,
             Ok(Err(_)) => Err(Error::shut_down()),
             Err(_) => {
                 let cause = self.current.borrow().as_ref().err().map(Error::to_string);

@@ -1,7 +1,7 @@
 //! The definitions and consumers whose alarms this runtime answers.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     fmt,
     sync::{Arc, Mutex},
     time::{Duration, SystemTime},
@@ -78,7 +78,7 @@ pub(crate) enum Work {
 /// By name: a definition's id, or a [consumer's lane](super::outbox::lane).
 #[derive(Debug, Default)]
 pub(crate) struct Lanes {
-    lanes: Mutex<HashMap<String, Lane>>,
+    lanes: Mutex<BTreeMap<String, Lane>>,
     opened: Notify,
 }
 

@@ -1,7 +1,7 @@
 //! Matches responses to requests, and routes each conversation's frames to its turn.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
@@ -70,8 +70,9 @@ pub(super) struct Switchboard {
 #[derive(Debug, Default)]
 struct Lines {
     next_id: u64,
-    requests: HashMap<String, UnboundedSender<Utf8Bytes>>,
-    routes: HashMap<String, (u64, UnboundedSender<Box<Frame>>)>,
+    // These two are ordered so that a close wakes their waiters in the same order in every run.
+    requests: BTreeMap<String, UnboundedSender<Utf8Bytes>>,
+    routes: BTreeMap<String, (u64, UnboundedSender<Box<Frame>>)>,
     attached: HashMap<String, (Attachment, Instant)>,
     /// The run that each attached conversation last finished with.
     last_runs: HashMap<String, LastRun>,
