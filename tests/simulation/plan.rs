@@ -1,0 +1,260 @@
+//! What the users and the model will do in one life, all drawn from its seed.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+/// Its turns resume after a crash.
+pub const DESK: &str = "desk";
+/// It has the default settings, so its turns don't.
+pub const KIOSK: &str = "kiosk";
+/// The agent that the other two hand tasks to.
+pub const RESEARCHER: &str = "researcher";
+
+/// Users act during this span.
+pub const DAY: Duration = Duration::from_secs(60);
+/// Text that shows careless cutting, escaping or trimming.
+const AWKWARD: &str = "naïve 😀 \"quoted\" back\\slash\n  indented";
+
+/// A conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Place {
+    pub agent: &'static str,
+    pub tenant: &'static str,
+    pub chat: &'static str,
+}
+
+pub const PLACES: [Place; 4] = [
+    Place { agent: DESK, tenant: "ann", chat: "main" },
+    Place { agent: DESK, tenant: "ann", chat: "side" },
+    Place { agent: DESK, tenant: "bob", chat: "main" },
+    Place { agent: KIOSK, tenant: "ann", chat: "main" },
+];
+
+/// One input, with what the model makes of it.
+#[derive(Debug)]
+pub struct Job {
+    pub number: usize,
+    pub place: Place,
+    pub way: Way,
+    pub at: Duration,
+    /// The numbers of the calls that the model makes in each step, before it answers.
+    pub steps: Vec<Vec<usize>>,
+    pub pace: Duration,
+    /// The provider refuses the request for the answer.
+    pub fails: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    Inbox,
+    /// Through the inbox, to be due after this span.
+    Later(Duration),
+    Send,
+    /// Sent, and cancelled after this span.
+    Cancel(Duration),
+    /// By another agent's call.
+    Task,
+}
+
+#[derive(Debug)]
+pub struct Call {
+    pub job: usize,
+    pub tool: Tool,
+    pub arguments: Arguments,
+    /// How long the tool works before its effect, and again after it.
+    pub work: Duration,
+    /// After a cut, the model makes it once more unless it has the tool's own result.
+    pub is_repeated: bool,
+    /// What a person decides, if asked.
+    pub verdict: Verdict,
+    /// Whether that person parks the call first.
+    pub is_deferred: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Tool {
+    /// Allowed, and with no way to find out what a cut-off call did.
+    Pay,
+    /// The same, but the model gives arguments that don't fit.
+    PayWrongly,
+    /// Once for each order, with a check.
+    Refund,
+    /// Asks for approval.
+    Wire,
+    /// Always parked.
+    Ship,
+    /// Completed after this span, which may be past its deadline.
+    Export(Duration),
+    /// Hands this job to the researcher.
+    Research(usize),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Approve,
+    /// Approve, for one cent more.
+    Change,
+    Deny,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Arguments {
+    /// The call's number.
+    pub call: usize,
+    pub order: u32,
+    pub cents: u32,
+    /// A model may leave it out, so only the simulation notices if it is lost.
+    #[serde(default)]
+    pub memo: String,
+}
+
+#[derive(Debug, Default)]
+pub struct Plan {
+    pub jobs: Vec<Job>,
+    pub calls: Vec<Call>,
+    /// When a conversation is rewound, and by how many turns.
+    pub rewinds: Vec<(Duration, Place, usize)>,
+    /// When the host writes a note into an agent's memory.
+    pub notes: Vec<(Duration, Place)>,
+    pub schedule: Option<Place>,
+    /// Whether the model is behind a gateway, as far as the crate can tell.
+    pub is_guarded: bool,
+    /// How many of the replicas have someone at their prompts.
+    pub renderers: usize,
+}
+
+pub fn millis(rng: &mut Rng, range: std::ops::Range<u64>) -> Duration {
+    Duration::from_millis(rng.u64(range))
+}
+
+impl Plan {
+    pub fn draw(rng: &mut Rng) -> Self {
+        // With fewer conversations, more turns meet in each.
+        let mut places = PLACES.to_vec();
+        rng.shuffle(&mut places);
+        places.truncate(rng.usize(1..=PLACES.len()));
+        let when = |rng: &mut Rng| millis(rng, 0..DAY.as_millis() as u64);
+        let place = |rng: &mut Rng| *rng.choice(&places).unwrap();
+        let mut plan = Self {
+            rewinds: (0..rng.u8(..4)).map(|_| (when(rng), place(rng), rng.usize(1..4))).collect(),
+            notes: (0..rng.u8(..3)).map(|_| (when(rng), place(rng))).collect(),
+            schedule: rng.bool().then(|| place(rng)),
+            is_guarded: rng.bool(),
+            renderers: rng.usize(..=2),
+            ..Self::default()
+        };
+        let mut at = Duration::ZERO;
+        for _ in 0..rng.u8(6..14) {
+            at = if rng.u8(..3) == 0 { at + millis(rng, 0..300) } else { when(rng) };
+            let way = match rng.u8(..10) {
+                0 => Way::Later(millis(rng, 0..20_000)),
+                1 => Way::Cancel(millis(rng, 0..1_000)),
+                2..6 => Way::Send,
+                _ => Way::Inbox,
+            };
+            let place = place(rng);
+            plan.add_job(rng, place, way, at);
+        }
+        plan
+    }
+
+    fn add_job(&mut self, rng: &mut Rng, place: Place, way: Way, at: Duration) -> usize {
+        let (number, pace) = (self.jobs.len(), millis(rng, 2..200));
+        let fails = way != Way::Task && rng.u8(..20) == 0;
+        self.jobs.push(Job { number, place, way, at, steps: Vec::new(), pace, fails });
+        for _ in 0..rng.u8(..3) {
+            let step = (0..rng.u8(1..3)).map(|_| self.add_call(rng, number)).collect();
+            self.jobs[number].steps.push(step);
+        }
+        number
+    }
+
+    fn add_call(&mut self, rng: &mut Rng, job: usize) -> usize {
+        let Job { place, way, at, .. } = self.jobs[job];
+        let tool = match rng.u8(..if way == Way::Task { 7 } else { 16 }) {
+            0..4 => Tool::Pay,
+            4..7 => Tool::Refund,
+            7 => Tool::PayWrongly,
+            8..11 => Tool::Wire,
+            11 => Tool::Ship,
+            12..14 => Tool::Export(millis(rng, 0..50_000)),
+            _ => {
+                let place = Place { agent: RESEARCHER, chat: "task:", ..place };
+                Tool::Research(self.add_job(rng, place, Way::Task, at))
+            }
+        };
+        let (call, order, cents) = (self.calls.len(), rng.u32(..4), rng.u32(1..1_000));
+        self.calls.push(Call {
+            job,
+            tool,
+            arguments: Arguments { call, order, cents, memo: AWKWARD.to_owned() },
+            work: if rng.bool() { Duration::ZERO } else { millis(rng, 0..1_000) },
+            is_repeated: rng.bool() && !matches!(tool, Tool::Research(_)),
+            verdict: [Verdict::Approve, Verdict::Approve, Verdict::Change, Verdict::Deny]
+                [rng.usize(..4)],
+            is_deferred: rng.u8(..3) == 0,
+        });
+        call
+    }
+
+    /// The job whose input this text is, or begins as.
+    pub fn job_in(&self, text: &str) -> Option<&Job> {
+        self.jobs.get(text.strip_prefix("[job ")?.split_once(']')?.0.parse::<usize>().ok()?)
+    }
+}
+
+impl Job {
+    pub fn key(&self) -> String {
+        format!("job-{}", self.number)
+    }
+
+    pub fn tag(&self) -> String {
+        format!("[job {}]", self.number)
+    }
+
+    pub fn text(&self) -> String {
+        format!("{} {AWKWARD}", self.tag())
+    }
+
+    /// The model's last words, in the chunks that it streams.
+    pub fn answer(&self) -> [String; 2] {
+        [format!("Job {} ", self.number), "is done.".to_owned()]
+    }
+}
+
+impl Call {
+    pub fn name(&self) -> &'static str {
+        match self.tool {
+            Tool::Pay | Tool::PayWrongly => "pay",
+            Tool::Refund => "refund",
+            Tool::Wire => "wire",
+            Tool::Ship => "ship",
+            Tool::Export(_) => "export",
+            Tool::Research(_) => "research",
+        }
+    }
+
+    /// What the tool must get once a person has approved.
+    pub fn approved_arguments(&self) -> Arguments {
+        let cents = self.arguments.cents + u32::from(self.verdict == Verdict::Change);
+        Arguments { cents, ..self.arguments.clone() }
+    }
+}
+
+/// The text of a schedule's input.
+pub const TICK: &str = "[tick]";
+
+pub fn receipt(call: usize) -> String {
+    format!("[receipt {call}]")
+}
+
+pub fn export_link(call: usize) -> String {
+    format!("[link {call}]")
+}
+
+pub fn note(number: usize) -> String {
+    format!("[note {number}]")
+}

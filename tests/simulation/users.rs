@@ -1,0 +1,269 @@
+//! The people and programs outside the replicas. Each goes to any replica that is up, and tries
+//! again under the same key until it has an answer.
+
+use std::{sync::Arc, time::Duration};
+
+use futures::{FutureExt, future::join_all};
+use letta_agent::{ErrorKind, Input, Outcome, Result, Schedule, Status, TranscriptStore};
+use tokio::{
+    sync::oneshot,
+    time::{sleep, timeout},
+};
+
+use crate::{
+    host::{Host, decide},
+    letta::StandIn,
+    machine::{now, time_of_day},
+    plan::{DAY, Job, KIOSK, PLACES, Place, TICK, Way, export_link, note},
+    promises::{PROBE, Promise},
+    world::World,
+};
+
+/// How long a user waits for a replica that doesn't answer.
+const PATIENCE: Duration = Duration::from_secs(20);
+const PAUSE: Duration = Duration::from_secs(2);
+const FAULTS_IN_A_DAY: u32 = 60;
+const FAULTS_IN_AN_ERASURE: u32 = 3;
+
+/// All that happens in a life: a day of work and faults, a calm in which the work has to end, an
+/// audit, and the deletion of an agent.
+pub async fn live(world: Arc<World>, letta: StandIn) {
+    let (world, plan) = (&world, &world.plan);
+    world.state().faults.budget = FAULTS_IN_A_DAY;
+    let jobs = plan.jobs.iter().filter(|job| job.way != Way::Task).map(|job| submit(world, job));
+    let rewinds = plan.rewinds.iter().map(|(at, place, turns)| rewind(world, *at, *place, *turns));
+    let notes = plan.notes.iter().enumerate().map(|(number, it)| teach(world, number, it.0, it.1));
+    let calm = async {
+        sleep(DAY * 2).await;
+        world.state().faults.budget = 0;
+        std::future::pending().await
+    };
+    let work = async {
+        futures::join!(join_all(jobs), join_all(rewinds), join_all(notes), schedule(world));
+        settle(world).await;
+    };
+    tokio::select! {
+        biased;
+        () = work => {}
+        () = calm => {}
+        () = manage(world) => {}
+    }
+    world.state().faults.budget = 0;
+    for place in PLACES.into_iter().filter(|at| plan.jobs.iter().any(|job| job.place == *at)) {
+        audit(world, place).await;
+    }
+    world.book().close(plan);
+    world.state().faults.budget = FAULTS_IN_AN_ERASURE;
+    erase(world, &letta, plan.jobs[0].place).await;
+}
+
+/// One request. `None` if no replica is up, or the one that took it gave no answer.
+async fn ask<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    world: &World,
+    what: &str,
+    request: impl FnOnce(Host) -> F + Send + 'static,
+) -> Option<Result<T>> {
+    let (answer, answered) = oneshot::channel();
+    let request = move |host| request(host).map(|result| drop(answer.send(result))).boxed();
+    {
+        let state = world.state();
+        let open =
+            state.doors.iter().enumerate().filter_map(|(at, door)| Some((at, door.as_ref()?)));
+        let (replica, door) = world.dice(what).choice(Vec::from_iter(open))?;
+        world.log(format_args!("USER asks replica {replica} to {what}"));
+        door.send(Box::new(request)).ok()?;
+    }
+    world.stir();
+    let answer = timeout(PATIENCE, answered).await.ok()?.ok()?;
+    if let Err(error) = &answer {
+        world.log(format_args!("USER can't {what}: {error:?}"));
+    }
+    Some(answer)
+}
+
+/// Repeats a request until it succeeds.
+async fn insist<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'static>(
+    world: &World,
+    what: &str,
+    request: impl FnOnce(Host) -> F + Clone + Send + 'static,
+) -> T {
+    world.book().waits.push(what.to_owned());
+    loop {
+        if let Some(Ok(done)) = ask(world, what, request.clone()).await {
+            world.book().waits.retain(|other| other != what);
+            return done;
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn submit(world: &Arc<World>, job: &Job) {
+    let Job { number, place, way, .. } = *job;
+    let input = Input::text(job.text()).key(job.key()).context(number);
+    let what = format!("take job {number}");
+    sleep(job.at).await;
+    world.book().offered.insert(number, now());
+    if let Way::Inbox | Way::Later(_) = way {
+        let due = if let Way::Later(span) = way { Some(time_of_day(now() + span)) } else { None };
+        let post = async move |host: Host| match due {
+            Some(due) => host.inbox(place)?.send_at(due, input).await,
+            None => host.inbox(place)?.send(input).await,
+        };
+        insist(world, &what, post).await;
+        world.book().accepted.insert(number, now());
+        return;
+    }
+    let witness = world.clone();
+    let send = async move |host: Host| {
+        let turn = host.chat(place).await?.send(input).await?;
+        witness.book().accepted.insert(number, now());
+        let outcome = match way {
+            Way::Cancel(span) => sleep(span).then(|()| turn.cancel()).await,
+            _ => turn.outcome().await,
+        };
+        witness.book().answered(number, outcome);
+        Ok(())
+    };
+    // A turn that resumes needs no sender once it is accepted. Any other is its sender's to follow.
+    loop {
+        ask(world, &what, send.clone()).await;
+        {
+            let book = world.book();
+            let is_final = |it: &Outcome| it.sent || it.status == Status::Cancelled;
+            let has_ended = book.answers.get(&number).is_some_and(is_final);
+            if has_ended || place.agent != KIOSK && book.accepted.contains_key(&number) {
+                return;
+            }
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+/// Decides the parked calls.
+async fn manage(world: &World) {
+    loop {
+        sleep(Duration::from_secs(7)).await;
+        let list = async |host: Host| host.runtime.pending_approvals().await;
+        for parked in ask(world, "list approvals", list).await.into_iter().flatten().flatten() {
+            let (id, decision) = (parked.id.clone(), decide(world, &parked.id, &parked.arguments));
+            let resolve = async move |host: Host| {
+                let tenant = parked.origin.tenant.as_ref().unwrap();
+                let agent = host.agent(&parked.origin.agent, tenant).await?;
+                agent.resolve(&parked.id, decision).await.map(drop)
+            };
+            if let Some(Ok(())) = ask(world, &format!("resolve {id}"), resolve).await {
+                world.book().resolved.insert(id);
+            }
+        }
+    }
+}
+
+/// Reports the end of a long call's work.
+pub async fn complete(world: Arc<World>, call: usize, id: String, span: Duration) {
+    sleep(span).await;
+    let what = format!("complete call {call} as {id}");
+    let report = async move |host: Host| host.runtime.complete(&id, Ok(export_link(call))).await;
+    if insist(&world, &what, report).await {
+        world.book().completed.insert(call);
+    }
+}
+
+async fn schedule(world: &World) {
+    let Some(place) = world.plan.schedule else { return };
+    let set = async move |host: Host| {
+        let every = Schedule::every(DAY / 4)?;
+        host.inbox(place)?.schedule("tick", every, Input::event(TICK)).await
+    };
+    insist(world, "set the schedule", set).await;
+    sleep(DAY / 2).await;
+    let before = world.book().ticks();
+    world.book().waits.push("get the schedule's next turn".to_owned());
+    while world.book().ticks() == before {
+        sleep(PAUSE).await;
+    }
+    world.book().waits.retain(|what| !what.contains("schedule"));
+    let end = async move |host: Host| host.inbox(place)?.unschedule("tick").await;
+    insist(world, "end the schedule", end).await;
+}
+
+async fn rewind(world: &World, at: Duration, place: Place, turns: usize) {
+    sleep(at).await;
+    let read = async move |host: Host| host.chat(place).await?.transcript().await;
+    let transcript = insist(world, &format!("read {place:?} at {at:?}"), read).await;
+    let mut spared =
+        Vec::from_iter(transcript.into_iter().flat_map(|it| it.turns).flat_map(|it| it.key));
+    let Some(target) = spared.drain(spared.len().saturating_sub(turns)..).next() else { return };
+    let what = format!("rewind {place:?} to before {target}");
+    let rewind = async move |host: Host| host.chat(place).await?.rewind(target).await;
+    for _ in 0..5 {
+        match ask(world, &what, rewind.clone()).await {
+            Some(Ok(rewound)) => return world.book().rewound(place, rewound),
+            Some(Err(error)) if error.kind() == ErrorKind::NotFound => return,
+            Some(Err(error)) if error.kind() == ErrorKind::Busy => {}
+            _ => world.book().doubtful_rewinds.push((place, spared.clone())),
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+async fn teach(world: &World, number: usize, at: Duration, place: Place) {
+    sleep(at).await;
+    let write = async move |host: Host| {
+        let agent = host.agent(place.agent, place.tenant).await?;
+        agent.memory().write(&format!("note-{number}.md"), &note(number)).await
+    };
+    insist(world, &format!("write note {number}"), write).await;
+}
+
+/// Waits until nothing is owed to anyone, and the crate lists no work either.
+async fn settle(world: &World) {
+    loop {
+        sleep(PAUSE).await;
+        if world.book().owed(&world.plan).is_some() {
+            continue;
+        }
+        let list = async |host: Host| host.runtime.open_work(None, 10).await;
+        let open = insist(world, "list open work", list).await.items;
+        let mut book = world.book();
+        book.open_work = open.iter().map(|work| (work.kind, work.id.clone())).collect();
+        if open.is_empty() && book.owed(&world.plan).is_none() {
+            return;
+        }
+    }
+}
+
+/// Sends one more turn, to see what the model is shown, and reads the transcript.
+async fn audit(world: &World, place: Place) {
+    let post =
+        async move |host: Host| host.inbox(place)?.send(Input::text(PROBE).key("probe")).await;
+    insist(world, "take a last input", post).await;
+    let outcome = async move |host: Host| host.inbox(place)?.outcome("probe").await;
+    world.book().waits.push(format!("get the last answer in {place:?}"));
+    let outcome = loop {
+        sleep(Duration::from_millis(500)).await;
+        if let Some(outcome) = insist(world, "find the last answer", outcome).await {
+            break outcome;
+        }
+    };
+    world.book().waits.clear();
+    let read = async move |host: Host| host.chat(place).await?.transcript().await;
+    let transcript = insist(world, "read the transcript", read).await.unwrap_or_default();
+    world.book().audit(&world.plan, place, &outcome, &transcript);
+}
+
+async fn erase(world: &World, letta: &StandIn, Place { agent, tenant, .. }: Place) {
+    let delete = async move |host: Host| host.runtime.delete_agent(agent, Some(tenant)).await;
+    insist(world, "delete the agent", delete).await;
+    let mut transcripts = String::new();
+    for id in world.transcripts.list("").await.unwrap() {
+        transcripts.extend(world.transcripts.load(&id).await.unwrap().unwrap());
+    }
+    let is_its = |job: &&Job| (job.place.agent, job.place.tenant) == (agent, tenant);
+    for tag in world.plan.jobs.iter().filter(is_its).map(Job::tag) {
+        let mut found = world.store.find(&tag);
+        found.extend(transcripts.contains(&tag).then(|| "a transcript".to_owned()));
+        found.extend(letta.remembers(&tag).then(|| "Letta".to_owned()));
+        let why = format_args!("{tag} outlives its agent in {found:?}");
+        world.book().require(Promise::Kept, found.is_empty(), why);
+    }
+}

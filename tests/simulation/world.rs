@@ -1,0 +1,144 @@
+//! What the machines of one life share: the plan, the stores, the faults and the record of events.
+
+use std::{
+    fmt::{Display, Write},
+    hash::{DefaultHasher, Hash, Hasher},
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use fastrand::Rng;
+use letta_agent::InMemoryTranscriptStore;
+use tokio::{runtime::Handle, sync::Notify};
+
+use crate::{
+    faults::{Fault, Faults},
+    host::Door,
+    letta::{Request, Step, Surroundings},
+    machine::now,
+    model,
+    plan::{Plan, millis},
+    promises::Book,
+    store::MemoryStore,
+};
+
+pub const REPLICAS: usize = 2;
+
+pub struct World {
+    pub seed: u64,
+    pub plan: Plan,
+    pub store: MemoryStore,
+    pub transcripts: InMemoryTranscriptStore,
+    /// The machine of Letta, the users and the database, which never fails.
+    pub outside: Handle,
+    /// Stops the machine that is running, so that the others or a fault can have their turn.
+    pub halt: Notify,
+    state: Mutex<State>,
+    book: Mutex<Book>,
+    log: Mutex<String>,
+}
+
+pub struct State {
+    pub faults: Faults,
+    /// The faults that have struck a replica, and that the life has yet to carry out.
+    pub struck: Vec<(usize, Fault)>,
+    /// The replica that is running, or that ran last.
+    pub running: usize,
+    /// The way into each replica that takes requests.
+    pub doors: [Option<Door>; REPLICAS],
+    pub outage_until: [Duration; REPLICAS],
+    /// When a machine last did something that another can see.
+    pub last_active: Duration,
+    /// Whether the machines are taking long strides, since nothing has happened of late.
+    pub is_dozing: bool,
+}
+
+impl World {
+    pub fn new(seed: u64, outside: Handle) -> Arc<Self> {
+        let mut rng = Rng::with_seed(seed);
+        let state = State {
+            faults: Faults::draw(rng.fork()),
+            struck: Vec::new(),
+            running: 0,
+            doors: Default::default(),
+            outage_until: Default::default(),
+            last_active: Duration::ZERO,
+            is_dozing: false,
+        };
+        Arc::new(Self {
+            seed,
+            plan: Plan::draw(&mut rng),
+            store: MemoryStore::default(),
+            transcripts: InMemoryTranscriptStore::new(),
+            outside,
+            halt: Notify::new(),
+            state: Mutex::new(state),
+            book: Mutex::default(),
+            log: Mutex::default(),
+        })
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn book(&self) -> MutexGuard<'_, Book> {
+        self.book.lock().unwrap()
+    }
+
+    pub fn log(&self, event: impl Display) {
+        writeln!(self.log.lock().unwrap(), "{:>7} {event}", now().as_millis()).unwrap();
+    }
+
+    pub fn take_log(&self) -> String {
+        std::mem::take(&mut self.log.lock().unwrap())
+    }
+
+    /// Dice that depend on the seed, the time and `what`, and not on who else has rolled.
+    pub fn dice(&self, what: impl Hash) -> Rng {
+        let mut hasher = DefaultHasher::new();
+        (self.seed, now(), what).hash(&mut hasher);
+        Rng::with_seed(hasher.finish())
+    }
+
+    /// Notes that the running machine has done something that another can see.
+    pub fn stir(&self) {
+        let mut state = self.state();
+        state.last_active = now();
+        if std::mem::take(&mut state.is_dozing) {
+            self.halt.notify_waiters();
+        }
+    }
+
+    /// A piece of a replica's work, at which a fault may strike.
+    pub fn work(&self, replica: usize, is_write: bool) -> Option<Fault> {
+        self.stir();
+        let mut state = self.state();
+        let fault = state.faults.strike(is_write)?;
+        self.log(format_args!("FAULT {fault:?} at replica {replica}"));
+        match fault {
+            Fault::FailedWrite | Fault::DoubtedWrite => {}
+            Fault::Outage => {
+                state.outage_until[replica] = now() + millis(&mut self.dice(fault), 100..25_000);
+            }
+            _ => {
+                state.struck.push((replica, fault));
+                self.halt.notify_waiters();
+            }
+        }
+        Some(fault)
+    }
+}
+
+impl Surroundings for World {
+    fn model(&self, request: &Request<'_>) -> Step {
+        let job = model::current_job(&self.plan, request);
+        self.book().model_is_asked(&self.plan, job, request);
+        model::step(&self.plan, job, request)
+    }
+
+    fn on_frame(&self, replica: usize, is_command: bool, frame: &str) {
+        self.log(format_args!("{replica} {} {frame}", if is_command { "->" } else { "<-" }));
+        self.work(replica, false);
+    }
+}
