@@ -199,8 +199,8 @@ impl Conversation {
 
     /// Has Letta replace its older history by a summary, for good. The transcript keeps every turn.
     ///
-    /// If Letta doesn't answer, it may still finish late and erase the turns since. That is why the
-    /// conversation then goes on in a fork.
+    /// If Letta doesn't answer, it may still finish late and erase any turns that came in between.
+    /// That is why the conversation then goes on in a fork.
     ///
     /// # Errors
     ///

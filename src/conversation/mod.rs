@@ -288,9 +288,9 @@ impl Conversation {
     ///
     /// A run that goes on keeps its first bounds. A failed or interrupted round is never sent
     /// again: the check runs, and a new message follows. Each round is an ordinary turn, so
-    /// [`active_turns`](Self::active_turns) gives its events. A run's key is apart from turn keys,
-    /// and is [kept](crate::RuntimeBuilder::key_retention) from the run's last step, with its
-    /// rounds' keys.
+    /// [`active_turns`](Self::active_turns) gives its events. A run's key can't clash with a
+    /// turn's. Its [retention](crate::RuntimeBuilder::key_retention) counts from the run's last
+    /// step, and its rounds' keys stay at least as long.
     ///
     /// ```
     /// # use letta_agent::{Conversation, Input, RunEnd, RunOptions};

@@ -84,7 +84,7 @@ impl Conversation {
     /// |---|---|
     /// | Calls that succeeded or are unknown | The next turn tells the model of the latest 50. |
     /// | Reminders, long calls and undelivered outcomes | They still come due, and are delivered. |
-    /// | Events | They are not told again. A decision is, and so is the result of one of the last ten long calls. |
+    /// | What the application told the model | It forgets an [event](crate::Input::event). It is told again of decisions, and of the results of the last ten long calls. |
     /// | Audit records and spent budgets | They are kept. |
     /// | Messages in Letta | They stay in an archived conversation until the agent is deleted. |
     ///

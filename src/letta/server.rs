@@ -126,9 +126,9 @@ impl Server {
         Self { clear_env: true, ..self }
     }
 
-    /// Lets tools run on a model that isn't behind the [gateway](crate::guide::models#the-gateway). **A tool can
-    /// then get arguments that the model never finished.** Otherwise, opening an agent that has
-    /// tools on such a model is an error.
+    /// Lets tools run on a model that isn't behind the [gateway](crate::guide::models#the-gateway).
+    /// **A tool can then get arguments that the model never finished.** Otherwise, opening an agent
+    /// that has tools on such a model is an error.
     ///
     /// A private server then has no gateway. On any server, a provider that is connected
     /// [through one](crate::Provider::through_gateway) stays guarded.
