@@ -2,7 +2,7 @@
 //!
 //! A trial's requests differ from the refused one in a known way, and their replies are closed as
 //! soon as they begin. It starts from one with the same shape and none of the content. If that is
-//! refused too, the form is at fault, and otherwise a piece or the size. A provider that refuses even
+//! refused too, the memory or the form is at fault, and otherwise a piece or the size. A provider that refuses even
 //! a greeting has another trouble, and nothing is changed. Any other failure ends the trial.
 
 use std::{collections::HashSet, time::Duration};
@@ -13,8 +13,8 @@ use super::{
     exchange::Exchange,
     fault::Fault,
     reply::{Expected, Reply},
-    request::{Kind, Makeup, Options, Piece, Repair, Shown, Span, Variant, up_to},
-    wording::{self, Blame},
+    request::{Kind, Makeup, Options, Passages, Piece, Repair, Shown, Span, Variant, up_to},
+    wording::Blame,
 };
 use crate::types::failure::ModelFailureKind;
 
@@ -59,6 +59,8 @@ struct Trial<'a> {
     limit: Option<u64>,
     /// Whether it was the model or a filter that refused, which can happen late in a reply.
     is_filter: bool,
+    /// Whether its requests have only those passages of memory that they name.
+    varies_memory: bool,
     requests: u32,
     found: Vec<String>,
 }
@@ -96,6 +98,7 @@ pub(super) async fn examine(
         makeup: request.makeup,
         limit: request.expected.output_limit,
         is_filter,
+        varies_memory: false,
         requests: 0,
         found: Vec::new(),
     };
@@ -140,12 +143,14 @@ impl Trial<'_> {
 
     async fn of_refusal(&mut self, fault: &mut Fault) -> Result<Finding, Stopped> {
         if !self.accepts(self.only(&[])).await? {
-            let finding =
-                if self.is_filter { self.of_signed().await? } else { self.of_form().await? };
-            if finding == Finding::Nothing {
-                self.go_by_words(fault);
-            }
-            return Ok(finding);
+            self.varies_memory = !self.makeup.memory.lines.is_empty();
+            return if self.varies_memory && self.accepts(self.only(&[])).await? {
+                self.of_memory().await
+            } else if self.is_filter {
+                self.of_signed().await
+            } else {
+                self.of_form().await
+            };
         }
         // A model that declines is not asked again in the hope of another answer.
         if !self.is_filter
@@ -181,6 +186,21 @@ impl Trial<'_> {
         Ok(self.compaction())
     }
 
+    /// The request is taken without the agent's memory. As little of that is withheld as will do.
+    async fn of_memory(&mut self) -> Result<Finding, Stopped> {
+        let Passages { lines, paragraphs } = std::mem::take(&mut self.makeup.memory);
+        let mut searched = self.find_pieces(lines).await;
+        if searched.is_ok() && self.found.is_empty() {
+            searched = self.find_pieces(paragraphs).await;
+        }
+        self.exchange.memory.lessons.learn_refused_memory(&self.model, &self.found);
+        searched?;
+        Ok(match std::mem::take(&mut self.found) {
+            found if found.is_empty() => Finding::Nothing,
+            found => Finding::Refused(found),
+        })
+    }
+
     /// Signed reasoning can't be replaced by a filler, and a filter may object to it.
     async fn of_signed(&mut self) -> Result<Finding, Stopped> {
         let Some(signatures) = self.makeup.last_signature.as_deref().map(up_to) else {
@@ -195,7 +215,7 @@ impl Trial<'_> {
     /// The request is refused whatever it says.
     async fn of_form(&mut self) -> Result<Finding, Stopped> {
         let Options { of_frame, of_messages } = self.makeup.options.clone();
-        let greeting = Variant { span: Span::Greeting, ..self.small() };
+        let greeting = Variant { span: Span::Greeting, ..self.only(&[]) };
         let takes_greeting = self.accepts(greeting.clone()).await?;
         let needed = match takes_greeting {
             true => self.least_of(self.only(&[]), of_messages, &Options::MESSAGE_EXTRAS).await?,
@@ -324,19 +344,6 @@ impl Trial<'_> {
         Ok(())
     }
 
-    /// Where trying has told nothing, a provider is believed that calls a picture invalid. If the turn
-    /// has none, it means an earlier one.
-    fn go_by_words(&self, fault: &mut Fault) {
-        if self.is_filter || !wording::blames_picture(&fault.failure) {
-            return;
-        }
-        let earlier = self.earlier_pictures().filter(|_| !self.has_unread_picture());
-        if earlier.is_some() || self.has_unread_picture() {
-            fault.failure.kind = ModelFailureKind::ImageRefused;
-            fault.refused.extend(earlier);
-        }
-    }
-
     fn compaction(&self) -> Finding {
         if self.makeup.has_history { Finding::TooMuchHistory } else { Finding::Nothing }
     }
@@ -372,7 +379,8 @@ impl Trial<'_> {
     }
 
     fn only(&self, names: &[String]) -> Variant {
-        Variant { shown: Shown::Only(names.iter().cloned().collect()), ..self.small() }
+        let shown = Shown::Only(names.iter().cloned().collect());
+        Variant { shown, varies_memory: self.varies_memory, ..self.small() }
     }
 
     fn last_step(&self, names: &[String]) -> Variant {

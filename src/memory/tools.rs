@@ -117,3 +117,10 @@ fn for_model(error: Error) -> ToolError {
         _ => error.into(),
     }
 }
+
+#[test]
+fn the_gateway_can_tell_where_the_instructions_end() {
+    for access in [MemoryAccess::ReadWrite, MemoryAccess::ReadOnly] {
+        assert!(note(access).contains(crate::letta::protocol::note::MEMORY_IS_SHOWN));
+    }
+}

@@ -199,28 +199,41 @@ async fn a_cancel_closes_the_request_of_a_silent_provider() {
 
 #[tokio::test]
 async fn a_picture_that_the_provider_refuses_costs_one_turn() {
-    let (model, runtime) = pool::start().await;
+    let most = Arc::new(Mutex::new(1));
+    let taken = Arc::clone(&most);
+    let model = ScriptedModel::start(move |request| {
+        match request.json().to_string().matches("base64").count() > *taken.lock().unwrap() {
+            true => Reply::error(400, "image exceeds 5 MB maximum"),
+            false => Reply::text("ok"),
+        }
+    });
+    let model = model.await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder).await;
     let picture = || Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
     let pictures = || last_request(&model).json().to_string().matches("base64").count();
     for name in [ScriptedModel::ANTHROPIC_MODEL, ScriptedModel::OPENAI_MODEL] {
         let chat = chat(&runtime, define_on(name)).await;
         run(&chat, Input::text("good").with_image(picture())).await;
-        model.push([Reply::error(400, "image exceeds 5 MB maximum")]);
-        let error = run(&chat, Input::text("large").with_image(picture())).await.error.unwrap();
-        assert_eq!((error.model_failure().unwrap().kind, pictures()), (Kind::ImageRefused, 2));
+        model.take_requests();
+        let large = Input::text("large").with_image(picture()).with_image(picture());
+        let error = run(&chat, large).await.error.unwrap();
+        let sent = model.requests()[0].json().to_string().matches("base64").count();
+        assert_eq!((error.model_failure().unwrap().kind, sent), (Kind::ImageRefused, 3));
         for _ in 0..2 {
             assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 1), "{name}");
         }
 
         // An error that has nothing to do with the pictures costs none of them.
-        model.push([Reply::error(400, "There is no model named image-4")]);
-        assert_eq!(run(&chat, "no picture").await.status, Status::Failed);
-        assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 1));
+        for words in ["There is no model named image-4", "This key can't use the image models"] {
+            model.push([Reply::error(400, words)]);
+            assert_eq!(run(&chat, "no picture").await.status, Status::Failed);
+            assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 1));
+        }
 
         // As in a conversation that already held the picture before it had a gateway.
-        model.push([Reply::error(400, "image exceeds 5 MB maximum")]);
-        assert_eq!(run(&chat, "no picture").await.status, Status::Failed);
+        *most.lock().unwrap() = 0;
         assert_eq!((run(&chat, "next").await.text.as_str(), pictures()), ("ok", 0));
+        *most.lock().unwrap() = 1;
     }
     runtime.shutdown().await.unwrap();
 }

@@ -27,6 +27,8 @@ pub enum Rule {
     Word,
     /// The same, by its model declining after it has begun.
     WordInReply,
+    /// Two texts, if a request has both.
+    Both(&'static str, &'static str),
     BytesOver(usize),
     /// A prompt and an output limit that are together over so many tokens.
     WindowOf(u64),
@@ -50,6 +52,7 @@ impl Rule {
         let limit = output_limit(body).unwrap_or(0);
         match self {
             Self::Word | Self::WordInReply => text.contains(POISON),
+            Self::Both(one, other) => text.contains(one) && text.contains(other),
             Self::BytesOver(bytes) => text.len() > bytes,
             Self::WindowOf(tokens) => text.len() as u64 / 4 + limit > tokens,
             Self::LimitOver(most) => limit > most,

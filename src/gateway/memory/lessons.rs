@@ -28,6 +28,8 @@ pub(crate) struct Lessons(Mutex<HashMap<String, Lesson>>);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Lesson {
     pub repairs: Vec<Repair>,
+    /// The names of the passages of memory that it refuses, which every conversation would meet.
+    pub refused_memory: Vec<String>,
     pub reported: Reported,
     /// Whether its template writes the opening `<think>`.
     pub begins_in_thought: bool,
@@ -61,6 +63,13 @@ impl Lessons {
                 lesson.repairs.drain(..lesson.repairs.len().saturating_sub(MAX_REPAIRS));
             });
         }
+    }
+
+    pub(crate) fn learn_refused_memory(&self, model: &str, names: &[String]) {
+        self.change(model, |Lesson { refused_memory: known, .. }| {
+            known.extend_from_slice(names);
+            known.drain(..known.len().saturating_sub(MAX_REPAIRS));
+        });
     }
 
     /// Takes the limits out of a list of models.

@@ -9,6 +9,7 @@ mod gemini;
 mod json;
 mod listed_tools;
 mod messages;
+mod notes;
 mod pieces;
 mod schemas;
 mod settings;
@@ -25,6 +26,7 @@ use reqwest::header::{HeaderMap, HeaderValue};
 
 pub(super) use self::{
     forms::{Options, Repair},
+    notes::Passages,
     pieces::{Kind, Piece, Shown, up_to},
     transcript::{Part, Summary},
     unread::Loss,
@@ -63,6 +65,8 @@ pub(super) struct Variant {
     pub refused: Vec<String>,
     pub span: Span,
     pub shown: Shown,
+    /// Whether [`Shown::Only`] applies to the passages of memory too.
+    pub varies_memory: bool,
     /// For a summary: how much of the transcript it takes in.
     pub part: Option<Part>,
     /// Whether to fill in [`Repaired::makeup`], which costs a digest of every piece.
@@ -104,6 +108,7 @@ pub(super) struct Repaired {
 #[derive(Debug, Default)]
 pub(super) struct Makeup {
     pub pieces: Vec<Piece>,
+    pub memory: Passages,
     /// The name of the last message's signatures that has any.
     pub last_signature: Option<String>,
     pub options: Options,
@@ -161,14 +166,23 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
     };
     let lessons = memory.lessons.of(&repaired.model);
 
-    let mut sizes = Sizes::default();
+    let (mut sizes, mut left_out) = (Sizes::default(), HashSet::new());
     if is_summary {
         repaired.summary = transcript::repair(&mut request, format, variant, &mut repaired.makeup);
     } else if let Some(history) = request.items_mut(list_name(format)) {
-        sizes = repaired.repair_history(history, original, memory, directive.as_ref(), variant);
+        (sizes, left_out) =
+            repaired.repair_history(history, original, memory, directive.as_ref(), variant);
     }
     for block in request.items_mut("system").into_iter().flatten() {
         block.edit("text", |prompt| messages::plain_prompt(prompt, directive.as_ref()));
+    }
+    left_out.extend(lessons.refused_memory);
+    let only = match &variant.shown {
+        Shown::Only(names) if variant.varies_memory => Some(names),
+        _ => None,
+    };
+    if !is_summary && (variant.wants_makeup || only.is_some() || !left_out.is_empty()) {
+        repaired.makeup.memory = notes::withhold(&mut request, format, &left_out, only);
     }
     if let Some(directive) = &directive {
         let has_no_calls = repaired.expected.used_ids.is_empty();
@@ -226,6 +240,7 @@ struct Sizes {
 }
 
 impl Repaired {
+    /// Also returns the names of all that is left out.
     fn repair_history(
         &mut self,
         history: &mut Vec<Json<'_>>,
@@ -233,7 +248,7 @@ impl Repaired {
         memory: &Memory,
         directive: Option<&Directive>,
         variant: &Variant,
-    ) -> Sizes {
+    ) -> (Sizes, HashSet<String>) {
         let (format, mut sizes) = (original.format, Sizes::default());
         match unread::restore_input(history, format, &self.ticket) {
             Ok(tokens) => sizes.restored = tokens,
@@ -276,7 +291,7 @@ impl Repaired {
             Span::Greeting => drop(history.splice(prompt.., [greeting()])),
         }
         signatures::withhold(history, format, &left_out);
-        sizes
+        (sizes, left_out)
     }
 
     /// Letta asks Anthropic for some features only in a request that has tools.

@@ -246,6 +246,10 @@ pub(super) fn name_of(value: &Json<'_>) -> String {
     name
 }
 
+pub(super) fn name_of_text(text: &str) -> String {
+    name_of(&Json::New(text.into()))
+}
+
 /// Names a picture, or a message's signatures, with all of that kind before it.
 pub(crate) fn up_to(name: &str) -> String {
     format!("..{name}")

@@ -107,7 +107,7 @@ pub(super) fn repair(
         text = format!("{USER}The summary of all before this:\n{}\n", part.so_far);
     }
     for piece in all.iter().take(part.pieces.end).skip(part.pieces.start) {
-        let name = pieces::name_of(&Json::New((*piece).into()));
+        let name = pieces::name_of_text(piece);
         if variant.refused.contains(&name) {
             text.push_str(&stand_in(piece));
             has_gap = true;

@@ -3,6 +3,9 @@
 use super::{account, mark::GATEWAY_TOOL};
 use crate::types::message::{CallStatus, ToolCall};
 
+/// How a sentence begins in the paragraph that ends the instructions of an agent with memory tools.
+pub(crate) const MEMORY_IS_SHOWN: &str = "Files at its top level are always shown to you";
+
 /// Begins the id, which history has as `otid`, of every message that the crate sends.
 pub(crate) const CLIENT_ID_PREFIX: &str = "la-";
 
