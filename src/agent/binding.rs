@@ -309,9 +309,19 @@ impl<'a> Binding<'a> {
     async fn update(&self, lease: &IdentityLease, record: &mut AgentRecord) -> Result<()> {
         let key = keys::agent(self.address);
         record.revision = self.definition.revision;
-        if self.differs_from(record) {
-            let partial = (record.applied == self.spec.digest())
-                .then(|| self.spec.beyond_digest(&record.settings));
+        let mut partial = None;
+        if self.differs_from(record) && record.applied == self.spec.digest() {
+            let agent = self.retrieve(&record.letta_id).await?;
+            partial = Some(self.spec.beyond_digest(&agent, &record.settings));
+        }
+        if let Some(partial) = partial.as_ref().filter(|_| self.spec.thinks_as(&record.settings)) {
+            // Only the prompt for summaries is missing. The digest stays, or a crash would have the
+            // definition put over an adopted agent's own instructions.
+            let connection = self.link.connection().await?;
+            connection.update_agent(&record.letta_id, partial, &record.settings).await?;
+            durability::keep_record(self.link, &record.letta_id).await?;
+            record.has_summary_prompt = true;
+        } else if self.differs_from(record) {
             // The digest is cleared before Letta is changed. After a crash in between, no
             // definition matches the record, so the next one to be opened is applied in full.
             record.applied.clear();

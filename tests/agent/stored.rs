@@ -1,8 +1,13 @@
 //! State directories that other releases, and other versions of Letta, have written.
 
-use std::{fs, path::Path, time::Duration};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use letta_agent::{Agent, ErrorKind, Input, Permission, Runtime, testing::local_server};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::common::{files::files_below, *};
@@ -67,6 +72,27 @@ async fn an_agent_that_letta_0_32_18_stored_goes_on() {
         false => written.unwrap(),
     }
     runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_agent_of_an_earlier_release_gets_the_prompt_for_summaries_unless_it_has_its_own() {
+    for own in [None, Some("Write a haiku.")] {
+        let (dir, model) = (upgrade::unpack("letta-0.32.18/files.tar.gz"), model().await);
+        let is_agent = |file: &&PathBuf| {
+            file.parent().unwrap().ends_with("agents") && file.extension() == Some("json".as_ref())
+        };
+        for file in files_below(&dir.path().join("letta")).iter().filter(is_agent) {
+            let mut agent: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+            own.into_iter().for_each(|own| agent["compaction_settings"] = json!({"prompt": own}));
+            fs::write(file, agent.to_string()).unwrap();
+        }
+        let builder = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
+        let runtime = builder.server(local_server().await.unwrap()).start().await.unwrap();
+        let desk = define("desk").tool(Ledger::default().tool(), Permission::Allow);
+        chat(&runtime, desk).await.compact().await.unwrap();
+        assert!(last_request(&model).mentions(own.unwrap_or("promises and decisions")), "{own:?}");
+        runtime.shutdown().await.unwrap();
+    }
 }
 
 #[tokio::test]

@@ -23,6 +23,7 @@ pub(crate) const MEMFS_TAG: &str = "git-memory-enabled";
 pub(crate) struct AgentSpec {
     body: Value,
     pub settings: Map<String, Value>,
+    sets_summary_prompt: bool,
 }
 
 /// An agent as Letta reports it.
@@ -33,6 +34,8 @@ pub(crate) struct LettaAgent {
     pub model: Option<String>,
     #[serde(default)]
     llm_config: Value,
+    #[serde(default)]
+    compaction_settings: Value,
     tags: Option<Vec<String>>,
     created_at: Option<String>,
     last_run_completion: Option<String>,
@@ -43,7 +46,7 @@ impl AgentSpec {
         let settings = settings.to_json(model);
         let body =
             json!({"name": name, "model": model, "system": system, "model_settings": settings});
-        Self { body, settings }
+        Self { body, settings, sets_summary_prompt: true }
     }
 
     /// The digest is stored, so it must never change for the same definition: that would put the
@@ -57,7 +60,9 @@ impl AgentSpec {
     /// What Letta is sent.
     fn fields(&self) -> Value {
         let mut body = self.body.clone();
-        body["compaction_settings"] = json!({"prompt": summary::PROMPT});
+        if self.sets_summary_prompt {
+            body["compaction_settings"] = json!({"prompt": summary::PROMPT});
+        }
         body
     }
 
@@ -65,14 +70,15 @@ impl AgentSpec {
         applied.get(THINKING) == self.settings.get(THINKING)
     }
 
-    /// What an agent with this digest may still lack, leaving its name, model and instructions as
-    /// they are.
-    pub(crate) fn beyond_digest(&self, applied: &Map<String, Value>) -> Self {
+    /// What an agent with this digest may still lack, leaving its name, model, instructions and
+    /// own way of compacting as they are.
+    pub(crate) fn beyond_digest(&self, agent: &LettaAgent, applied: &Map<String, Value>) -> Self {
         let body = match self.thinks_as(applied) {
             true => json!({}),
             false => json!({"model_settings": self.settings}),
         };
-        Self { body, settings: self.settings.clone() }
+        let sets_summary_prompt = agent.compaction_settings.is_null();
+        Self { body, settings: self.settings.clone(), sets_summary_prompt }
     }
 }
 
