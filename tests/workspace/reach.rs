@@ -84,13 +84,13 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
         read("links/own/a.rs"),
         read("src/routes/$id.tsx"),
         read("links/deep/../../b.txt"),
-        write("new/deeper/c.md"),
         ("LS", json!({"path": "links"})),
         ("Glob", json!({"pattern": "**/*.rs"})),
         ("Grep", json!({"pattern": "ours|theirs|private", "output_mode": "content"})),
     ];
     let outputs = expect(&model, &chat, Succeeded, &inside).await.concat();
     assert!(!outputs.contains("theirs") && !outputs.contains("private"), "{outputs}");
+    expect(&model, &chat, Succeeded, &[write("new/deeper/c.md")]).await;
 
     // Nobody is there to ask.
     let leaving = [
@@ -104,14 +104,14 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
         ("Edit", json!({"file_path": "links/file", "old_string": "theirs", "new_string": "x"})),
         ("LS", json!({"path": "../app-2"})),
         ("ViewImage", json!({"path": "links/out/a.png"})),
-        ("Glob", json!({"pattern": "*", "path": outside})),
-        ("Glob", json!({"pattern": "secret.*"})),
         ("Grep", json!({"pattern": "theirs", "path": "links/out"})),
         patch("*** Add File: d.txt\n+fine\n  *** Add File: ../app-2/new.txt\n+x"),
         patch("*** Update File: b.txt\n*** Move to: links/out/new.txt\n@@\n-ours\n+x"),
         patch("*** Delete File: ../app-2/deep/back"),
     ];
     expect(&model, &chat, Denied, &leaving).await;
+    let globs = [json!({"pattern": "*", "path": outside}), json!({"pattern": "secret.*"})];
+    expect(&model, &chat, Denied, &globs.map(|glob| ("Glob", glob))).await;
     assert_eq!(fs::read_dir(&outside).unwrap().count(), 2);
     assert!(!last_request(&model).mentions("\ttheirs"));
 
@@ -139,7 +139,6 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
         read("links/circle"),
         write("../state/letta/.letta/settings.json"),
         ("LS", json!({"path": state})),
-        ("Glob", json!({"pattern": "*.state"})),
         ("Grep", json!({"pattern": "private", "path": base})),
         ("Grep", json!({"pattern": "--follow"})),
         ("Read", json!({"file_path": ["links/file"]})),
@@ -148,6 +147,7 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
         patch("*** Update File: b.txt\n*** Move to: links/file\r\r\n@@\n-ours\n+x"),
     ];
     expect(&model, &chat, Refused, &refused).await;
+    expect(&model, &chat, Refused, &[("Glob", json!({"pattern": "*.state"}))]).await;
 
     // The state directory is no part of a directory that holds it, nor of the default one within it.
     let above = agent.conversation_in("above", &base).await.unwrap();
@@ -175,5 +175,34 @@ async fn a_path_outside_the_directory_needs_a_person_and_the_state_directory_is_
     expect(&model, &chat, Succeeded, &[read(whole)]).await;
     expect(&model, &above, Refused, &[read(whole)]).await;
     assert!(warnings.try_recv().is_err(), "nobody is asked about these");
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_file_call_does_not_run_beside_a_call_that_could_change_where_it_leads() {
+    let (_keep, base) = scratch();
+    let (project, outside) = (base.join("app"), base.join("other"));
+    for dir in [&project, &outside] {
+        fs::create_dir(dir).unwrap();
+    }
+    fs::write(outside.join("secret.txt"), "theirs\n").unwrap();
+    fs::write(project.join(".ignore"), "out\n").unwrap();
+    symlink(&outside, project.join("out")).unwrap();
+    let (model, runtime) = crate::start_allowing(&base).await;
+    let tools = ["Bash", "Glob", "Read", "Write"].iter();
+    let coder = tools.fold(define("coder"), |it, name| it.builtin(*name, Permission::Allow));
+    let agent = runtime.open(coder.build().unwrap()).await.unwrap();
+    let chat = agent.conversation_in("main", &project).await.unwrap();
+
+    let link = ("Bash", json!({"command": "ln -s ../other/secret.txt new", "description": "Link"}));
+    let glob = ("Glob", json!({"pattern": "**/secret.*"}));
+    for (first, second, expected) in
+        [(read("new"), link, [Refused, Succeeded]), (write(".ignore"), glob, [Succeeded, Refused])]
+    {
+        model.push([Reply::call(first.0, first.1).and_call(second.0, second.1)]);
+        assert_eq!(statuses(&run(&chat, "Work").await), expected);
+        assert!(last_request(&model).tool_results().concat().contains("in your next reply"));
+    }
+    expect(&model, &chat, Denied, &[read("new")]).await;
     runtime.shutdown().await.unwrap();
 }

@@ -77,6 +77,16 @@ pub(crate) fn problem(call: &ToolCall) -> Option<String> {
     }
 }
 
+/// Whether `other` could change where `call` leads, between the check of its paths and its run. A
+/// command can make a link, and a changed ignore file can let a search follow one.
+pub(crate) fn can_redirect(other: &ToolCall, call: &ToolCall) -> bool {
+    let is_change = |access: &Access| matches!(access, Access::Change(_));
+    let follows_links =
+        |access: &Access| matches!(access, Access::Search { follows_links: true, .. });
+    other.name == BASH && !accesses(call).is_empty()
+        || accesses(call).iter().any(follows_links) && accesses(other).iter().any(is_change)
+}
+
 /// What a built-in does with a path.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Access {

@@ -36,6 +36,7 @@ impl Machine {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
         };
         let repeats = if tool.idempotent { Vec::new() } else { self.calls.row_before(index) };
+        let is_redirectable = tool.is_builtin() && self.shares_step_with_redirect(index);
         let entry = self.calls.get(index);
         let (call, flaw, mut value) = (&entry.call, entry.flaw, None);
         let problem = match (&tool.action, flaw) {
@@ -80,6 +81,12 @@ impl Machine {
                     if flaw == Some(Flaw::Cut) { "cut_arguments" } else { "invalid_arguments" };
                 self.refuse(index, code, format!("The arguments are invalid: {problem}"));
             }
+            _ if is_redirectable => self.refuse(
+                index,
+                "path_refused",
+                "Another call of this reply could change where this one's paths lead, so this one \
+                 did not run. Make it again in your next reply.",
+            ),
             _ if repeats.len() >= IDENTICAL_CALLS => self.refuse_loop(index, &repeats),
             // Others are reviewed even under `Allow`: an identical call may be parked, or a path may
             // leave the directory.
@@ -96,6 +103,13 @@ impl Machine {
                 self.review_next();
             }
         }
+    }
+
+    /// Letta has all of a step's calls approved before it runs any.
+    fn shares_step_with_redirect(&self, index: CallIndex) -> bool {
+        let call = &self.calls.all[index.0].call;
+        let mut builtins = self.calls.indices().filter(|other| self.is_builtin(*other));
+        builtins.any(|other| builtin::can_redirect(&self.calls.all[other.0].call, call))
     }
 
     fn refuse_loop(&mut self, index: CallIndex, repeats: &[CallIndex]) {
