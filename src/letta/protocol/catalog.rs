@@ -1,7 +1,8 @@
 //! What Letta knows of the providers that the gateway can stand in front of.
 //!
-//! That is each of its providers but `amazon-bedrock` and `radius`, which have formats of their own,
-//! and `openai-codex`, which is only a login. Where Letta's versions differ, a provider has the names
+//! That is each of its providers but three. `openai-codex` is only a login, `amazon-bedrock` signs its
+//! requests and has a binary format, and Letta takes the key of `radius` to a fixed address for its
+//! list of models. Where Letta's versions differ, a provider has the names
 //! and variables of both, and the newer one's address.
 
 /// One provider, with the defaults that Letta has for it.
