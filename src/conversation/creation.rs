@@ -97,6 +97,7 @@ pub(super) async fn adopt(
     };
     let record = ConversationRecord {
         has_history: made.last_active().is_some(),
+        has_pictures: made.last_active().is_some(),
         ..new_record(inner, address, &made)
     };
     save_record(owner, ConversationRecord { title, adopted_from, applied: agent.applied, ..record })

@@ -45,8 +45,8 @@ enum Trace {
     Whole,
     /// Its input is there, but not the end of its reply.
     Cut,
-    /// It is older than a summary, which may well have replaced it.
-    Summarised,
+    /// A summary may well have replaced it, or it may be an input that Letta won't send.
+    Unknown,
     Missing,
 }
 
@@ -156,7 +156,7 @@ pub(super) async fn is_whole(
         has_records => has_records?,
     };
     Ok(match completed {
-        Some(_) => matches!(trace?, Trace::Whole | Trace::Summarised),
+        Some(_) => matches!(trace?, Trace::Whole | Trace::Unknown),
         None => has_records || record.restoring || !record.has_history,
     })
 }
@@ -172,6 +172,7 @@ async fn trace(history: &History, turns: &[TranscriptTurn], skew: Duration) -> R
     let (mut records, mut reply) = (newest_first(history), Vec::new());
     while let Some(record) = records.try_next().await? {
         match &record.body {
+            _ if record.is_unknown_input() => return Ok(Trace::Unknown),
             Body::User(user) => match user.turn_id() {
                 Some(id) if id == turn.id => return Ok(judge(turn, &reply)),
                 Some(id) if earlier.iter().any(|turn| turn.id == id) => break,
@@ -182,7 +183,7 @@ async fn trace(history: &History, turns: &[TranscriptTurn], skew: Duration) -> R
                 let began = turn.messages.iter().find_map(|message| message.time);
                 let is_older =
                     record.time().zip(began).is_some_and(|(at, began)| at + skew < began);
-                return Ok(if is_older { Trace::Missing } else { Trace::Summarised });
+                return Ok(if is_older { Trace::Missing } else { Trace::Unknown });
             }
             _ => reply.push(record),
         }
@@ -221,6 +222,7 @@ pub(super) async fn has_input(
     let mut records = newest_first(&history);
     while let Some(record) = records.try_next().await? {
         match &record.body {
+            _ if record.is_unknown_input() => return Ok(was_answered),
             Body::User(user) if user.sent_by_crate() => {
                 return Ok(user.turn_id() == Some(turn.as_str()));
             }
@@ -251,7 +253,7 @@ async fn newest_turn(history: &History) -> Result<Option<String>> {
 }
 
 /// The records in small pages, since the last few usually decide and each can hold large pictures.
-fn newest_first(history: &History) -> BoxStream<'_, Result<Record>> {
+pub(super) fn newest_first(history: &History) -> BoxStream<'_, Result<Record>> {
     const MAX_PAGE: usize = 32;
     let pages = stream::try_unfold(Some((None, 4)), move |next| async move {
         let Some((cursor, size)) = next else { return Ok::<_, Error>(None) };

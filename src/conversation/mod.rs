@@ -11,6 +11,7 @@ mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
 mod pager;
+mod pictures;
 mod rebuild;
 mod replay;
 pub(crate) mod resuming;

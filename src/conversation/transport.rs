@@ -7,7 +7,7 @@ use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, identity, inner::AgentInner, rebuild, replay};
+use super::{creation, identity, inner::AgentInner, pictures, rebuild, replay};
 use crate::{
     letta::{
         client::ConversationChange,
@@ -31,6 +31,9 @@ use crate::{
     },
     util::slots::Slots,
 };
+
+/// Arguments of this size fit in a frame of 4 MiB, even if every character needs an escape there.
+const MAX_FRAMED_ARGUMENT_BYTES: usize = 2_000_000;
 
 pub(super) struct AppServer(pub Arc<AgentInner>);
 
@@ -74,6 +77,14 @@ impl Transport for AppServer {
         }
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
         self.attach(&socket, &record, tools).await?;
+        if let Some(detour) =
+            socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
+        {
+            let ticket = socket.ticket().unwrap_or_default();
+            let handed = pictures::hand_over_earlier(&socket.connection, &record, detour, ticket);
+            let has_pictures = Box::pin(handed).await?;
+            owner.update_record(|record| record.has_pictures = has_pictures).await?;
+        }
         socket.recap = rebuild::recap(&self.0, &socket.connection, &record).await?;
         // Frames that arrived during the preparation don't belong to the turn, so drop them.
         socket.route.discard_waiting();
@@ -165,7 +176,10 @@ impl AppServer {
             scope: scope.clone(),
             tools: Some(tools.digest().to_owned()),
             directory: record.directory.clone(),
-            directive: socket.detour.as_ref().map(|_| self.directive(record, tools, ticket)),
+            directive: socket
+                .detour
+                .as_ref()
+                .map(|_| self.directive(connection, record, tools, ticket)),
         };
         if current.as_ref() == Some(&wanted) {
             return Ok(());
@@ -188,10 +202,15 @@ impl AppServer {
 
     fn directive(
         &self,
+        connection: &Connection,
         record: &ConversationRecord,
         tools: &Toolset,
         ticket: Option<String>,
     ) -> Directive {
+        let mut arguments = self.0.definition.0.limits.arguments;
+        if connection.peer.version.drops_large_frames() {
+            arguments.bytes = arguments.bytes.min(MAX_FRAMED_ARGUMENT_BYTES);
+        }
         Directive {
             ticket: ticket.unwrap_or_else(random_id),
             // This depends on the agent's tools, not on the turn's subset, so that the model is
@@ -199,7 +218,7 @@ impl AppServer {
             shows_machine: record.directory.is_some()
                 || self.0.tools.iter().any(|tool| tool.is_builtin()),
             definitions: tools.definitions(),
-            arguments: self.0.definition.0.limits.arguments,
+            arguments,
             ..self.0.definition.0.settings.directive()
         }
     }

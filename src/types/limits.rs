@@ -87,6 +87,7 @@ impl Limits {
 
     /// Bytes of one call's arguments, as JSON: 1 MiB by default, and at most 4 MiB, which is also
     /// the limit for all of a step's calls together. A larger call is refused, and the model is told.
+    /// On Letta Code 0.34.98 one call can have 2 MB, whatever the limit.
     ///
     /// The refused call's [arguments](crate::ToolCall::arguments) are then its first 2,000 bytes,
     /// as a string.

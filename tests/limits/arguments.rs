@@ -74,12 +74,14 @@ async fn an_oversized_call_never_reaches_letta_or_disturbs_another_turn() {
     let chat = chat(&runtime, define("roomy").tool(keep(), Permission::Allow).limits(limits)).await;
     model.push([calls([sized(4 << 20), sized(100)])]);
     let outcome = run(&chat, "go").await;
-    if has_pinned_letta(&runtime).await {
-        assert_eq!(statuses(&outcome), [Succeeded, Refused]);
-    } else {
-        // Later versions cancel a turn whose call is this large.
-        assert_eq!((outcome.status, statuses(&outcome)), (Status::Cancelled, vec![]));
-    }
+    // Later versions can't send so much in one frame, and would cancel the turn.
+    let is_pinned = has_pinned_letta(&runtime).await;
+    let expected = if is_pinned { [Succeeded, Refused] } else { [Refused, Succeeded] };
+    assert_eq!(statuses(&outcome), expected);
+    // What they take gets through, even if each character needs an escape in the frame.
+    let escaped = |letter| format!(r#"{{"{letter}":"{}"}}"#, r"\\".repeat(999_996));
+    model.push([calls([escaped('a'), escaped('b')])]);
+    assert_eq!(statuses(&run(&chat, "go").await), [Succeeded, Succeeded]);
 
     gate.open();
     assert_eq!(within(bystander.text()).await.unwrap(), "undisturbed");

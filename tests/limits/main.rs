@@ -3,6 +3,7 @@
 mod arguments;
 #[path = "../common/mod.rs"]
 mod common;
+mod frames;
 mod inputs;
 mod queues;
 mod upkeep;

@@ -305,6 +305,31 @@ async fn a_picture_reaches_any_provider_or_fails_its_turn_alone() {
 }
 
 #[tokio::test]
+async fn earlier_pictures_outlast_the_gateways_memory_and_reach_a_fork() {
+    let (model, mut runtime) = start().await;
+    let show = Tool::new("show", "Show", |(), cx| async move {
+        cx.attach_image(picture());
+        Ok("Here.")
+    });
+    let desk = || define("desk").tool(show.clone(), Permission::Allow);
+    let main = chat(&runtime, desk()).await;
+    model.push([Reply::call("show", json!({}))]);
+    let input = Input::text("this").with_image(picture()).with_text("or").with_image(picture());
+    run(&main, input).await.into_result().unwrap();
+    let before = messages(last_request(&model).json()).to_vec();
+    let fork = main.fork("copy").await.unwrap();
+
+    runtime.restart().await.unwrap();
+    let agent = runtime.open(desk().build().unwrap()).await.unwrap();
+    for key in [fork.key(), main.key()] {
+        run(&agent.conversation(key).await.unwrap(), "next").await.into_result().unwrap();
+        let request = last_request(&model);
+        assert_eq!((pictures(&request), &messages(request.json())[..before.len()]), (3, &*before));
+    }
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_picture_outlasts_an_outage() {
     let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define_on(ScriptedModel::ANTHROPIC_MODEL)).await;

@@ -1,5 +1,4 @@
-//! What the gateway remembers between requests. Losing any of it costs requests, or an earlier
-//! picture, and never makes a turn go wrong.
+//! What the gateway remembers between requests. Losing any of it between turns costs only requests.
 
 mod lessons;
 mod pictures;

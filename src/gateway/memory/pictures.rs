@@ -12,7 +12,8 @@ use tokio::{sync::Notify, time::Instant};
 use crate::util::sync::lock;
 
 const MAX_BYTES: usize = 256 << 20;
-const KEPT_FOR: Duration = Duration::from_secs(60 * 60);
+/// A host hands them over again before each turn, but one turn can wait long for a person.
+const KEPT_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// The data URLs of each run of pictures in an input or a result.
 type Runs = Arc<Vec<Vec<String>>>;

@@ -1,14 +1,11 @@
 //! Creating, changing and reading conversations.
 
-use std::time::SystemTime;
+use std::{collections::HashSet, time::SystemTime};
 
 use serde::Deserialize;
 use serde_json::json;
 
-use super::{
-    Tagged, entries, field,
-    refusal::{Subject, system_code},
-};
+use super::{Tagged, entries, field, large::SHRINK, refusal::Subject};
 use crate::{
     letta::{
         connection::Connection,
@@ -19,7 +16,12 @@ use crate::{
         ids::{LettaAgentId, LettaConversationId},
         time,
     },
+    util::threads::blocking,
 };
+
+const ALL: usize = 1_000_000;
+const MAX_PAGE: usize = 4_096;
+const MAX_PAGES: usize = 10_000;
 
 /// A conversation as Letta reports it.
 #[derive(Deserialize)]
@@ -63,14 +65,56 @@ impl LettaConversation {
 }
 
 impl Connection {
-    /// All of an agent's conversations at once. Letta's paging is unreliable, and it has no cap.
+    /// All of an agent's conversations, newest activity first. They come at once if Letta will send so
+    /// many, since its order changes between pages.
     pub(crate) async fn list_conversations(
         &self,
         agent: &LettaAgentId,
     ) -> Result<Vec<LettaConversation>> {
-        let query = json!({"agent_id": agent, "limit": 1_000_000});
-        let listed = self.request(json!({"type": "conversation_list", "query": query})).await?;
-        Ok(entries(listed, "conversations"))
+        let mut limit = ALL;
+        let mut page = self.conversations_after(agent, None, &mut limit).await?;
+        if limit == ALL {
+            return Ok(page);
+        }
+        let mut all = Vec::new();
+        for _ in 0..MAX_PAGES {
+            let Some(last) = page.last().map(|last| last.id.clone()) else {
+                // Those that were active meanwhile have moved to the front.
+                let front = self.conversations_after(agent, None, &mut limit).await?;
+                let mut seen = HashSet::new();
+                let all = front.into_iter().chain(all);
+                return Ok(all.filter(|it| seen.insert(it.id.to_string())).collect());
+            };
+            all.append(&mut page);
+            page = self.conversations_after(agent, Some(&last), &mut limit).await?;
+        }
+        Err(too_many())
+    }
+
+    /// Lowers `limit` until Letta sends the page.
+    async fn conversations_after(
+        &self,
+        agent: &LettaAgentId,
+        cursor: Option<&LettaConversationId>,
+        limit: &mut usize,
+    ) -> Result<Vec<LettaConversation>> {
+        while *limit > 0 {
+            let mut query = json!({"agent_id": agent, "limit": limit});
+            cursor.into_iter().for_each(|cursor| query["after"] = json!(cursor));
+            let list = json!({"type": "conversation_list", "query": query});
+            if let Some(listed) = self.request_list(list).await? {
+                return blocking(move || {
+                    let listed = serde_json::from_str(&listed).map_err(|error| {
+                        let message = "Letta's list of conversations can't be read; try again";
+                        Error::new(ErrorKind::Server, message).with_source(error)
+                    })?;
+                    Ok(entries(listed, "conversations"))
+                })
+                .await;
+            }
+            *limit = MAX_PAGE.min(*limit / SHRINK);
+        }
+        Err(too_many())
     }
 
     pub(crate) async fn find_conversation(
@@ -159,46 +203,11 @@ impl Connection {
         let update = json!({"type": "conversation_update", "conversation_id": id, "body": body});
         self.request(update).await.map(drop)
     }
-
-    /// Whether the conversation has any record. Asking for the oldest makes Letta read them all, so
-    /// the error is `Corrupt` if any of them is torn.
-    pub(crate) async fn has_records(&self, id: &LettaConversationId) -> Result<bool> {
-        let query = json!({"order": "asc", "limit": 1});
-        let list =
-            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        let listed = self.request(list).await.map_err(as_damage)?;
-        Ok(!field::<Vec<serde::de::IgnoredAny>>(listed, "messages")?.is_empty())
-    }
-
-    /// The records before a cursor, newest first. They can be many, so they are left as text for
-    /// [`RecordPage`](crate::letta::protocol::record::RecordPage) to parse off the async threads.
-    pub(crate) async fn list_records(
-        &self,
-        id: &LettaConversationId,
-        before: Option<&str>,
-        limit: usize,
-    ) -> Result<String> {
-        let mut query = json!({"order": "desc", "limit": limit});
-        if let Some(before) = before {
-            query["before"] = before.into();
-        }
-        let list =
-            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        self.request_text(list).await.map_err(as_damage)
-    }
 }
 
-/// Letta refuses to list the messages of a conversation that it has only if it can't read their
-/// file. That is `Corrupt`, unless the system failed it, as when it is out of descriptors.
-fn as_damage(error: Error) -> Error {
-    if error.kind() != ErrorKind::Server || system_code(&error).is_some() {
-        return error;
-    }
-    let message = format!(
-        "Letta can't read the conversation's messages ({error}); read its transcript, or send a \
-         turn to rebuild it"
-    );
-    Error::new(ErrorKind::Corrupt, message)
+fn too_many() -> Error {
+    let message = "the agent's conversations are too many or too large for Letta to list";
+    Error::new(ErrorKind::Server, message)
 }
 
 /// A command about one conversation. It names the agent too, since every agent has a `default`.

@@ -6,9 +6,11 @@
 
 mod agents;
 mod conversations;
+mod large;
 mod memory;
 mod providers;
 mod raw;
+mod records;
 mod refusal;
 mod turns;
 

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use reqwest::Url;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Connection, http_client, is_loopback};
 use crate::letta::protocol::{
     command::{Outbound, Scope},
-    detour::{BLIND_PROVIDER, CANCEL_PATH, Detour, PICTURES_PATH, picture_holder},
+    detour::{CANCEL_PATH, Detour, PICTURES_PATH, picture_holder},
+    record::{self, Content, StoredImage},
     seal::Seal,
 };
 
@@ -28,7 +29,7 @@ impl Connection {
         let Some(directive) = attachment.directive.take() else { return };
         self.set_attachment(attachment);
         if let Some(detour) = detour {
-            self.post(detour, &format!("{CANCEL_PATH}{}", directive.ticket), String::new());
+            tokio::spawn(self.post(detour, CANCEL_PATH, &directive.ticket, String::new()));
         }
     }
 
@@ -40,52 +41,63 @@ impl Connection {
         detour: Option<&Detour>,
         sent: &Outbound,
     ) {
-        let Some(detour) = detour.filter(|detour| detour.provider == BLIND_PROVIDER) else {
-            return;
-        };
-        let url = |kind: &str, base64: &str| format!("data:{kind};base64,{base64}");
-        let (holder, runs): (_, Vec<Vec<_>>) = match sent {
-            Outbound::Input { content, .. }
-                if content.iter().any(|part| part["type"] == "image") =>
-            {
+        let Some(detour) = detour.filter(|it| it.is_blind() && sent.has_pictures()) else { return };
+        let (within, content) = match sent {
+            Outbound::Input { content, .. } => {
                 let seal = content.first().and_then(|part| Seal::read(part["text"].as_str()?));
-                let of_part = |part: &Value| {
-                    Some(url(
-                        part["source"]["media_type"].as_str()?,
-                        part["source"]["data"].as_str()?,
-                    ))
-                };
-                // Letta leaves one placeholder for each run of pictures, and drops blank texts first.
-                let is_said =
-                    |part: &Value| part["text"].as_str().is_some_and(|it| !it.trim().is_empty());
-                let runs =
-                    content.split(is_said).map(|run| run.iter().filter_map(of_part).collect());
-                let runs = runs.filter(|run: &Vec<_>| !run.is_empty());
-                (seal.map(|(seal, _)| seal.digest).unwrap_or_default(), runs.collect())
+                (seal.unwrap_or_default().0.digest, record::content(content.clone().into()))
             }
-            Outbound::CallResult { call_id, images, .. } if !images.is_empty() => {
-                let run = images.iter().map(|image| url(image.media_type(), &image.to_base64()));
-                (call_id.clone(), vec![run.collect()])
+            Outbound::CallResult { call_id, images, .. } => {
+                let stored = images.iter().map(|image| StoredImage {
+                    media_type: image.media_type().to_owned(),
+                    base64: image.to_base64(),
+                });
+                (call_id.clone(), stored.map(Content::Image).collect())
             }
             _ => return,
         };
-        let holder = picture_holder(&self.ticket(scope).unwrap_or_default(), &holder);
-        self.post(detour, &format!("{PICTURES_PATH}{holder}"), json!(runs).to_string());
+        let holder = picture_holder(&self.ticket(scope).unwrap_or_default(), &within);
+        tokio::spawn(self.post_pictures(detour, &holder, &content));
     }
 
-    /// Returns at once.
-    fn post(&self, detour: &Detour, path: &str, body: String) {
-        let url = Url::parse(&format!("{}/{path}", detour.url()));
+    /// Gives the gateway the pictures of one input or result, and says whether it was reached.
+    pub(crate) fn post_pictures(
+        &self,
+        detour: &Detour,
+        holder: &str,
+        content: &[Content],
+    ) -> impl Future<Output = bool> + use<> {
+        let url = |part: &Content| match part {
+            Content::Image(it) => Some(format!("data:{};base64,{}", it.media_type, it.base64)),
+            Content::Text(_) => None,
+        };
+        // Letta leaves one placeholder for each run of pictures, and drops blank texts first.
+        let is_said = |part: &Content| matches!(part, Content::Text(it) if !it.trim().is_empty());
+        let runs = content.split(is_said).map(|run| run.iter().filter_map(url).collect());
+        let runs: Vec<Vec<_>> = runs.filter(|run: &Vec<_>| !run.is_empty()).collect();
+        self.post(detour, PICTURES_PATH, holder, json!(runs).to_string())
+    }
+
+    /// Says whether the gateway was reached.
+    fn post(
+        &self,
+        detour: &Detour,
+        path: &str,
+        name: &str,
+        body: String,
+    ) -> impl Future<Output = bool> + use<> {
+        let url = Url::parse(&format!("{}/{path}{name}", detour.url()));
         // A loopback URL of a remote server means that server's machine. From here it would reach some
         // unrelated local port, so nothing is sent.
-        let Some(url) = url.ok().filter(|url| self.peer.is_local || !is_loopback(url)) else {
-            return;
-        };
-        tokio::spawn(async move {
-            let Ok(client) = http_client(&url, LIMIT).await else { return };
-            if let Err(error) = client.post(url).body(body).timeout(LIMIT).send().await {
-                tracing::warn!(error = %error.without_url(), "can't reach the gateway");
-            }
-        });
+        let url = url.ok().filter(|url| self.peer.is_local || !is_loopback(url));
+        async move {
+            let Some(url) = url else { return false };
+            let Ok(client) = http_client(&url, LIMIT).await else { return false };
+            let sent = client.post(url).body(body).timeout(LIMIT).send().await;
+            sent.map_err(
+                |error| tracing::warn!(error = %error.without_url(), "can't reach the gateway"),
+            )
+            .is_ok()
+        }
     }
 }

@@ -53,6 +53,16 @@ pub(crate) enum Outbound {
 }
 
 impl Outbound {
+    pub(crate) fn has_pictures(&self) -> bool {
+        match self {
+            Self::Input { content, .. } => content.iter().any(|part| part["type"] == "image"),
+            Self::CallResult { images, .. } => !images.is_empty(),
+            _ => false,
+        }
+    }
+}
+
+impl Outbound {
     pub(crate) fn into_json(self, runtime: &Scope) -> Value {
         let decide = |request_id: String, decision: Value| {
             let payload = json!({"kind": "approval_response", "request_id": request_id, "decision": decision});

@@ -46,6 +46,10 @@ pub(crate) fn picture_holder(ticket: &str, within: &str) -> String {
 }
 
 impl Detour {
+    pub(crate) fn is_blind(&self) -> bool {
+        self.provider == BLIND_PROVIDER
+    }
+
     pub(crate) fn url(&self) -> String {
         format!(
             "{}{PREFIX}{}/{}/{}/{}",

@@ -7,6 +7,9 @@ use serde_json::Value;
 
 use super::{account, mark, note};
 
+/// How the id of a placeholder begins, which stands for what Letta won't send.
+pub(crate) const TOO_LARGE: &str = "too-large-before:";
+
 /// One entry of Letta's history. To show some, pass them to [`project`](crate::history::project).
 #[derive(Clone)]
 pub struct Record {
@@ -79,6 +82,12 @@ pub(crate) enum Content {
     Image(StoredImage),
 }
 
+impl Content {
+    pub(crate) fn is_image(&self) -> bool {
+        matches!(self, Self::Image(_))
+    }
+}
+
 #[derive(Clone, PartialEq)]
 pub(crate) struct StoredImage {
     pub media_type: String,
@@ -97,6 +106,7 @@ pub(crate) struct CallResult {
     pub call_id: String,
     pub is_error: bool,
     pub output: String,
+    pub images: Vec<Content>,
 }
 
 impl Record {
@@ -135,9 +145,17 @@ impl Record {
         }
     }
 
+    /// Whether it stands for an input that Letta won't send, whose turn is therefore unknown.
+    pub(crate) fn is_unknown_input(&self) -> bool {
+        self.id.starts_with(TOO_LARGE) && self.kind() == RecordKind::User
+    }
+
     pub(crate) fn has_image(&self) -> bool {
-        let is_image = |content: &Content| matches!(content, Content::Image(_));
-        matches!(&self.body, Body::User(user) if user.content.iter().any(is_image))
+        match &self.body {
+            Body::User(user) => user.content.iter().any(Content::is_image),
+            Body::Results(results) => results.iter().any(|result| !result.images.is_empty()),
+            _ => false,
+        }
     }
 
     /// `None` if the row has no id.
@@ -201,7 +219,7 @@ fn many_or(many: Value, one: Value) -> impl Iterator<Item = Value> {
     }
 }
 
-fn content(value: Value) -> Vec<Content> {
+pub(crate) fn content(value: Value) -> Vec<Content> {
     let part = |mut part: Value| match take_text(&mut part, "type")?.as_str() {
         "text" => take_text(&mut part, "text").map(Content::Text),
         "image" => {
@@ -242,10 +260,13 @@ fn call(mut call: Value) -> Option<Call> {
 }
 
 fn call_result(mut result: Value) -> Option<CallResult> {
+    let (images, said): (Vec<_>, Vec<_>) =
+        content(take(&mut result, "tool_return")).into_iter().partition(Content::is_image);
     Some(CallResult {
         call_id: take_text(&mut result, "tool_call_id")?,
         is_error: take(&mut result, "status") == "error",
-        output: texts(&content(take(&mut result, "tool_return"))).join("\n"),
+        output: texts(&said).join("\n"),
+        images,
     })
 }
 

@@ -45,6 +45,11 @@ impl Version {
     pub(crate) fn starts_inputs_directly(&self) -> bool {
         self.text == LETTA_VERSION
     }
+
+    /// Whether it sends no frame of over 4 MiB, and cancels a turn that needs one.
+    pub(crate) fn drops_large_frames(&self) -> bool {
+        self.text != LETTA_VERSION
+    }
 }
 
 impl fmt::Display for Version {

@@ -116,6 +116,9 @@ pub(crate) struct ConversationRecord {
     /// Whether a turn has completed in it, so that it can't rightly be empty in Letta.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_history: bool,
+    /// Whether Letta may have a picture among its messages.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_pictures: bool,
     /// Set from a rebuild until a turn has completed after it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub restoring: bool,
@@ -200,6 +203,7 @@ impl ConversationRecord {
             letta_created: None,
             former_ids: Vec::new(),
             has_history: false,
+            has_pictures: false,
             restoring: false,
             has_failed: false,
             left_out: Vec::new(),

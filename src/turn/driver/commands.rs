@@ -30,7 +30,7 @@ impl Driver {
             Command::SendAgain { pause, may_queue } => {
                 Box::pin(self.send_again(pause, may_queue)).await?
             }
-            Command::Send(outbound) => self.send(outbound)?,
+            Command::Send(outbound) => self.send(outbound).await?,
             Command::Emit(event) => self.recorder.add(event),
             Command::Mark(mark) => self.recorder.mark(mark),
             Command::Review(review) => Box::pin(self.begin_review(review)).await?,
@@ -56,7 +56,10 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) fn send(&self, outbound: Outbound) -> Result<()> {
+    pub(super) async fn send(&mut self, outbound: Outbound) -> Result<()> {
+        if outbound.has_pictures() {
+            Box::pin(self.recorder.owner.update_record(|it| it.has_pictures = true)).await?;
+        }
         // Everything but a call's result needs the lease, or it could disturb the next owner's
         // turn. A result only answers a request that Letta made to this connection.
         if !matches!(outbound, Outbound::CallResult { .. }) {

@@ -61,7 +61,7 @@ impl Driver {
         let tools = &self.job.tools;
         let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
         let input = Outbound::Input { client_id, content, tools, builtins, may_queue: false };
-        self.send(input.clone()).map_err(Ending::Interrupted)?;
+        self.send(input.clone()).await.map_err(Ending::Interrupted)?;
         self.input = Some(input);
         if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
         {
@@ -85,7 +85,7 @@ impl Driver {
         if let Outbound::Input { may_queue, .. } = &mut input {
             *may_queue = queues;
         }
-        self.send(input)
+        self.send(input).await
     }
 
     /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the

@@ -1,0 +1,55 @@
+//! Keeps a conversation's earlier pictures before a model that Letta takes to be blind.
+//!
+//! Letta stores the pictures, but leaves them out of its requests. The gateway puts them back from
+//! its memory, which a restart empties. So they are read from Letta's history before each turn.
+
+use std::sync::Arc;
+
+use futures::TryStreamExt;
+
+use super::identity;
+use crate::{
+    letta::{
+        connection::Connection,
+        protocol::{
+            detour::{Detour, picture_holder},
+            record::{Body, Content, TOO_LARGE},
+            seal::Seal,
+        },
+    },
+    store::state::records::ConversationRecord,
+    types::error::Result,
+};
+
+/// Returns whether the history may have any. `ticket` is the conversation's at present.
+pub(super) async fn hand_over_earlier(
+    connection: &Arc<Connection>,
+    record: &ConversationRecord,
+    detour: &Detour,
+    mut ticket: String,
+) -> Result<bool> {
+    let history = identity::history_of(connection, record);
+    let records: Vec<_> = identity::newest_first(&history).try_collect().await?;
+    let mut held: Vec<(String, &[Content])> = Vec::new();
+    for record in records.iter().rev() {
+        match &record.body {
+            Body::User(user) => {
+                if let Some((seal, _)) = user.own_texts().into_iter().find_map(Seal::read) {
+                    ticket = seal.ticket;
+                    held.push((picture_holder(&ticket, &seal.digest), &user.content));
+                }
+            }
+            Body::Results(results) => held.extend(
+                results.iter().map(|it| (picture_holder(&ticket, &it.call_id), &it.images[..])),
+            ),
+            _ => {}
+        }
+    }
+    held.retain(|(_, content)| content.iter().any(Content::is_image));
+    for (holder, content) in &held {
+        if !connection.post_pictures(detour, holder, content).await {
+            break;
+        }
+    }
+    Ok(!held.is_empty() || records.iter().any(|record| record.id().starts_with(TOO_LARGE)))
+}

@@ -1,0 +1,52 @@
+//! Asks for an answer that may be too large for Letta to send.
+//!
+//! Since 0.34.98 Letta drops a frame of over 4 MiB and says nothing. It also closes the connection if
+//! that much is waiting to be sent.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+use tokio::time::sleep;
+
+use super::refusal::Subject;
+use crate::{letta::connection::Connection, types::error::Result};
+
+/// Most answers have come by then, and so cost no further request.
+const PATIENCE: Duration = Duration::from_millis(50);
+/// Lists that are longer than this are asked for one at a time.
+const SHORT_LIST: u64 = 64;
+/// How many times shorter the next page is than one that was dropped.
+pub(super) const SHRINK: usize = 4;
+
+impl Connection {
+    /// The unparsed response to a command for a list. `None` if Letta has dropped it for its size.
+    pub(super) async fn request_list(&self, command: Value) -> Result<Option<String>> {
+        let subject = Subject::of(&command);
+        if !self.peer.version.drops_large_frames() {
+            return self.explain(self.exchange_text(command).await.map(Some), subject).await;
+        }
+        let is_long = command["query"]["limit"].as_u64() > Some(SHORT_LIST);
+        let alone = if is_long { Some(self.long_lists.lock().await) } else { None };
+        let answer = tokio::select! {
+            biased;
+            answer = self.exchange_text(command) => answer.map(Some),
+            overtaken = self.overtake() => overtaken.map(|()| None),
+        };
+        drop(alone);
+        self.explain(answer, subject).await
+    }
+
+    /// Ends once every list that was asked for earlier has been sent or dropped. Letta makes a list
+    /// without waiting for anything, so only a command that came together with it can be answered
+    /// first, and the second of these didn't.
+    async fn overtake(&self) -> Result<()> {
+        sleep(PATIENCE).await;
+        for _ in 0..2 {
+            match self.exchange(json!({"type": "agent_retrieve", "agent_id": "none"})).await {
+                Err(error) if !error.is_refusal() => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,75 @@
+//! What is larger than the 4 MiB that Letta Code 0.34.98 sends in one frame.
+
+use base64::{Engine, engine::general_purpose::STANDARD};
+use letta_agent::{
+    CallStatus::Succeeded,
+    Image, Input, Permission, Role, Tool,
+    history::RecordKind,
+    testing::{Reply, ScriptedModel},
+};
+use serde_json::json;
+
+use crate::{common::*, start_all_formats};
+
+const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
+
+/// Two of them are too much for a frame. Letta keeps the padding.
+fn picture() -> Image {
+    let mut bytes = STANDARD.decode(PIXEL).unwrap();
+    bytes.resize(1_600_000, 0);
+    Image::from_bytes(bytes).unwrap()
+}
+
+#[tokio::test]
+async fn a_conversation_with_large_pictures_is_read_and_goes_on_after_a_restart() {
+    let model = model().await;
+    let mut runtime = start_all_formats(&model).await;
+    let show = Tool::new("show", "Show", |(), cx| async move {
+        cx.attach_image(picture());
+        cx.attach_image(picture());
+        Ok("Here.")
+    });
+    let desk = || define_on(ScriptedModel::GOOGLE_MODEL).tool(show.clone(), Permission::Allow);
+    let main = chat(&runtime, desk()).await;
+    let two = |text| Input::text(text).with_image(picture()).with_image(picture());
+    run(&main, two("first")).await.into_result().unwrap();
+    run(&main, "second").await.into_result().unwrap();
+    model.push([Reply::call("show", json!({}))]);
+    let outcome = run(&main, two("third")).await.into_result().unwrap();
+    assert_eq!(statuses(&outcome), [Succeeded]);
+
+    let loaded = main.history().load().await.unwrap();
+    let kinds: Vec<_> = loaded.records.iter().map(|record| record.kind()).collect();
+    use RecordKind::*;
+    assert_eq!(kinds, [User, Assistant, User, Assistant, User, ToolCall, ToolResult, Assistant]);
+    let is_pinned = has_pinned_letta(&runtime).await;
+    let messages = main.history().tail(10).await.unwrap();
+    let said = messages.iter().filter(|it| it.role == Role::User).map(|it| it.text());
+    let said: Vec<_> =
+        said.map(|it| if it.contains("too large") { "?".into() } else { it }).collect();
+    assert_eq!(said, if is_pinned { ["first", "second", "third"] } else { ["?", "second", "?"] });
+
+    runtime.restart().await.unwrap();
+    let outcome = run(&chat(&runtime, desk()).await, "fourth").await;
+    assert_eq!((outcome.text.as_str(), outcome.rebuilt), ("ok", false));
+    assert_eq!(last_request(&model).user_texts(), ["first", "second", "third", "fourth"]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_long_list_of_conversations_is_whole() {
+    let (_model, runtime) = pool::start().await;
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    for key in 0..6 {
+        let chat = agent.conversation(key.to_string()).await.unwrap();
+        run(&chat, "one").await;
+        let id = chat.info().await.unwrap().letta_id;
+        let body = json!({"summary": "x".repeat(900_000)});
+        let update = json!({"type": "conversation_update", "conversation_id": id, "body": body});
+        runtime.request(update).await.unwrap();
+    }
+    let listed = agent.conversations().await.unwrap();
+    // Only Letta's list says when each was last active.
+    assert_eq!(Vec::from_iter(listed.iter().map(|it| it.last_active > it.created)), [true; 6]);
+    runtime.shutdown().await.unwrap();
+}
