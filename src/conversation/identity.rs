@@ -67,6 +67,7 @@ pub(super) async fn find(
             None => is_plausible(inner, connection, record, &found).await?,
         };
     if is_own {
+        connection.fit_window(&found, &inner.definition.0.model).await?;
         connection.note_proof(record.proof_key(), Proof::Identity);
     }
     Ok(is_own.then_some(found))

@@ -75,8 +75,9 @@ impl Transport for AppServer {
                 Box::pin(creation::continue_in_fork(&self.0, owner, &socket.connection)).await?;
             socket = self.open_socket(socket.connection, &record)?;
         }
+        let is_changed = record.applied != agent.applied;
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
-        self.attach(&socket, &record, tools).await?;
+        self.attach(&socket, &record, tools, is_changed).await?;
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
         {
@@ -162,24 +163,29 @@ impl AppServer {
         owner.update_record(|record| record.note_compiled(agent, commit)).await
     }
 
+    /// `is_changed` if another definition has been applied since the conversation's last turn.
     async fn attach(
         &self,
         socket: &Socket,
         record: &ConversationRecord,
         tools: &Toolset,
+        is_changed: bool,
     ) -> Result<()> {
         let Socket { connection, scope, .. } = socket;
         let current = connection.attachment(scope);
-        let ticket =
-            current.as_ref().and_then(|current| Some(current.directive.as_ref()?.ticket.clone()));
+        let known = current.as_ref().and_then(|current| current.directive.as_ref());
+        let ticket = known.map(|known| known.ticket.clone());
+        let hidden_window = match known.filter(|_| !is_changed) {
+            Some(known) => known.hidden_window,
+            None => Box::pin(self.hide_window(socket)).await?,
+        };
+        let directive =
+            || Directive { hidden_window, ..self.directive(connection, record, tools, ticket) };
         let wanted = Attachment {
             scope: scope.clone(),
             tools: Some(tools.digest().to_owned()),
             directory: record.directory.clone(),
-            directive: socket
-                .detour
-                .as_ref()
-                .map(|_| self.directive(connection, record, tools, ticket)),
+            directive: socket.detour.as_ref().map(|_| directive()),
         };
         if current.as_ref() == Some(&wanted) {
             return Ok(());
@@ -198,6 +204,20 @@ impl AppServer {
         }
         connection.set_attachment(wanted);
         Ok(())
+    }
+
+    /// Gives the conversation a wide window if it needs one, and then returns the real one.
+    async fn hide_window(&self, Socket { connection, scope, .. }: &Socket) -> Result<Option<u64>> {
+        let model = &self.0.definition.0.model;
+        if !connection.needs_wide_window(model) {
+            return Ok(None);
+        }
+        let (agent, found) = futures::try_join!(
+            connection.retrieve_agent(&scope.agent_id),
+            connection.retrieve_conversation(&scope.agent_id, &scope.conversation_id),
+        )?;
+        connection.fit_window(&found, model).await?;
+        Ok(agent.context_window().map(|tokens| tokens as u64))
     }
 
     fn directive(

@@ -82,9 +82,8 @@ impl Input {
     /// Letta stores GIF and WebP as PNG, and scales down anything over 2000 by 2000 pixels. A
     /// picture that begins well but is damaged fails its turn.
     ///
-    /// Letta passes no pictures to `openai_compatible`, so the host hands them to the gateway,
-    /// unscaled. That keeps 256 MiB of them in memory, each for an hour after its last use. After
-    /// that, or after a restart, the model is told that an earlier picture is omitted.
+    /// Letta passes no pictures to `openai_compatible`, so the host hands them to the gateway: new
+    /// ones as they are, and earlier ones from Letta's history before each turn.
     pub fn with_image(mut self, image: Image) -> Self {
         self.request.pieces.push(Piece::Image(image));
         self

@@ -118,7 +118,8 @@ const MIN_TOKEN_CHARS: usize = 16;
 /// | The order of roles, the system role, lists of parts, call ids or earlier reasoning | The messages are written in a plainer form. | the model |
 /// | Signed reasoning | The signatures so far are left out. | the conversation |
 /// | An earlier text, result, picture or note, or the number of pictures | It is left out, with a [`Retry`](crate::Event::Retry). A call keeps its name and how it ended. | the conversation |
-/// | Even a bare greeting | None, and the turn fails. If the error calls a picture invalid, later turns go without this turn's pictures or, if it had none, the earlier ones. | the conversation |
+/// | A line or paragraph of the agent's memory | It is left out of the prompt, with a [`Retry`](crate::Event::Retry), and stays stored. | the model and the conversation |
+/// | Even a bare greeting | None, and the turn fails. | |
 ///
 /// A repair for a model lasts until the gateway stops, and one for a conversation outlasts a
 /// restart. When the model or a content filter declines, the cause is most often the new message.

@@ -44,7 +44,9 @@ use crate::{
 /// |---|---|---|
 /// | After the connection breaks during a reply | the conversation goes on in a fork | it goes on as it is |
 /// | Broken arguments, with no gateway | are mended silently | fail the turn |
-/// | A call of 4 MiB, the most that a limit can allow | runs | cancels its turn; one of 3 MiB gets through |
+/// | A call of over 2 MB, where a limit allows it | runs | is refused |
+/// | A message with over 3 MiB of pictures, in [`history`](crate::Conversation::history) | is there | has a placeholder, since Letta won't send it |
+/// | Loading a conversation whose file has over 8 bytes for each token of the window, with no gateway | keeps it whole | forgets its start |
 /// | A refused memory change | names the rule that it broke | lists the rules |
 #[derive(Clone, Debug, Default)]
 #[must_use]

@@ -3,9 +3,9 @@
 mod arguments;
 #[path = "../common/mod.rs"]
 mod common;
-mod frames;
 mod inputs;
 mod queues;
+mod sizes;
 mod upkeep;
 
 use letta_agent::{

@@ -212,9 +212,12 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
     if let Some(least) = variant.part.as_ref().and_then(|part| part.least_output) {
         settings::raise_output_limit(&mut request, least);
     }
-    settings::fit_reported(&mut request, lessons.reported, tokens);
+    let mut reported = lessons.reported;
+    let hidden_window = directive.as_ref().and_then(|directive| directive.hidden_window);
+    reported.window = reported.window.into_iter().chain(hidden_window).min();
+    settings::fit_reported(&mut request, reported, tokens);
     // As Letta does where it knows the window.
-    repaired.is_crowded = (lessons.reported.window)
+    repaired.is_crowded = (reported.window)
         .is_some_and(|window| tokens > window / 5 * 4 && sizes.history > window / 5);
 
     let repairs: Vec<_> = lessons.repairs.iter().chain(&variant.repairs).collect();

@@ -32,6 +32,8 @@ pub(crate) struct LettaConversation {
     pub title: Option<String>,
     /// A model of its own, which wins over the agent's.
     pub model: Option<String>,
+    #[serde(default)]
+    pub(super) model_settings: serde_json::Value,
     archived: Option<bool>,
     tags: Option<Vec<String>>,
     created_at: Option<String>,

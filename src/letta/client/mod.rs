@@ -13,6 +13,7 @@ mod raw;
 mod records;
 mod refusal;
 mod turns;
+mod window;
 
 pub(crate) use agents::{AgentSpec, LettaAgent, MEMFS_TAG};
 pub(crate) use conversations::{ConversationChange, LettaConversation};

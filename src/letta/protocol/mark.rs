@@ -40,6 +40,8 @@ pub(crate) struct Directive {
     pub shows_machine: bool,
     pub output_limit: Option<u32>,
     pub context_window: Option<u32>,
+    /// The agent's window, if Letta has been given a wider one and so never compacts by itself.
+    pub hidden_window: Option<u64>,
     pub temperature: Option<f64>,
     pub top_p: Option<f64>,
     pub arguments: ArgumentLimits,

@@ -46,6 +46,11 @@ impl Version {
         self.text == LETTA_VERSION
     }
 
+    /// Whether it forgets the start of a conversation that has many bytes for its tokens.
+    pub(crate) fn loads_only_the_end(&self) -> bool {
+        self.text != LETTA_VERSION
+    }
+
     /// Whether it sends no frame of over 4 MiB, and cancels a turn that needs one.
     pub(crate) fn drops_large_frames(&self) -> bool {
         self.text != LETTA_VERSION

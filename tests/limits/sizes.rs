@@ -1,9 +1,9 @@
-//! What is larger than the 4 MiB that Letta Code 0.34.98 sends in one frame.
+//! What is more than Letta Code 0.34.98 sends in one frame, which is 4 MiB, or loads of a conversation.
 
 use base64::{Engine, engine::general_purpose::STANDARD};
 use letta_agent::{
     CallStatus::Succeeded,
-    Image, Input, Permission, Role, Tool,
+    Image, Input, ModelSettings, Permission, Role, Tool,
     history::RecordKind,
     testing::{Reply, ScriptedModel},
 };
@@ -13,11 +13,16 @@ use crate::{common::*, start_all_formats};
 
 const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
 
-/// Two of them are too much for a frame. Letta keeps the padding.
-fn picture() -> Image {
+/// Letta keeps the padding.
+fn padded(size: usize) -> Image {
     let mut bytes = STANDARD.decode(PIXEL).unwrap();
-    bytes.resize(1_600_000, 0);
+    bytes.resize(size, 0);
     Image::from_bytes(bytes).unwrap()
+}
+
+/// Two of them are too much for a frame.
+fn picture() -> Image {
+    padded(1_600_000)
 }
 
 #[tokio::test]
@@ -71,5 +76,27 @@ async fn a_long_list_of_conversations_is_whole() {
     let listed = agent.conversations().await.unwrap();
     // Only Letta's list says when each was last active.
     assert_eq!(Vec::from_iter(listed.iter().map(|it| it.last_active > it.created)), [true; 6]);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_conversation_with_many_bytes_for_its_tokens_is_whole_after_a_restart() {
+    let (model, mut runtime) = start().await;
+    // Letta 0.34.98 would load the last 128 KiB.
+    let desk = || define("desk").model_settings(ModelSettings::default().context_window(16_384));
+    let main = chat(&runtime, desk()).await;
+    run(&main, "first").await;
+    run(&main, Input::text("second").with_image(padded(200_000))).await.into_result().unwrap();
+    runtime.restart().await.unwrap();
+    let main = chat(&runtime, desk()).await;
+    run(&main, "third").await.into_result().unwrap();
+    assert_eq!(last_request(&model).user_texts(), ["first", "second", "third"]);
+
+    // The real window still counts.
+    model.push([Reply::text("Full. ".repeat(9_500)).usage(100, 0, 14_250)]);
+    for text in ["fourth", "fifth", "sixth"] {
+        run(&main, text).await.into_result().unwrap();
+    }
+    assert!(main.history().load().await.unwrap().records[0].kind() == RecordKind::Summary);
     runtime.shutdown().await.unwrap();
 }
