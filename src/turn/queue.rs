@@ -5,7 +5,6 @@ use std::sync::{
     atomic::{AtomicBool, Ordering},
 };
 
-use futures::FutureExt;
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, oneshot};
 use tracing::{Instrument, field::Empty};
 
@@ -235,9 +234,7 @@ impl TurnQueue {
             Err(full) => (None, Err(full)),
         };
         let (is_keyed, may_write) = (job.request.key.is_some(), allowed.is_ok());
-        let record =
-            Arc::clone(&self).record_if_new(owner.clone(), queued.clone(), is_keyed, allowed);
-        let mut known = owner.lease().in_a_row(record.boxed()).await;
+        let mut known = self.record_if_new(&owner, &queued, is_keyed, allowed).await;
         // A refusal leaves no journal, and must not set off a look at all the others.
         if known.is_err() && may_write {
             // The caller is told that it failed, so it shouldn't run later if that can be helped.
@@ -301,9 +298,9 @@ impl TurnQueue {
     /// Begins the turn's journal, or returns the outcome that its key already has. That outcome is
     /// returned even where a new turn would be refused, as in an archived conversation.
     async fn record_if_new(
-        self: Arc<Self>,
-        owner: ConversationLease,
-        queued: Arc<Queued>,
+        &self,
+        owner: &ConversationLease,
+        queued: &Arc<Queued>,
         is_keyed: bool,
         allowed: Result<()>,
     ) -> Result<Option<Settled>> {

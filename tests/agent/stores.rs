@@ -54,7 +54,7 @@ async fn a_store_that_panics_interrupts_the_turn_and_frees_no_key() {
 }
 
 #[tokio::test]
-async fn a_store_that_panics_on_a_file_thread_sends_nothing_twice() {
+async fn a_store_that_panics_at_any_step_sends_nothing_twice() {
     let (model, runtime, store) = Unreliable::start(false, |it| it).await;
     let chat = chat(&runtime, define("desk")).await;
     // The writes that admit, mark and settle a turn.

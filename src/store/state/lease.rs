@@ -198,23 +198,6 @@ impl LeaseGuard {
         self.write(key.as_str(), self.state.0.store.delete(&self.lease, key.as_str())).await
     }
 
-    /// Runs several store operations in sequence. With the file store they all run on one file
-    /// thread, which saves a thread switch for each.
-    pub(crate) async fn in_a_row<T: Send + 'static>(
-        &self,
-        steps: BoxFuture<'static, Result<T>>,
-    ) -> Result<T> {
-        let Shared { store, threads, .. } = &*self.state.0;
-        // A store whose leases don't expire is assumed to be the file store. Other stores gain
-        // nothing from the file thread, so their steps run here.
-        if store.leases_expire() {
-            return steps.await;
-        }
-        // A step that blocks the file thread can't be interrupted by its own timeout, so the
-        // timeout is applied here, to the whole sequence.
-        self.doubting(threads.begin(steps)).await?.await
-    }
-
     /// Makes a write, unless an earlier one under this lease got no answer. That one could still
     /// land and overwrite this one. The next grant of the lease fences it off, and reads the store
     /// afresh.
@@ -223,7 +206,9 @@ impl LeaseGuard {
         self.check_no_doubt()?;
         #[cfg(feature = "testing")]
         let write = self.state.0.tripwire.around(key, self.cuts_before, write);
-        self.doubting(write).await
+        self.state.bounded(write).await.inspect_err(|error| {
+            self.in_doubt.fetch_or(error.kind() == ErrorKind::StoreUnavailable, Ordering::SeqCst);
+        })
     }
 
     /// Fails if a write under this lease got no answer, and so may still land.
@@ -234,12 +219,6 @@ impl LeaseGuard {
             return Err(Error::new(ErrorKind::StoreUnavailable, message));
         }
         Ok(())
-    }
-
-    async fn doubting<T>(&self, writes: impl Future<Output = Result<T>>) -> Result<T> {
-        self.state.bounded(writes).await.inspect_err(|error| {
-            self.in_doubt.fetch_or(error.kind() == ErrorKind::StoreUnavailable, Ordering::SeqCst);
-        })
     }
 
     /// Deletes every record below a key that ends with `/`.

@@ -25,15 +25,11 @@ pub use store::{Acquired, Lease, StateStore};
 use self::keys::Key;
 use crate::{
     types::error::{Error, ErrorKind, Result},
-    util::{sync::Registry, threads::Threads},
+    util::sync::Registry,
 };
 
 /// Written into every entry. Raise it, with a migration, when old code would misread new entries.
 const FORMAT_VERSION: u64 = 1;
-
-/// How many records are read in one go, and how few are likely to be in the file store's memory.
-const READ_BATCH: usize = 256;
-const FEW_RECORDS: usize = 8;
 
 /// A store as one runtime sees it.
 #[derive(Clone, Debug)]
@@ -47,7 +43,6 @@ struct Shared {
     timeout: Duration,
     /// Lines up this runtime's own waiters for a lease, so that they don't poll the store.
     turnstiles: Registry<String, tokio::sync::Mutex<()>>,
-    threads: Threads,
     #[cfg(feature = "testing")]
     tripwire: tripwire::Tripwire,
 }
@@ -71,7 +66,6 @@ impl State {
             lease_ttl,
             timeout,
             turnstiles: Registry::default(),
-            threads: Threads::default(),
             #[cfg(feature = "testing")]
             tripwire: Default::default(),
         }))
@@ -141,33 +135,11 @@ impl State {
 
     /// The one-entry records below a key that ends with `/`.
     pub(crate) async fn get_all<T: DeserializeOwned>(&self, prefix: &Key<T>) -> Result<Vec<T>> {
-        let (mut keys, mut records) = (self.list(prefix).await?.into_iter().peekable(), Vec::new());
-        while keys.peek().is_some() {
-            let batch: Vec<_> = keys.by_ref().take(READ_BATCH).collect();
-            let read = self.read_batch(batch.iter().map(|key| key.as_str().to_owned()).collect());
-            for (key, lines) in batch.iter().zip(read.await?) {
-                let entries = lines.iter().map(|line| self.decode(key, line));
-                records.extend(entries.collect::<Result<Vec<T>>>()?.pop());
-            }
+        let mut records = Vec::new();
+        for key in self.list(prefix).await? {
+            records.extend(self.get(&key).await?);
         }
         Ok(records)
-    }
-
-    /// A hop to a file thread costs many times what a read does, so many records share one.
-    async fn read_batch(&self, keys: Vec<String>) -> Result<Vec<Vec<String>>> {
-        let is_worth_a_hop = keys.len() > FEW_RECORDS && !self.0.store.leases_expire();
-        let state = self.clone();
-        let reads = async move {
-            let mut records = Vec::new();
-            for key in keys {
-                records.push(state.bounded(state.0.store.get(&key)).await?.unwrap_or_default());
-            }
-            Ok(records)
-        };
-        match is_worth_a_hop {
-            true => self.bounded(self.0.threads.begin(Box::pin(reads))).await?.await,
-            false => reads.await,
-        }
     }
 
     pub(crate) async fn tidy(&self) -> Result<()> {

@@ -260,12 +260,9 @@ impl Driver {
             left_out: self.machine.left_out(),
             outcome,
         };
-        let steps = async move {
-            queue.record_outcome(&owner, &queued, &settled).await?;
-            let concluded = queue.conclude(&owner, &queued, &settled, Pass::First).await;
-            Ok((settled.outcome, concluded))
-        };
-        recorder.owner.lease().in_a_row(steps.boxed()).await
+        queue.record_outcome(&owner, &queued, &settled).await?;
+        let concluded = queue.conclude(&owner, &queued, &settled, Pass::First).await;
+        Ok((settled.outcome, concluded))
     }
 
     /// Makes the outcome say all that is known of the turn's calls.

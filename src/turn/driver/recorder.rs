@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures::FutureExt;
 use tokio::{sync::mpsc::UnboundedReceiver, time::Instant};
 
 use super::outcome_guard::OutcomeGuard;
@@ -136,20 +135,16 @@ impl Recorder {
     /// Journals that the input is about to be sent. With `queue`, it also marks the turn as in
     /// flight in that conversation's transcript.
     pub(super) async fn mark_sending(&mut self, queue: Option<&Arc<TurnQueue>>) -> Result<()> {
-        let (owner, queued, queue) = (self.owner.clone(), self.queued.clone(), queue.cloned());
-        let steps = async move {
-            owner
-                .lease()
-                .append(&PENDING.of_turn(&queued.address, &queued.key), &Entry::Sending)
-                .await?;
-            if let Some(queue) = queue
-                && let Err(error) = queue.mark_in_flight(&owner, &queued).await
-            {
-                tracing::warn!(%error, "can't note a turn as in flight");
-            }
-            Ok(())
-        };
-        self.owner.lease().in_a_row(steps.boxed()).await?;
+        let Self { owner, queued, .. } = self;
+        owner
+            .lease()
+            .append(&PENDING.of_turn(&queued.address, &queued.key), &Entry::Sending)
+            .await?;
+        if let Some(queue) = queue
+            && let Err(error) = queue.mark_in_flight(owner, queued).await
+        {
+            tracing::warn!(%error, "can't note a turn as in flight");
+        }
         self.course.note_sending();
         Ok(())
     }
