@@ -7,10 +7,9 @@ use serde_json::Value;
 use super::user_text;
 use crate::{
     letta::protocol::{
-        account,
-        frame::TOOLS_FORGOTTEN,
-        mark, note,
+        account, mark, note,
         record::{Body, Call, CallResult, Content, Record, StoredImage, UserBody},
+        result::{self, Placeholder, StoredResult},
     },
     types::{
         message::{CallStatus, ImageRef, Message, Part, Role, ToolCall},
@@ -20,9 +19,6 @@ use crate::{
 };
 
 pub(super) const IMAGE_BUDGET: usize = 48 * 1024 * 1024;
-/// What Letta stores in place of the result of a call that was cut off, whatever its effect.
-const CUT_OFF: [&str; 2] = ["Interrupted by user", "Turn did not complete"];
-const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale pending tool call";
 
 /// The messages to show for `records`, both oldest first. For display only.
 ///
@@ -141,11 +137,26 @@ impl<'a> Piece<'a> {
 }
 
 impl Asked<'_> {
-    fn shown(self) -> Option<ToolCall> {
-        let is_own = |result| !is_cut_off(result) && !is_forgotten(result);
-        let result = self.result.filter(|result| self.account.is_none() || is_own(result));
-        let call = result.map(|result| finished_call(self.call, result));
-        call.or(self.account.map(sanitize_call)).filter(|call| !note::is_hidden_tool(&call.name))
+    fn stored_result(&self) -> Option<StoredResult<'_>> {
+        let CallResult { output, is_error, .. } = self.result?;
+        Some(match note::BUILTIN_TOOLS.contains(&self.call.name.as_str()) {
+            true => result::read_builtin(output, *is_error),
+            false => result::read(output, *is_error),
+        })
+    }
+
+    fn shown(&self) -> Option<ToolCall> {
+        let result = self.stored_result();
+        let call = match result.filter(|it| self.account.is_none() || it.placeholder.is_none()) {
+            Some(StoredResult { status, output, changed_arguments, .. }) => {
+                let Call { id, name, arguments } = self.call.clone();
+                let arguments = changed_arguments.unwrap_or(arguments);
+                let call = ToolCall::new(mark::provider_id(&id), name, arguments);
+                ToolCall { status, output: Some(output.to_owned()), ..call }
+            }
+            None => self.account.clone()?,
+        };
+        Some(sanitize_call(call)).filter(|call| !note::is_hidden_tool(&call.name))
     }
 }
 
@@ -210,7 +221,8 @@ impl<'a> Projector<'a> {
         }
         self.reply.retain_mut(|(_, piece)| {
             piece.asked().is_none_or(|asked| {
-                asked.account.is_some() || asked.result.is_some_and(|result| !is_cut_off(result))
+                let has_ended = |it: StoredResult| it.placeholder != Some(Placeholder::CutOff);
+                asked.account.is_some() || asked.stored_result().is_some_and(has_ended)
             })
         });
         let whole = self.reply.iter_mut().rposition(|(_, piece)| piece.asked().is_some());
@@ -321,30 +333,6 @@ fn push_text(parts: &mut Vec<Part>, new: &str, same_step: bool) -> bool {
         (_, new) => parts.push(Part::text(new)),
     }
     true
-}
-
-fn is_cut_off(result: &CallResult) -> bool {
-    let text = result.output.trim();
-    CUT_OFF.contains(&text) || text.starts_with(CLOSED_AS_STALE)
-}
-
-fn is_forgotten(result: &CallResult) -> bool {
-    result.output.starts_with(TOOLS_FORGOTTEN)
-}
-
-fn finished_call(call: &Call, result: &CallResult) -> ToolCall {
-    let (status, output) = note::unmark_output(&result.output).unwrap_or_else(|| {
-        let status = match result.is_error {
-            _ if is_cut_off(result) => CallStatus::Unknown,
-            true if is_forgotten(result) => CallStatus::Refused,
-            true => CallStatus::Failed,
-            false => CallStatus::Succeeded,
-        };
-        (status, &result.output)
-    });
-    let arguments = account::changed_arguments(output).unwrap_or_else(|| call.arguments.clone());
-    let call = ToolCall::new(mark::provider_id(&call.id), call.name.clone(), arguments);
-    sanitize_call(ToolCall { status, output: Some(output.to_owned()), ..call })
 }
 
 fn sanitize_call(call: ToolCall) -> ToolCall {

@@ -6,7 +6,6 @@ use crate::{letta::protocol::note, types::sanitize::sanitize};
 
 const OPEN: &str = "<system-reminder>";
 const CLOSE: &str = "</system-reminder>";
-const ESCAPED_BRACKET: &str = "&lt;";
 const HIDDEN_ENVELOPES: [&str; 4] =
     ["heartbeat", "system_message", "system_alert", "memory_warning"];
 
@@ -14,7 +13,7 @@ const HIDDEN_ENVELOPES: [&str; 4] =
 pub(super) fn visible(stored: &str, sent_by_crate: bool) -> Option<String> {
     let text = without_reminders(stored);
     // The crate sends no envelopes, so in its messages one is just what the person typed.
-    let text = if sent_by_crate { unescape_tags(&text) } else { open_envelope(text)? };
+    let text = if sent_by_crate { note::unescape_tags(&text) } else { open_envelope(text)? };
     Some(sanitize(&text)).filter(|text| !text.trim().is_empty())
 }
 
@@ -39,16 +38,4 @@ fn open_envelope(text: String) -> Option<String> {
         (Some("user_message"), Some(message)) => Some(without_reminders(message)),
         _ => Some(text),
     }
-}
-
-/// Undoes [`note::escape_tags`].
-fn unescape_tags(text: &str) -> String {
-    let mut pieces = text.split(ESCAPED_BRACKET);
-    let mut typed = pieces.next().unwrap_or_default().to_owned();
-    for piece in pieces {
-        let was_escaped = note::escape_tags(&format!("<{piece}")).starts_with(ESCAPED_BRACKET);
-        typed.push_str(if was_escaped { "<" } else { ESCAPED_BRACKET });
-        typed.push_str(piece);
-    }
-    typed
 }

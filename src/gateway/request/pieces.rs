@@ -15,9 +15,10 @@ use crate::{
     gateway::{fault::floor_char_boundary, format::Format},
     letta::protocol::{
         note::{self, Purpose},
+        result::{self, StoredResult},
         seal::Seal,
     },
-    types::ids::sha256_hex,
+    types::{ids::sha256_hex, message::CallStatus},
 };
 
 /// Stands for any text in a trial.
@@ -182,9 +183,11 @@ fn stand_in(place: &Place<'_, '_>, calls: &str) -> String {
     const REFUSED: &str = "is left out, since the provider refuses it";
     match place.kind {
         Kind::Picture => format!("(A picture {REFUSED}.)"),
-        Kind::Result => match note::unmark_output(&place.text()) {
-            Some((status, _)) => note::mark_output(status, &format!("The rest {REFUSED}.")),
-            None => format!("(The call ran. Its result {REFUSED}.)"),
+        Kind::Result => match result::read(&place.text(), false) {
+            StoredResult { status, placeholder: None, .. } if status != CallStatus::Succeeded => {
+                result::write(status, &format!("The rest {REFUSED}."), false)
+            }
+            _ => format!("(The call ran. Its result {REFUSED}.)"),
         },
         Kind::Note(_) => {
             format!("<system-reminder>A note {REFUSED}. {}</system-reminder>", of_calls(calls))

@@ -84,8 +84,15 @@ fn a_turn_with_only_a_note_gets_its_own_reply() {
 #[test]
 fn statuses_come_from_marks_and_reused_ids_stay_apart() {
     use CallStatus::*;
-    let marked = [Succeeded, Failed, Denied, Refused, Pending, Unknown]
-        .map(|status| (result("same", "success", &note::mark_output(status, "x")), status, "x"));
+    let marked = [
+        (Succeeded, "x"),
+        (Failed, "[tool failed] x"),
+        (Denied, "[call denied] x"),
+        (Refused, "[call refused] x"),
+        (Pending, "[call pending] x"),
+        (Unknown, "[effect unknown] x"),
+    ];
+    let marked = marked.map(|(status, text)| (result("same", "success", text), status, "x"));
     let unmarked = [
         (result("same", "error", "x"), Failed, "x"),
         (result("same", "error", "Interrupted by user"), Unknown, "Interrupted by user"),
@@ -95,6 +102,15 @@ fn statuses_come_from_marks_and_reused_ids_stay_apart() {
     let reply = projected(cases.iter().flat_map(|case| [call("same", "add"), case.0.clone()]));
     let calls = reply[0].tool_calls().map(|call| (call.status, call.output.as_deref().unwrap()));
     assert_eq!(calls.collect::<Vec<_>>(), cases.iter().map(|c| (c.1, c.2)).collect::<Vec<_>>());
+}
+
+#[test]
+fn only_a_refusal_of_a_built_in_has_a_mark() {
+    let said = "[call denied] No.";
+    let rows = ["success", "error"].map(|status| [call("1", "Bash"), result("1", status, said)]);
+    let reply = projected(rows.concat());
+    let calls = reply[0].tool_calls().map(|call| (call.status, call.output.as_deref().unwrap()));
+    assert!(calls.eq([(CallStatus::Succeeded, said), (CallStatus::Denied, "No.")]));
 }
 
 #[test]

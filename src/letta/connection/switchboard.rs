@@ -28,7 +28,7 @@ use crate::{
             command::{self, Scope},
             frame::{Envelope, Frame, LastRun, StopReason},
             mark::Report,
-            note,
+            note, result,
         },
     },
     types::{
@@ -409,7 +409,7 @@ impl Switchboard {
 
     fn refuse(&self, frame: &Frame) {
         if let Frame::Call(call) = frame {
-            let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
+            let text = result::write(CallStatus::Refused, note::NO_TURN, false);
             self.send(&command::call_result(
                 &call.request_id,
                 vec![command::text_part(&text)],

@@ -12,6 +12,7 @@ pub(crate) mod fuzz;
 pub(crate) mod mark;
 pub(crate) mod note;
 pub(crate) mod record;
+pub(crate) mod result;
 pub(crate) mod seal;
 pub(crate) mod settings;
 #[cfg(feature = "headless")]

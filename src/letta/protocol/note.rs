@@ -77,26 +77,6 @@ pub(crate) fn is_hidden_tool(name: &str) -> bool {
     name == SUBMIT_RESULT || MEMORY_TOOLS.contains(&name)
 }
 
-// Letta's history reports every result as a success, so the status travels in the text.
-const STATUS_MARKS: [(CallStatus, &str); 5] = [
-    (CallStatus::Failed, "[tool failed] "),
-    (CallStatus::Denied, "[call denied] "),
-    (CallStatus::Refused, "[call refused] "),
-    (CallStatus::Pending, "[call pending] "),
-    (CallStatus::Unknown, "[effect unknown] "),
-];
-
-/// A call's result as the model gets it.
-pub(crate) fn mark_output(status: CallStatus, output: &str) -> String {
-    let mark = STATUS_MARKS.iter().find(|(marked, _)| *marked == status);
-    format!("{}{output}", mark.map_or("", |(_, mark)| mark))
-}
-
-/// Undoes [`mark_output`]. `None` if the text has no mark.
-pub(crate) fn unmark_output(text: &str) -> Option<(CallStatus, &str)> {
-    STATUS_MARKS.iter().find_map(|(status, mark)| Some((*status, text.strip_prefix(mark)?)))
-}
-
 // How the crate's notes begin.
 pub(crate) const SENT_AT: &str = "Sent at ";
 pub(crate) const EVENT: &str = "This turn begins with an event from the application.";
@@ -180,6 +160,17 @@ pub(crate) fn escape_tags(text: &str) -> String {
         escaped.push_str(piece);
     }
     escaped
+}
+
+/// Undoes [`escape_tags`].
+pub(crate) fn unescape_tags(text: &str) -> String {
+    let mut pieces = text.split("&lt;");
+    let mut plain = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        plain.push_str(if names_reminder(piece) { "<" } else { "&lt;" });
+        plain.push_str(piece);
+    }
+    plain
 }
 
 fn names_reminder(after_bracket: &str) -> bool {

@@ -14,7 +14,7 @@ use crate::{
         command::Outbound,
         frame::{CallRequest, TOOLS_FORGOTTEN},
         mark::{self, BrokenCall, Flaw},
-        note,
+        note, result,
     },
     store::state::journal::{CUT_OFF, Mark},
     tool::{
@@ -178,7 +178,7 @@ impl Machine {
             running && entry.is_named(&request.name) && !is_taken
         });
         let Some(index) = index else {
-            let text = note::mark_output(CallStatus::Refused, note::NO_TURN);
+            let text = result::write(CallStatus::Refused, note::NO_TURN, false);
             let CallRequest { request_id, call_id, .. } = request;
             let refusal = Outbound::CallResult {
                 request_id,
@@ -379,7 +379,7 @@ impl Machine {
         }
         if entry.is_changed {
             let arguments = cut(entry.call.arguments.to_string(), BRIEF);
-            output = account::with_changed_arguments(&arguments, &output);
+            output = result::with_changed_arguments(&arguments, &output);
         }
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
         entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
@@ -401,7 +401,7 @@ impl Machine {
 
     fn reply(&mut self, index: CallIndex, status: CallStatus, output: &str) {
         let entry = self.calls.get(index);
-        let text = note::mark_output(status, output);
+        let text = result::write(status, output, entry.is_changed);
         self.commands.extend(entry.waiter.take().map(|waiter| {
             Command::Send(match waiter {
                 Waiter::Approval(request_id) => Outbound::Deny { request_id, message: text },

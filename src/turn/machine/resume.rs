@@ -181,6 +181,7 @@ impl Machine {
         let Some(old) = self.calls.all.iter_mut().find(is_it) else { return (new, false) };
         old.repeatable_as = None;
         new.is_echo = old.call.status != CallStatus::NotStarted;
+        new.is_changed = new.is_echo && old.is_changed;
         new.call = match new.is_echo {
             true => old.call.clone(),
             false => {
