@@ -56,8 +56,8 @@ impl Turn {
 
     /// A handle for a turn that has ended.
     pub(super) fn recorded(mut outcome: Outcome) -> Self {
-        // A record of an earlier release can invite a retry in spite of a parked call.
-        outcome.retryable &= !outcome.tool_calls.iter().any(|call| call.status.may_take_effect());
+        // Earlier releases recorded other advice on retrying.
+        outcome.limit_retry(false);
         let mut feed = FeedWriter::new(outcome.key.clone(), String::new(), None);
         let mut separator = "";
         for part in &outcome.message.parts {

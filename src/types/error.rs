@@ -193,7 +193,11 @@ impl Error {
         self.0.kind
     }
 
-    /// Whether the cause is transient and nothing was sent, so the same call may be made again.
+    /// Whether trying again is safe and worth it: the cause is transient, and nothing would happen
+    /// twice.
+    ///
+    /// For the error of a turn, this is [`Outcome::retryable`](crate::Outcome::retryable). Retry a
+    /// turn under a new key, since the key of one that was sent returns the same outcome.
     pub fn is_retryable(&self) -> bool {
         self.0.retryable
     }

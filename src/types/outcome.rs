@@ -42,7 +42,8 @@ pub struct Outcome {
     /// again, unless it was cancelled or came from an [inbox](crate::Inbox).
     pub sent: bool,
     /// Whether a retry under a new key is safe and worth it: the cause is transient, no tool
-    /// started, no call was parked, and the turn won't resume.
+    /// started, no call was parked, and the turn won't resume. Its error's
+    /// [`is_retryable`](Error::is_retryable) says the same.
     pub retryable: bool,
     /// The typed result, if the input [asked for one](crate::Input::returning).
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "even_null")]
@@ -71,6 +72,14 @@ fn even_null<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>,
 }
 
 impl Outcome {
+    /// Rules out a retry if a call may take effect, and has the error say the same as the outcome.
+    /// `may_have_parked` is for a call that may be parked although it has no result yet.
+    pub(crate) fn limit_retry(&mut self, may_have_parked: bool) {
+        let may_take_effect = self.tool_calls.iter().any(|call| call.status.may_take_effect());
+        self.retryable &= !(self.sent && (may_take_effect || may_have_parked));
+        self.error = self.error.take().map(|error| error.retryable(self.retryable));
+    }
+
     /// The outcome itself if the turn completed, and otherwise the reason that it didn't.
     ///
     /// # Errors
@@ -194,22 +203,22 @@ impl Tally {
             Ending::Failed(error) => (Status::Failed, Some(error)),
             Ending::Interrupted(error) => (Status::Interrupted, Some(error)),
         };
-        let tool_calls: Vec<_> = self.message.tool_calls().cloned().collect();
-        let transient = error.as_ref().is_some_and(Error::is_retryable);
-        Outcome {
+        let mut outcome = Outcome {
             key: key.to_string(),
             status,
             text: self.text,
-            retryable: transient && !tool_calls.iter().any(|call| call.status.may_take_effect()),
-            tool_calls,
+            retryable: error.as_ref().is_some_and(Error::is_retryable),
+            tool_calls: self.message.tool_calls().cloned().collect(),
             message: self.message,
             usage: self.usage,
-            error: error.map(|error| error.retryable(transient && !sent)),
+            error,
             sent,
             value: None,
             rebuilt: false,
             will_resume: false,
-        }
+        };
+        outcome.limit_retry(false);
+        outcome
     }
 
     /// What a handle gets that can't follow its turn any further.

@@ -161,6 +161,27 @@ async fn a_cancel_at_any_point_leaves_the_conversation_usable_and_the_next_reply
 }
 
 #[tokio::test]
+async fn a_failed_turn_and_its_error_agree_on_whether_to_retry() {
+    let (model, runtime) = pool::start().await;
+    let chat =
+        chat(&runtime, define("desk").tool(Ledger::default().tool(), Permission::Allow)).await;
+    let outage = || Reply::error(503, "Overloaded").retry_after(Duration::from_secs(3600));
+    for (key, replies, retryable) in [
+        ("outage", vec![outage()], true),
+        ("outage after a payment", vec![pay(1), outage()], false),
+    ] {
+        model.push(replies);
+        // The second time, it is the recorded outcome.
+        for _ in 0..2 {
+            let outcome = run(&chat, Input::text("pay").key(key)).await;
+            assert_eq!((outcome.status, outcome.retryable), (Status::Failed, retryable), "{key}");
+            assert_eq!(outcome.into_result().unwrap_err().is_retryable(), retryable, "{key}");
+        }
+    }
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_hung_model_hits_the_idle_limit_and_the_conversation_goes_on_in_a_fork() {
     let (model, runtime) = start_unguarded().await;
     let limits = Limits::default().idle_timeout(LIMIT).cancel_timeout(Duration::from_millis(500));

@@ -234,7 +234,7 @@ impl Course {
 
     pub(crate) fn outcome(&self, key: &TurnKey, ending: Ending) -> Outcome {
         let mut outcome = self.tally.clone().into_outcome(key, ending, self.is_committed());
-        outcome.retryable &= !self.may_have_parked;
+        outcome.limit_retry(self.may_have_parked);
         outcome.value.clone_from(&self.value);
         outcome
     }
