@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Job, TurnQueue};
 use crate::{
-    store::state::journal::{Course, Queued, Receipt},
+    store::state::journal::{Queued, Receipt, TurnState},
     tool::{
         reconcile::{Doubt, Finding, NO_EFFECT},
         review::context,
@@ -20,18 +20,18 @@ impl TurnQueue {
         &self,
         job: &Job,
         queued: &Queued,
-        course: &Course,
+        state: &TurnState,
     ) -> Vec<ToolCall> {
         let mut settled = Vec::new();
         let unknown =
-            course.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
+            state.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
         let unknown: Vec<_> = unknown.collect();
         if unknown.is_empty() {
             return settled;
         }
         let tools = job.tools.current().await;
         for call in unknown {
-            let facts = course.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
+            let facts = state.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
             let Some((tool, facts)) = tools.get(&call.name).zip(facts) else { continue };
             let cx = context(call, Arc::new(queued.origin()), facts.grant.as_ref());
             let (limits, arguments) = (&job.limits, &call.arguments);

@@ -51,8 +51,10 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub(super) fn resumes(&self) -> bool {
-        self.definition.as_ref().is_some_and(|definition| definition.0.resumes)
+    /// How often the turn may go on after it was cut off.
+    pub(super) fn max_resumes(&self) -> u32 {
+        let resumes = self.definition.as_ref().is_some_and(|definition| definition.0.resumes);
+        if resumes { self.limits.resumes } else { 0 }
     }
 }
 
@@ -77,7 +79,7 @@ pub(super) struct Admission {
     /// Closes when the most recently admitted turn, and every turn before it, has finished. The
     /// next turn waits for it.
     last: Option<oneshot::Receiver<()>>,
-    /// That of the last turn that can resume.
+    /// The position of the last turn that was admitted.
     pub position: u64,
 }
 
@@ -238,7 +240,7 @@ impl TurnQueue {
         // A refusal leaves no journal, and must not set off a look at all the others.
         if known.is_err() && may_write {
             // The caller is told that it failed, so it shouldn't run later if that can be helped.
-            if queued.resumable.is_some()
+            if queued.can_resume()
                 && owner.lease().delete(&PENDING.of_turn(&self.address, &key)).await.is_err()
             {
                 known = known.map_err(|cause| may_be_stored(&key, cause, is_keyed));

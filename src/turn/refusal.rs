@@ -4,7 +4,7 @@ use super::{ConversationLease, TurnQueue};
 use crate::{
     definition::request::TurnRequest,
     store::state::{
-        journal::Course,
+        journal::TurnState,
         keys::SETTLED,
         records::{Health, Settled},
         waiting::Refusal,
@@ -29,7 +29,7 @@ impl Refusal {
             health: Health::Ready,
             call_ids: Vec::new(),
             told: Vec::new(),
-            outcome: Course::new(time).outcome(key, Ending::Failed(why)),
+            outcome: TurnState::new(time).outcome(key, Ending::Failed(why)),
         };
         Self { context: request.context, merged: request.merged, settled }
     }

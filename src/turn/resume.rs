@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     definition::request::TurnRequest,
-    store::state::journal::{Course, Entry, Queued, Resumable},
+    store::state::journal::{Entry, Queued, Resumable, TurnState},
     types::{
         error::Result,
         time::{self, FOREVER, to_micros},
@@ -25,21 +25,18 @@ pub(super) enum Prospect {
     Settle,
     /// It could resume, but no definition is at hand.
     Leave,
-    Resume(Box<(Job, Course)>),
+    Resume(Box<(Job, TurnState)>),
 }
 
 impl Admission {
-    pub(super) fn terms_of_resuming(&mut self, job: &Job) -> Result<Option<Resumable>> {
-        if !job.resumes() {
-            return Ok(None);
-        }
+    pub(super) fn terms_of_resuming(&mut self, job: &Job) -> Result<Resumable> {
         self.position = self.position.saturating_add(1).max(to_micros(time::now()));
-        Ok(Some(Resumable {
+        Ok(Resumable {
             request: job.request.to_stored()?,
             position: self.position,
-            max_resumes: job.limits.resumes,
+            max_resumes: job.max_resumes(),
             until: time::now() + job.limits.resume_within.min(FOREVER),
-        }))
+        })
     }
 }
 
@@ -54,17 +51,16 @@ impl TurnQueue {
         queued: &Queued,
         entries: &[Entry],
     ) -> Prospect {
-        let Some(terms) = &queued.resumable else { return Prospect::Settle };
-        let course = Course::of(queued, entries);
-        if !terms.allows(&course, time::now()) || owner.record().await.is_err() {
+        let state = TurnState::of(queued, entries);
+        if !queued.may_resume(&state, time::now()) || owner.record().await.is_err() {
             return Prospect::Settle;
         }
         let Some(template) = self.template() else { return Prospect::Leave };
-        match serde_json::from_str::<TurnRequest>(&terms.request) {
-            Ok(mut request) if template.resumes() => {
-                request.caps.tokens = request.caps.tokens.into_iter().chain(course.token_cap).min();
+        match serde_json::from_str::<TurnRequest>(&queued.resumable.request) {
+            Ok(mut request) if template.max_resumes() > 0 => {
+                request.caps.tokens = request.caps.tokens.into_iter().chain(state.token_cap).min();
                 let tools = request.remaining_tools(&template.tools);
-                Prospect::Resume(Box::new((Job { request, tools, ..template }, course)))
+                Prospect::Resume(Box::new((Job { request, tools, ..template }, state)))
             }
             _ => Prospect::Settle,
         }
@@ -75,10 +71,9 @@ impl TurnQueue {
         admission: &mut Admission,
         owner: &ConversationLease,
         (queued, entries): (Queued, Vec<Entry>),
-        (job, course): (Job, Course),
+        (job, state): (Job, TurnState),
     ) {
-        let position = queued.resumable.as_ref().map_or(0, |terms| terms.position);
-        admission.position = admission.position.max(position);
+        admission.position = admission.position.max(queued.resumable.position);
         if let Some((definition, decided)) = job.definition.as_ref().zip(job.request.decided()) {
             // Calls of other conversations may have joined the one that it follows up.
             self.services.schedule(definition, &decided.parked, true);
@@ -86,7 +81,7 @@ impl TurnQueue {
         let (span, place) =
             (self.span(&job), Arc::clone(&self.services.places).try_acquire_owned());
         let mut ticket = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());
-        ticket.recovered = Some(course);
+        ticket.recovered = Some(state);
         // A handle that joins gets the turn's events from its start.
         ticket.feed.push(entries.into_iter().flat_map(|entry| match entry {
             Entry::Progress { events, .. } => events,

@@ -9,7 +9,7 @@ use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect};
 use crate::{
     store::{
         state::{
-            journal::{self, Course, Entry, Mark, Queued, Recovery},
+            journal::{self, Entry, Mark, Queued, Recovery, TurnState},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
             records::{ConversationRecord, Health, Settled},
         },
@@ -69,8 +69,7 @@ impl TurnQueue {
         if is_complete {
             succeeded();
         }
-        resumed
-            .sort_by_key(|((queued, _), _)| queued.resumable.as_ref().map(|terms| terms.position));
+        resumed.sort_by_key(|((queued, _), _)| queued.resumable.position);
         resumed.into_iter().for_each(|(journal, job)| self.resume(admission, owner, journal, job));
         Ok(())
     }
@@ -127,7 +126,7 @@ impl TurnQueue {
         let journal = journal::read(&self.services.state, key).await?;
         if let Some((queued, entries)) = &journal
             && entries.is_empty()
-            && queued.resumable.is_none()
+            && !queued.can_resume()
             && self.settled(&queued.key).await?.is_none()
         {
             return self.recover_in_span(owner, queued, entries).await.map(|()| None);
@@ -146,10 +145,10 @@ impl TurnQueue {
         }
         let mut entries = entries.to_vec();
         if let Some(job) = self.template() {
-            let mut course = Course::of(queued, &entries);
+            let mut state = TurnState::of(queued, &entries);
             let ended = |call| Event::ToolResult { call: Box::new(call) };
-            course.cut_off_calls().into_iter().for_each(|call| course.add(&ended(call)));
-            let settled = self.settle_doubts(&job, queued, &course).await;
+            state.cut_off_calls().into_iter().for_each(|call| state.add(&ended(call)));
+            let settled = self.settle_doubts(&job, queued, &state).await;
             let events = settled.into_iter().map(ended).collect();
             entries.push(Entry::Progress { events, starting: None, marks: Vec::new() });
         }

@@ -1,6 +1,6 @@
 //! A turn's journal, and recovery as a pure function of it.
 
-mod course;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -9,7 +9,7 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub(crate) use self::course::{Course, Mark, Receipt};
+pub(crate) use self::state::{Mark, Receipt, TurnState};
 use super::{
     State,
     keys::Key,
@@ -66,8 +66,9 @@ pub(crate) struct Queued {
     pub runs_approved: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bounds: Option<Bounds>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub resumable: Option<Resumable>,
+    /// Earlier releases stored none for a turn that didn't resume.
+    #[serde(default)]
+    pub resumable: Resumable,
     /// Whether an inbox keeps its request, and starts it again if it is never sent.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_posted: bool,
@@ -88,13 +89,27 @@ pub(crate) struct Resumable {
     pub until: SystemTime,
 }
 
-impl Resumable {
-    pub(crate) fn allows(&self, course: &Course, now: SystemTime) -> bool {
-        !course.is_cancelled && course.resumes < self.max_resumes && now < self.until
+impl Default for Resumable {
+    fn default() -> Self {
+        Self { request: String::new(), position: 0, max_resumes: 0, until: SystemTime::UNIX_EPOCH }
     }
 }
 
 impl Queued {
+    /// Whether it was accepted with any attempts beyond the first.
+    pub(crate) fn can_resume(&self) -> bool {
+        self.resumable.max_resumes > 0
+    }
+
+    pub(crate) fn has_attempts_left(&self, state: &TurnState, now: SystemTime) -> bool {
+        state.resumes < self.resumable.max_resumes && now < self.resumable.until
+    }
+
+    /// Whether it would go on, if it were cut off now.
+    pub(crate) fn may_resume(&self, state: &TurnState, now: SystemTime) -> bool {
+        !state.is_cancelled && self.has_attempts_left(state, now)
+    }
+
     pub(crate) fn origin(&self) -> Origin {
         self.address.origin(self.key.as_str(), self.context.clone())
     }
@@ -125,27 +140,27 @@ pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queu
 }
 
 pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
-    let mut course = Course::of(queued, entries);
-    if !course.is_committed() && !course.is_cancelled {
+    let mut state = TurnState::of(queued, entries);
+    if !state.is_committed() && !state.is_cancelled {
         return Recovery::NeverSent;
     }
-    let cut_off = course.cut_off_calls();
+    let cut_off = state.cut_off_calls();
     for call in &cut_off {
-        course.add(&Event::ToolResult { call: Box::new(call.clone()) });
+        state.add(&Event::ToolResult { call: Box::new(call.clone()) });
     }
     let message = "the host stopped in the middle of the turn; look at its tool calls, and use a \
                    new key to go on";
-    let ending = match course.is_cancelled {
+    let ending = match state.is_cancelled {
         true => Ending::Cancelled,
         false => Ending::Interrupted(Error::new(ErrorKind::Interrupted, message)),
     };
-    let outcome = course.outcome(&queued.key, ending);
+    let outcome = state.outcome(&queued.key, ending);
     let settled = Settled {
         left_out: Vec::new(),
         id: queued.id.clone(),
         digest: queued.digest.clone(),
         time: now,
-        health: if course.is_sent { Health::Unconfirmed } else { Health::Ready },
+        health: if state.is_sent { Health::Unconfirmed } else { Health::Ready },
         told: Vec::new(),
         call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
         outcome,

@@ -90,7 +90,7 @@ impl Driver {
         span.record("gen_ai.conversation.id", record.letta_id.as_str());
         let approved = self.approved_call();
         let start = Start { unknown: record.unknown, used_ids: record.call_ids, approved };
-        self.machine.begin(start, &self.recorder.course);
+        self.machine.begin(start, &self.recorder.state);
         Ok(())
     }
 
@@ -107,9 +107,9 @@ impl Driver {
             self.left_unconfirmed = false;
         }
         self.end_cut_off_calls().await;
-        let discarded = self.recorder.course.unfinished_text().to_owned();
+        let discarded = self.recorder.state.unfinished_text().to_owned();
         self.recorder.mark(Mark::Resumed);
-        let attempt = self.recorder.course.resumes;
+        let attempt = self.recorder.state.resumes;
         tracing::warn!(attempt, reason, "resuming a turn");
         self.recorder.add(Event::Retry { attempt, reason, discarded });
         self.recorder.flush(None).await
@@ -117,7 +117,7 @@ impl Driver {
 
     async fn end_cut_off_calls(&mut self) {
         let queue = &self.queue;
-        for call in self.recorder.course.cut_off_calls() {
+        for call in self.recorder.state.cut_off_calls() {
             queue
                 .services
                 .audit
@@ -133,7 +133,7 @@ impl Driver {
         let Some(Ending::Interrupted(cause)) = self.machine.ending().cloned() else { return false };
         let goes_on = match self.machine.starts_over() {
             // Nothing crashed and nothing is in doubt, so this is for every turn.
-            true => self.recorder.course.resumes < self.job.limits.resumes,
+            true => self.recorder.state.resumes < self.job.limits.resumes,
             false => lost_letta.as_ref() == Some(&cause) && self.may_resume(),
         };
         if !goes_on {
@@ -167,8 +167,11 @@ impl Driver {
     }
 
     pub(super) fn may_resume(&self) -> bool {
-        let resumable = self.recorder.queued.resumable.as_ref();
-        resumable.is_some_and(|terms| terms.allows(&self.recorder.course, time::now()))
+        self.recorder.queued.may_resume(&self.recorder.state, time::now())
+    }
+
+    fn has_attempts_left(&self) -> bool {
+        self.recorder.queued.has_attempts_left(&self.recorder.state, time::now())
     }
 
     fn approved_call(&self) -> Option<(ToolCall, Grant)> {
@@ -181,9 +184,7 @@ impl Driver {
     /// Returns the outcome, and whether the journal is gone.
     pub(super) async fn settle(&mut self) -> (Outcome, bool) {
         let mut ending = self.machine.ending().cloned().unwrap_or_else(shutting_down);
-        if let Ending::Interrupted(cause) = &ending
-            && self.recorder.queued.resumable.is_some()
-        {
+        if let Ending::Interrupted(cause) = &ending {
             if self.recorder.guard.feed.feed().cancel.is_cancelled() {
                 ending = Ending::Cancelled;
             } else if self.may_resume() {
@@ -192,13 +193,11 @@ impl Driver {
         }
         let (outcome, concluded) = match self.record_outcome(ending).await {
             Ok(recorded) => recorded,
-            Err(error) if self.recorder.queued.resumable.is_some() => {
-                (self.suspend(&error).await, Err(error))
-            }
+            Err(error) if self.has_attempts_left() => (self.suspend(&error).await, Err(error)),
             Err(error) => {
                 let Driver { recorder, .. } = self;
                 let ending = Ending::Interrupted(error.clone());
-                (recorder.course.outcome(&recorder.queued.key, ending), Err(error))
+                (recorder.state.outcome(&recorder.queued.key, ending), Err(error))
             }
         };
         if let Err(error) = &concluded {
@@ -224,7 +223,7 @@ impl Driver {
         let _ = self.recorder.flush(None).await;
         let queue = &self.queue;
         self.job.definition.iter().for_each(|it| queue.services.resume_soon(it, &queue.address));
-        self.recorder.course.tally.clone().into_suspension(&self.recorder.queued.key, cause)
+        self.recorder.state.tally.clone().into_suspension(&self.recorder.queued.key, cause)
     }
 
     /// The inner error is of a step that recovery can take, and leaves the outcome standing.
@@ -240,10 +239,10 @@ impl Driver {
         let (queue, recorder) = (self.queue.clone(), &self.recorder);
         let (owner, queued) = (recorder.owner.clone(), recorder.queued.clone());
         let is_cancelled = ending == Ending::Cancelled;
-        let mut outcome = recorder.course.outcome(&queued.key, ending);
-        if !recorder.course.is_committed() && !is_cancelled {
+        let mut outcome = recorder.state.outcome(&queued.key, ending);
+        if !recorder.state.is_committed() && !is_cancelled {
             return match Box::pin(queue.free_key(&owner, &queued)).await {
-                Err(error) if queued.resumable.is_some() => Err(error),
+                Err(error) if self.has_attempts_left() => Err(error),
                 freed => Ok((outcome, freed)),
             };
         }
@@ -269,7 +268,7 @@ impl Driver {
     async fn complete_calls(&mut self, ending: &Ending) {
         // A turn that never began shows its approved call as not started, so the model is told later.
         if let Some((call, _)) = self.approved_call()
-            && self.recorder.course.facts(&call).is_none()
+            && self.recorder.state.facts(&call).is_none()
         {
             self.recorder.add(Event::ToolCall { call: Box::new(call) });
         }
@@ -278,7 +277,7 @@ impl Driver {
         }
         if matches!(ending, Ending::Interrupted(_)) {
             let (queue, recorder) = (&self.queue, &self.recorder);
-            for call in queue.settle_doubts(&self.job, &recorder.queued, &recorder.course).await {
+            for call in queue.settle_doubts(&self.job, &recorder.queued, &recorder.state).await {
                 self.recorder.add(Event::ToolResult { call: Box::new(call) });
             }
         }

@@ -72,16 +72,16 @@ impl Driver {
             true => self.job.transport.directory(&self.recorder.owner).await?,
             false => None,
         };
-        let (course, resumable) = (&self.recorder.course, &self.recorder.queued.resumable);
-        let facts = course.facts(&call);
+        let (state, resumable) = (&self.recorder.state, &self.recorder.queued.resumable);
+        let facts = state.facts(&call);
         let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
         let parks_unattended = (had_prompt || self.reviewer.is_unattended)
             && matches!(tool.action, Action::Host { .. });
-        let renderer_patience = match resumable.as_ref().filter(|_| self.is_recovered) {
-            Some(_) if had_prompt && parks_unattended => PROMPT_GRACE,
-            Some(resumable) if had_prompt => until(resumable.until),
-            Some(_) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
-            None => Duration::ZERO,
+        let renderer_patience = match (self.is_recovered, had_prompt) {
+            (false, _) => Duration::ZERO,
+            (true, false) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
+            (true, true) if parks_unattended => PROMPT_GRACE,
+            (true, true) => until(resumable.until),
         };
         let case = Box::new(Case {
             grant: facts.and_then(|facts| facts.grant.clone()),
@@ -114,7 +114,7 @@ impl Driver {
     /// The journal has to have a call as it will run, for that is what a crash leaves unknown.
     fn note_revision(&mut self, call: &ToolCall) {
         let differs = |known: &ToolCall| known.key() == call.key() && known != call;
-        if self.recorder.course.tally.message.tool_calls().any(differs) {
+        if self.recorder.state.tally.message.tool_calls().any(differs) {
             self.recorder.mark(Mark::Revised { call: Box::new(call.clone()) });
         }
     }
@@ -140,12 +140,10 @@ impl Driver {
     ) -> Result<()> {
         let key = case.call.key().to_owned();
         self.note_revision(&case.call);
-        let known = self.recorder.course.facts(&case.call).and_then(|facts| facts.grant.as_ref());
+        let known = self.recorder.state.facts(&case.call).and_then(|facts| facts.grant.as_ref());
         if let Some(grant) = case.grant.clone().filter(|grant| Some(grant) != known) {
             self.recorder.mark(Mark::Approved { key: key.clone(), grant });
-            if self.recorder.queued.resumable.is_some() {
-                self.recorder.flush(None).await?;
-            }
+            self.recorder.flush(None).await?;
         }
         let verdict = match ruling? {
             Ruling::Final(verdict) => verdict,
@@ -247,12 +245,12 @@ impl Driver {
     }
 
     fn context(&self, call: &ToolCall) -> ToolContext {
-        let facts = self.recorder.course.facts(call);
+        let facts = self.recorder.state.facts(call);
         self.reviewer.context(call, facts.and_then(|facts| facts.grant.as_ref()))
     }
 
     fn deadline(&self, call: &ToolCall) -> Option<SystemTime> {
-        self.recorder.course.facts(call)?.deadline
+        self.recorder.state.facts(call)?.deadline
     }
 
     pub(super) fn run_tool(&mut self, index: CallIndex, call: ToolCall) {

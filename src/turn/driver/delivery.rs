@@ -93,17 +93,17 @@ impl Driver {
     async fn prepare(&mut self) -> Result<bool, Ending> {
         (self.channel, self.step_guard) = Default::default();
         let (job, owner) = (&self.job, &self.recorder.owner);
-        let (id, course) = (&self.recorder.queued.id, &self.recorder.course);
-        let is_resumed = course.resumes > 0;
+        let (id, state) = (&self.recorder.queued.id, &self.recorder.state);
+        let is_resumed = state.resumes > 0;
         if is_resumed {
             // Letta may be away for longer than a turn may be silent.
             self.reviewer.clock.progress(true);
         }
         let once = async || {
             let channel = job.transport.prepare(owner, &job.tools, &job.limits).await?;
-            let may_have_it = is_resumed && course.is_sent;
+            let may_have_it = is_resumed && state.is_sent;
             let has_input =
-                may_have_it && job.transport.has_input(owner, id, course.was_answered()).await?;
+                may_have_it && job.transport.has_input(owner, id, state.was_answered()).await?;
             Result::<_>::Ok((channel, has_input))
         };
         let prepare = async {
@@ -168,11 +168,11 @@ impl Driver {
             content.push(reminder(&notes::untold(&untold)));
         }
         if let Some(decided) = self.job.request.decided() {
-            let mut calls = self.recorder.course.tally.message.tool_calls();
+            let mut calls = self.recorder.state.tally.message.tool_calls();
             let ran = calls.find(|call| call.key() == decided.parked.call.key());
             content.push(reminder(&notes::decision(decided, ran.unwrap_or(&decided.parked.call))));
         }
-        if self.recorder.course.steps > 0 {
+        if self.recorder.state.steps > 0 {
             content.push(reminder(note::BEGUN_BEFORE));
             content.extend(self.earlier_calls(|_| true));
         }
@@ -186,7 +186,7 @@ impl Driver {
     }
 
     fn seal(&self, ticket: String, record: &ConversationRecord) -> Seal {
-        let own: Vec<_> = self.recorder.course.tally.message.tool_calls().collect();
+        let own: Vec<_> = self.recorder.state.tally.message.tool_calls().collect();
         let cause = match &self.job.request.kind {
             Kind::Completion(call) => Some(&**call),
             _ => self.job.request.decided().map(|decided| &decided.parked.call),
@@ -207,10 +207,9 @@ impl Driver {
     }
 
     fn calls_with(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = &ToolCall> {
-        let course = &self.recorder.course;
-        let is_wanted = move |call: &&ToolCall| {
-            course.facts(call).is_some_and(|facts| is_wanted(facts.receipt))
-        };
-        course.tally.message.tool_calls().filter(is_wanted)
+        let state = &self.recorder.state;
+        let is_wanted =
+            move |call: &&ToolCall| state.facts(call).is_some_and(|facts| is_wanted(facts.receipt));
+        state.tally.message.tool_calls().filter(is_wanted)
     }
 }

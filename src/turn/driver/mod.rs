@@ -28,7 +28,7 @@ use crate::{
         command::Outbound,
         frame::{Delta, Frame},
     },
-    store::state::journal::{Course, Mark, Queued},
+    store::state::journal::{Mark, Queued, TurnState},
     tool::{
         context::Caller,
         effect_name::HeldName,
@@ -54,7 +54,7 @@ pub(super) struct Ticket {
     pub job: Job,
     pub queued: Arc<Queued>,
     /// How far the turn had got, if it was taken up from its journal.
-    pub recovered: Option<Course>,
+    pub recovered: Option<TurnState>,
     pub feed: FeedWriter,
     pub previous: Option<oneshot::Receiver<()>>,
     /// Dropping it lets the next turn begin.
@@ -138,7 +138,7 @@ impl Driver {
         owner: ConversationLease,
         mut job: Job,
         queued: Arc<Queued>,
-        recovered: Option<Course>,
+        recovered: Option<TurnState>,
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
@@ -149,13 +149,13 @@ impl Driver {
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
-        let course = recovered.unwrap_or_else(|| Course::new(queued.time));
+        let state = recovered.unwrap_or_else(|| TurnState::new(queued.time));
         let is_served = || queue.services.backlog.lanes.served(&queue.address.agent.id).is_some();
         let is_unattended = job.request.is_posted
             || job.request.is_unattended
             || (is_recovered || job.request.decided().is_some()) && is_served();
         let caller = job.tools.iter().any(|tool| tool.effect.needs_caller).then(|| {
-            job.request.caps.share(course.tally.usage.total_tokens());
+            job.request.caps.share(state.tally.usage.total_tokens());
             let heir = job.request.heir();
             Caller {
                 address: queue.address.clone(),
@@ -184,13 +184,13 @@ impl Driver {
                 origin,
                 tools: job.tools.clone(),
                 limits: job.limits.clone(),
-                is_resumable: queued.resumable.is_some(),
+                is_resumable: queued.can_resume(),
                 is_unattended,
                 caller,
                 parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
-            left_unconfirmed: course.is_sent,
-            recorder: Recorder::new(owner, queued, course, guard, prompt_events),
+            left_unconfirmed: state.is_sent,
+            recorder: Recorder::new(owner, queued, state, guard, prompt_events),
             machine,
             job,
             channel: None,
@@ -222,9 +222,9 @@ impl Driver {
         loop {
             // A stop for forgotten tools leads to another attempt, so a cancel can still follow it.
             let cancel_may_be_new = give_up.is_none() || self.machine.starts_over();
-            if self.recorder.course.is_cancelled && cancel_may_be_new {
+            if self.recorder.state.is_cancelled && cancel_may_be_new {
                 // The cancel has to outlast a crash during the wait for Letta.
-                self.checkpoint_cancel().await;
+                self.checkpoint().await;
             }
             self.carry_out_commands().await;
             // Tools that are running get to finish first, so that their results are known.
@@ -289,7 +289,7 @@ impl Driver {
         let Some(channel) = &mut self.channel else { return };
         let Some(first) = first else {
             let cause = channel.cause();
-            if self.recorder.queued.resumable.is_none() || self.machine.ending().is_some() {
+            if !self.may_resume() || self.machine.ending().is_some() {
                 return self.machine.lost(cause);
             }
             (self.channel, self.lost_letta) = (None, Some(cause));
@@ -335,12 +335,6 @@ impl Driver {
         match self.recorder.owner.lease().check() {
             Ok(()) => self.machine.stop(ending),
             Err(lost) => self.machine.lost(lost),
-        }
-    }
-
-    async fn checkpoint_cancel(&mut self) {
-        if self.recorder.queued.resumable.is_some() {
-            self.checkpoint().await;
         }
     }
 

@@ -43,7 +43,7 @@ impl Drop for OutcomeGuard {
         if self.feed.feed().has_ended() {
             return;
         }
-        let is_resumable = self.queued.resumable.is_some();
+        let is_resumable = self.queued.can_resume();
         if is_resumable {
             self.owner.iter().for_each(ConversationLease::suspend);
         }

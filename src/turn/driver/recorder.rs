@@ -1,4 +1,4 @@
-//! Passes a turn's events to its watchers, its journal and its course.
+//! Passes a turn's events to its watchers, its journal and its state.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,7 +7,7 @@ use tokio::{sync::mpsc::UnboundedReceiver, time::Instant};
 use super::outcome_guard::OutcomeGuard;
 use crate::{
     store::state::{
-        journal::{Course, Entry, Mark, Queued},
+        journal::{Entry, Mark, Queued, TurnState},
         keys::PENDING,
     },
     turn::{ConversationLease, TurnQueue},
@@ -24,7 +24,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(200);
 pub(super) struct Recorder {
     pub owner: ConversationLease,
     pub queued: Arc<Queued>,
-    pub course: Course,
+    pub state: TurnState,
     pub checkpoint_at: Option<Instant>,
     pub guard: OutcomeGuard,
     /// The openings and closings of prompts, which the reviewer reports. They aren't journalled.
@@ -41,14 +41,14 @@ impl Recorder {
     pub(super) fn new(
         owner: ConversationLease,
         queued: Arc<Queued>,
-        course: Course,
+        state: TurnState,
         guard: OutcomeGuard,
         prompts: UnboundedReceiver<Box<Event>>,
     ) -> Self {
         Self {
             owner,
             queued,
-            course,
+            state,
             checkpoint_at: None,
             guard,
             prompts,
@@ -65,7 +65,7 @@ impl Recorder {
             return;
         }
         self.take_prompts();
-        self.course.add(&event);
+        self.state.add(&event);
         let follows_mark = self.marks.last().is_some_and(|(at, _)| *at == self.unjournalled.len());
         match (&event, self.unjournalled.last_mut().filter(|_| !follows_mark)) {
             (Event::Reasoning { .. }, _) => {}
@@ -80,8 +80,8 @@ impl Recorder {
 
     /// Adds to what the next flush makes durable.
     pub(super) fn mark(&mut self, mark: Mark) {
-        self.course.mark(&mark);
-        if !self.closed && (self.queued.resumable.is_some() || mark.affects_outcome()) {
+        self.state.mark(&mark);
+        if !self.closed {
             self.marks.push((self.unjournalled.len(), mark));
             self.checkpoint_at.get_or_insert_with(|| after(CHECKPOINT_INTERVAL));
         }
@@ -126,9 +126,9 @@ impl Recorder {
         let journal = PENDING.of_turn(&self.queued.address, &self.queued.key);
         let written = Box::pin(self.owner.lease().append(&journal, &entry)).await;
         // A turn resumes from its journal, so that must have no gap.
-        self.has_gap |= written.is_err() && self.queued.resumable.is_some();
+        self.has_gap |= written.is_err();
         written?;
-        starting.iter().for_each(|key| self.course.note_start(key));
+        starting.iter().for_each(|key| self.state.note_start(key));
         Ok(())
     }
 
@@ -145,7 +145,7 @@ impl Recorder {
         {
             tracing::warn!(%error, "can't note a turn as in flight");
         }
-        self.course.note_sending();
+        self.state.note_sending();
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     letta::protocol::note,
     store::state::{
-        journal::{Course, Mark, Receipt},
+        journal::{Mark, Receipt, TurnState},
         records::Grant,
     },
     tool::{reconcile::NO_EFFECT, run::CallEnd},
@@ -33,18 +33,18 @@ pub(crate) struct Start {
 }
 
 impl Machine {
-    pub(crate) fn begin(&mut self, start: Start, course: &Course) {
+    pub(crate) fn begin(&mut self, start: Start, state: &TurnState) {
         (self.unknown, self.used_ids) = (start.unknown, start.used_ids);
-        (self.resumes, self.steps) = (course.resumes, course.steps);
-        self.tokens = course.tally.usage.total_tokens();
-        self.has_text = !course.tally.text.is_empty();
-        self.value.clone_from(&course.value);
+        (self.resumes, self.steps) = (state.resumes, state.steps);
+        self.tokens = state.tally.usage.total_tokens();
+        self.has_text = !state.tally.text.is_empty();
+        self.value.clone_from(&state.value);
         // The result's step may have had other calls, which the model has yet to hear of.
-        let is_told = |call| course.facts(call).is_some_and(|it| it.receipt == Receipt::Had);
+        let is_told = |call| state.facts(call).is_some_and(|it| it.receipt == Receipt::Had);
         self.plan.ends_at_result &=
-            self.value.is_none() || course.tally.message.tool_calls().all(is_told);
-        course.tally.message.tool_calls().for_each(|call| self.restore(call, course));
-        if let Some((call, grant)) = start.approved.filter(|(call, _)| course.facts(call).is_none())
+            self.value.is_none() || state.tally.message.tool_calls().all(is_told);
+        state.tally.message.tool_calls().for_each(|call| self.restore(call, state));
+        if let Some((call, grant)) = start.approved.filter(|(call, _)| state.facts(call).is_none())
         {
             let key = call.key().to_owned();
             let index = self.add_call(Call::new(call.clone(), call.id));
@@ -54,12 +54,12 @@ impl Machine {
         self.take_from_backlog();
     }
 
-    fn restore(&mut self, call: &ToolCall, course: &Course) {
+    fn restore(&mut self, call: &ToolCall, state: &TurnState) {
         let index = CallIndex(self.calls.all.len());
         self.calls
             .all
             .push(Call { stage: Stage::Ended, ..Call::new(call.clone(), call.id.clone()) });
-        let Some(facts) = course.facts(call) else { return };
+        let Some(facts) = state.facts(call) else { return };
         let (tool, is_open) = (self.tool(index), facts.receipt == Receipt::InDoubt);
         let entry = self.calls.get(index);
         entry.is_changed = facts.grant.as_ref().is_some_and(|grant| grant.changed);

@@ -12,7 +12,7 @@ use crate::{
         frame::{Envelope, LastRun},
         note::STEP_SEPARATOR,
     },
-    store::state::journal::Course,
+    store::state::journal::TurnState,
     tool::{
         Permission,
         run::CallEnd,
@@ -155,7 +155,7 @@ impl Bench {
             ends_at_result: false,
         };
         let mut machine = Machine::new(plan);
-        machine.begin(Start::default(), &Course::new(std::time::SystemTime::UNIX_EPOCH));
+        machine.begin(Start::default(), &TurnState::new(std::time::SystemTime::UNIX_EPOCH));
         let Some(Command::Deliver { client_id, .. }) = machine.next_command() else {
             panic!("no input")
         };

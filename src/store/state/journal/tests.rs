@@ -27,7 +27,7 @@ fn queued() -> Queued {
         approval: None,
         runs_approved: false,
         bounds: None,
-        resumable: None,
+        resumable: Resumable::default(),
         is_posted: false,
         merged: Vec::new(),
     }

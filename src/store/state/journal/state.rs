@@ -1,5 +1,5 @@
-//! How far a turn has got: the sum of its journal. A live turn keeps the same sum as it writes, so
-//! it resumes the same way whether it lost its link or its process.
+//! What a turn has done so far, as its journal's entries add up. A live turn keeps the same state as
+//! it writes them, so it resumes in the same way whether it lost its link or its process.
 
 use std::{collections::HashMap, time::SystemTime};
 
@@ -59,13 +59,6 @@ pub(crate) enum Mark {
     Cancelled,
 }
 
-impl Mark {
-    /// Whether it matters to a turn that can't resume.
-    pub(crate) fn affects_outcome(&self) -> bool {
-        matches!(self, Self::Revised { .. } | Self::Deadline { .. } | Self::Parking)
-    }
-}
-
 /// Whether the model has had a call's result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Receipt {
@@ -90,7 +83,7 @@ pub(crate) struct CallFacts {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Course {
+pub(crate) struct TurnState {
     pub tally: Tally,
     /// Whether an input may have left the host.
     pub is_sent: bool,
@@ -109,27 +102,27 @@ pub(crate) struct Course {
     has_open_calls: bool,
 }
 
-impl Course {
+impl TurnState {
     pub(crate) fn of(queued: &Queued, entries: &[Entry]) -> Self {
-        let mut course = Self::new(queued.time);
+        let mut state = Self::new(queued.time);
         for entry in entries {
             match entry {
                 Entry::Queued(_) => {}
-                Entry::Sending => course.note_sending(),
+                Entry::Sending => state.note_sending(),
                 Entry::Progress { events, starting, marks } => {
                     let mut marks = marks.iter().peekable();
                     for (position, event) in events.iter().enumerate() {
                         while let Some((_, mark)) = marks.next_if(|(at, _)| *at <= position) {
-                            course.mark(mark);
+                            state.mark(mark);
                         }
-                        course.add(event);
+                        state.add(event);
                     }
-                    marks.for_each(|(_, mark)| course.mark(mark));
-                    starting.iter().for_each(|key| course.note_start(key));
+                    marks.for_each(|(_, mark)| state.mark(mark));
+                    starting.iter().for_each(|key| state.note_start(key));
                 }
             }
         }
-        course
+        state
     }
 
     pub(crate) fn new(time: SystemTime) -> Self {
