@@ -6,13 +6,12 @@ use serde_json::{Value, json};
 
 use crate::{
     definition::{
-        request::{Kind, Piece, TurnRequest},
+        request::{Content, TurnRequest},
         runtime_tools::{Named, Reminder},
     },
-    store::state::waiting::Waiting,
+    store::state::{cause::Cause, waiting::Waiting},
     tool::{ToolContext, ToolError},
     types::{
-        budget::Caps,
         error::{Error, ErrorKind, Result},
         schedule::{Rule, Schedule},
         time::{self, until},
@@ -35,13 +34,11 @@ pub(super) async fn set(
     let (rule, name) = (reminder.rule().map_err(for_model)?, reminder.name.trim());
     let said = format!("Your reminder {name:?} is due: {}", reminder.note);
     let request = TurnRequest {
-        kind: Kind::Reminder,
-        pieces: vec![Piece::Text(said)],
+        cause: Cause::Reminder,
+        key: None,
         context: cx.context().clone(),
-        only_tools: caller.only_tools.clone(),
-        caps: Caps { budget: None, ..caller.caps.clone() },
-        levels_left: caller.levels_left,
-        ..TurnRequest::default()
+        bounds: caller.bounds.without_budget(),
+        content: Content { is_event: true, ..Content::text(said) },
     };
     let waiting = Waiting::new(&caller.address, name, &request)?;
     let mut mailbox = Mailbox::lock(&backlog, &caller.address.path()).await?;

@@ -13,12 +13,14 @@ use crate::{
     conversation::{Conversation, Source, inner::RuntimeInner},
     definition::{
         AgentDefinition,
-        request::{Piece, TurnRequest},
+        request::{Content, TurnRequest},
         runtime_tools::Task,
     },
+    store::state::cause::Cause,
     tool::{ToolContext, ToolError},
     turn::Turn,
     types::{
+        budget::Bounds,
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey},
         message::Status,
@@ -37,7 +39,7 @@ pub(super) async fn hand_over(
     cx: ToolContext,
 ) -> Result<String, ToolError> {
     let caller = cx.caller()?;
-    let levels = caller.levels_left.unwrap_or(u32::MAX).min(caller.limits.agent_depth);
+    let levels = caller.bounds.levels_left.unwrap_or(u32::MAX).min(caller.limits.agent_depth);
     let Some(levels_left) = levels.checked_sub(1) else {
         return Err(ToolError::for_model(
             "Too many agents are at work above this one. Do it yourself.",
@@ -47,13 +49,16 @@ pub(super) async fn hand_over(
     let agent = AgentAddress::new(definition.id(), cx.tenant_key())?;
     let address = ConversationAddress { agent, key: ConversationKey::new(&key)? };
     let request = TurnRequest {
+        cause: Cause::Task { is_unattended: caller.is_unattended },
         key: Some(key),
-        pieces: vec![Piece::Text(task)],
         context: cx.context().clone(),
-        caps: caller.caps.clone(),
-        levels_left: Some(levels_left),
-        is_unattended: caller.is_unattended,
-        ..TurnRequest::default()
+        // The caller's subset names its own tools, and not this agent's.
+        bounds: Bounds {
+            only_tools: None,
+            levels_left: Some(levels_left),
+            ..caller.bounds.clone()
+        },
+        content: Content::text(task),
     };
     request.validate(&definition.0.limits).map_err(|why| ToolError::for_model(why.to_string()))?;
     // In a task of its own, it can still cancel a turn that begins after the call was stopped.

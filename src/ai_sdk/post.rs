@@ -49,7 +49,7 @@ pub(super) async fn act(access: &Access, request: ChatRequest) -> Result<ChatStr
     checked.tools(&inner.tools).map_err(|error| {
         Error::new(ErrorKind::InvalidConfig, format!("an `Access` can't be used: {error}"))
     })?;
-    let is_affordable = checked.caps.check(0, 0);
+    let is_affordable = checked.bounds.check(0, 0);
     let chat = match access.find().await? {
         Some(chat) => chat,
         None => {

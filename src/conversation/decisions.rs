@@ -127,7 +127,7 @@ async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, verdict: Verdict) ->
             },
         };
         let mut request = TurnRequest::follow_up(decided);
-        request.caps.budget = budget;
+        request.bounds.budget = budget;
         let turn = owner.submit(conversation.job(request)).await;
         // The decision is stored, so its follow-up must happen. The background tries again in case
         // the turn above was refused or is never sent.

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Serialize, de::DeserializeOwned};
 
-use super::request::{Kind, Piece, TurnRequest};
+use super::request::{Piece, TurnRequest};
 use crate::{
     tool::schema::ResultSchema,
     types::{
@@ -50,13 +50,13 @@ impl Input {
     /// write it, and history and transcripts show only the reply. It can't have images.
     pub fn event(text: impl Into<String>) -> Self {
         let mut event = Self::text(text);
-        event.request.kind = Kind::Event;
+        event.request.content.is_event = true;
         event
     }
 
     /// Adds text. The order of texts and images is kept.
     pub fn with_text(mut self, text: impl Into<String>) -> Self {
-        self.request.pieces.push(Piece::Text(text.into()));
+        self.request.content.pieces.push(Piece::Text(text.into()));
         self
     }
 
@@ -85,7 +85,7 @@ impl Input {
     /// Letta passes no pictures to `openai_compatible`, so the host hands them to the gateway: new
     /// ones as they are, and earlier ones from Letta's history before each turn.
     pub fn with_image(mut self, image: Image) -> Self {
-        self.request.pieces.push(Piece::Image(image));
+        self.request.content.pieces.push(Piece::Image(image));
         self
     }
 
@@ -120,7 +120,7 @@ impl Input {
     pub fn only_tools(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         let mut names: Vec<String> = names.into_iter().map(Into::into).collect();
         names.sort_unstable();
-        self.request.only_tools = Some(names);
+        self.request.bounds.only_tools = Some(names);
         self
     }
 
@@ -143,7 +143,7 @@ impl Input {
     pub fn returning<T: JsonSchema + DeserializeOwned>(mut self) -> Self {
         match ResultSchema::of::<T>() {
             Ok(result) => {
-                self.request.result = Some(result);
+                self.request.content.result = Some(result);
                 self
             }
             Err(why) => self.refuse(format!("the result type can't be used: {why}")),
@@ -167,31 +167,31 @@ impl Input {
     /// let input = input.end_at_result();
     /// ```
     pub fn end_at_result(mut self) -> Self {
-        self.request.ends_at_result = true;
+        self.request.content.ends_at_result = true;
         self
     }
 
     /// Stops the turn if it needs more than this many requests to the model.
     pub fn max_steps(mut self, steps: u64) -> Self {
-        self.request.caps.steps = Some(steps);
+        self.request.bounds.max_steps = Some(steps);
         self
     }
 
     /// Stops the turn at the end of the step in which it reaches this many tokens.
     pub fn max_tokens(mut self, tokens: u64) -> Self {
-        self.request.caps.tokens = Some(tokens);
+        self.request.bounds.max_tokens = Some(tokens);
         self
     }
 
     /// Draws the turn's tokens from a shared budget.
     pub fn budget(mut self, budget: &Budget) -> Self {
-        self.request.caps.budget = Some(budget.clone());
+        self.request.bounds.budget = Some(budget.clone());
         self
     }
 
     #[cfg(feature = "ai-sdk")]
     pub(crate) fn with_pieces(mut self, pieces: Vec<Piece>) -> Self {
-        self.request.pieces = pieces;
+        self.request.content.pieces = pieces;
         self
     }
 

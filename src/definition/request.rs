@@ -6,18 +6,18 @@ use serde_json::{Value, json};
 use super::notes;
 use crate::{
     letta::protocol::{command, note},
-    store::state::records::{Bounds, Decided},
+    store::state::{cause::Cause, journal::Queued, records::Decided, v1},
     tool::{
         parking,
         schema::ResultSchema,
         set::{RegisteredTool, Toolset},
     },
     types::{
-        budget::Caps,
+        budget::Bounds,
         error::{Error, ErrorKind, Result},
         ids::json_hash,
         limits::Limits,
-        message::{Message, Part, Role, ToolCall},
+        message::{Message, Part, Role},
     },
     util::image::Image,
 };
@@ -29,45 +29,24 @@ use crate::{
 /// typed result fits its Rust type as well as its schema.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TurnRequest {
-    pub kind: Kind,
+    pub cause: Cause,
     pub key: Option<String>,
-    pub pieces: Vec<Piece>,
     pub context: Value,
-    pub only_tools: Option<Vec<String>>,
+    pub bounds: Bounds,
+    pub content: Content,
+}
+
+/// What the model is given, and what it has to hand in. A follow-up has none of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Content {
+    pub pieces: Vec<Piece>,
+    /// Whether the pieces are the application's words, and not the user's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_event: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub result: Option<ResultSchema>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ends_at_result: bool,
-    pub caps: Caps,
-    /// Whether it comes from an inbox, which keeps it until it has an outcome.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_posted: bool,
-    /// The keys of the inputs that were merged into it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub merged: Vec<String>,
-    /// For another agent's task: how many more levels of agents can work below it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub levels_left: Option<u32>,
-    /// For such a task: whether the turn that handed it over was started by the scheduler.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_unattended: bool,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Kind {
-    /// A message that the host sent.
-    #[default]
-    Message,
-    /// Tells the model of a decision on a parked call, after running the call if it was approved.
-    FollowUp(Box<Decided>),
-    /// One round of a `run_until`.
-    Round,
-    /// Word from the application, and not from the user.
-    Event,
-    /// An event that the model arranged for itself.
-    Reminder,
-    /// Tells the model how a long call ended.
-    Completion(Box<ToolCall>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -77,6 +56,21 @@ pub(crate) enum Piece {
     Image(#[serde(with = "crate::util::image::as_base64")] Image),
 }
 
+impl Content {
+    pub(crate) fn text(text: String) -> Self {
+        Self { pieces: vec![Piece::Text(text)], ..Self::default() }
+    }
+
+    pub(crate) fn to_stored(&self) -> Result<String> {
+        to_json(self)
+    }
+}
+
+fn to_json(stored: &impl Serialize) -> Result<String> {
+    serde_json::to_string(stored)
+        .map_err(|error| Error::invalid_input(format!("the input can't be stored: {error}")))
+}
+
 impl TurnRequest {
     /// The turn that follows a decision. It may do no more than the turn that parked the call.
     pub(crate) fn follow_up(decided: Decided) -> Self {
@@ -84,40 +78,41 @@ impl TurnRequest {
         Self {
             key: Some(parking::follow_up_key(&parked.id)),
             context: parked.origin.context.clone(),
-            caps: Caps { steps: parked.max_steps, tokens: parked.max_tokens, budget: None },
-            levels_left: parked.levels_left,
-            kind: Kind::FollowUp(Box::new(decided)),
-            ..Self::default()
+            bounds: parked.bounds.clone(),
+            cause: Cause::Decision(Box::new(decided)),
+            content: Content::default(),
         }
     }
 
     /// A round of the run that this request began. Later rounds have a `message` of their own.
     pub(crate) fn round(&self, key: String, message: Option<&str>) -> Self {
-        let mut round = Self { kind: Kind::Round, key: Some(key), ..self.clone() };
+        let mut round = Self { cause: Cause::Round, key: Some(key), ..self.clone() };
+        round.content.is_event = false;
         if let Some(message) = message {
-            round.pieces = vec![Piece::Text(message.to_owned())];
+            round.content.pieces = vec![Piece::Text(message.to_owned())];
         }
         round
     }
 
-    /// A request with no input, for a later turn that may do no more than this one.
-    pub(crate) fn heir(&self) -> Self {
-        Self {
-            context: self.context.clone(),
-            only_tools: self.allowed_tools().map(<[_]>::to_vec),
-            caps: self.caps.clone(),
-            levels_left: self.levels_left,
-            ..Self::default()
-        }
+    /// The request with which a journal begins.
+    pub(crate) fn from_journal(queued: &Queued) -> serde_json::Result<Self> {
+        Ok(Self {
+            cause: queued.cause.clone(),
+            key: Some(queued.key.to_string()),
+            context: queued.context.clone(),
+            bounds: queued.bounds.clone(),
+            content: serde_json::from_str(&queued.content)?,
+        })
     }
 
-    /// Whether another agent's turn waits for this one. None waits for a task's later turns.
-    pub(crate) fn is_task(&self) -> bool {
-        self.levels_left.is_some() && matches!(self.kind, Kind::Message)
+    /// The request as an inbox stores it.
+    pub(crate) fn to_stored(&self) -> Result<String> {
+        to_json(&Self { bounds: self.bounds.with_budget_as_cap(), ..self.clone() })
     }
 
-    pub(crate) fn is_event(&self) -> bool {
-        matches!(self.kind, Kind::Event | Kind::Reminder)
+    pub(crate) fn from_stored(text: &str) -> serde_json::Result<Self> {
+        serde_json::from_str(text)
+            .or_else(|why| serde_json::from_value(v1::waiting_request(text).ok_or(why)?))
     }
 
     pub(crate) fn text(&self) -> String {
@@ -128,23 +123,12 @@ impl TurnRequest {
         texts.collect::<Vec<_>>().join("\n\n")
     }
 
-    pub(crate) fn decided(&self) -> Option<&Decided> {
-        match &self.kind {
-            Kind::FollowUp(decided) => Some(decided),
-            _ => None,
-        }
-    }
-
-    /// The subset of tools that the turn is limited to, which a follow-up inherits.
-    pub(crate) fn allowed_tools(&self) -> Option<&[String]> {
-        self.only_tools.as_deref().or_else(|| self.decided()?.parked.only_tools.as_deref())
-    }
-
     /// The tools of this turn, out of its agent's. A follow-up goes on without a tool that has been
     /// removed since its call was parked, but a host that names an unknown tool has made a mistake.
     pub(crate) fn tools(&self, all: &Toolset) -> Result<Toolset> {
-        let is_inherited = matches!(self.kind, Kind::Reminder | Kind::Completion(_));
-        let mut named = self.only_tools.iter().flatten().filter(|_| !is_inherited);
+        let is_inherited =
+            matches!(self.cause, Cause::Reminder | Cause::Completion(_) | Cause::Decision(_));
+        let mut named = self.bounds.only_tools.iter().flatten().filter(|_| !is_inherited);
         if let Some(name) = named.find(|name| !all.knows(name)) {
             let message =
                 format!("the agent has no tool {name:?} to allow; name only its own tools");
@@ -155,44 +139,28 @@ impl TurnRequest {
 
     /// The same for a turn that was accepted before, and goes on with the tools that are left.
     pub(crate) fn remaining_tools(&self, all: &Toolset) -> Toolset {
-        let tools = self.allowed_tools().map_or_else(|| all.clone(), |only| all.only(only));
-        match &self.result {
+        let tools =
+            self.bounds.only_tools.as_ref().map_or_else(|| all.clone(), |only| all.only(only));
+        match &self.content.result {
             Some(result) => tools.with([RegisteredTool::submit_result(result.clone())]),
             None => tools,
         }
     }
 
-    /// The request as it is stored, with what is left of its budget as a cap.
-    pub(crate) fn to_stored(&self) -> Result<String> {
-        let caps = Caps { tokens: self.caps.tokens_without_budget(0), ..self.caps.clone() };
-        serde_json::to_string(&Self { caps, ..self.clone() })
-            .map_err(|error| Error::invalid_input(format!("the input can't be stored: {error}")))
-    }
-
-    /// `None` unless the message's text, key and context are all else that there is to it.
-    pub(crate) fn bounds(&self) -> Option<Bounds> {
-        let is_plain = matches!(self.kind, Kind::Message)
-            && self.result.is_none()
-            && self.pieces.iter().all(|piece| matches!(piece, Piece::Text(_)));
-        is_plain.then(|| Bounds {
-            only_tools: self.only_tools.clone(),
-            max_steps: self.caps.steps,
-            max_tokens: self.caps.tokens_without_budget(0),
-        })
-    }
-
     pub(crate) fn validate(&self, limits: &Limits) -> Result<()> {
         let (mut chars, mut images) = (0, Vec::new());
-        for piece in &self.pieces {
+        for piece in &self.content.pieces {
             match piece {
                 Piece::Text(text) => chars += text.chars().count(),
                 Piece::Image(image) => images.push(image),
             }
         }
-        if self.is_event() && !images.is_empty() {
+        if self.content.is_event && !images.is_empty() {
             return Err(Error::invalid_input("an event can't have images; send them in a message"));
         }
-        if self.visible().next().is_none() && !matches!(self.kind, Kind::Completion(_)) {
+        if self.visible().next().is_none()
+            && !matches!(self.cause, Cause::Completion(_) | Cause::Decision(_))
+        {
             return Err(Error::invalid_input("the input is empty; give it text or an image"));
         }
         if chars > limits.input_chars {
@@ -201,12 +169,12 @@ impl TurnRequest {
                 limits.input_chars
             )));
         }
-        if self.caps.steps == Some(0) || self.caps.tokens == Some(0) {
+        if self.bounds.max_steps == Some(0) || self.bounds.max_tokens == Some(0) {
             return Err(Error::invalid_input(
                 "a cap of zero allows no turn; give it a positive value",
             ));
         }
-        if self.ends_at_result && self.result.is_none() {
+        if self.content.ends_at_result && self.content.result.is_none() {
             return Err(Error::invalid_input(
                 "the turn has no typed result to end at; ask for one with `Input::returning`",
             ));
@@ -216,14 +184,15 @@ impl TurnRequest {
 
     /// The pieces without blank text, which providers refuse.
     fn visible(&self) -> impl Iterator<Item = &Piece> {
-        self.pieces
+        self.content
+            .pieces
             .iter()
             .filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
     }
 
     /// The message as it is journalled and displayed: the text as typed, and images as references.
     pub(crate) fn message(&self) -> Message {
-        let parts = self.visible().filter(|_| !self.is_event()).map(|piece| match piece {
+        let parts = self.visible().filter(|_| !self.content.is_event).map(|piece| match piece {
             Piece::Text(text) => Part::text(text),
             Piece::Image(image) => Part::Image { image: image.reference() },
         });
@@ -234,10 +203,10 @@ impl TurnRequest {
     }
 
     /// The message's content in the form that is sent to Letta.
-    pub(crate) fn content(&self) -> Vec<Value> {
-        let told = match &self.kind {
-            Kind::Completion(call) => Some(notes::completion(call)),
-            _ => self.is_event().then(|| notes::event(&self.text())),
+    pub(crate) fn parts(&self) -> Vec<Value> {
+        let told = match &self.cause {
+            Cause::Completion(call) => Some(notes::completion(call)),
+            _ => self.content.is_event.then(|| notes::event(&self.text())),
         };
         if let Some(told) = told {
             return vec![command::text_part(&note::reminder(&told))];
@@ -259,12 +228,14 @@ impl TurnRequest {
             Part::Text { text } => json!(text),
             Part::ToolCall { .. } => Value::Null,
         });
-        let parts = parts.chain(self.is_event().then(|| json!({"event": self.text()})));
-        let fields = self.result.as_ref().map(|result| {
+        let parts = parts.chain(self.content.is_event.then(|| json!({"event": self.text()})));
+        let fields = self.content.result.as_ref().map(|result| {
             let fields = result.schema.json["properties"].as_object().into_iter().flatten();
             fields.map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>()
         });
-        json_hash(json!([parts.collect::<Vec<_>>(), self.only_tools, fields]))
+        // The follow-up of a decision is told apart by its key alone.
+        let only_tools = self.bounds.only_tools.as_ref().filter(|_| self.cause.decided().is_none());
+        json_hash(json!([parts.collect::<Vec<_>>(), only_tools, fields]))
     }
 }
 
@@ -285,11 +256,26 @@ fn a_request_means_the_same_after_it_was_serialised() {
     let request = input.into_request(&Limits::default()).unwrap();
 
     let stored = serde_json::to_string(&request).unwrap();
-    let read: TurnRequest = serde_json::from_str(&stored).unwrap();
+    let read: TurnRequest = TurnRequest::from_stored(&stored).unwrap();
     assert_eq!(serde_json::to_string(&read).unwrap(), stored);
     assert_eq!(read.digest(&read.message()), request.digest(&request.message()));
-    assert_eq!((read.content(), read.caps.steps), (request.content(), Some(3)));
-    let result = read.result.unwrap();
+    assert_eq!((read.parts(), read.bounds.max_steps), (request.parts(), Some(3)));
+    let result = read.content.result.unwrap();
     assert_eq!(result.read(&json!({"value": [1]})), Ok(json!([1])));
     assert!(result.read(&json!({"value": "many"})).is_err());
+}
+
+#[test]
+fn a_request_of_format_1_keeps_its_meaning_and_its_digest() {
+    let stored = r#"{"kind":"event","key":"k","pieces":[{"text":"It came."}],"context":7,
+        "only_tools":["look"],"result":null,"caps":{"steps":3,"tokens":null}}"#;
+    let read = TurnRequest::from_stored(stored).unwrap();
+    let input = crate::definition::input::Input::event("It came.").key("k").context(7);
+    let mut request =
+        input.only_tools(["look"]).max_steps(3).into_request(&Limits::default()).unwrap();
+    request.cause = Cause::Inbox { merged: Vec::new() };
+    assert_eq!(read.to_stored(), request.to_stored());
+    let digest = json_hash(json!([[{"event": "It came."}], ["look"], null]));
+    assert_eq!(read.digest(&read.message()), digest);
+    assert!(TurnRequest::from_stored("{}").is_err());
 }

@@ -9,6 +9,7 @@ use std::{
 use super::Runtime;
 use crate::{
     definition::{input::Input, request::TurnRequest},
+    store::state::cause::Cause,
     store::state::{keys::SETTLED, waiting::Waiting},
     tool::{
         ToolError, parking,
@@ -246,8 +247,9 @@ impl Inbox {
     fn check(&self, input: Input) -> Result<(TurnRequest, Limits)> {
         let served = self.runtime.inner.services.backlog.lanes.served(&self.address.agent.id);
         let limits = served.map(|served| served.0.limits.clone()).unwrap_or_default();
-        let request = input.into_request(&limits)?;
-        request.caps.check(0, 0).map(|()| (request, limits))
+        let cause = Cause::Inbox { merged: Vec::new() };
+        let request = TurnRequest { cause, ..input.into_request(&limits)? };
+        request.bounds.check(0, 0).map(|()| (request, limits))
     }
 
     /// Runs to its end even if the caller stops waiting.

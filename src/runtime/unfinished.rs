@@ -10,11 +10,12 @@ use crate::{
     definition::input::Input,
     store::state::{
         keys::{PENDING, UNFINISHED},
-        records::{Bounds, Unfinished},
+        records::Unfinished,
     },
     tool::parking,
     turn::{Mode, Services},
     types::{
+        budget::Bounds,
         error::Result,
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
         interaction::Origin,
@@ -52,7 +53,7 @@ impl UnfinishedTurn {
     /// It is `None` for any other turn, and for one that can't be made again from what is stored:
     /// a follow-up, a round of a run, or an input with images or a typed result.
     pub fn input(&self) -> Option<Input> {
-        let Bounds { only_tools, max_steps, max_tokens } =
+        let Bounds { only_tools, max_steps, max_tokens, .. } =
             self.bounds.clone().filter(|_| !self.sent)?;
         let input = Input::text(&self.text).key(&self.origin.turn).context(&self.origin.context);
         let input = only_tools.into_iter().fold(input, Input::only_tools);

@@ -8,7 +8,7 @@ use super::ToolError;
 use crate::{
     types::{
         approval::Resolution,
-        budget::Caps,
+        budget::Bounds,
         error::{Error, Result},
         ids::{ConversationAddress, agent_path, located_id, short_hash},
         interaction::Origin,
@@ -22,9 +22,7 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub address: ConversationAddress,
-    pub only_tools: Option<Vec<String>>,
-    pub caps: Caps,
-    pub levels_left: Option<u32>,
+    pub bounds: Bounds,
     pub limits: Limits,
     pub is_unattended: bool,
     /// Set when the turn stops its tools only because it is to resume.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 
 use super::{ConversationLease, Services, TurnQueue};
 use crate::{
-    definition::request::{Kind, TurnRequest},
-    store::state::{records::Effect, waiting::Waiting},
+    definition::request::TurnRequest,
+    store::state::{cause::Cause, records::Effect, waiting::Waiting},
     tool::{
         context::completion_name,
         effect_name::EffectName,
@@ -49,17 +49,22 @@ pub(crate) fn name_in(key: &str) -> &str {
 }
 
 impl TurnQueue {
-    /// `bounds` are those of the turn that makes the call.
+    /// `caller` is the request of the turn that makes the call.
     pub(crate) async fn await_result(
         &self,
         call: &ToolCall,
         long: Long,
-        bounds: TurnRequest,
+        caller: &TurnRequest,
     ) -> Result<()> {
         let key = follow_up_key(call);
         let lapsed =
             ToolCall { status: CallStatus::Unknown, output: Some(LAPSED.into()), ..call.clone() };
-        let request = TurnRequest { kind: Kind::Completion(Box::new(lapsed)), ..bounds };
+        let request = TurnRequest {
+            cause: Cause::Completion(Box::new(lapsed)),
+            context: caller.context.clone(),
+            bounds: caller.bounds.without_budget(),
+            ..TurnRequest::default()
+        };
         let waiting = Waiting::new(&self.address, &key, &request)?;
         let time = long.deadline.map_or(NEVER, |span| to_micros(time::now() + span.min(FOREVER)));
         let mut mailbox = Mailbox::lock(&self.services.backlog, &self.address.path()).await?;
@@ -121,7 +126,7 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
         return Ok(false);
     }
     let (waiting, mut request) = mailbox.read(&slot).await?;
-    if let Kind::Completion(call) = &mut request.kind {
+    if let Cause::Completion(call) = &mut request.cause {
         (call.status, call.output) = (end.status, Some(cut(end.output, limit)));
     }
     let waiting = Waiting::new(&waiting.address, &key, &request)?;

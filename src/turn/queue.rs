@@ -22,6 +22,7 @@ use crate::{
         request::{TurnRequest, check_digest},
     },
     store::state::{
+        cause::Cause,
         journal::{Entry, Queued},
         keys::{DECIDED, PENDING, SETTLED, UNFINISHED},
         records::Settled,
@@ -164,7 +165,7 @@ impl TurnQueue {
         mut job: Job,
     ) -> Result<Turn> {
         let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
-        if job.request.decided().is_none() {
+        if job.request.cause.decided().is_none() {
             parking::check_not_reserved(key.as_str())?;
         }
         job.tools = job.request.tools(&job.tools)?;
@@ -215,24 +216,26 @@ impl TurnQueue {
             return same_input(&feed.digest).map(|()| Admitted::Known(Turn::watching(&feed)));
         }
         owner.check_not_suspended()?;
+        let now = time::now();
+        admission.position = admission.position.saturating_add(1).max(time::to_micros(now));
         let queued = Arc::new(Queued {
             id: TurnId::random(),
             address: self.address.clone(),
             key: key.clone(),
             digest: digest.clone(),
             message,
-            context: job.request.context.clone(),
             model: job.model.clone(),
-            time: time::now(),
-            approval: job.request.decided().map(|decided| decided.parked.id.clone()),
-            runs_approved: job.request.decided().is_some_and(|decided| decided.runs_call()),
-            bounds: job.request.bounds(),
-            resumable: admission.terms_of_resuming(&job)?,
-            is_posted: job.request.is_posted,
-            merged: job.request.merged.clone(),
+            time: now,
+            cause: job.request.cause.clone(),
+            context: job.request.context.clone(),
+            bounds: job.request.bounds.with_budget_as_cap(),
+            content: job.request.content.to_stored()?,
+            position: admission.position,
+            max_resumes: job.max_resumes(),
+            resume_until: now + job.limits.resume_within.min(time::FOREVER),
         });
         let (place, allowed) = match self.take_place(&job) {
-            Ok(place) => (place, job.request.caps.check(0, 0)),
+            Ok(place) => (place, job.request.bounds.check(0, 0)),
             Err(full) => (None, Err(full)),
         };
         let (is_keyed, may_write) = (job.request.key.is_some(), allowed.is_ok());
@@ -278,7 +281,7 @@ impl TurnQueue {
     /// recorded, so its follow-up is taken all the same, and so is a task that a turn waits for.
     fn take_place(&self, job: &Job) -> Result<Option<OwnedSemaphorePermit>> {
         let place = || Arc::clone(&self.services.places).try_acquire_owned().ok();
-        if job.request.decided().is_some() || job.request.is_task() {
+        if matches!(job.request.cause, Cause::Decision(_) | Cause::Task { .. }) {
             return Ok(place());
         }
         let (key, limit) = (self.address.key.as_str(), job.limits.queued_turns);
@@ -312,7 +315,7 @@ impl TurnQueue {
         }
         // The sweep deletes a decision before its follow-up's key. So if neither is stored, the
         // follow-up ran long ago and has expired, and running it now would repeat the call.
-        if let Some(id) = &queued.approval
+        if let Some(id) = queued.cause.approval()
             && self.services.state.get(&DECIDED.named(&address.agent, id)).await?.is_none()
         {
             return Err(parking::not_found(id));

@@ -31,7 +31,7 @@ impl Refusal {
             told: Vec::new(),
             outcome: TurnState::new(time).outcome(key, Ending::Failed(why)),
         };
-        Self { context: request.context, merged: request.merged, settled }
+        Self { merged: request.cause.merged().to_vec(), context: request.context, settled }
     }
 }
 

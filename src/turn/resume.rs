@@ -12,11 +12,8 @@ use super::{
 };
 use crate::{
     definition::request::TurnRequest,
-    store::state::journal::{Entry, Queued, Resumable, TurnState},
-    types::{
-        error::Result,
-        time::{self, FOREVER, to_micros},
-    },
+    store::state::journal::{Entry, Queued, TurnState},
+    types::time,
     util::sync::lock,
 };
 
@@ -26,18 +23,6 @@ pub(super) enum Prospect {
     /// It could resume, but no definition is at hand.
     Leave,
     Resume(Box<(Job, TurnState)>),
-}
-
-impl Admission {
-    pub(super) fn terms_of_resuming(&mut self, job: &Job) -> Result<Resumable> {
-        self.position = self.position.saturating_add(1).max(to_micros(time::now()));
-        Ok(Resumable {
-            request: job.request.to_stored()?,
-            position: self.position,
-            max_resumes: job.max_resumes(),
-            until: time::now() + job.limits.resume_within.min(FOREVER),
-        })
-    }
 }
 
 impl TurnQueue {
@@ -56,9 +41,10 @@ impl TurnQueue {
             return Prospect::Settle;
         }
         let Some(template) = self.template() else { return Prospect::Leave };
-        match serde_json::from_str::<TurnRequest>(&queued.resumable.request) {
+        match TurnRequest::from_journal(queued) {
             Ok(mut request) if template.max_resumes() > 0 => {
-                request.caps.tokens = request.caps.tokens.into_iter().chain(state.token_cap).min();
+                request.bounds.max_tokens =
+                    request.bounds.max_tokens.into_iter().chain(state.token_cap).min();
                 let tools = request.remaining_tools(&template.tools);
                 Prospect::Resume(Box::new((Job { request, tools, ..template }, state)))
             }
@@ -73,8 +59,10 @@ impl TurnQueue {
         (queued, entries): (Queued, Vec<Entry>),
         (job, state): (Job, TurnState),
     ) {
-        admission.position = admission.position.max(queued.resumable.position);
-        if let Some((definition, decided)) = job.definition.as_ref().zip(job.request.decided()) {
+        admission.position = admission.position.max(queued.position);
+        if let Some((definition, decided)) =
+            job.definition.as_ref().zip(job.request.cause.decided())
+        {
             // Calls of other conversations may have joined the one that it follows up.
             self.services.schedule(definition, &decided.parked, true);
         }

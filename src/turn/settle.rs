@@ -69,7 +69,7 @@ impl TurnQueue {
         if is_complete {
             succeeded();
         }
-        resumed.sort_by_key(|((queued, _), _)| queued.resumable.position);
+        resumed.sort_by_key(|((queued, _), _)| queued.position);
         resumed.into_iter().for_each(|(journal, job)| self.resume(admission, owner, journal, job));
         Ok(())
     }
@@ -217,19 +217,19 @@ impl TurnQueue {
             &self.address,
             owner.lease(),
             &queued.context,
-            &queued.merged,
+            queued.cause.merged(),
             settled,
         )
         .await?;
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
-        let approved_in_vain = queued.runs_approved
+        let approved_in_vain = queued.cause.runs_approved_call()
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
         if outcome.status == Status::Interrupted || approved_in_vain {
             lease
                 .put(&UNFINISHED.of_turn(&self.address, &queued.key), &queued.unfinished(true))
                 .await?;
         }
-        if let Some(id) = &queued.approval {
+        if let Some(id) = queued.cause.approval() {
             parking::retire(&self.services.state, lease, &self.address.agent, id).await?;
         }
         lock(&self.services.cancelled).remove(&queued.id);
@@ -240,7 +240,7 @@ impl TurnQueue {
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
         // The scheduler starts a follow-up turn again from its decision, which also gets it listed.
         // An inbox does the same.
-        if queued.approval.is_none() && !queued.is_posted {
+        if queued.cause.approval().is_none() && !queued.cause.is_posted() {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
             owner.lease().put(&key, &queued.unfinished(false)).await?;
         }

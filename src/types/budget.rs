@@ -61,19 +61,44 @@ impl Budget {
     }
 }
 
-/// What bounds the cost of one turn.
+/// What a turn may do and cost. The turns that it causes inherit them.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Caps {
-    pub steps: Option<u64>,
-    pub tokens: Option<u64>,
+pub(crate) struct Bounds {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub only_tools: Option<Vec<String>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_steps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<u64>,
+    /// Within another agent's task: how many more levels of agents can work below it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub levels_left: Option<u32>,
+    /// It lives in one process, so it is neither stored nor compared.
     #[serde(skip)]
     pub budget: Option<Budget>,
 }
 
-impl Caps {
+impl PartialEq for Bounds {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.only_tools, self.max_steps, self.max_tokens, self.levels_left)
+            == (&other.only_tools, other.max_steps, other.max_tokens, other.levels_left)
+    }
+}
+
+impl Bounds {
+    /// For storing a turn's own bounds: what is left of its budget becomes a token cap.
+    pub(crate) fn with_budget_as_cap(&self) -> Self {
+        Self { max_tokens: self.tokens_without_budget(0), ..self.without_budget() }
+    }
+
+    /// For a later turn that this one causes, which has no share in its budget.
+    pub(crate) fn without_budget(&self) -> Self {
+        Self { budget: None, ..self.clone() }
+    }
+
     /// Makes what is left of the token cap a budget, on which other turns can then draw too.
     pub(crate) fn share(&mut self, used: u64) {
-        if let Some(cap) = self.tokens {
+        if let Some(cap) = self.max_tokens {
             let outer = self.budget.take().map(Arc::new);
             self.budget = Some(Budget { outer, ..Budget::tokens(cap.saturating_sub(used)) });
         }
@@ -82,7 +107,7 @@ impl Caps {
     /// The token cap of a turn that has used `tokens` and has to go on without its budget.
     pub(crate) fn tokens_without_budget(&self, tokens: u64) -> Option<u64> {
         let allowed = self.budget.as_ref().map(|budget| budget.remaining().saturating_add(tokens));
-        self.tokens.into_iter().chain(allowed).min()
+        self.max_tokens.into_iter().chain(allowed).min()
     }
 
     /// Whether a turn that has used this much may take another step.
@@ -92,7 +117,7 @@ impl Caps {
                 format!("the turn reached its cap of {cap} {unit}; raise `Input::{option}`");
             Err(Error::new(kind, message))
         };
-        match (self.steps, self.tokens) {
+        match (self.max_steps, self.max_tokens) {
             (Some(cap), _) if steps >= cap => {
                 reached(ErrorKind::StepLimit, cap, "steps", "max_steps")
             }

@@ -87,7 +87,7 @@ impl Waiting {
     }
 
     pub(crate) fn request(&self, state: &State, key: &Key<Self>) -> Result<TurnRequest> {
-        serde_json::from_str(&self.request).map_err(|why| state.corrupt(key, why))
+        TurnRequest::from_stored(&self.request).map_err(|why| state.corrupt(key, why))
     }
 }
 

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     definition::request::TurnRequest,
-    store::state::waiting::{Recurrence, Taken, Waiting},
+    store::state::{
+        cause::Cause,
+        waiting::{Recurrence, Taken, Waiting},
+    },
     types::{
         error::Result,
         ids::{TurnKey, short_hash},
@@ -94,7 +97,7 @@ impl Mailbox {
         let mut key = head.key.clone();
         if keys.len() > 1 {
             key = format!("burst:{}", short_hash(&format!("{keys:?}")));
-            request.merged = keys;
+            request.cause = Cause::Inbox { merged: keys };
         }
         pick(head, &key, request, &slots, None)
     }
@@ -117,21 +120,24 @@ fn pick(
 ) -> Result<Next> {
     let (turn, slots) = (TurnKey::new(key)?, slots.iter().map(ToString::to_string).collect());
     let taken = Taken { address, turn, slots, last_due: String::new(), occurrence, refusal: None };
-    let request = TurnRequest { key: Some(key.to_owned()), is_posted: true, ..request };
+    let request = TurnRequest { key: Some(key.to_owned()), ..request };
     Ok(Next::Turn(Box::new(Pick { taken, request })))
 }
 
 impl TurnRequest {
     /// All that two requests must share to be merged.
     fn terms(&self) -> Result<String> {
-        Self { key: None, pieces: Vec::new(), caps: Default::default(), ..self.clone() }.to_stored()
+        let mut terms = Self { key: None, ..self.clone() };
+        terms.content.pieces.clear();
+        (terms.bounds.max_steps, terms.bounds.max_tokens) = (None, None);
+        terms.to_stored()
     }
 
     fn merged_with(&self, other: &Self) -> Self {
-        let mut merged = self.clone();
-        merged.pieces.extend(other.pieces.iter().cloned());
-        merged.caps.steps = self.caps.steps.into_iter().chain(other.caps.steps).min();
-        merged.caps.tokens = self.caps.tokens.into_iter().chain(other.caps.tokens).min();
+        let (mut merged, own, others) = (self.clone(), &self.bounds, &other.bounds);
+        merged.content.pieces.extend(other.content.pieces.iter().cloned());
+        merged.bounds.max_steps = own.max_steps.into_iter().chain(others.max_steps).min();
+        merged.bounds.max_tokens = own.max_tokens.into_iter().chain(others.max_tokens).min();
         merged
     }
 }

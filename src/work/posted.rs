@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use crate::{
     conversation::{Conversation, Source, inner::AgentInner},
-    definition::request::{Kind, TurnRequest},
+    definition::request::TurnRequest,
     store::state::{
+        cause::Cause,
         keys::PENDING,
         waiting::{Progress, Refusal, Taken},
     },
@@ -93,7 +94,7 @@ impl Conversation {
         key: &TurnKey,
         request: TurnRequest,
     ) -> Result<Option<Turn>> {
-        if let Kind::Completion(call) = &request.kind {
+        if let Cause::Completion(call) = &request.cause {
             self.queue.note_result(&owner, call).await?;
         }
         let Some(why) = self.objection(&request, owner.record().await?.archived) else {

@@ -19,7 +19,7 @@ async fn send(runtime: &Runtime, text: &str) -> Result<Outcome> {
 }
 
 fn damaged(good: &str) -> [(Vec<u8>, ErrorKind); 6] {
-    let newer = good.replacen("\"v\":1", "\"v\":2", 1);
+    let newer = good.replacen("\"v\":2", "\"v\":3", 1);
     [
         (Vec::new(), ErrorKind::Corrupt),
         (good[..20].into(), ErrorKind::Corrupt),

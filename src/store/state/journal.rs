@@ -6,21 +6,23 @@ mod tests;
 
 use std::{sync::Arc, time::SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
 pub(crate) use self::state::{Mark, Receipt, TurnState};
 use super::{
     State,
+    cause::Cause,
     keys::Key,
-    records::{Bounds, Health, Settled, Unfinished},
+    records::{Health, Settled, Unfinished},
 };
 use crate::types::{
+    budget::Bounds,
     error::{Error, ErrorKind, Result},
     event::Event,
     ids::{ConversationAddress, TurnId, TurnKey},
     interaction::Origin,
-    message::{Message, ToolCall},
+    message::{Message, Part, ToolCall},
     outcome::Ending,
 };
 
@@ -32,7 +34,7 @@ pub(crate) const CUT_OFF: &str =
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Entry {
     /// Always the first entry: the intent to send.
-    Queued(Arc<Queued>),
+    Queued(#[serde(deserialize_with = "super::v1::queued")] Arc<Queued>),
     /// The input may have been sent. This entry is made durable before its first byte goes out.
     Sending,
     /// What has happened since the last entry, and perhaps the key of a call about to start.
@@ -46,6 +48,7 @@ pub(crate) enum Entry {
     },
 }
 
+/// An accepted turn, with all that another process needs to run it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Queued {
     pub id: TurnId,
@@ -55,54 +58,31 @@ pub(crate) struct Queued {
     pub digest: String,
     /// What the user said, with images as references.
     pub message: Message,
-    pub context: Value,
     pub model: String,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
-    /// The parked approval that this turn follows up.
-    pub approval: Option<String>,
-    /// Whether it is to run that call first.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub runs_approved: bool,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub bounds: Option<Bounds>,
-    /// Earlier releases stored none for a turn that didn't resume.
-    #[serde(default)]
-    pub resumable: Resumable,
-    /// Whether an inbox keeps its request, and starts it again if it is never sent.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub is_posted: bool,
-    /// The keys of the inputs that were merged into it.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub merged: Vec<String>,
-}
-
-/// What a turn needs in order to go on in another process.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Resumable {
-    /// The whole request. As text, its depth doesn't add to the entry's.
-    pub request: String,
+    pub cause: Cause,
+    pub context: Value,
+    pub bounds: Bounds,
+    /// The request's `Content`, as JSON. Only a turn that resumes has to decode its images and
+    /// compile its schema.
+    pub content: String,
     /// Rises within a conversation's queue, even if the clock is set back.
     pub position: u64,
+    /// How often it may go on after it was cut off.
     pub max_resumes: u32,
     #[serde(with = "crate::types::time")]
-    pub until: SystemTime,
-}
-
-impl Default for Resumable {
-    fn default() -> Self {
-        Self { request: String::new(), position: 0, max_resumes: 0, until: SystemTime::UNIX_EPOCH }
-    }
+    pub resume_until: SystemTime,
 }
 
 impl Queued {
     /// Whether it was accepted with any attempts beyond the first.
     pub(crate) fn can_resume(&self) -> bool {
-        self.resumable.max_resumes > 0
+        self.max_resumes > 0
     }
 
     pub(crate) fn has_attempts_left(&self, state: &TurnState, now: SystemTime) -> bool {
-        state.resumes < self.resumable.max_resumes && now < self.resumable.until
+        state.resumes < self.max_resumes && now < self.resume_until
     }
 
     /// Whether it would go on, if it were cut off now.
@@ -115,8 +95,27 @@ impl Queued {
     }
 
     pub(crate) fn unfinished(&self, sent: bool) -> Unfinished {
-        let (origin, bounds) = (self.origin(), self.bounds.clone());
-        Unfinished { origin, text: self.message.text(), sent, time: self.time, bounds }
+        let bounds = self.is_plain_text().then(|| self.bounds.clone());
+        Unfinished {
+            origin: self.origin(),
+            text: self.message.text(),
+            sent,
+            time: self.time,
+            bounds,
+        }
+    }
+
+    /// Whether its text, key, context and bounds are all that there is to its input.
+    fn is_plain_text(&self) -> bool {
+        #[derive(Deserialize)]
+        struct Content {
+            result: Option<IgnoredAny>,
+        }
+        let parts = &self.message.parts;
+        matches!(self.cause, Cause::Send | Cause::Task { .. })
+            && !parts.is_empty()
+            && parts.iter().all(|part| matches!(part, Part::Text { .. }))
+            && serde_json::from_str(&self.content).is_ok_and(|it: Content| it.result.is_none())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Durable state: the store trait, and the crate's typed, versioned records on top of it.
 
 mod cache;
+pub(crate) mod cause;
 mod file;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
@@ -11,6 +12,7 @@ pub(crate) mod records;
 mod store;
 #[cfg(feature = "testing")]
 mod tripwire;
+pub(crate) mod v1;
 pub(crate) mod waiting;
 
 use std::{sync::Arc, time::Duration};
@@ -29,7 +31,7 @@ use crate::{
 };
 
 /// Written into every entry. Raise it, with a migration, when old code would misread new entries.
-const FORMAT_VERSION: u64 = 1;
+const FORMAT_VERSION: u64 = 2;
 
 /// A store as one runtime sees it.
 #[derive(Clone, Debug)]
@@ -157,7 +159,7 @@ impl State {
     fn decode<T: DeserializeOwned>(&self, key: &Key<T>, line: &str) -> Result<T> {
         let entry: Versioned<Option<&RawValue>> =
             serde_json::from_str(line).map_err(|error| self.corrupt(key, error))?;
-        if entry.v != FORMAT_VERSION {
+        if !(1..=FORMAT_VERSION).contains(&entry.v) {
             return Err(Error::newer_format(self.0.store.locate(key.as_str()), entry.v));
         }
         serde_json::from_str(entry.data.map_or("null", RawValue::get))

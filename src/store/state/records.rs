@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 
 use crate::types::{
     approval::Resolution,
+    budget::Bounds,
     ids::{
         AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey,
         short_hash,
@@ -254,19 +255,9 @@ pub(crate) struct Unfinished {
     pub sent: bool,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
+    /// Only for a message of plain text, which can be sent again as it was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bounds: Option<Bounds>,
-}
-
-/// What a message of plain text was limited to, so that it can be sent again as it was.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Bounds {
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub only_tools: Option<Vec<String>>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub max_steps: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub max_tokens: Option<u64>,
 }
 
 /// A call that awaits a decision. It is stored under its slot, which identical calls share.
@@ -282,11 +273,8 @@ pub(crate) struct Parked {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub revision: Option<String>,
     /// The bounds of the turn that parked it, which its follow-up keeps.
-    pub only_tools: Option<Vec<String>>,
-    pub max_steps: Option<u64>,
-    pub max_tokens: Option<u64>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub levels_left: Option<u32>,
+    #[serde(flatten)]
+    pub bounds: Bounds,
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
     #[serde(with = "crate::types::time::option")]

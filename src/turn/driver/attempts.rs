@@ -10,8 +10,8 @@ use tokio::sync::oneshot;
 
 use super::{Driver, plan, shutting_down, stop_signal};
 use crate::{
-    definition::request::Kind,
     store::state::{
+        cause::Cause,
         journal::Mark,
         records::{Grant, Health, Settled},
     },
@@ -60,7 +60,7 @@ impl Driver {
             Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
         if !self.is_recovered {
-            self.job.request.caps.check(0, 0).map_err(Ending::Failed)?;
+            self.job.request.bounds.check(0, 0).map_err(Ending::Failed)?;
         } else if queue.services.tasks.closing.is_cancelled() {
             return Err(shutting_down());
         } else {
@@ -79,7 +79,7 @@ impl Driver {
         self.machine.set_tools(self.job.tools.clone());
         self.reviewer.tools = self.job.tools.clone();
         self.reviewer.caller.iter_mut().for_each(|caller| caller.will_resume = Default::default());
-        if let Kind::Completion(call) = &self.job.request.kind {
+        if let Cause::Completion(call) = &self.job.request.cause {
             // The turn that made the call may have ended since, and noted it as a success.
             let guard = self.recorder.owner.update_record(|it| it.note_completed(call));
             guard.await.map_err(Ending::Interrupted)?;
@@ -175,7 +175,7 @@ impl Driver {
     }
 
     fn approved_call(&self) -> Option<(ToolCall, Grant)> {
-        let decided = self.job.request.decided().filter(|decided| decided.runs_call())?;
+        let decided = self.job.request.cause.decided().filter(|decided| decided.runs_call())?;
         let (resolution, warned) = (decided.resolution(), decided.parked.warning.is_some());
         let revision = decided.parked.revision.clone();
         Some((decided.parked.call.clone(), Grant { resolution, warned, changed: false, revision }))

@@ -72,8 +72,7 @@ impl Driver {
             true => self.job.transport.directory(&self.recorder.owner).await?,
             false => None,
         };
-        let (state, resumable) = (&self.recorder.state, &self.recorder.queued.resumable);
-        let facts = state.facts(&call);
+        let facts = self.recorder.state.facts(&call);
         let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
         let parks_unattended = (had_prompt || self.reviewer.is_unattended)
             && matches!(tool.action, Action::Host { .. });
@@ -81,7 +80,7 @@ impl Driver {
             (false, _) => Duration::ZERO,
             (true, false) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
             (true, true) if parks_unattended => PROMPT_GRACE,
-            (true, true) => until(resumable.until),
+            (true, true) => until(self.recorder.queued.resume_until),
         };
         let case = Box::new(Case {
             grant: facts.and_then(|facts| facts.grant.clone()),
@@ -190,10 +189,7 @@ impl Driver {
             revision: self.job.tools.get(&call.name).and_then(|tool| tool.revision.clone()),
             call,
             warning,
-            only_tools: self.job.request.allowed_tools().map(<[_]>::to_vec),
-            max_steps: self.job.request.caps.steps,
-            max_tokens: self.job.request.caps.tokens,
-            levels_left: self.job.request.levels_left,
+            bounds: self.job.request.bounds.without_budget(),
             time: now,
             expires: joins.as_ref().map_or(expires, |first| first.expires),
             joins: joins.map(|first| first.id),
@@ -233,9 +229,7 @@ impl Driver {
         }
         // Before the tool starts, since its result can come before it returns.
         if let Some(long) = tool.and_then(|tool| tool.effect.long) {
-            let mut bounds = self.job.request.heir();
-            bounds.caps.budget = None;
-            self.queue.await_result(&call, long, bounds).await?;
+            self.queue.await_result(&call, long, &self.job.request).await?;
         }
         // The store checked the lease for the write above, but the process may have been paused
         // since. Check it again before the tool starts.

@@ -6,13 +6,14 @@ use serde_json::Value;
 
 use super::Driver;
 use crate::{
-    definition::{notes, request::Kind},
+    definition::notes,
     letta::protocol::{
         command::{Outbound, text_part},
         note,
         seal::Seal,
     },
     store::state::{
+        cause::Cause,
         journal::Receipt,
         records::{ConversationRecord, Health},
     },
@@ -63,7 +64,7 @@ impl Driver {
         let input = Outbound::Input { client_id, content, tools, builtins, may_queue: false };
         self.send(input.clone()).await.map_err(Ending::Interrupted)?;
         self.input = Some(input);
-        if let Some(id) = self.recorder.queued.approval.as_ref().filter(|_| what == Delivery::Input)
+        if let Some(id) = self.recorder.queued.cause.approval().filter(|_| what == Delivery::Input)
         {
             // The follow-up is sent, so free the call's slot: the model may ask for the same call
             // again in this turn. If this fails, settling the turn does it.
@@ -167,7 +168,7 @@ impl Driver {
         if !untold.is_empty() {
             content.push(reminder(&notes::untold(&untold)));
         }
-        if let Some(decided) = self.job.request.decided() {
+        if let Some(decided) = self.job.request.cause.decided() {
             let mut calls = self.recorder.state.tally.message.tool_calls();
             let ran = calls.find(|call| call.key() == decided.parked.call.key());
             content.push(reminder(&notes::decision(decided, ran.unwrap_or(&decided.parked.call))));
@@ -177,19 +178,20 @@ impl Driver {
             content.extend(self.earlier_calls(|_| true));
         }
         // History would take the user's own images for a tool's too, and hide them.
-        if self.job.request.pieces.is_empty() {
+        if self.job.request.content.pieces.is_empty() {
             content.extend(notes::tool_images(self.machine.unsent_images()));
         }
-        content.extend(self.job.request.result.iter().map(|_| reminder(note::RESULT_WANTED)));
-        content.extend(self.job.request.content());
+        content
+            .extend(self.job.request.content.result.iter().map(|_| reminder(note::RESULT_WANTED)));
+        content.extend(self.job.request.parts());
         Ok(content)
     }
 
     fn seal(&self, ticket: String, record: &ConversationRecord) -> Seal {
         let own: Vec<_> = self.recorder.state.tally.message.tool_calls().collect();
-        let cause = match &self.job.request.kind {
-            Kind::Completion(call) => Some(&**call),
-            _ => self.job.request.decided().map(|decided| &decided.parked.call),
+        let cause = match &self.job.request.cause {
+            Cause::Completion(call) => Some(&**call),
+            _ => self.job.request.cause.decided().map(|decided| &decided.parked.call),
         };
         let cause = cause.filter(|cause| own.iter().all(|call| call.key() != cause.key()));
         Seal {

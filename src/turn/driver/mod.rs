@@ -28,7 +28,10 @@ use crate::{
         command::Outbound,
         frame::{Delta, Frame},
     },
-    store::state::journal::{Mark, Queued, TurnState},
+    store::state::{
+        cause::Cause,
+        journal::{Mark, Queued, TurnState},
+    },
     tool::{
         context::Caller,
         effect_name::HeldName,
@@ -142,26 +145,25 @@ impl Driver {
         guard: OutcomeGuard,
     ) -> Self {
         let (prompts, prompt_events) = mpsc::unbounded_channel();
-        let slots = match job.request.is_task() {
+        let slots = match queued.cause {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
-            true => Slots::new(1),
-            false => job.transport.slots(),
+            Cause::Task { .. } => Slots::new(1),
+            _ => job.transport.slots(),
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
         let state = recovered.unwrap_or_else(|| TurnState::new(queued.time));
         let is_served = || queue.services.backlog.lanes.served(&queue.address.agent.id).is_some();
-        let is_unattended = job.request.is_posted
-            || job.request.is_unattended
-            || (is_recovered || job.request.decided().is_some()) && is_served();
+        let is_unattended = match queued.cause {
+            Cause::Task { is_unattended: true } => true,
+            Cause::Decision(_) => is_served(),
+            _ => queued.cause.is_posted() || is_recovered && is_served(),
+        };
         let caller = job.tools.iter().any(|tool| tool.effect.needs_caller).then(|| {
-            job.request.caps.share(state.tally.usage.total_tokens());
-            let heir = job.request.heir();
+            job.request.bounds.share(state.tally.usage.total_tokens());
             Caller {
                 address: queue.address.clone(),
-                only_tools: heir.only_tools,
-                caps: heir.caps,
-                levels_left: heir.levels_left,
+                bounds: job.request.bounds.clone(),
                 limits: job.limits.clone(),
                 is_unattended,
                 will_resume: Arc::default(),
@@ -187,7 +189,7 @@ impl Driver {
                 is_resumable: queued.can_resume(),
                 is_unattended,
                 caller,
-                parked: job.request.decided().map(|decided| Arc::new(decided.parked.clone())),
+                parked: queued.cause.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
             left_unconfirmed: state.is_sent,
             recorder: Recorder::new(owner, queued, state, guard, prompt_events),
@@ -359,9 +361,9 @@ fn plan(job: &Job, queued: &Queued) -> Plan {
         id: queued.id.clone(),
         tools: job.tools.clone(),
         limits: job.limits.clone(),
-        caps: job.request.caps.clone(),
+        bounds: job.request.bounds.clone(),
         output_limit: job.output_limit,
-        ends_at_result: job.request.ends_at_result,
+        ends_at_result: job.request.content.ends_at_result,
     }
 }
 

@@ -93,7 +93,7 @@ impl Machine {
         let fragments = std::mem::take(&mut self.calls.fragments);
         if !fragments.is_empty() {
             self.mark(Mark::Stepped {
-                token_cap: self.plan.caps.tokens_without_budget(self.tokens),
+                token_cap: self.plan.bounds.tokens_without_budget(self.tokens),
             });
         }
         // With no gateway, Letta hides that a step was cut. Only its length can suggest it.

@@ -164,7 +164,7 @@ impl Machine {
 
     fn count(&mut self, usage: Usage) {
         self.tokens = self.tokens.saturating_add(usage.total_tokens());
-        self.plan.caps.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
+        self.plan.bounds.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
         self.emit(Event::Usage { usage });
     }
 
@@ -227,7 +227,7 @@ impl Machine {
             StopReason::Completed
                 if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() =>
             {
-                let may_go_on = self.plan.caps.check(self.steps, self.tokens);
+                let may_go_on = self.plan.bounds.check(self.steps, self.tokens);
                 match self.spend_result_attempt("it answered in plain text").and(may_go_on) {
                     Ok(()) => self.deliver(Delivery::Nudge),
                     Err(error) => self.finish(Ending::Failed(error)),

@@ -32,7 +32,7 @@ use crate::{
         set::Toolset,
     },
     types::{
-        budget::Caps,
+        budget::Bounds,
         error::{Error, ErrorKind},
         event::Event,
         ids::TurnId,
@@ -47,7 +47,7 @@ pub(crate) struct Plan {
     pub id: TurnId,
     pub tools: Toolset,
     pub limits: Limits,
-    pub caps: Caps,
+    pub bounds: Bounds,
     pub output_limit: Option<u32>,
     /// Whether a valid typed result ends the turn, with no further request to the model.
     pub ends_at_result: bool,
@@ -293,7 +293,7 @@ impl Machine {
     }
 
     fn stop_at_caps(&mut self) {
-        if let Err(reached) = self.plan.caps.check(self.steps, self.tokens) {
+        if let Err(reached) = self.plan.bounds.check(self.steps, self.tokens) {
             // The step that passes a cap may be the one that brings the result.
             self.take_result_from_step();
             self.stop(if self.value.is_some() {

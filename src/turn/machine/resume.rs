@@ -130,7 +130,7 @@ impl Machine {
 
     fn take_from_backlog(&mut self) {
         let Some(index) = self.backlog.pop_front() else {
-            return match self.plan.caps.check(self.steps, self.tokens) {
+            return match self.plan.bounds.check(self.steps, self.tokens) {
                 _ if self.value.is_some() && self.plan.ends_at_result => {
                     self.stop(Ending::Completed)
                 }

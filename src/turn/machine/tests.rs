@@ -150,7 +150,7 @@ impl Bench {
             id: TurnId::random(),
             tools: TOOLS.clone(),
             limits: Limits::default(),
-            caps: Caps::default(),
+            bounds: Bounds::default(),
             output_limit: None,
             ends_at_result: false,
         };

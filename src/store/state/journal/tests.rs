@@ -24,12 +24,12 @@ fn queued() -> Queued {
         context: Value::Null,
         model: "provider/model".into(),
         time: SystemTime::UNIX_EPOCH,
-        approval: None,
-        runs_approved: false,
-        bounds: None,
-        resumable: Resumable::default(),
-        is_posted: false,
-        merged: Vec::new(),
+        cause: Cause::Send,
+        bounds: Bounds::default(),
+        content: String::new(),
+        position: 0,
+        max_resumes: 0,
+        resume_until: SystemTime::UNIX_EPOCH,
     }
 }
 

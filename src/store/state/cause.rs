@@ -1,0 +1,72 @@
+//! Why a turn runs. The rules of [`records`](super::records) hold.
+
+use serde::{Deserialize, Serialize};
+
+use super::records::Decided;
+use crate::types::message::ToolCall;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Cause {
+    /// The host sent it, and holds its handle.
+    #[default]
+    Send,
+    /// It is a round of a `run_until`.
+    Round,
+    /// Another agent's turn handed it over, and waits for its answer.
+    Task {
+        /// Whether that turn runs in the background, where nobody may be there to ask.
+        is_unattended: bool,
+    },
+    /// The host put it in an inbox, or on a schedule.
+    Inbox {
+        /// The keys of its inputs, if several were merged into it.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        merged: Vec<String>,
+    },
+    /// The model set a reminder.
+    Reminder,
+    /// A long call ended like this.
+    Completion(Box<ToolCall>),
+    /// A parked call was decided. The turn runs it if it was approved, and tells the model.
+    Decision(Box<Decided>),
+    /// The same in a journal of format 1 that doesn't hold the decision. Such a turn is only settled.
+    DecisionV1 { approval: String, runs_call: bool },
+}
+
+impl Cause {
+    /// Whether an inbox keeps the request until its turn has an outcome.
+    pub(crate) fn is_posted(&self) -> bool {
+        matches!(self, Self::Inbox { .. } | Self::Reminder | Self::Completion(_))
+    }
+
+    pub(crate) fn merged(&self) -> &[String] {
+        match self {
+            Self::Inbox { merged } => merged,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn decided(&self) -> Option<&Decided> {
+        match self {
+            Self::Decision(decided) => Some(decided),
+            _ => None,
+        }
+    }
+
+    /// The id of the parked call that the turn follows up.
+    pub(crate) fn approval(&self) -> Option<&str> {
+        match self {
+            Self::DecisionV1 { approval, .. } => Some(approval),
+            _ => self.decided().map(|decided| decided.parked.id.as_str()),
+        }
+    }
+
+    /// Whether the turn is to run that call.
+    pub(crate) fn runs_approved_call(&self) -> bool {
+        match self {
+            Self::DecisionV1 { runs_call, .. } => *runs_call,
+            _ => self.decided().is_some_and(Decided::runs_call),
+        }
+    }
+}
