@@ -232,10 +232,9 @@ impl Conversation {
 
     /// Sends a turn, and returns once it is recorded and queued.
     ///
-    /// An error means that nothing was sent. After that, every end is an
-    /// [`Outcome`]. If this future is dropped, the turn may be sent all the same;
-    /// with a [key](Input::key), sending it again is safe. The same holds for a store's error where
-    /// the definition [resumes](crate::AgentDefinitionBuilder::resume_after_crash).
+    /// After that, every end is an [`Outcome`]. An error means that nothing was sent, unless it
+    /// names a [turn in doubt](Error::turn_in_doubt), which may still run. If this future is dropped,
+    /// the turn may be sent all the same; with a [key](Input::key), sending it again is safe.
     ///
     /// ```
     /// # use letta_agent::{Conversation, Input};

@@ -17,7 +17,7 @@ use crate::{
     },
     turn::long_calls,
     types::{
-        error::{Error, Result},
+        error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey, random_id},
         limits::Limits,
         outcome::Outcome,
@@ -132,6 +132,7 @@ impl Inbox {
     /// - [`KeyConflict`](crate::ErrorKind::KeyConflict), if the key was used with other input.
     /// - [`BudgetExhausted`](crate::ErrorKind::BudgetExhausted), if its budget is used up.
     /// - [`Busy`](crate::ErrorKind::Busy), if the inbox is [full](Limits::max_waiting_inputs).
+    /// - A store's error. If it names a [turn in doubt](Error::turn_in_doubt), the input may be stored.
     pub async fn send(&self, input: impl Into<Input>) -> Result<String> {
         self.send_at(SystemTime::UNIX_EPOCH, input).await
     }
@@ -155,12 +156,20 @@ impl Inbox {
             return Err(Error::invalid_input(message));
         }
         let waiting = Waiting { quiet: self.quiet, ..Waiting::new(&self.address, &key, &request)? };
-        let replaces = self.replaces;
+        let (replaces, has_key) = (self.replaces, request.key.is_some());
         self.locked(move |mut mailbox| async move {
             let now = time::now();
             let sort = if time > now { Sort::Timed } else { Sort::Now };
             let slot = Slot { replaces, ..Slot::new(sort, &key, to_micros(time.max(now))) };
-            mailbox.accept(slot, &waiting, limits.waiting_inputs).await.map(|()| key)
+            match mailbox.accept(slot, &waiting, limits.waiting_inputs).await {
+                // A write that failed may have landed.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Store | ErrorKind::StoreUnavailable) =>
+                {
+                    Err(error.with_turn_in_doubt(&key, has_key))
+                }
+                accepted => accepted.map(|()| key),
+            }
         })
         .await
     }

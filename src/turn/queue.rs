@@ -169,13 +169,14 @@ impl TurnQueue {
             parking::check_not_reserved(key.as_str())?;
         }
         job.tools = job.request.tools(&job.tools)?;
-        let span = self.span(&job);
+        let (span, has_key) = (self.span(&job), job.request.key.is_some());
+        let can_resume = job.max_resumes() > 0;
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
         // The future is boxed so that its memory is freed after admission. Inline, it would be part
         // of the task for the whole turn.
-        let admit = Box::pin(Arc::clone(self).admit(admission, key, job));
+        let admit = Box::pin(Arc::clone(self).admit(admission, key.clone(), job));
         self.services.tasks.spawn(async move {
             match admit.await {
                 Ok(Admitted::New(ticket)) => {
@@ -186,7 +187,11 @@ impl TurnQueue {
                 Err(error) => drop(admitted.send(Err(error))),
             }
         })?;
-        answer.await.unwrap_or_else(|_| Err(Error::shut_down()))
+        // With no answer, the task ended at an unknown point, perhaps after it began the journal.
+        answer.await.unwrap_or_else(|_| match can_resume {
+            true => Err(Error::shut_down().with_turn_in_doubt(key.as_str(), has_key)),
+            false => Err(Error::shut_down()),
+        })
     }
 
     async fn admit(
@@ -206,6 +211,8 @@ impl TurnQueue {
         }
         let owner = match self.claim(&mut admission, Mode::Wait).await {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
+                // The journal is read first, since it goes only after the outcome is stored.
+                let busy = self.doubt_if_journalled(&key, busy).await?;
                 return replay(self.settled(&key).await?.ok_or(busy)?);
             }
             claimed => claimed?,
@@ -215,7 +222,16 @@ impl TurnQueue {
         if let Some(feed) = self.live_feed(&key) {
             return same_input(&feed.digest).map(|()| Admitted::Known(Turn::watching(&feed)));
         }
-        owner.check_not_suspended()?;
+        if let Err(suspended) = owner.check_not_suspended() {
+            return Err(self.doubt_if_journalled(&key, suspended).await?);
+        }
+        // A recorded outcome is returned even where a new turn would be refused.
+        let has_key = job.request.key.is_some();
+        if has_key && let Some(settled) = self.settled(&key).await? {
+            owner.release().await;
+            return replay(settled);
+        }
+        let place = self.accept(&owner, &job).await?;
         let now = time::now();
         admission.position = admission.position.saturating_add(1).max(time::to_micros(now));
         let queued = Arc::new(Queued {
@@ -234,29 +250,24 @@ impl TurnQueue {
             max_resumes: job.max_resumes(),
             resume_until: now + job.limits.resume_within.min(time::FOREVER),
         });
-        let (place, allowed) = match self.take_place(&job) {
-            Ok(place) => (place, job.request.bounds.check(0, 0)),
-            Err(full) => (None, Err(full)),
-        };
-        let (is_keyed, may_write) = (job.request.key.is_some(), allowed.is_ok());
-        let mut known = self.record_if_new(&owner, &queued, is_keyed, allowed).await;
-        // A refusal leaves no journal, and must not set off a look at all the others.
-        if known.is_err() && may_write {
-            // The caller is told that it failed, so it shouldn't run later if that can be helped.
-            if queued.can_resume()
-                && owner.lease().delete(&PENDING.of_turn(&self.address, &key)).await.is_err()
-            {
-                known = known.map_err(|cause| may_be_stored(&key, cause, is_keyed));
+        if let Err(mut error) = self.begin_journal(&owner, &queued, has_key).await {
+            // The write may have landed. A turn with no attempts left is never run from its journal,
+            // but any other would be, unless that can be deleted.
+            let journal = PENDING.of_turn(&self.address, &key);
+            if queued.can_resume() && owner.lease().delete(&journal).await.is_err() {
+                error = error.with_turn_in_doubt(key.as_str(), has_key);
                 job.definition.iter().for_each(|it| self.services.resume_soon(it, &self.address));
             }
             owner.note_orphan();
+            return Err(error);
         }
-        if let Some(settled) = known? {
-            owner.release().await;
-            return replay(settled);
-        }
-
         Ok(Admitted::New(self.enqueue(&mut admission, owner, job, queued, place)))
+    }
+
+    /// A send that is turned away must not hide that an earlier send of its key is under way.
+    async fn doubt_if_journalled(&self, key: &TurnKey, error: Error) -> Result<Error> {
+        let is_journalled = self.services.state.has(&PENDING.of_turn(&self.address, key)).await?;
+        Ok(if is_journalled { error.with_turn_in_doubt(key.as_str(), true) } else { error })
     }
 
     /// Makes a journalled turn live, behind those that are.
@@ -300,40 +311,41 @@ impl TurnQueue {
         Err(Error::new(ErrorKind::Busy, message))
     }
 
-    /// Begins the turn's journal, or returns the outcome that its key already has. That outcome is
-    /// returned even where a new turn would be refused, as in an archived conversation.
-    async fn record_if_new(
+    /// Fails if a new turn has to be refused, and otherwise takes its place in the queue.
+    async fn accept(
         &self,
         owner: &ConversationLease,
-        queued: &Arc<Queued>,
-        is_keyed: bool,
-        allowed: Result<()>,
-    ) -> Result<Option<Settled>> {
-        let (address, key) = (&self.address, &queued.key);
-        if is_keyed && let Some(settled) = self.settled(key).await? {
-            return Ok(Some(settled));
-        }
+        job: &Job,
+    ) -> Result<Option<OwnedSemaphorePermit>> {
         // The sweep deletes a decision before its follow-up's key. So if neither is stored, the
         // follow-up ran long ago and has expired, and running it now would repeat the call.
-        if let Some(id) = queued.cause.approval()
-            && self.services.state.get(&DECIDED.named(&address.agent, id)).await?.is_none()
+        if let Some(id) = job.request.cause.approval()
+            && self.services.state.get(&DECIDED.named(&self.address.agent, id)).await?.is_none()
         {
             return Err(parking::not_found(id));
         }
         if owner.record().await?.archived {
-            return Err(archived(address));
+            return Err(archived(&self.address));
         }
-        allowed?;
+        let place = self.take_place(job)?;
+        job.request.bounds.check(0, 0).map(|()| place)
+    }
+
+    async fn begin_journal(
+        &self,
+        owner: &ConversationLease,
+        queued: &Arc<Queued>,
+        has_key: bool,
+    ) -> Result<()> {
+        let (address, key) = (&self.address, &queued.key);
         owner.lease().put(&PENDING.of_turn(address, key), &Entry::Queued(queued.clone())).await?;
-        if is_keyed {
-            // If this key was listed as never sent, take it off that list. It nearly never is, and
-            // a read is cheaper than a write.
-            let unsent = UNFINISHED.of_turn(address, key);
-            if self.services.state.has(&unsent).await? {
-                owner.lease().delete(&unsent).await?;
-            }
+        // If this key was listed as never sent, take it off that list. It nearly never is, and a read
+        // is cheaper than a write.
+        let unsent = UNFINISHED.of_turn(address, key);
+        if has_key && self.services.state.has(&unsent).await? {
+            owner.lease().delete(&unsent).await?;
         }
-        Ok(None)
+        Ok(())
     }
 
     /// The turn with this key, whether it is queued, running or ended.
@@ -396,14 +408,6 @@ impl std::fmt::Debug for TurnQueue {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("TurnQueue").field("address", &self.address).finish_non_exhaustive()
     }
-}
-
-/// A retry is safe only under the same key, which an input that had none doesn't carry.
-fn may_be_stored(key: &TurnKey, mut cause: Error, is_keyed: bool) -> Error {
-    let advice = format!("; the turn may be stored and run, so retry only under the key {key}");
-    cause.message_mut().push_str(&advice);
-    let is_retryable = cause.is_retryable() && is_keyed;
-    cause.retryable(is_retryable)
 }
 
 pub(crate) fn archived(address: &ConversationAddress) -> Error {

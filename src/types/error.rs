@@ -25,6 +25,8 @@ struct Details {
     owner: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     model_failure: Option<ModelFailure>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    turn_in_doubt: Option<String>,
     #[serde(skip)]
     source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
@@ -174,6 +176,7 @@ impl Error {
             retryable: kind.is_transient(),
             owner: None,
             model_failure: None,
+            turn_in_doubt: None,
             source: None,
         }))
     }
@@ -212,6 +215,36 @@ impl Error {
     /// [guarded](crate::Runtime::is_guarded), only the output limit is known.
     pub fn model_failure(&self) -> Option<&ModelFailure> {
         self.0.model_failure.as_ref()
+    }
+
+    /// For a failed [`Conversation::send`](crate::Conversation::send) or
+    /// [`Inbox::send`](crate::Inbox::send), the key of its turn if that may run all the same. Look
+    /// that key up or send it again, since a new key could do the work twice.
+    ///
+    /// `None` means that this call sent nothing and left nothing to run.
+    ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let input = Input::text("Refund order A-17");
+    /// if let Err(error) = chat.send(input.clone()).await {
+    ///     match error.turn_in_doubt() {
+    ///         Some(key) => drop(chat.send(input.key(key)).await?),
+    ///         None => println!("Nothing was sent: {error}"),
+    ///     }
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn turn_in_doubt(&self) -> Option<&str> {
+        self.0.turn_in_doubt.as_deref()
+    }
+
+    /// Says that the turn may run. The same call is safe to repeat only if its input `has_key`.
+    pub(crate) fn with_turn_in_doubt(mut self, key: &str, has_key: bool) -> Self {
+        self.0.message += &format!("; the turn may still run, so retry only under the key {key:?}");
+        self.0.retryable &= has_key;
+        self.0.turn_in_doubt = Some(key.to_owned());
+        self
     }
 
     pub(crate) fn with_model_failure(mut self, failure: ModelFailure) -> Self {

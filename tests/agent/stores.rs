@@ -38,6 +38,18 @@ async fn a_write_that_lands_late_wipes_no_journal() {
 }
 
 #[tokio::test]
+async fn an_inbox_names_the_input_that_it_may_have_stored() {
+    let (_model, runtime, store) = Unreliable::start(true, |it| it).await;
+    let inbox = runtime.inbox("desk", None, "main").unwrap();
+    store.hook.plan("put inbox/", Mishap::Lag);
+    let error = inbox.send("once").await.unwrap_err();
+    let Write { entry, .. } = store.hook.lagging.lock().unwrap().take().unwrap();
+    assert!(entry.contains(error.turn_in_doubt().unwrap()) && !error.is_retryable());
+    assert_eq!(inbox.send("").await.unwrap_err().turn_in_doubt(), None);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_store_that_panics_interrupts_the_turn_and_frees_no_key() {
     let ((model, runtime, store), ledger) =
         (Unreliable::start(true, |it| it).await, Ledger::default());

@@ -29,6 +29,38 @@ async fn a_turn_that_parked_a_call_never_invites_a_retry() {
 }
 
 #[tokio::test]
+async fn a_failed_send_says_whether_its_turn_may_still_run() {
+    let (model, runtime) = pool::start().await;
+    // The first write of a turn lands, and the store answers neither it nor any later one.
+    let fail = async |chat: &letta_agent::Conversation, input: Input| {
+        runtime.cut_off_at(1);
+        let error = chat.send(input).await.unwrap_err();
+        assert!(runtime.was_cut_off());
+        error
+    };
+    let plain = chat(&runtime, define("plain")).await;
+    let error = fail(&plain, Input::text("never").key("k")).await;
+    assert_eq!((error.turn_in_doubt(), error.is_retryable()), (None, true));
+    assert!(plain.turn("k").await.unwrap().is_none() && model.requests().is_empty());
+
+    let resuming = chat(&runtime, define("resuming").resume_after_crash()).await;
+    let error = fail(&resuming, Input::text("one").key("k")).await;
+    assert_eq!((error.turn_in_doubt(), error.is_retryable()), (Some("k"), true));
+    assert_eq!(outcome_of(&resuming, "k").await.text, "ok");
+
+    // With no key, making the same call again would send a second turn.
+    let error = fail(&resuming, Input::text("two")).await;
+    assert!(!error.is_retryable());
+    let again = Input::text("two").key(error.turn_in_doubt().unwrap());
+    assert_eq!(run(&resuming, again).await.text, "ok");
+    assert_eq!(last_request(&model).user_texts(), ["one", "two"]);
+
+    let refused = resuming.send(Input::text("three").budget(&letta_agent::Budget::tokens(0))).await;
+    assert_eq!(refused.unwrap_err().turn_in_doubt(), None);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn an_approved_call_that_has_not_run_is_listed() {
     let (model, ledger, gate, again) = (model().await, Ledger::default(), Gate::new(), Gate::new());
     let mut runtime =
