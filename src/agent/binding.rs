@@ -4,11 +4,7 @@ use std::sync::Arc;
 
 use super::{deletion, durability, placement, registry};
 use crate::{
-    conversation::{
-        decisions,
-        inner::{AgentInner, RuntimeInner, missing_in_letta},
-        resuming,
-    },
+    conversation::inner::{AgentInner, RuntimeInner, missing_in_letta},
     definition::{AgentDefinition, Definition},
     letta::{
         Link,
@@ -96,8 +92,11 @@ pub(crate) async fn open(
     if record.changing_file.is_some() {
         inner.memory.recover().await?;
     }
-    resuming::watch_agent(&inner).await?;
-    decisions::resume(&inner).await?;
+    inner.make_current();
+    // Any other open is for work that is being answered already.
+    if matches!(create, Create::Always) {
+        inner.wake();
+    }
     Ok(inner)
 }
 

@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use crate::{
     conversation::{Conversation, Source, decisions, inner::AgentInner, manage::ConversationInfo},
-    definition::AgentDefinition,
+    definition::{AgentDefinition, request::TurnRequest},
     history::{self, Search, SearchResults, Target},
     memory::Memory,
     store::state::{
@@ -29,7 +29,7 @@ use crate::{
         keys::{self, CONVERSATIONS, PARKED},
     },
     tool::effect_name::EffectName,
-    turn::Turn,
+    turn::{RecoveryJob, Turn},
     types::{
         approval::{Approval, Decision},
         error::{ErrorKind, Result},
@@ -58,9 +58,17 @@ use crate::{
 #[derive(Clone)]
 pub struct Agent {
     pub(crate) inner: Arc<AgentInner>,
+    /// Held so that a later definition is remembered for as long as this handle could be used.
+    _recovery_job: Arc<RecoveryJob>,
 }
 
 impl Agent {
+    pub(crate) fn new(inner: Arc<AgentInner>) -> Self {
+        let _recovery_job = inner.runtime.services.recovery_job(&inner.address);
+        _recovery_job.set_if_missing(|| inner.job(TurnRequest::default()));
+        Self { inner, _recovery_job }
+    }
+
     /// The conversation with this key, which is any text of 1 to 256 bytes. It is created on first
     /// use, and opening it settles a turn that a crash left unfinished.
     ///

@@ -4,14 +4,14 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Conversation, inner::AgentInner};
 use crate::{
-    definition::{AgentDefinition, request::TurnRequest},
+    definition::request::TurnRequest,
     store::state::{
         State,
         keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
     tool::parking,
-    turn::{ConversationLease, Exclusive, Mode, Services, Turn, archived},
+    turn::{ConversationLease, Exclusive, Mode, Turn, archived},
     types::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
@@ -21,11 +21,19 @@ use crate::{
         outcome::Outcome,
         time::{self, until},
     },
+    waiting::{
+        alarm::{AGENTS_LANE, Alarm},
+        follow_ups,
+    },
 };
 
 impl Parked {
     fn has_expired(&self) -> bool {
         self.expires.is_some_and(|expires| until(expires).is_zero())
+    }
+
+    async fn is_due(&self, state: &State) -> Result<bool> {
+        Ok(self.has_expired() || state.has(&self.decision_key()).await?)
     }
 
     fn decision_key(&self) -> Key<Decided> {
@@ -90,48 +98,55 @@ pub(crate) async fn resolve(
     if parked.joins.is_some() {
         return Err(parking::not_found(id));
     }
-    follow_up(inner, parked, Verdict::Own(decision)).await
+    follow_up(inner, parked, Decider::Own(decision)).await
 }
 
 /// Where the decision on a parked call comes from, if none is stored.
-enum Verdict {
+enum Decider {
     /// A person, or its expiry.
     Own(Option<Decision>),
     /// The call that it joined.
-    Shared(Box<Decided>),
+    Joined(Box<Decided>),
 }
 
-async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, verdict: Verdict) -> Result<Turn> {
+async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, decider: Decider) -> Result<Turn> {
     let conversation = Conversation::new(inner, &parked.address);
     let record = |conversation: Conversation, owner: Exclusive| async move {
         let inner = &conversation.inner;
         // Check now that the agent still exists. The follow-up runs the approved call before it
         // contacts Letta, so it would notice a deleted agent too late.
         inner.record().await?;
-        let budget = match &verdict {
-            Verdict::Own(Some(decision)) => decision.budget.clone(),
+        let is_from_host = matches!(decider, Decider::Own(Some(_)));
+        let budget = match &decider {
+            Decider::Own(Some(decision)) => decision.budget.clone(),
             _ => None,
         };
+        let (backlog, alarm) = (&inner.runtime.services.backlog, follow_ups::at_once(&parked));
         let decided = match inner.state().get(&parked.decision_key()).await? {
             Some(first) => first,
-            None => match record_decision(inner, &owner, &parked.id, verdict).await {
-                Ok(decided) => decided,
-                Err(error) => {
-                    if may_pass(&error) {
-                        // The write may have landed despite the error, so have the background look
-                        // for the decision and follow it up.
-                        watch(inner, &parked, true);
+            None => {
+                // The write may have landed despite an error, and then the background follows it up.
+                let look_later = |error: &Error| {
+                    if may_pass(error) {
+                        backlog.ring_after_pause(alarm.clone())
                     }
-                    return Err(error);
+                };
+                let decided = record_decision(inner, &owner, &parked.id, decider)
+                    .await
+                    .inspect_err(look_later)?;
+                // Calls of other conversations can have joined one that has a named effect.
+                if parked.call.own_key.is_some() && parked.joins.is_none() {
+                    inner.wake();
                 }
-            },
+                decided
+            }
         };
         let mut request = TurnRequest::follow_up(decided);
         request.bounds.budget = budget;
         let turn = owner.submit(conversation.job(request)).await;
         // The decision is stored, so its follow-up must happen. The background tries again in case
         // the turn above was refused or is never sent.
-        watch(inner, &parked, true);
+        backlog.schedule(time::now(), alarm, is_from_host);
         Ok(turn)
     };
     conversation.exclusive(Mode::Wait, record).await?.map_err(|error| {
@@ -149,17 +164,19 @@ async fn record_decision(
     inner: &AgentInner,
     owner: &ConversationLease,
     id: &str,
-    verdict: Verdict,
+    decider: Decider,
 ) -> Result<Decided> {
     // Found again under the lease, since its conversation may have been forgotten meanwhile.
     let parked = find(inner, id).await?;
     if owner.record().await?.archived {
         return Err(archived(&parked.address));
     }
-    let decided = match verdict {
-        Verdict::Own(decision) => decide(inner, parked, decision).await?,
-        Verdict::Shared(shared) => *shared,
+    let decided = match decider {
+        Decider::Own(decision) => decide(inner, parked, decision).await?,
+        Decider::Joined(shared) => *shared,
     };
+    let alarm = follow_ups::at_once(&decided.parked);
+    inner.runtime.services.backlog.store_alarm(owner.lease(), &alarm).await?;
     owner.lease().put(&decided.parked.decision_key(), &decided).await?;
     if !decided.approved && decided.parked.joins.is_none() {
         let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
@@ -213,63 +230,20 @@ async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
     Err(parking::not_found(id))
 }
 
-/// Schedules the follow-ups of the agent's parked calls: at once for those that are decided, and at
-/// their expiry for the others.
-pub(crate) async fn resume(inner: &Arc<AgentInner>) -> Result<()> {
-    for parked in inner.state().get_all(&PARKED.of_agent(&inner.address)).await? {
-        resume_one(&inner.runtime.services, &inner.definition, &parked).await?;
-    }
-    Ok(())
-}
-
-pub(crate) async fn resume_one(
-    services: &Services,
-    definition: &AgentDefinition,
-    parked: &Parked,
-) -> Result<()> {
-    let decision = DECIDED.named(&parked.address.agent, parked.approval_id());
-    services.schedule(definition, parked, services.state.get(&decision).await?.is_some());
-    parked.joins.iter().for_each(|_| services.schedule(definition, parked, true));
-    Ok(())
-}
-
-fn watch(inner: &AgentInner, parked: &Parked, is_decided: bool) {
-    inner.runtime.services.schedule(&inner.definition, parked, is_decided);
-}
-
 /// Whether the background should try again. That includes a full disk, which isn't worth a
 /// caller's retry, because nobody else would come back to the approval.
 pub(crate) fn may_pass(error: &Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::Store
 }
 
-/// Whether a decision is stored. It reads under the conversation's lease, and fails while an
-/// unanswered write may still land, so `false` can't be overtaken by an earlier write.
-async fn has_decision(inner: &Arc<AgentInner>, parked: &Parked) -> Result<bool> {
-    let key = parked.decision_key();
-    let look = |conversation: Conversation, owner: Exclusive| async move {
-        owner.let_turns_in();
-        owner.lease().check_no_doubt()?;
-        Ok(conversation.inner.state().get(&key).await?.is_some())
+/// Runs the follow-up of a call that is decided or expired. An error means that it wasn't sent.
+pub(crate) async fn follow_up_if_due(inner: &Arc<AgentInner>, parked: Parked) -> Result<()> {
+    let decider = match parked.joins {
+        Some(_) => shared_decision(inner, &parked).await?.map(|it| Decider::Joined(Box::new(it))),
+        None => parked.is_due(inner.state()).await?.then_some(Decider::Own(None)),
     };
-    Conversation::new(inner, &parked.address).exclusive(Mode::Wait, look).await
-}
-
-/// Runs the follow-up of an approval that is decided or expired. An error means that it wasn't sent.
-pub(crate) async fn take_up(inner: &Arc<AgentInner>, id: &str) -> Result<()> {
-    match parking::find(inner.state(), &inner.address, id).await? {
-        Some(parked) if parked.joins.is_some() => {
-            let Some(shared) = shared_decision(inner, &parked).await? else { return Ok(()) };
-            let turn = follow_up(inner, parked, Verdict::Shared(Box::new(shared))).await?;
-            return ended(turn).await.map(drop);
-        }
-        Some(parked) if !parked.has_expired() && !has_decision(inner, &parked).await? => {
-            return Ok(());
-        }
-        Some(_) => drop(ended(resolve(inner, id, None).await?).await?),
-        None => {}
-    }
-    watch_joiners(inner, id).await
+    let Some(decider) = decider else { return Ok(()) };
+    ended(follow_up(inner, parked, decider).await?).await.map(drop)
 }
 
 async fn ended(turn: Turn) -> Result<Outcome> {
@@ -279,17 +253,6 @@ async fn ended(turn: Turn) -> Result<Outcome> {
         Some(error) if !outcome.sent => Err(error),
         _ => Ok(outcome),
     }
-}
-
-async fn watch_joiners(inner: &AgentInner, id: &str) -> Result<()> {
-    let decided = inner.state().get(&DECIDED.named(&inner.address, id)).await?;
-    // Only a call with a named effect can be joined.
-    if decided.is_some_and(|decided| decided.parked.call.own_key.is_some()) {
-        let all = inner.state().get_all(&PARKED.of_agent(&inner.address)).await?;
-        let joiners = all.iter().filter(|parked| parked.joins.as_deref() == Some(id));
-        joiners.for_each(|joiner| watch(inner, joiner, true));
-    }
-    Ok(())
 }
 
 /// The decision on the call that `joiner` joined, with what became of that call. `None` while it
@@ -302,7 +265,7 @@ async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Opt
         Err(gone) if gone.kind() == ErrorKind::NotFound => return Ok(Some(lapsed)),
         first => first?,
     };
-    if !first.has_expired() && !inner.state().has(&first.decision_key()).await? {
+    if !first.is_due(inner.state()).await? {
         return Ok(None);
     }
     let outcome = ended(resolve(inner, &first.id, None).await?).await?;
@@ -317,7 +280,8 @@ async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Opt
 /// The approved calls whose follow-up turn has yet to begin.
 pub(crate) async fn approved_but_waiting(state: &State) -> Result<Vec<Decided>> {
     let mut waiting = Vec::new();
-    for parked in state.get_all(&PARKED.all()).await? {
+    for alarm in Alarm::at_once_in(state, AGENTS_LANE).await? {
+        let Some(parked) = follow_ups::parked_call(state, &alarm).await? else { continue };
         let key = TurnKey::new(&parking::follow_up_key(&parked.id))?;
         if let Some(decided) = state.get(&parked.decision_key()).await?.filter(Decided::runs_call)
             && !state.has(&PENDING.of_turn(&parked.address, &key)).await?

@@ -8,8 +8,9 @@ use std::{
 
 use tokio::sync::Semaphore;
 
+use super::transport::AppServer;
 use crate::{
-    definition::AgentDefinition,
+    definition::{AgentDefinition, request::TurnRequest},
     letta::{Link, Links, connection::Connection, protocol::command::Scope},
     memory::{self, Memory},
     store::{
@@ -17,12 +18,13 @@ use crate::{
         transcript::TranscriptHandle,
     },
     tool::set::Toolset,
-    turn::Services,
+    turn::{Job, Services},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
     },
     util::{sync::Registry, workspace::Allowlist},
+    waiting::lanes::OpenAgent,
 };
 
 #[derive(Debug)]
@@ -79,6 +81,7 @@ pub(crate) struct AgentInner {
     pub memory: Memory,
     /// The definition's tools and the memory tools.
     pub tools: Toolset,
+    open: Arc<OpenAgent>,
 }
 
 impl AgentInner {
@@ -94,6 +97,7 @@ impl AgentInner {
             Memory::new(Arc::clone(&link), services.state.clone(), services.tasks.clone(), record);
         Ok(Arc::new(Self {
             tools: tools.with(memory::tools::tools(&memory, definition.0.memory)?),
+            open: services.backlog.lanes.hold_agent(&record.address, &definition),
             is_outdated: definition.0.revision < record.revision,
             address: record.address.clone(),
             letta_id: record.letta_id.clone(),
@@ -107,6 +111,33 @@ impl AgentInner {
 
     pub(crate) fn state(&self) -> &State {
         self.runtime.state()
+    }
+
+    pub(crate) fn job(self: &Arc<Self>, request: TurnRequest) -> Job {
+        let definition = &self.definition.0;
+        Job {
+            request,
+            tools: self.tools.clone(),
+            limits: definition.limits.clone(),
+            model: definition.model.clone(),
+            output_limit: definition.settings.output_limit(),
+            definition: Some(self.definition.clone()),
+            transport: Arc::new(AppServer(Arc::clone(self))),
+        }
+    }
+
+    /// Makes this the definition under which the agent's turns are recovered and its alarms are
+    /// answered, unless the agent has seen a later revision.
+    pub(crate) fn make_current(self: &Arc<Self>) {
+        if !self.is_outdated {
+            self.open.redefine(self.definition.clone());
+            self.runtime.services.recovery_job(&self.address).set(self.job(TurnRequest::default()));
+        }
+    }
+
+    /// Has the agent's alarms that are due answered now.
+    pub(crate) fn wake(&self) {
+        self.runtime.services.backlog.lanes.wake(&self.open);
     }
 
     pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {

@@ -4,7 +4,7 @@ use std::{cmp::Ordering, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Conversation, creation, decisions, identity, rebuild, replay};
+use super::{Conversation, creation, identity, rebuild, replay};
 use crate::{
     letta::{
         Link,
@@ -17,7 +17,6 @@ use crate::{
         keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
         records::{ConversationRecord, Health},
     },
-    tool::parking,
     turn::{ConversationLease, Exclusive, Mode, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
@@ -26,6 +25,7 @@ use crate::{
         time,
     },
     waiting::{
+        alarm::Alarm,
         mailbox, outbox,
         slot::{Slot, Sort},
     },
@@ -111,9 +111,9 @@ impl Conversation {
     /// Makes it take turns again.
     pub async fn unarchive(&self) -> Result<()> {
         self.update(ConversationChange::Archived(false), |record| record.archived = false).await?;
-        // An archived conversation refuses follow-up turns, so schedule those of the approvals that
-        // came due in the meantime.
-        decisions::resume(&self.inner).await
+        // An archived conversation refuses follow-up turns, and some may have come due meanwhile.
+        self.inner.wake();
+        Ok(())
     }
 
     /// Copies its history and transcript into a new conversation with this key. Turn keys and
@@ -253,9 +253,7 @@ impl Conversation {
         };
         self.exclusive(Mode::Removal, forget).await?;
         // Calls of other conversations may have joined one that was parked here.
-        if let Err(error) = decisions::resume(&self.inner).await {
-            tracing::warn!(%error, "can't look for calls that joined a forgotten one");
-        }
+        self.inner.wake();
         Ok(())
     }
 
@@ -329,7 +327,7 @@ pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLe
     let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
     for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
-            lease.delete(&parking::key(&address.agent, &parked.id)).await?;
+            queue.services.backlog.unpark(lease, &address.agent, &parked.id).await?;
         }
     }
     for decided in state.get_all(&DECIDED.of_agent(&address.agent)).await? {
@@ -351,6 +349,7 @@ pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLe
         link.repair(purge).await?;
     }
     lease.delete_all(&PENDING.of_conversation(address)).await?;
+    queue.services.backlog.clear_alarm(lease, &Alarm::of_journals(&address.path())).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;
     lease.delete_all(&SETTLED.of_conversation(address)).await?;

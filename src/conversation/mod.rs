@@ -14,13 +14,12 @@ mod pager;
 mod pictures;
 mod rebuild;
 mod replay;
-pub(crate) mod resuming;
 pub(crate) mod rewind;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use self::{inner::AgentInner, transport::AppServer};
+use self::inner::AgentInner;
 use crate::{
     definition::{input::Input, request::TurnRequest},
     history::History,
@@ -80,7 +79,7 @@ pub(crate) enum Source {
 impl Conversation {
     pub(crate) fn new(inner: &Arc<AgentInner>, address: &ConversationAddress) -> Self {
         let this = Self { inner: Arc::clone(inner), queue: inner.runtime.services.queue(address) };
-        this.queue.set_template(this.job(TurnRequest::default()));
+        this.queue.recovery_job.set_if_missing(|| inner.job(TurnRequest::default()));
         this
     }
 
@@ -395,16 +394,7 @@ impl Conversation {
     }
 
     pub(crate) fn job(&self, request: TurnRequest) -> Job {
-        let definition = &self.inner.definition.0;
-        Job {
-            request,
-            tools: self.inner.tools.clone(),
-            limits: definition.limits.clone(),
-            model: definition.model.clone(),
-            output_limit: definition.settings.output_limit(),
-            definition: Some(self.inner.definition.clone()),
-            transport: Arc::new(AppServer(Arc::clone(&self.inner))),
-        }
+        self.inner.job(request)
     }
 
     /// The record as it is stored, read without the lease.

@@ -202,6 +202,8 @@ impl Conversation {
             let _ = connection.update_conversation(&record.letta_id, &archive).await;
         }
         self.queue.finish_rewind(owner).await?;
+        // Calls of other conversations may have joined one that is withdrawn.
+        inner.wake();
         Ok(Rewound { turns, effects, withdrawn, rebuilt })
     }
 

@@ -294,8 +294,8 @@ impl AgentDefinitionBuilder {
     ///
     /// - Another replica takes the turn over once the dead one's lease has ended, if it serves the
     ///   definition or has the agent open.
-    /// - Within one runtime, a turn may go on under the definition that it was sent with, even if
-    ///   its agent has been opened with another since.
+    /// - A turn that only lost Letta goes on under the definition that it was sent with. Any other
+    ///   goes on under the one that its agent was last opened or served with.
     /// - If the model asks again for a finished call whose result it had not acted on, it gets the
     ///   recorded result, once. Any other repeat is a new call. A built-in's call that had not
     ///   started waits for the model to ask again.

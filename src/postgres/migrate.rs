@@ -6,7 +6,7 @@ use super::database::Database;
 use crate::types::error::{Error, ErrorKind, Result};
 
 /// A schema of version N has had the first N. One that was released never changes.
-const MIGRATIONS: [&str; 1] = [include_str!("migrations/1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 
 pub(super) async fn run(database: &Database) -> Result<()> {
     check_encoding(database).await?;

@@ -29,7 +29,7 @@ use crate::{
         fs::PrivateDir, secret::Secret, slots::Slots, sync::Tasks, threads::blocking,
         workspace::Allowlist,
     },
-    waiting::{Backlog, lanes::Due},
+    waiting::{Backlog, Due, migration},
     work::background,
 };
 
@@ -256,6 +256,7 @@ impl RuntimeBuilder {
         let server = self.server_or(Server::local);
         let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();
         let services = Arc::new(self.services(dir.clone(), &server, Some(scheduler)).await?);
+        migration::run(&services.backlog).await?;
         let first = self.link_options(None, server, dir.clone(), &services).await?;
         let mut added = Vec::new();
         for (name, server) in self.added_servers.clone() {
@@ -365,6 +366,7 @@ impl RuntimeBuilder {
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             secrets: self.secrets(server),
             queues: Default::default(),
+            recovery_jobs: Default::default(),
             cancelled: Default::default(),
             activities: Default::default(),
         })

@@ -7,7 +7,7 @@ use crate::{
         journal::{self, Entry},
         keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS, Table},
         records::{AgentRecord, Parked},
-        waiting::{Setback, Undelivered, Waiting},
+        waiting::{Backoff, Undelivered, Waiting},
     },
     turn::long_calls,
     types::{
@@ -139,9 +139,9 @@ fn describe_agent(record: AgentRecord) -> Option<AgentInfo> {
     (!deleting).then_some(AgentInfo { id: address.id, tenant, letta_id })
 }
 
-fn work(kind: WorkKind, id: String, origin: Origin, setback: Option<Setback>) -> OpenWork {
-    let (failures, due) = setback.as_ref().map_or((0, None), |it| (it.failures, Some(it.retry_at)));
-    OpenWork { kind, id, origin, due, consumer: None, failures, error: setback.map(|it| it.error) }
+fn work(kind: WorkKind, id: String, origin: Origin, backoff: Option<Backoff>) -> OpenWork {
+    let (failures, due) = backoff.as_ref().map_or((0, None), |it| (it.failures, Some(it.retry_at)));
+    OpenWork { kind, id, origin, due, consumer: None, failures, error: backoff.map(|it| it.error) }
 }
 
 fn parked(parked: Parked) -> OpenWork {
@@ -169,13 +169,13 @@ async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> 
     };
     let origin = waiting.address.origin(&waiting.key, waiting.request(state, key)?.context);
     let due = waiting.recurrence.map(|recurrence| recurrence.next).or(slot.due());
-    Ok(Some(OpenWork { due, ..work(kind, id, origin, progress.setback) }))
+    Ok(Some(OpenWork { due, ..work(kind, id, origin, progress.backoff) }))
 }
 
 fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork> {
     let (consumer, path) = outbox::consumer_and_path(key)?;
     let id = located_id(path, outbox::split_name(key.name()).1);
-    let listed = work(WorkKind::Undelivered, id, waiting.origin, waiting.setback);
+    let listed = work(WorkKind::Undelivered, id, waiting.origin, waiting.backoff);
     Some(OpenWork { consumer: Some(consumer.to_owned()), ..listed })
 }
 

@@ -155,7 +155,7 @@ impl Runtime {
         let address = AgentAddress::new(definition.id(), tenant)?;
         let inner =
             registry::bind(&self.inner, definition, address, adopted, Create::Always).await?;
-        Ok(Agent { inner })
+        Ok(Agent::new(inner))
     }
 
     /// Deletes the agent of a definition's id, and says whether there was one.

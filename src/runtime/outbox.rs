@@ -23,7 +23,6 @@ use crate::{
         lanes::Handler,
         outbox::{self, LEAVING, MEMORY},
     },
-    work::background,
 };
 
 /// The outcomes that wait for one named consumer. It is cheap to clone.
@@ -96,9 +95,6 @@ impl Outbox {
             services
                 .backlog
                 .open_lane(&outbox::lane(&name), Handler::Consume(Arc::new(consume)))?;
-            if let Err(error) = background::conclude_orphans(&services).await {
-                tracing::warn!(%error, "can't look for outcomes that missed the outbox");
-            }
             Ok(())
         })
         .await
@@ -149,10 +145,15 @@ impl Outbox {
             if discards {
                 lease.delete(key).await?;
             } else if let Some(mut waiting) = state.get(key).await? {
-                waiting.setback.iter_mut().for_each(|setback| setback.retry_at = now);
+                waiting.backoff.iter_mut().for_each(|backoff| backoff.retry_at = now);
                 lease.put(key, &waiting).await?;
             }
-            let alarm = Alarm { lane: outbox::lane(&name), path, time: 0, number: to_micros(now) };
+            let alarm = Alarm {
+                lane: outbox::lane(&name),
+                path,
+                time: 0,
+                name: format!("{:x}", to_micros(now)),
+            };
             services.backlog.set_alarm(&lease, alarm).await?;
             lease.release().await;
             Ok(true)

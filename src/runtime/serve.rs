@@ -4,13 +4,7 @@ use std::sync::Arc;
 
 use super::Runtime;
 use crate::{
-    definition::AgentDefinition,
-    types::{
-        error::Result,
-        ids::{definition_in, random_id},
-    },
-    waiting::lanes::Handler,
-    work::background,
+    agent::registry, definition::AgentDefinition, types::error::Result, waiting::lanes::Handler,
 };
 
 impl Runtime {
@@ -35,13 +29,17 @@ impl Runtime {
     /// # Ok(()) }
     /// ```
     pub async fn serve(&self, definition: AgentDefinition) -> Result<()> {
-        let services = Arc::clone(&self.inner.services);
+        let runtime = Arc::clone(&self.inner);
         let serve = async move {
-            services.backlog.open_lane(definition.id(), Handler::Serve(definition.clone()))?;
-            let own =
-                |agent: &str| (definition_in(agent) == definition.id()).then(|| definition.clone());
-            background::look_for_journals(&services, own, Some(random_id())).await?;
-            background::look_for_parked(&services, own).await
+            // The handles that the host has of these agents now recover under this definition too.
+            for address in runtime.services.recovery_jobs.keys() {
+                if address.id == definition.id()
+                    && let Some(agent) = registry::get(&runtime, &address, &definition).await?
+                {
+                    agent.make_current();
+                }
+            }
+            runtime.services.backlog.open_lane(definition.id(), Handler::Serve(definition.clone()))
         };
         self.inner.services.tasks.finish(serve).await
     }

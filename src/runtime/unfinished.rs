@@ -1,6 +1,6 @@
 //! The turns that a crash or shutdown left undone.
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,18 +9,18 @@ use crate::{
     conversation::decisions,
     definition::input::Input,
     store::state::{
-        keys::{PENDING, UNFINISHED},
+        journal,
+        keys::{INTENT_NAME, PENDING, UNFINISHED},
         records::Unfinished,
     },
     tool::parking,
     turn::{Mode, Services},
     types::{
         budget::Bounds,
-        error::Result,
+        error::{ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
         interaction::Origin,
     },
-    work::background::settle_orphans,
 };
 
 /// A turn that was interrupted or never sent, or that left an approved call unrun.
@@ -99,9 +99,7 @@ impl Runtime {
 
 pub(crate) async fn list(services: &Arc<Services>) -> Result<Vec<UnfinishedTurn>> {
     let owned = Arc::clone(services);
-    let settle =
-        async move { settle_orphans(&owned, owned.state.list(&PENDING.all()).await?).await };
-    services.tasks.finish(settle).await?;
+    services.tasks.finish(async move { settle_orphans(&owned).await }).await?;
     let mut stored = services.state.get_all(&UNFINISHED.all()).await?;
     for decided in decisions::approved_but_waiting(&services.state).await? {
         let origin =
@@ -129,4 +127,23 @@ pub(crate) async fn dismiss(services: &Arc<Services>, turn: &UnfinishedTurn) -> 
         queue.exclusive(Mode::Wait, |owner| async move { owner.lease().delete(&key).await }).await
     };
     services.tasks.finish(dismiss).await
+}
+
+/// Recovers the conversations of all journals, unless another replica is at work in them.
+async fn settle_orphans(services: &Arc<Services>) -> Result<()> {
+    let mut seen = HashSet::new();
+    let journals = services.state.list(&PENDING.all()).await?;
+    for key in &journals {
+        if key.name() == INTENT_NAME || seen.contains(&key.conversation_path()) {
+            continue;
+        }
+        let Some((queued, _)) = journal::read(&services.state, key).await? else { continue };
+        seen.insert(key.conversation_path());
+        let queue = services.queue(&queued.address);
+        match queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await {
+            Err(error) if error.kind() == ErrorKind::Busy => {}
+            settled => settled?,
+        }
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 
 use crate::{
     store::state::{
-        LeaseGuard, State,
+        State,
         keys::{Key, PARKED},
         records::Parked,
     },
@@ -80,18 +80,4 @@ pub(crate) async fn find_identical(
     call: &ToolCall,
 ) -> Result<Option<Parked>> {
     state.get(&PARKED.named(&conversation.agent, &slot(conversation, call))).await
-}
-
-/// Deletes the parked record, so that an identical call can be parked again. Call it only once the
-/// follow-up turn is marked as sent or has an outcome: until then, the record gets it retried.
-pub(crate) async fn retire(
-    state: &State,
-    lease: &LeaseGuard,
-    agent: &AgentAddress,
-    id: &str,
-) -> Result<()> {
-    match find(state, agent, id).await? {
-        Some(_) => lease.delete(&key(agent, id)).await,
-        None => Ok(()),
-    }
 }

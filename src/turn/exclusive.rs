@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{
-    ConversationLease, Job, Turn, TurnQueue,
+    ConversationLease, Job, Turn, TurnQueue, lease_name,
     queue::{Admission, AdmissionGuard},
 };
 use crate::{
@@ -112,10 +112,10 @@ impl TurnQueue {
         let owner = match ConversationLease::from_shared(&admission.lease) {
             Some(owner) => owner,
             None => {
-                let name = format!("conversation/{}", self.address.path());
+                let name = lease_name(&self.address.path());
                 let lease =
                     self.services.state.lease_within(&name, &self.describe(), patience).await?;
-                ConversationLease::new(&self.services.state, &self.address, lease).await?
+                ConversationLease::new(&self.services.backlog, &self.address, lease).await?
             }
         };
         admission.lease = owner.share();

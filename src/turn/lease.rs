@@ -1,19 +1,20 @@
-//! A conversation's lease, with the record that it guards.
+//! A conversation's lease, with the record and the alarm that it guards.
 
 use std::sync::{
     Arc, Weak,
-    atomic::{AtomicU64, Ordering},
+    atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
 use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    store::state::{LeaseGuard, State, keys, records::ConversationRecord},
+    store::state::{LeaseGuard, keys, records::ConversationRecord},
     types::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,
     },
+    waiting::{Backlog, alarm::Alarm},
 };
 
 /// The right to run and change one conversation. The lease lasts as long as any clone does.
@@ -24,6 +25,9 @@ pub(crate) struct ConversationLease(Arc<Owned>);
 pub(super) struct Owned {
     address: ConversationAddress,
     lease: LeaseGuard,
+    backlog: Arc<Backlog>,
+    /// Whether the alarm for its journals may be stored.
+    has_alarm: AtomicBool,
     record: Arc<Mutex<Option<ConversationRecord>>>,
     /// Counts the times that a journal may have been left with no running turn to settle it.
     /// Recovery is due while this exceeds `recovered`.
@@ -37,14 +41,16 @@ pub(super) struct Owned {
 
 impl ConversationLease {
     pub(super) async fn new(
-        state: &State,
+        backlog: &Arc<Backlog>,
         address: &ConversationAddress,
         lease: LeaseGuard,
     ) -> Result<Self> {
-        let record = Arc::new(Mutex::new(state.get(&keys::conversation(address)).await?));
+        let record = Arc::new(Mutex::new(backlog.state.get(&keys::conversation(address)).await?));
         Ok(Self(Arc::new(Owned {
             address: address.clone(),
             lease,
+            backlog: Arc::clone(backlog),
+            has_alarm: false.into(),
             record,
             // Start with recovery due, since the lease's last holder may have left journals.
             orphaned: 1.into(),
@@ -65,6 +71,17 @@ impl ConversationLease {
         &self.0.lease
     }
 
+    /// Stores the alarm by which a turn is found if it is cut off. It comes before the journal, and
+    /// goes when the lease is released with no journal left.
+    pub(super) async fn set_alarm(&self) -> Result<()> {
+        self.expect_alarm();
+        self.0.backlog.store_alarm(&self.0.lease, &self.0.alarm()).await
+    }
+
+    pub(super) fn expect_alarm(&self) {
+        self.0.has_alarm.store(true, Ordering::SeqCst);
+    }
+
     pub(super) fn suspend(&self) {
         self.0.suspended.cancel();
     }
@@ -79,11 +96,14 @@ impl ConversationLease {
     }
 
     pub(super) fn has_orphans(&self) -> bool {
-        self.0.recovered.load(Ordering::SeqCst) < self.0.orphaned.load(Ordering::SeqCst)
+        self.0.has_orphans()
     }
 
     pub(super) fn note_orphan(&self) {
         self.0.orphaned.fetch_add(1, Ordering::SeqCst);
+        if self.0.has_alarm.load(Ordering::SeqCst) {
+            self.0.backlog.ring_after_pause(self.0.alarm());
+        }
     }
 
     /// Returns a closure to call once recovery has succeeded. It clears only the orphans noted so
@@ -153,9 +173,30 @@ impl ConversationLease {
     /// Like dropping it, but the last clone returns only once another replica can take over.
     pub(crate) async fn release(self) {
         if let Some(owned) = Arc::into_inner(self.0) {
+            if owned.has_alarm.load(Ordering::SeqCst)
+                && !owned.has_orphans()
+                && !owned.suspended.is_cancelled()
+            {
+                // If this fails, whoever answers the alarm removes it.
+                let _ = owned.backlog.clear_alarm(&owned.lease, &owned.alarm()).await;
+            }
             owned.lease.release().await;
         }
     }
+}
+
+impl Owned {
+    fn alarm(&self) -> Alarm {
+        Alarm::of_journals(&self.address.path())
+    }
+
+    fn has_orphans(&self) -> bool {
+        self.recovered.load(Ordering::SeqCst) < self.orphaned.load(Ordering::SeqCst)
+    }
+}
+
+pub(crate) fn lease_name(path: &str) -> String {
+    format!("conversation/{path}")
 }
 
 fn suspension() -> Error {

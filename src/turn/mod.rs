@@ -32,39 +32,31 @@ use std::{
     collections::HashSet,
     path::PathBuf,
     sync::{Arc, Mutex},
-    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
-pub(crate) use lease::{ConversationLease, forgotten};
+pub(crate) use lease::{ConversationLease, forgotten, lease_name};
 pub(crate) use queue::{Job, TurnQueue, archived};
+pub(crate) use resume::RecoveryJob;
 use tokio::sync::Semaphore;
 
 use crate::{
-    definition::AgentDefinition,
     letta::protocol::Channel,
-    store::{
-        state::{State, records::Parked},
-        transcript::TimedTranscripts,
-    },
+    store::{state::State, transcript::TimedTranscripts},
     tool::{audit::AuditTrail, prompts::ToolInteractions, reach::Bounds, set::Toolset},
     types::{
         error::Result,
-        ids::{AgentAddress, ConversationAddress, TurnId, TurnKey, random_id},
+        ids::{AgentAddress, ConversationAddress, TurnId, TurnKey},
         limits::Limits,
-        time,
     },
     util::{
         secret::{Secret, redact_all},
         slots::Slots,
         sync::{Registry, Tasks},
     },
-    waiting::{
-        Backlog,
-        lanes::{Due, Means, Work},
-    },
+    waiting::Backlog,
 };
 
 /// What all of a runtime's turns share.
@@ -81,45 +73,20 @@ pub(crate) struct Services {
     /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
+    pub recovery_jobs: Registry<AgentAddress, RecoveryJob>,
     /// Turns that were cancelled while the store was failing, so that their journals may not say so.
     pub cancelled: Mutex<HashSet<TurnId>>,
     pub activities: Arc<watch::Activities>,
     pub backlog: Arc<Backlog>,
 }
 
-/// How long a turn that was suspended leaves its store to get well.
-const RESUME_DELAY: Duration = Duration::from_secs(2);
-
 impl Services {
     pub(crate) fn queue(self: &Arc<Self>, address: &ConversationAddress) -> Arc<TurnQueue> {
         self.queues.get_or_insert(address, || TurnQueue::new(Arc::clone(self), address.clone()))
     }
 
-    /// Has the call followed up in the background: now if it is decided, or else when it expires.
-    pub(crate) fn schedule(&self, definition: &AgentDefinition, parked: &Parked, is_decided: bool) {
-        let time = if is_decided { Some(time::now()) } else { parked.expires };
-        let work = Work::FollowUp { approval: parked.id.clone(), is_decided };
-        time.into_iter()
-            .for_each(|time| self.plan(definition, &parked.address.agent, work.clone(), time));
-    }
-
-    fn resume_soon(&self, definition: &AgentDefinition, address: &ConversationAddress) {
-        let work = Work::Resume { conversation: address.clone(), occasion: Some(random_id()) };
-        self.plan(definition, &address.agent, work, time::now() + RESUME_DELAY);
-    }
-
-    pub(crate) fn plan(
-        &self,
-        definition: &AgentDefinition,
-        agent: &AgentAddress,
-        work: Work,
-        time: SystemTime,
-    ) {
-        if let Some(scheduler) = &self.backlog.due {
-            // If the scheduler has stopped, the next runtime to open the agent takes the work up.
-            let means = Means::Agent(agent.clone(), definition.clone());
-            let _ = scheduler.send(Due { work, means, time });
-        }
+    pub(crate) fn recovery_job(&self, agent: &AgentAddress) -> Arc<RecoveryJob> {
+        self.recovery_jobs.get_or_insert(agent, RecoveryJob::default)
     }
 
     pub(crate) fn redact(&self, text: &mut String) {

@@ -9,7 +9,7 @@ use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, oneshot};
 use tracing::{Instrument, field::Empty};
 
 use super::{
-    ConversationLease, Mode, Services, Transport, Turn,
+    ConversationLease, Mode, RecoveryJob, Services, Transport, Turn,
     driver::{self, Ticket},
     feed::{Feed, FeedWriter},
     lease::Owned,
@@ -47,7 +47,7 @@ pub(crate) struct Job {
     /// The most tokens that the host lets the model write in one step.
     pub output_limit: Option<u32>,
     pub transport: Arc<dyn Transport>,
-    /// The definition under which a call that this turn parks is followed up. A session has none.
+    /// A headless session has none.
     pub definition: Option<AgentDefinition>,
 }
 
@@ -66,9 +66,7 @@ pub(crate) struct TurnQueue {
     admission: Arc<tokio::sync::Mutex<Admission>>,
     live: Mutex<LiveTurns>,
     transcript_opened: AtomicBool,
-    /// A job with no request, from the definition that the conversation was last opened with.
-    /// Recovery needs one to resume a turn or to ask a tool.
-    pub(super) template: Mutex<Option<Job>>,
+    pub recovery_job: Arc<RecoveryJob>,
 }
 
 /// What the admission lock guards. Whoever holds that lock is the only one in this runtime who
@@ -109,18 +107,13 @@ impl TurnQueue {
     pub(super) fn new(services: Arc<Services>, address: ConversationAddress) -> Self {
         Self {
             hub: services.activities.hub(&address),
+            recovery_job: services.recovery_job(&address.agent),
             services,
             address,
             admission: Arc::default(),
             live: Mutex::default(),
             transcript_opened: AtomicBool::new(false),
-            template: Mutex::default(),
         }
-    }
-
-    pub(crate) fn set_template(&self, job: Job) {
-        // The old one holds host code, which must not be dropped under the lock.
-        let _old = lock(&self.template).replace(job);
     }
 
     pub(super) fn span(&self, job: &Job) -> tracing::Span {
@@ -250,13 +243,18 @@ impl TurnQueue {
             max_resumes: job.max_resumes(),
             resume_until: now + job.limits.resume_within.min(time::FOREVER),
         });
+        // Any other turn is recovered when its conversation is next used, which saves it two writes.
+        if queued.can_resume()
+            || self.services.backlog.wants_outcomes_of(&self.address.agent).await?
+        {
+            owner.set_alarm().await?;
+        }
         if let Err(mut error) = self.begin_journal(&owner, &queued, has_key).await {
             // The write may have landed. A turn with no attempts left is never run from its journal,
             // but any other would be, unless that can be deleted.
             let journal = PENDING.of_turn(&self.address, &key);
             if queued.can_resume() && owner.lease().delete(&journal).await.is_err() {
                 error = error.with_turn_in_doubt(key.as_str(), has_key);
-                job.definition.iter().for_each(|it| self.services.resume_soon(it, &self.address));
             }
             owner.note_orphan();
             return Err(error);

@@ -1,6 +1,6 @@
 //! Puts turns that were cut off back in their conversation's queue.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use futures::{FutureExt, future::BoxFuture};
 use tracing::Instrument;
@@ -17,8 +17,34 @@ use crate::{
     util::sync::lock,
 };
 
+/// A job with no request, from the definition that an agent was last opened or served with. Recovery
+/// resumes turns and asks tools with it, whichever handle has set the recovery off.
+#[derive(Default)]
+pub(crate) struct RecoveryJob(Mutex<Option<Job>>);
+
+// A job holds host code, which must not be dropped under the lock.
+impl RecoveryJob {
+    pub(super) fn get(&self) -> Option<Job> {
+        lock(&self.0).clone()
+    }
+
+    pub(crate) fn set(&self, job: Job) {
+        let _old = lock(&self.0).replace(job);
+    }
+
+    pub(crate) fn set_if_missing(&self, job: impl FnOnce() -> Job) {
+        lock(&self.0).get_or_insert_with(job);
+    }
+}
+
+impl std::fmt::Debug for RecoveryJob {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("RecoveryJob")
+    }
+}
+
 /// What recovery does about a journal with no outcome.
-pub(super) enum Prospect {
+pub(super) enum Remedy {
     Settle,
     /// It could resume, but no definition is at hand.
     Leave,
@@ -26,29 +52,25 @@ pub(super) enum Prospect {
 }
 
 impl TurnQueue {
-    pub(super) fn template(&self) -> Option<Job> {
-        lock(&self.template).clone()
-    }
-
-    pub(super) async fn prospect(
+    pub(super) async fn remedy(
         &self,
         owner: &ConversationLease,
         queued: &Queued,
         entries: &[Entry],
-    ) -> Prospect {
+    ) -> Remedy {
         let state = TurnState::of(queued, entries);
         if !queued.may_resume(&state, time::now()) || owner.record().await.is_err() {
-            return Prospect::Settle;
+            return Remedy::Settle;
         }
-        let Some(template) = self.template() else { return Prospect::Leave };
+        let Some(template) = self.recovery_job.get() else { return Remedy::Leave };
         match TurnRequest::from_journal(queued) {
             Ok(mut request) if template.max_resumes() > 0 => {
                 request.bounds.max_tokens =
                     request.bounds.max_tokens.into_iter().chain(state.token_cap).min();
                 let tools = request.remaining_tools(&template.tools);
-                Prospect::Resume(Box::new((Job { request, tools, ..template }, state)))
+                Remedy::Resume(Box::new((Job { request, tools, ..template }, state)))
             }
-            _ => Prospect::Settle,
+            _ => Remedy::Settle,
         }
     }
 
@@ -60,12 +82,6 @@ impl TurnQueue {
         (job, state): (Job, TurnState),
     ) {
         admission.position = admission.position.max(queued.position);
-        if let Some((definition, decided)) =
-            job.definition.as_ref().zip(job.request.cause.decided())
-        {
-            // Calls of other conversations may have joined the one that it follows up.
-            self.services.schedule(definition, &decided.parked, true);
-        }
         let (span, place) =
             (self.span(&job), Arc::clone(&self.services.places).try_acquire_owned());
         let mut ticket = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());

@@ -3,11 +3,8 @@
 use super::{ConversationLease, TurnQueue};
 use crate::{
     definition::notes,
-    store::state::{
-        keys::{PARKED, UNFINISHED},
-        records::ConversationRecord,
-    },
-    tool::{parking, run::cut},
+    store::state::{keys::UNFINISHED, records::ConversationRecord},
+    tool::run::cut,
     types::{error::Result, ids::TurnKey, message::ToolCall},
 };
 
@@ -26,17 +23,7 @@ impl TurnQueue {
         };
         let (state, lease, address) = (&self.services.state, owner.lease(), &self.address);
         for id in &rewinding.parked {
-            parking::retire(state, lease, &address.agent, id).await?;
-        }
-        // Calls of other conversations may have joined one of those, and now lapse.
-        if let Some(definition) = self.template().and_then(|job| job.definition)
-            && !rewinding.parked.is_empty()
-        {
-            for joiner in state.get_all(&PARKED.of_agent(&address.agent)).await? {
-                if joiner.joins.as_ref().is_some_and(|id| rewinding.parked.contains(id)) {
-                    self.services.schedule(&definition, &joiner, true);
-                }
-            }
+            self.services.backlog.unpark(lease, &address.agent, id).await?;
         }
         for key in &rewinding.turns {
             let listed = UNFINISHED.of_turn(address, &TurnKey::new(key)?);

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission, resume::Prospect};
+use super::{ConversationLease, TurnQueue, queue::Admission, resume::Remedy};
 use crate::{
     store::{
         state::{
@@ -15,7 +15,6 @@ use crate::{
         },
         transcript::TranscriptTurn,
     },
-    tool::parking,
     types::{
         error::Result,
         event::Event,
@@ -60,9 +59,9 @@ impl TurnQueue {
                 entries.push(Entry::Progress { events: Vec::new(), starting: None, marks });
             }
             let has_outcome = self.settled(&queued.key).await?.is_some();
-            match self.prospect(owner, &queued, &entries).await {
-                Prospect::Resume(job) if !has_outcome => resumed.push(((queued, entries), *job)),
-                Prospect::Leave if !has_outcome => is_complete = false,
+            match self.remedy(owner, &queued, &entries).await {
+                Remedy::Resume(job) if !has_outcome => resumed.push(((queued, entries), *job)),
+                Remedy::Leave if !has_outcome => is_complete = false,
                 _ => self.recover_in_span(owner, &queued, &entries).await?,
             }
         }
@@ -84,6 +83,9 @@ impl TurnQueue {
                 // finished, or it is of a fork that was never recorded and is now abandoned.
                 owner.lease().delete(&key).await?;
             }
+        }
+        if !keys.is_empty() {
+            owner.expect_alarm();
         }
         let mut journals = Vec::new();
         for batch in keys.chunks(RECOVERY_BATCH) {
@@ -144,7 +146,7 @@ impl TurnQueue {
             return self.conclude(owner, queued, &settled, Pass::Recovery).await;
         }
         let mut entries = entries.to_vec();
-        if let Some(job) = self.template() {
+        if let Some(job) = self.recovery_job.get() {
             let mut state = TurnState::of(queued, &entries);
             let ended = |call| Event::ToolResult { call: Box::new(call) };
             state.cut_off_calls().into_iter().for_each(|call| state.add(&ended(call)));
@@ -230,7 +232,7 @@ impl TurnQueue {
                 .await?;
         }
         if let Some(id) = queued.cause.approval() {
-            parking::retire(&self.services.state, lease, &self.address.agent, id).await?;
+            self.services.backlog.unpark(lease, &self.address.agent, id).await?;
         }
         lock(&self.services.cancelled).remove(&queued.id);
         lease.delete(&PENDING.of_turn(&self.address, &queued.key)).await

@@ -32,8 +32,12 @@ impl<K: Clone + Eq + Hash, V> Registry<K, V> {
         lock(&self.0).get(key).and_then(Weak::upgrade)
     }
 
-    pub(crate) fn values(&self) -> Vec<Arc<V>> {
-        lock(&self.0).values().filter_map(Weak::upgrade).collect()
+    pub(crate) fn keys(&self) -> Vec<K> {
+        let map = lock(&self.0);
+        map.iter()
+            .filter(|(_, value)| value.strong_count() > 0)
+            .map(|(key, _)| key.clone())
+            .collect()
     }
 
     pub(crate) fn insert(&self, key: &K, value: &Arc<V>) {

@@ -1,32 +1,20 @@
-//! The definitions and consumers whose alarms this runtime answers.
+//! The definitions, consumers and open agents whose alarms this runtime answers.
 
 use std::{
     collections::BTreeMap,
     fmt,
     sync::{Arc, Mutex},
-    time::{Duration, SystemTime},
 };
 
 use futures::future::BoxFuture;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, Semaphore};
 
-use super::{Backlog, alarm::Alarm};
 use crate::{
     definition::AgentDefinition,
-    store::state::{LeaseGuard, waiting::Bell},
-    types::{
-        error::{Error, Result},
-        ids::{AgentAddress, ConversationAddress, random_id},
-        time::until,
-        work::Delivery,
-    },
-    util::sync::lock,
+    types::{error::Result, ids::AgentAddress, work::Delivery},
+    util::sync::{Registry, lock},
 };
 
-/// How often a lane's alarms are looked through.
-pub(crate) const POLL: Duration = Duration::from_secs(1);
-/// How far ahead the scheduler is given alarms. Later ones wait in the store alone.
-pub(crate) const HORIZON: Duration = Duration::from_secs(2);
 /// How many of a lane's conversations are seen to at once.
 pub(crate) const ROOM: usize = 512;
 
@@ -46,33 +34,29 @@ pub(crate) struct Lane {
     pub room: Arc<Semaphore>,
 }
 
-/// Work that has to begin at some time, with no help from the host.
+/// The definition that an agent was last opened with. It lasts while the agent has a handle or a
+/// scheduled alarm.
 #[derive(Debug)]
-pub(crate) struct Due {
-    pub work: Work,
-    pub means: Means,
-    pub time: SystemTime,
+pub(crate) struct OpenAgent {
+    pub path: String,
+    definition: Mutex<AgentDefinition>,
 }
 
-#[derive(Debug)]
-pub(crate) enum Means {
-    /// The definition is carried here because the host may have dropped all its handles of the
-    /// agent by the time that the work is due.
-    Agent(AgentAddress, AgentDefinition),
-    /// A place in an alarm's lane.
-    Lane { _room: OwnedSemaphorePermit },
+impl OpenAgent {
+    pub(crate) fn definition(&self) -> AgentDefinition {
+        lock(&self.definition).clone()
+    }
+
+    pub(crate) fn redefine(&self, definition: AgentDefinition) {
+        let _old = std::mem::replace(&mut *lock(&self.definition), definition);
+    }
 }
 
-/// The scheduler drops work that equals some that it has already.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
-    /// A decision must not wait behind the same approval's expiry, so the two differ.
-    FollowUp { approval: String, is_decided: bool },
-    /// Recover a conversation's journals. `occasion` keeps a look that is under way, and may be too
-    /// early, from standing in for this one.
-    Resume { conversation: ConversationAddress, occasion: Option<String> },
-    /// See to a conversation's inbox or outbox.
-    Answer { alarm: Alarm, occasion: Option<String> },
+/// Whose alarms are to be looked for now, and not only at the next poll.
+#[derive(Debug, Default)]
+pub(crate) struct Wanted {
+    pub everyone: bool,
+    pub agents: BTreeMap<String, Arc<OpenAgent>>,
 }
 
 /// By name: a definition's id, or a [consumer's lane](super::outbox::lane).
@@ -80,18 +64,61 @@ pub(crate) enum Work {
 pub(crate) struct Lanes {
     lanes: Mutex<BTreeMap<String, Lane>>,
     opened: Notify,
+    agents: Registry<String, OpenAgent>,
+    wanted: Mutex<Wanted>,
+    has_wanted: Notify,
 }
 
 // Handlers hold host code, which must not be dropped under the lock.
 impl Lanes {
     /// Opens a lane, or gives it another handler.
-    fn open(&self, name: &str, handler: Handler) {
+    pub(super) fn open(&self, name: &str, handler: Handler) {
         let mut lanes = lock(&self.lanes);
         let room = lanes.get(name).map(|lane| Arc::clone(&lane.room));
         let room = room.unwrap_or_else(|| Arc::new(Semaphore::new(ROOM)));
         let _old = lanes.insert(name.to_owned(), Lane { handler, room });
         drop(lanes);
         self.opened.notify_one();
+        lock(&self.wanted).everyone = true;
+        self.has_wanted.notify_one();
+    }
+
+    /// Keeps an agent open. `definition` counts only if it wasn't.
+    pub(crate) fn hold_agent(
+        &self,
+        address: &AgentAddress,
+        definition: &AgentDefinition,
+    ) -> Arc<OpenAgent> {
+        let path = address.path();
+        let make = || OpenAgent { path: path.clone(), definition: Mutex::new(definition.clone()) };
+        self.agents.get_or_insert(&path, make)
+    }
+
+    pub(crate) fn open_agent(&self, path: &str) -> Option<Arc<OpenAgent>> {
+        self.agents.get(&path.to_owned())
+    }
+
+    /// Has the agent's alarms that are due answered now.
+    pub(crate) fn wake(&self, agent: &Arc<OpenAgent>) {
+        lock(&self.wanted).agents.insert(agent.path.clone(), Arc::clone(agent));
+        self.has_wanted.notify_one();
+    }
+
+    pub(crate) async fn until_wanted(&self) {
+        self.has_wanted.notified().await;
+    }
+
+    pub(crate) fn take_wanted(&self) -> Wanted {
+        std::mem::take(&mut *lock(&self.wanted))
+    }
+
+    /// Whether there is no alarm that this runtime could answer.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.names().is_empty() && self.agents.keys().is_empty()
+    }
+
+    pub(crate) fn consumes(&self) -> bool {
+        lock(&self.lanes).values().any(|lane| matches!(lane.handler, Handler::Consume(_)))
     }
 
     pub(crate) async fn until_opened(&self) {
@@ -111,6 +138,7 @@ impl Lanes {
     /// A handler may hold the runtime, which would then never be freed.
     pub(crate) fn close_all(&self) {
         let _old = std::mem::take(&mut *lock(&self.lanes));
+        self.take_wanted();
     }
 
     pub(crate) fn get(&self, name: &str) -> Option<Lane> {
@@ -125,41 +153,6 @@ impl Lanes {
         match self.get(id)?.handler {
             Handler::Serve(definition) => Some(definition),
             Handler::Consume(_) => None,
-        }
-    }
-}
-
-impl Backlog {
-    pub(crate) fn open_lane(&self, name: &str, handler: Handler) -> Result<()> {
-        self.lanes.open(name, handler);
-        if self.closing.is_cancelled() {
-            self.lanes.close(name);
-            return Err(Error::shut_down());
-        }
-        Ok(())
-    }
-
-    /// Stores an alarm, and has this runtime answer it if it can.
-    pub(crate) async fn set_alarm(&self, lease: &LeaseGuard, alarm: Alarm) -> Result<()> {
-        let key = alarm.key();
-        if !self.state.has(&key).await? {
-            lease.put(&key, &Bell {}).await?;
-        }
-        // An answer that is just ending must not stand in for this one.
-        let occasion = (alarm.time == 0).then(random_id);
-        self.ring(alarm, occasion);
-        Ok(())
-    }
-
-    /// Gives the scheduler an alarm that is due soon. With no room, a later poll finds it again.
-    pub(crate) fn ring(&self, alarm: Alarm, occasion: Option<String>) {
-        let time = alarm.due();
-        if let Some((scheduler, lane)) = self.due.as_ref().zip(self.lanes.get(&alarm.lane))
-            && until(time) <= HORIZON
-            && let Ok(room) = lane.room.try_acquire_owned()
-        {
-            let means = Means::Lane { _room: room };
-            let _ = scheduler.send(Due { work: Work::Answer { alarm, occasion }, means, time });
         }
     }
 }

@@ -240,7 +240,7 @@ impl Mailbox {
         let key = PROGRESS.at(&self.path);
         match progress {
             _ if progress == self.progress => {}
-            Progress { taken: None, setback: None } => self.lease.delete(&key).await?,
+            Progress { taken: None, backoff: None } => self.lease.delete(&key).await?,
             _ => self.lease.put(&key, &progress).await?,
         }
         self.progress = progress;

@@ -30,7 +30,7 @@ pub(crate) const LEAVING: &str = "_leaving";
 pub(crate) struct Consumers(Mutex<Option<(Instant, Vec<String>)>>);
 
 impl Consumers {
-    async fn names(&self, state: &State) -> Result<Vec<String>> {
+    pub(super) async fn names(&self, state: &State) -> Result<Vec<String>> {
         let asked = Instant::now();
         if let Some((time, names)) = &*lock(&self.0)
             && asked.duration_since(*time) < MEMORY
@@ -75,7 +75,7 @@ pub(crate) fn split_name(name: &str) -> (u64, &str) {
 
 /// Each delivery has an alarm of its own, which nobody can remove before the delivery is stored.
 pub(crate) fn alarm(consumer: &str, path: &str, place: u64) -> Alarm {
-    Alarm { lane: lane(consumer), path: path.to_owned(), time: 0, number: place }
+    Alarm { lane: lane(consumer), path: path.to_owned(), time: 0, name: format!("{place:x}") }
 }
 
 /// Held to change or remove a conversation's deliveries, but not while a consumer runs.
@@ -104,7 +104,7 @@ pub(crate) async fn post(
                 origin: address.origin(&settled.outcome.key, context.clone()),
                 merged: merged.to_vec(),
                 outcome: settled.outcome.clone(),
-                setback: None,
+                backoff: None,
             };
             let key = OUTBOX.at(&format!("{consumer}/{path}/{place:016x}-{}", settled.id));
             lease.put(&key, &delivery).await?;

@@ -7,13 +7,13 @@ use futures::FutureExt;
 use crate::{
     store::state::{
         keys::Key,
-        waiting::{Setback, Undelivered},
+        waiting::{Backoff, Undelivered},
     },
     tool::run::cut,
     turn::Services,
     types::{error::Result, ids::located_id, time::to_micros, work::Delivery},
     waiting::{
-        alarm::Alarm,
+        alarm::{Alarm, WHOLE},
         lanes::{Consume, Handler},
         outbox,
     },
@@ -30,8 +30,8 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
     let deliveries = outbox::deliveries(consumer, path);
     while let Some(key) = state.list_range(&deliveries, "", None, 1).await?.pop() {
         let Some(waiting) = state.get(&key).await? else { continue };
-        if let Some(time) = waiting.setback.as_ref().and_then(|it| it.pause_until(LONGEST_PAUSE)) {
-            let later = Alarm { time: to_micros(time), number: 0, ..alarm.clone() };
+        if let Some(time) = waiting.backoff.as_ref().and_then(|it| it.pause_until(LONGEST_PAUSE)) {
+            let later = Alarm { time: to_micros(time), name: WHOLE.into(), ..alarm.clone() };
             if later == *alarm {
                 return Ok(());
             }
@@ -62,8 +62,8 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
     Ok(())
 }
 
-fn describe(id: String, Undelivered { origin, merged, outcome, setback }: Undelivered) -> Delivery {
-    Delivery { id, origin, merged, outcome, failures: setback.map_or(0, |it| it.failures) }
+fn describe(id: String, Undelivered { origin, merged, outcome, backoff }: Undelivered) -> Delivery {
+    Delivery { id, origin, merged, outcome, failures: backoff.map_or(0, |it| it.failures) }
 }
 
 async fn deliver(consume: Consume, delivery: Delivery, limit: Duration) -> Result<(), String> {
@@ -85,7 +85,7 @@ async fn note_failure(
     // It may have been dropped meanwhile.
     if let Some(mut waiting) = services.state.get(key).await? {
         let why = cut(why, MAX_ERROR_CHARS);
-        waiting.setback = Some(Setback::after(waiting.setback.as_ref(), why, LONGEST_PAUSE));
+        waiting.backoff = Some(Backoff::after(waiting.backoff.as_ref(), why, LONGEST_PAUSE));
         lease.put(key, &waiting).await?;
     }
     lease.release().await;

@@ -3,6 +3,7 @@
 //! None of it keeps an idle runtime alive.
 
 pub(crate) mod background;
+mod continuing;
 mod delivering;
 mod posted;
 mod scheduler;

@@ -76,8 +76,8 @@ impl Conversation {
             return Ok(None);
         };
         let Pick { taken, request } = *pick;
-        let (key, setback) = (taken.turn.clone(), mailbox.progress.setback.clone());
-        mailbox.set_progress(Progress { taken: Some(taken), setback }).await?;
+        let (key, backoff) = (taken.turn.clone(), mailbox.progress.backoff.clone());
+        mailbox.set_progress(Progress { taken: Some(taken), backoff }).await?;
         // Its key may have been sent past the inbox, and then the outcome of that stands.
         let running = self.look_at(&mut mailbox).await?;
         let is_open = running.is_none() && mailbox.progress.taken.is_some();

@@ -1,7 +1,7 @@
 //! Runs tasks when they are due. It knows nothing of what they do.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, hash_map::Entry},
     hash::Hash,
     time::{Duration, SystemTime},
 };
@@ -15,8 +15,11 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 pub(crate) trait Task: Send + Sync + 'static {
     type Key: Clone + Eq + Hash + Send;
 
-    /// A task is dropped if another with the same key is waiting or running.
+    /// Only one task with a key is waiting or running at a time.
     fn key(&self) -> Self::Key;
+
+    /// Whether it runs after another task with its key, and is not dropped for that one.
+    fn is_news(&self) -> bool;
 
     fn due(&self) -> SystemTime;
 
@@ -33,24 +36,29 @@ pub(crate) enum Attempt {
 /// Turns each request into a task, and runs it until it is done. Dropping this future drops the
 /// tasks.
 pub(crate) async fn run<R, T: Task>(mut requests: UnboundedReceiver<R>, task_of: impl Fn(R) -> T) {
-    let (mut running, mut keys, mut key_of) = (JoinSet::new(), HashSet::new(), HashMap::new());
+    // Each key that is in use, with the task that is to run next.
+    let mut next = HashMap::<T::Key, Option<T>>::new();
+    let (mut running, mut key_of) = (JoinSet::new(), HashMap::new());
     loop {
-        tokio::select! {
+        let task = tokio::select! {
             // Requests come first, so that a task that asks for itself again is still counted as
             // running, and doesn't start over without a pause.
             biased;
-            Some(request) = requests.recv() => {
-                let task = task_of(request);
-                let key = task.key();
-                if keys.insert(key.clone()) {
-                    key_of.insert(running.spawn(see_through(task)).id(), key);
-                }
-            }
+            Some(request) = requests.recv() => Some(task_of(request)),
             Some(ended) = running.join_next_with_id() => {
                 let id = ended.map_or_else(|error| error.id(), |(id, ())| id);
-                key_of.remove(&id).map(|key| keys.remove(&key));
+                key_of.remove(&id).and_then(|key| next.remove(&key)?)
             }
             else => return,
+        };
+        let Some(task) = task else { continue };
+        match next.entry(task.key()) {
+            Entry::Occupied(mut behind) if task.is_news() => drop(behind.insert(Some(task))),
+            Entry::Occupied(_) => {}
+            Entry::Vacant(free) => {
+                key_of.insert(running.spawn(see_through(task)).id(), free.key().clone());
+                free.insert(None);
+            }
         }
     }
 }
@@ -77,6 +85,10 @@ async fn a_task_runs_until_it_is_done_and_once_for_each_key() {
             self.0
         }
 
+        fn is_news(&self) -> bool {
+            self.0 == "news"
+        }
+
         fn due(&self) -> SystemTime {
             SystemTime::UNIX_EPOCH
         }
@@ -90,9 +102,9 @@ async fn a_task_runs_until_it_is_done_and_once_for_each_key() {
     }
 
     let (attempts, (sender, requests)) = (Arc::default(), tokio::sync::mpsc::unbounded_channel());
-    ["a", "b", "a"].into_iter().for_each(|key| sender.send(key).unwrap());
+    ["a", "b", "a", "news", "news", "news"].into_iter().for_each(|key| sender.send(key).unwrap());
     drop(sender);
     run(requests, |key| Twice(key, Arc::clone(&attempts))).await;
     attempts.lock().unwrap().sort_unstable();
-    assert_eq!(*attempts.lock().unwrap(), ["a", "a", "b", "b"]);
+    assert_eq!(*attempts.lock().unwrap(), ["a", "a", "b", "b", "news", "news", "news"]);
 }

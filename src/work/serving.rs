@@ -11,7 +11,7 @@ use crate::{
     definition::AgentDefinition,
     store::state::{
         keys::{self, PROGRESS},
-        waiting::{Progress, Setback},
+        waiting::{Backoff, Progress},
     },
     turn::Services,
     types::{
@@ -84,22 +84,22 @@ async fn look(
             },
         })
     };
-    let setback = match (next.await, failure) {
+    let backoff = match (next.await, failure) {
         (Ok(Err(time)), _) => {
             return mailbox.set_progress(Progress::default()).await.map(|()| Err(time));
         }
         (Ok(Ok(address)), None) => {
-            let pause = mailbox.progress.setback.as_ref().and_then(|it| it.pause_until(LONG_PAUSE));
+            let pause = mailbox.progress.backoff.as_ref().and_then(|it| it.pause_until(LONG_PAUSE));
             return Ok(pause.map_or(Ok(address), |time| Err(Some(time))));
         }
         (Err(error), _) | (_, Some(error)) => {
             tracing::warn!(%error, "a waiting input has to wait longer");
             let longest = if Error::is_retryable(&error) { SHORT_PAUSE } else { LONG_PAUSE };
-            Setback::after(mailbox.progress.setback.as_ref(), error.to_string(), longest)
+            Backoff::after(mailbox.progress.backoff.as_ref(), error.to_string(), longest)
         }
     };
-    let retry_at = setback.retry_at;
-    mailbox.set_progress(Progress { setback: Some(setback), ..mailbox.progress.clone() }).await?;
+    let retry_at = backoff.retry_at;
+    mailbox.set_progress(Progress { backoff: Some(backoff), ..mailbox.progress.clone() }).await?;
     Ok(Err(Some(retry_at)))
 }
 

@@ -3,10 +3,13 @@
 use std::{
     fs,
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
-use letta_agent::{Agent, ErrorKind, Input, Permission, Runtime, testing::local_server};
+use letta_agent::{
+    Agent, ErrorKind, FileStateStore, Input, Permission, Runtime, testing::local_server,
+};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -16,6 +19,15 @@ use crate::common::{files::files_below, *};
 async fn a_state_directory_with_every_kind_of_record_opens_whole() {
     let dir = upgrade::unpack("every-record/files.tar.gz");
     every_record::assert_opens_whole(dir.path(), Runtime::builder("test")).await;
+}
+
+#[tokio::test]
+async fn a_migration_that_is_cut_off_is_finished_and_the_work_goes_on() {
+    for fate in [migration::Parked::Approved, migration::Parked::Expired] {
+        let dir = upgrade::unpack("every-record/files.tar.gz");
+        let store = Arc::new(FileStateStore::open(dir.path()).await.unwrap());
+        migration::assert_survives_any_cut(dir.path(), store, Runtime::builder("test"), fate).await;
+    }
 }
 
 /// Gives every record and transcript the last version that there could be.

@@ -6,6 +6,7 @@ pub mod example;
 pub mod files;
 pub mod front;
 pub mod matrix;
+pub mod migration;
 pub mod other_client;
 pub mod pool;
 pub mod store;

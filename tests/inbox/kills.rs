@@ -30,7 +30,7 @@ use crate::common::{
 const CONFIG_VARIABLE: &str = "LETTA_AGENT_TEST_INBOX_HOST";
 const KEYS: [&str; 2] = ["first", "second"];
 /// There is a step before and after each write. The last is past the end, to show that.
-const STEPS: usize = 84;
+const STEPS: usize = 96;
 
 /// A database's URL and schema.
 type Database = Option<(String, String)>;

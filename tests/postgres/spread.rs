@@ -5,7 +5,7 @@ use letta_agent::{Runtime, RuntimeBuilder, testing::TestServer};
 use tempfile::TempDir;
 
 use crate::{
-    common::{define, every_record, model, run, upgrade},
+    common::{define, every_record, migration, model, run, upgrade},
     database::Database,
 };
 
@@ -51,6 +51,13 @@ async fn a_schema_of_the_first_release_opens_whole_and_keeps_its_server() {
 async fn a_database_with_every_kind_of_record_opens_whole() {
     let (dir, _database, builder) = restore("every-record/postgres.tar.gz").await;
     every_record::assert_opens_whole(dir.path(), builder).await;
+}
+
+#[tokio::test]
+async fn a_migration_that_is_cut_off_is_finished_and_the_work_goes_on() {
+    let (dir, database, builder) = restore("every-record/postgres.tar.gz").await;
+    let (store, fate) = (std::sync::Arc::new(database.store().await), migration::Parked::Approved);
+    migration::assert_survives_any_cut(dir.path(), store, builder, fate).await;
 }
 
 /// A fixture's state directory, and a runtime's builder on a database that holds its dump.

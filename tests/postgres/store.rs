@@ -64,7 +64,7 @@ async fn a_write_waits_for_the_disk_whatever_the_default_is() {
 async fn replicas_migrate_together_and_refuse_a_newer_schema() {
     let database = Database::start().await;
     let stores = try_join_all((0..12).map(|_| database.builder().connect())).await.unwrap();
-    assert_eq!(database.count("schema_versions").await, 1);
+    assert_eq!(database.count("schema_versions").await, 2);
     let lease = grant(&stores[0], "writer", LONG).await;
     stores[1].put(&lease, "key", "kept").await.unwrap();
     assert_eq!(database.store().await.get("key").await.unwrap().unwrap(), ["kept"]);

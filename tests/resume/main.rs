@@ -1,5 +1,6 @@
 //! Turns that resume and effects that happen once, against real Letta.
 
+mod alarms;
 mod approving;
 #[path = "../common/mod.rs"]
 mod common;

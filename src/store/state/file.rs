@@ -49,8 +49,9 @@ const EXTENSION: &str = ".jsonl";
 /// | `effects/` | the names of `once_per`, each with its call |
 /// | `inbox/`, `progress/` | waiting inputs, schedules and long calls, and which of them has its turn |
 /// | `consumers/`, `outbox/` | the outbox's consumers, and what waits for each |
-/// | `due/` | when each conversation next has work |
+/// | `due/` | when each conversation next has work: an input, a delivery, a follow-up or a turn to recover |
 /// | `runs/` | the rounds of `run_until` |
+/// | `format.jsonl` | that the store has been migrated to this format |
 /// | `swept.jsonl` | when expired keys were last removed |
 #[derive(Clone, Debug)]
 pub struct FileStateStore {

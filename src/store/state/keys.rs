@@ -5,10 +5,10 @@ use std::{fmt, marker::PhantomData};
 use super::{
     journal::Entry,
     records::{
-        AgentRecord, ConversationRecord, Decided, Effect, Intent, Parked, RunEntry, Settled, Swept,
-        Unfinished,
+        AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
+        Settled, Swept, Unfinished,
     },
-    waiting::{Bell, Consumer, Progress, Undelivered, Waiting},
+    waiting::{AlarmRecord, Consumer, Progress, Undelivered, Waiting},
 };
 use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash};
 
@@ -60,7 +60,7 @@ pub(crate) const PROGRESS: Table<Progress> = Table("progress", PhantomData);
 pub(crate) const OUTBOX: Table<Undelivered> = Table("outbox", PhantomData);
 pub(crate) const CONSUMERS: Table<Consumer> = Table("consumers", PhantomData);
 /// Kept per definition or consumer, and below that by time.
-pub(crate) const ALARMS: Table<Bell> = Table("due", PhantomData);
+pub(crate) const ALARMS: Table<AlarmRecord> = Table("due", PhantomData);
 
 pub(crate) const INTENT_NAME: &str = "intent";
 
@@ -122,4 +122,8 @@ pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Int
 
 pub(crate) fn swept() -> Key<Swept> {
     Key::new("swept".to_owned())
+}
+
+pub(crate) fn format() -> Key<Format> {
+    Key::new("format".to_owned())
 }

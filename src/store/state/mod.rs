@@ -82,15 +82,13 @@ impl State {
         &self.0.tripwire
     }
 
-    /// How soon the work of a replica that has died can be taken over. `None` if there are no
-    /// other replicas.
-    pub(crate) fn takeover_time(&self) -> Option<Duration> {
-        self.0.store.leases_expire().then_some(self.0.lease_ttl)
+    pub(crate) fn lease_ttl(&self) -> Duration {
+        self.0.lease_ttl
     }
 
     /// Whether other replicas may be writing to the store.
     pub(crate) fn is_shared(&self) -> bool {
-        self.takeover_time().is_some()
+        self.0.store.leases_expire()
     }
 
     /// A record that has one entry.

@@ -397,3 +397,7 @@ pub(crate) struct Swept {
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
 }
+
+/// Says that the store has been migrated to the format version that this entry carries.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Format {}

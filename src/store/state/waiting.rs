@@ -41,7 +41,8 @@ pub(crate) struct Recurrence {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Progress {
     pub taken: Option<Taken>,
-    pub setback: Option<Setback>,
+    #[serde(rename = "setback")]
+    pub backoff: Option<Backoff>,
 }
 
 /// The requests that a turn was made from. They stay in the inbox until it has an outcome.
@@ -71,14 +72,14 @@ pub(crate) struct Refusal {
 
 /// The failures in a row of something that is tried again.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Setback {
+pub(crate) struct Backoff {
     pub failures: u32,
     pub error: String,
     #[serde(with = "crate::types::time")]
     pub retry_at: SystemTime,
 }
 
-impl Setback {
+impl Backoff {
     /// One more failure. The pause doubles from a second up to `longest`.
     pub(crate) fn after(last: Option<&Self>, error: String, longest: Duration) -> Self {
         let before = last.map_or(0, |last| last.failures);
@@ -100,7 +101,8 @@ pub(crate) struct Undelivered {
     pub origin: Origin,
     pub merged: Vec<String>,
     pub outcome: Outcome,
-    pub setback: Option<Setback>,
+    #[serde(rename = "setback")]
+    pub backoff: Option<Backoff>,
 }
 
 /// A consumer of the outbox, under its name.
@@ -112,4 +114,4 @@ pub(crate) struct Consumer {
 
 /// An alarm says all in its key, and so holds nothing of a conversation that is forgotten.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Bell {}
+pub(crate) struct AlarmRecord {}

@@ -16,7 +16,6 @@ use crate::{
         records::{Grant, Health, Settled},
     },
     turn::{
-        TurnQueue,
         machine::{Machine, Start},
         settle::Pass,
     },
@@ -202,11 +201,6 @@ impl Driver {
         };
         if let Err(error) = &concluded {
             tracing::error!(%error, "can't finish recording a turn; recovery will");
-            // Nobody may come back to the conversation, while an inbox or a consumer waits for it.
-            let TurnQueue { services, address, .. } = &*self.queue;
-            if !services.backlog.lanes.names().is_empty() {
-                self.job.definition.iter().for_each(|it| services.resume_soon(it, address));
-            }
         }
         (outcome, concluded.is_ok())
     }
@@ -221,8 +215,6 @@ impl Driver {
         self.recorder.owner.suspend();
         // What this fails to write, the next attempt does without.
         let _ = self.recorder.flush(None).await;
-        let queue = &self.queue;
-        self.job.definition.iter().for_each(|it| queue.services.resume_soon(it, &queue.address));
         self.recorder.state.tally.clone().into_suspension(&self.recorder.queued.key, cause)
     }
 

@@ -200,12 +200,7 @@ impl Driver {
             let call = ToolCall { status: CallStatus::Pending, approval_id, ..parked.call.clone() };
             held.store(&Effect { call, origin: parked.origin.clone(), deadline: None }).await?;
         }
-        self.recorder.owner.lease().put(&parking::key(&address.agent, &parked.id), &parked).await?;
-        if let Some(definition) = &self.job.definition {
-            queue.services.schedule(definition, &parked, false);
-            // The call that it joins may have been denied just now.
-            parked.joins.iter().for_each(|_| queue.services.schedule(definition, &parked, true));
-        }
+        queue.services.backlog.park(self.recorder.owner.lease(), &parked).await?;
         Ok(Verdict::Parked { id: parked.approval_id().to_owned() })
     }
 

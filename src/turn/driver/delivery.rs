@@ -17,7 +17,7 @@ use crate::{
         journal::Receipt,
         records::{ConversationRecord, Health},
     },
-    tool::{parking, set::RegisteredTool},
+    tool::set::RegisteredTool,
     turn::{machine::Delivery, recap},
     types::{
         error::{ErrorKind, Result},
@@ -69,8 +69,7 @@ impl Driver {
             // The follow-up is sent, so free the call's slot: the model may ask for the same call
             // again in this turn. If this fails, settling the turn does it.
             let (queue, lease) = (&self.queue, self.recorder.owner.lease());
-            if let Err(error) =
-                parking::retire(&queue.services.state, lease, &queue.address.agent, id).await
+            if let Err(error) = queue.services.backlog.unpark(lease, &queue.address.agent, id).await
             {
                 tracing::warn!(%error, "can't retire a decided call yet");
             }

@@ -1,0 +1,94 @@
+//! Brings a store of format version 1 up to date, once.
+//!
+//! That version had no alarms for journals and parked calls. Each step here is safe to repeat, and
+//! the record that says that all are done comes last, so the next start finishes one that was cut
+//! short. Other records stay as they are, and are upgraded as they are read.
+
+use std::collections::BTreeSet;
+
+use futures::future::try_join_all;
+use serde::de::DeserializeOwned;
+
+use super::{Backlog, alarm::Alarm, follow_ups};
+use crate::{
+    store::state::{
+        LeaseGuard, State,
+        journal::Entry,
+        keys::{self, AGENTS, DECIDED, INTENT_NAME, Key, PARKED, PENDING},
+        records::{AgentRecord, Format},
+    },
+    types::error::{ErrorKind, Result},
+};
+
+/// How many records are written side by side, so that they share the wait for the disk.
+const BATCH: usize = 16;
+
+pub(crate) async fn run(backlog: &Backlog) -> Result<()> {
+    let state = &backlog.state;
+    if state.get(&keys::format()).await?.is_some() {
+        return Ok(());
+    }
+    let lease = state.lease("migration", "the upgrade of the store").await?;
+    let migrated = match state.has(&keys::format()).await? {
+        true => Ok(()),
+        false => migrate(backlog, &lease).await,
+    };
+    lease.release().await;
+    match migrated {
+        // Such a store is left as it is, and whoever uses one of its records gets the error.
+        Err(error) if error.kind() == ErrorKind::NewerFormat => Ok(()),
+        migrated => migrated,
+    }
+}
+
+async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
+    let state = &backlog.state;
+    // Once its record has the new version, an older release refuses the agent, and so can't give it
+    // work that has no alarm.
+    for keys in state.list(&AGENTS.all()).await?.chunks(BATCH) {
+        try_join_all(keys.iter().map(|key| rewrite_agent(state, key))).await?;
+    }
+    let journals = state.list(&PENDING.all()).await?;
+    let mut alarms: Vec<_> =
+        conversations_of(&journals).into_iter().map(Alarm::of_journals).collect();
+    for key in state.list(&PARKED.all()).await? {
+        let Some(parked) = readable(state, &key).await? else { continue };
+        alarms.extend(match state.has(&DECIDED.named(&parked.address.agent, &parked.id)).await? {
+            true => Some(follow_ups::at_once(&parked)),
+            false => follow_ups::undecided(&parked),
+        });
+    }
+    for alarms in alarms.chunks(BATCH) {
+        try_join_all(alarms.iter().map(|alarm| backlog.store_alarm(lease, alarm))).await?;
+    }
+    lease.put(&keys::format(), &Format {}).await
+}
+
+async fn rewrite_agent(state: &State, key: &Key<AgentRecord>) -> Result<()> {
+    let Some(AgentRecord { address, .. }) = readable(state, key).await? else { return Ok(()) };
+    let lease = state.identity_lease(&address).await?;
+    if let Some(record) = state.get(key).await? {
+        lease.0.put(key, &record).await?;
+    }
+    lease.release().await;
+    Ok(())
+}
+
+/// One damaged record must not keep the runtime from starting. Whoever uses it gets the error.
+async fn readable<T: DeserializeOwned>(state: &State, key: &Key<T>) -> Result<Option<T>> {
+    match state.get(key).await {
+        Err(error) if error.kind() == ErrorKind::Corrupt => {
+            tracing::warn!(%error, "a damaged record is left out of the store's upgrade");
+            Ok(None)
+        }
+        read => read,
+    }
+}
+
+fn conversations_of(journals: &[Key<Entry>]) -> BTreeSet<&str> {
+    journals
+        .iter()
+        .filter(|key| key.name() != INTENT_NAME)
+        .filter_map(Key::conversation_path)
+        .collect()
+}

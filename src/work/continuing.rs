@@ -1,0 +1,89 @@
+//! Answers the alarms of turns that were cut off, and of parked calls.
+
+use std::sync::Arc;
+
+use crate::{
+    agent::{binding::Create, registry},
+    conversation::{
+        Conversation, decisions,
+        inner::{AgentInner, RuntimeInner},
+    },
+    store::state::{
+        journal::{self, Entry},
+        keys::{INTENT_NAME, Key, PENDING, SETTLED},
+    },
+    turn::{Mode, lease_name},
+    types::{
+        error::{Error, Result},
+        ids::AgentAddress,
+    },
+    waiting::{
+        alarm::{Alarm, WHOLE},
+        follow_ups,
+    },
+};
+
+/// It is `Busy` while anyone has the conversation's lease, be that replica alive or not.
+pub(super) async fn answer(runtime: &Arc<RuntimeInner>, alarm: &Alarm) -> Result<()> {
+    let state = runtime.state();
+    if let Some(parked) = follow_ups::parked_call(state, alarm).await? {
+        let Some(agent) = agent(runtime, &parked.address.agent).await? else { return Ok(()) };
+        return decisions::follow_up_if_due(&agent, parked).await;
+    }
+    // An alarm is stored before its record. Only the lease shows that none is about to follow.
+    let busy = || Error::busy("the conversation", "a turn or other work");
+    let lease = state.try_lease(lease_name(&alarm.path)).await?.ok_or_else(busy)?;
+    let mut journals = state.list(&PENDING.at(&format!("{}/", alarm.path))).await?;
+    journals.retain(|key| alarm.name == WHOLE && key.name() != INTENT_NAME);
+    if journals.is_empty() && follow_ups::parked_call(state, alarm).await?.is_none() {
+        lease.delete(&alarm.key()).await?;
+    }
+    lease.release().await;
+    recover(runtime, &journals).await
+}
+
+/// Recovers the conversation that these journals are in.
+async fn recover(runtime: &Arc<RuntimeInner>, journals: &[Key<Entry>]) -> Result<()> {
+    let (state, Some(first)) = (runtime.state(), journals.first()) else { return Ok(()) };
+    let Some((queued, _)) = journal::read(state, first).await? else { return Ok(()) };
+    if let Some(agent) = agent(runtime, &queued.address.agent).await? {
+        // A turn that resumes may run a call before it needs Letta, and so before it would notice
+        // that its agent is being deleted.
+        agent.record().await?;
+        let conversation = Conversation::new(&agent, &queued.address);
+        // The host's handles may be of an agent that another replica has since deleted and made anew.
+        if runtime.agents.get(&agent.address).is_some_and(|open| open.letta_id != agent.letta_id) {
+            agent.make_current();
+        }
+        return conversation.exclusive(Mode::NoWait, |_, _| async { Ok(()) }).await;
+    }
+    // Putting a recorded outcome in the outbox takes no definition, and nobody may have this one.
+    for key in journals {
+        if state.has(&SETTLED.at(key.path())).await? {
+            let queue = runtime.services.queue(&queued.address);
+            let recover = async move { queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await };
+            return runtime.services.tasks.finish(recover).await;
+        }
+    }
+    Ok(())
+}
+
+/// The agent with the definition that is served, or else with the one that it was last opened with.
+async fn agent(
+    runtime: &Arc<RuntimeInner>,
+    address: &AgentAddress,
+) -> Result<Option<Arc<AgentInner>>> {
+    let lanes = &runtime.services.backlog.lanes;
+    let served = lanes.served(&address.id);
+    if let Some(definition) = &served {
+        // Nobody may have opened it yet, which mends its files and applies its definition.
+        match registry::open(runtime, address, definition, Create::Never).await {
+            Err(error) if !error.is_retryable() => {}
+            opened => return opened.map(Some),
+        }
+    }
+    match served.or_else(|| Some(lanes.open_agent(&address.path())?.definition())) {
+        Some(definition) => registry::get(runtime, address, &definition).await,
+        None => Ok(None),
+    }
+}
