@@ -41,7 +41,7 @@ pub use agent::Agent;
 /// The attribute that an implementation of a store trait needs.
 #[doc(no_inline)]
 pub use async_trait::async_trait;
-pub use conversation::{Conversation, manage::ConversationInfo, rewind::Rewound};
+pub use conversation::{Conversation, manage::ConversationInfo, rewind::Rewound, run::RunOptions};
 pub use definition::{AgentDefinition, AgentDefinitionBuilder, input::Input, tool::Tool};
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
@@ -59,7 +59,7 @@ pub use tool::{
     audit::{Audit, AuditRecord},
     prompts::{Prompt, Prompts, ToolInteractions},
 };
-pub use turn::{Turn, run::RunOptions};
+pub use turn::Turn;
 pub use types::{
     approval::{Approval, Decision, Resolution},
     budget::Budget,

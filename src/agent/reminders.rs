@@ -16,7 +16,7 @@ use crate::{
         schedule::{Rule, Schedule},
         time::{self, until},
     },
-    waiting::{Backlog, mailbox::Mailbox, slot::Sort},
+    waiting::{Backlog, mailbox::LockedInbox, slot::SlotKind},
 };
 
 const MAX_NAME_BYTES: usize = 64;
@@ -41,8 +41,8 @@ pub(super) async fn set(
         content: Content { is_event: true, ..Content::text(said) },
     };
     let waiting = Waiting::new(&caller.address, name, &request)?;
-    let mut mailbox = Mailbox::lock(&backlog, &caller.address.path()).await?;
-    let next = mailbox.schedule(Sort::Reminder, rule, waiting, caller.limits.reminders).await;
+    let mut mailbox = LockedInbox::lock(&backlog, &caller.address.path()).await?;
+    let next = mailbox.schedule(SlotKind::Reminder, rule, waiting, caller.limits.reminders).await;
     mailbox.release().await;
     Ok(format!("Set. It is next due at {}.", time::format(next.map_err(for_model)?)))
 }
@@ -53,8 +53,9 @@ pub(super) async fn list(
     cx: ToolContext,
 ) -> Result<String, ToolError> {
     let caller = cx.caller()?;
-    let (mailbox, mut all) = (Mailbox::lock(&backlog, &caller.address.path()).await?, Vec::new());
-    for slot in mailbox.slots.iter().filter(|slot| slot.sort == Sort::Reminder) {
+    let (mailbox, mut all) =
+        (LockedInbox::lock(&backlog, &caller.address.path()).await?, Vec::new());
+    for slot in mailbox.slots.iter().filter(|slot| slot.kind == SlotKind::Reminder) {
         let (Waiting { key, recurrence, .. }, request) = mailbox.read(slot).await?;
         all.extend(recurrence.map(|it| {
             json!({"name": key, "says": request.text(), "next": time::format(it.next), "rule": it.rule})
@@ -70,8 +71,8 @@ pub(super) async fn cancel(
     cx: ToolContext,
 ) -> Result<String, ToolError> {
     let caller = cx.caller()?;
-    let mut mailbox = Mailbox::lock(&backlog, &caller.address.path()).await?;
-    let was_set = mailbox.unschedule(Sort::Reminder, name.trim()).await?;
+    let mut mailbox = LockedInbox::lock(&backlog, &caller.address.path()).await?;
+    let was_set = mailbox.unschedule(SlotKind::Reminder, name.trim()).await?;
     mailbox.release().await;
     was_set
         .then(|| "Cancelled.".to_owned())
@@ -93,7 +94,9 @@ impl Reminder {
         let at = match (minutes, given(&self.at), given(&self.cron), given(&self.time_zone)) {
             (Some(minutes), None, None, _) => Some(time::now() + MINUTE * minutes),
             (None, Some(at), None, _) => time::parse(at.trim()).filter(|at| until(*at) >= MINUTE),
-            (None, None, Some(line), Some(zone)) => return seldom(Schedule::cron(&line, &zone)?.0),
+            (None, None, Some(line), Some(zone)) => {
+                return at_most_hourly(Schedule::cron(&line, &zone)?.0);
+            }
             _ => return refuse("Give one of in_minutes, at, or cron with time_zone."),
         };
         match at.filter(|at| until(*at) <= MAX_AHEAD) {
@@ -107,7 +110,7 @@ impl Reminder {
 }
 
 /// A line that comes twice in one hour does so in every hour that it names, so a few times tell.
-fn seldom(rule: Rule) -> Result<Rule> {
+fn at_most_hourly(rule: Rule) -> Result<Rule> {
     let mut times = vec![time::now()];
     for _ in 0..4 {
         times.extend(times.last().map(|last| rule.next(*last)).transpose()?.flatten());

@@ -62,7 +62,7 @@ pub(super) async fn hand_over(
     };
     request.validate(&definition.0.limits).map_err(|why| ToolError::for_model(why.to_string()))?;
     // In a task of its own, it can still cancel a turn that begins after the call was stopped.
-    let outcome = tokio::spawn(see_through(runtime, definition, address, request, cx)).await;
+    let outcome = tokio::spawn(await_task(runtime, definition, address, request, cx)).await;
     let outcome = outcome.map_err(|error| ToolError::from(error).effect_unknown())??;
     if outcome.status == Status::Completed {
         return Ok(outcome.text);
@@ -73,7 +73,7 @@ pub(super) async fn hand_over(
     Err(if may_have_acted { failed.effect_unknown() } else { failed })
 }
 
-async fn see_through(
+async fn await_task(
     runtime: Weak<RuntimeInner>,
     definition: AgentDefinition,
     address: ConversationAddress,

@@ -127,7 +127,7 @@ async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, decider: Decider) ->
             None => {
                 // The write may have landed despite an error, and then the background follows it up.
                 let look_later = |error: &Error| {
-                    if may_pass(error) {
+                    if is_worth_retrying(error) {
                         backlog.ring_after_pause(alarm.clone())
                     }
                 };
@@ -230,9 +230,8 @@ async fn find(inner: &AgentInner, id: &str) -> Result<Parked> {
     Err(parking::not_found(id))
 }
 
-/// Whether the background should try again. That includes a full disk, which isn't worth a
-/// caller's retry, because nobody else would come back to the approval.
-pub(crate) fn may_pass(error: &Error) -> bool {
+/// Whether the background should try again soon. Unlike a caller, it also does so on a full disk.
+pub(crate) fn is_worth_retrying(error: &Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::Store
 }
 

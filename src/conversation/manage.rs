@@ -27,7 +27,7 @@ use crate::{
     waiting::{
         alarm::Alarm,
         mailbox, outbox,
-        slot::{Slot, Sort},
+        slot::{Slot, SlotKind},
     },
 };
 
@@ -337,8 +337,9 @@ pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLe
     }
     // The host's own inputs and schedules went before the purge began. Any that are there now came
     // since, and are for the next conversation under this key.
-    let is_a_turns =
-        |slot: &Slot| matches!(slot.sort, Sort::Reminder | Sort::Awaited | Sort::Completed);
+    let is_a_turns = |slot: &Slot| {
+        matches!(slot.kind, SlotKind::Reminder | SlotKind::Awaited | SlotKind::Completed)
+    };
     mailbox::clear(&queue.services.backlog, &address.path(), is_a_turns).await?;
     outbox::clear(state, &address.path()).await?;
     queue.services.transcripts.delete(&address.path()).await?;

@@ -15,11 +15,12 @@ mod pictures;
 mod rebuild;
 mod replay;
 pub(crate) mod rewind;
+pub(crate) mod run;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};
 
-use self::inner::AgentInner;
+use self::{inner::AgentInner, run::RunOptions};
 use crate::{
     definition::{input::Input, request::TurnRequest},
     history::History,
@@ -31,10 +32,7 @@ use crate::{
         transcript::Transcript,
     },
     tool::prompts::not_open,
-    turn::{
-        ConversationLease, Exclusive, Job, Mode, Turn, TurnQueue, forgotten,
-        run::{self, RunOptions},
-    },
+    turn::{ConversationLease, Exclusive, Job, Mode, Turn, TurnQueue, forgotten},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey, LettaConversationId, TurnKey},

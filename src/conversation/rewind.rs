@@ -164,7 +164,8 @@ impl Conversation {
         // The outcomes of calls that stay, which only a dropped turn told the model of.
         let is_dropped = |call: &&ToolCall| turns.contains(&long_calls::follow_up_key(call));
         let completed = record.completed.iter().filter(is_dropped);
-        let told = effects.iter().chain(&denied).chain(approved_in_vain(&dropped)).chain(completed);
+        let told =
+            effects.iter().chain(&denied).chain(approved_but_not_run(&dropped)).chain(completed);
         let told: Vec<_> = told.cloned().collect();
         let own = parked.iter().filter(|parked| parked.joins.is_none());
         let withdrawn = own.map(|parked| parked.id.clone()).collect();
@@ -247,7 +248,7 @@ fn calls_of(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
 }
 
 /// The approved calls of these follow-up turns that had no effect.
-fn approved_in_vain(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
+fn approved_but_not_run(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolCall> {
     let follow_ups =
         turns.iter().filter(|it| it.key.as_deref().and_then(parking::follows_up).is_some());
     let approved = follow_ups.filter_map(|turn| calls_of(std::slice::from_ref(turn)).next());

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 
 use super::{PermissionMode, SessionOptions, Shared, launch::Launch};
 use crate::{
+    conversation::run::{self, RunOptions},
     definition::input::Input,
     letta::{
         process::{session_id::SessionId, stdio::Process},
@@ -15,10 +16,7 @@ use crate::{
     },
     store::{state::records::ConversationRecord, transcript::Transcript},
     tool::set::Toolset,
-    turn::{
-        ConversationLease, Exclusive, Job, Mode, Transport, Turn, TurnQueue,
-        run::{self, RunOptions},
-    },
+    turn::{ConversationLease, Exclusive, Job, Mode, Transport, Turn, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::TurnKey,

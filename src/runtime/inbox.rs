@@ -9,13 +9,11 @@ use std::{
 use super::Runtime;
 use crate::{
     definition::{input::Input, request::TurnRequest},
-    store::state::cause::Cause,
-    store::state::{keys::SETTLED, waiting::Waiting},
+    store::state::{cause::Cause, keys::SETTLED, waiting::Waiting},
     tool::{
         ToolError, parking,
         run::{CallEnd, Failure},
     },
-    turn::long_calls,
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey, random_id},
@@ -25,9 +23,10 @@ use crate::{
         time::{self, FOREVER, to_micros, until},
     },
     waiting::{
-        mailbox::{MAX_SCHEDULES, Mailbox},
-        slot::{Slot, Sort},
+        mailbox::{LockedInbox, MAX_SCHEDULES},
+        slot::{Slot, SlotKind},
     },
+    work::completions,
 };
 
 /// Of the keys that an inbox gives to turns.
@@ -97,7 +96,7 @@ impl Runtime {
         self.inner
             .services
             .tasks
-            .finish(async move { long_calls::complete(&services, &id, end).await })
+            .finish(async move { completions::complete(&services, &id, end).await })
             .await
     }
 }
@@ -159,8 +158,8 @@ impl Inbox {
         let (replaces, has_key) = (self.replaces, request.key.is_some());
         self.locked(move |mut mailbox| async move {
             let now = time::now();
-            let sort = if time > now { Sort::Timed } else { Sort::Now };
-            let slot = Slot { replaces, ..Slot::new(sort, &key, to_micros(time.max(now))) };
+            let kind = if time > now { SlotKind::Timed } else { SlotKind::Now };
+            let slot = Slot { replaces, ..Slot::new(kind, &key, to_micros(time.max(now))) };
             match mailbox.accept(slot, &waiting, limits.waiting_inputs).await {
                 // A write that failed may have landed.
                 Err(error)
@@ -232,7 +231,7 @@ impl Inbox {
         }
         let waiting = Waiting::new(&self.address, name, &request)?;
         self.locked(|mut mailbox| async move {
-            mailbox.schedule(Sort::Schedule, schedule.0, waiting, MAX_SCHEDULES).await
+            mailbox.schedule(SlotKind::Schedule, schedule.0, waiting, MAX_SCHEDULES).await
         })
         .await
     }
@@ -244,9 +243,11 @@ impl Inbox {
     pub async fn unschedule(&self, name: &str) -> Result<bool> {
         let name = name.to_owned();
         self.locked(|mut mailbox| async move {
-            match (mailbox.unschedule(Sort::Schedule, &name).await?, name.strip_prefix("reminder:"))
-            {
-                (false, Some(reminder)) => mailbox.unschedule(Sort::Reminder, reminder).await,
+            match (
+                mailbox.unschedule(SlotKind::Schedule, &name).await?,
+                name.strip_prefix("reminder:"),
+            ) {
+                (false, Some(reminder)) => mailbox.unschedule(SlotKind::Reminder, reminder).await,
                 (was_set, _) => Ok(was_set),
             }
         })
@@ -264,14 +265,14 @@ impl Inbox {
     /// Runs to its end even if the caller stops waiting.
     async fn locked<T, Work>(
         &self,
-        work: impl FnOnce(Mailbox) -> Work + Send + 'static,
+        work: impl FnOnce(LockedInbox) -> Work + Send + 'static,
     ) -> Result<T>
     where
         T: Send + 'static,
         Work: Future<Output = Result<T>> + Send,
     {
         let (services, path) = (Arc::clone(&self.runtime.inner.services), self.address.path());
-        let locked = async move { work(Mailbox::lock(&services.backlog, &path).await?).await };
+        let locked = async move { work(LockedInbox::lock(&services.backlog, &path).await?).await };
         self.runtime.inner.services.tasks.finish(locked).await
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     },
     waiting::{
         outbox,
-        slot::{Slot, Sort},
+        slot::{Slot, SlotKind},
     },
 };
 
@@ -161,10 +161,12 @@ async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> 
     {
         return Ok(None);
     }
-    let (kind, id) = match slot.sort {
+    let (kind, id) = match slot.kind {
         _ if slot.is_due(time::now()) => (WorkKind::Queued, waiting.key.clone()),
-        Sort::Awaited => (WorkKind::Started, located_id(&path, long_calls::name_in(&waiting.key))),
-        Sort::Reminder => (WorkKind::Scheduled, format!("reminder:{}", waiting.key)),
+        SlotKind::Awaited => {
+            (WorkKind::Started, located_id(&path, long_calls::name_in(&waiting.key)))
+        }
+        SlotKind::Reminder => (WorkKind::Scheduled, format!("reminder:{}", waiting.key)),
         _ => (WorkKind::Scheduled, waiting.key.clone()),
     };
     let origin = waiting.address.origin(&waiting.key, waiting.request(state, key)?.context);

@@ -1,4 +1,4 @@
-//! The root handle: it opens the stores and the links, and owns the background work.
+//! The root handle: it opens the stores and the links, and starts the background work.
 //!
 //! That work is the scheduler of all that waits, and the sweep of expired keys. Neither keeps an idle
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.

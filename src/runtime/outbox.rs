@@ -21,7 +21,7 @@ use crate::{
     waiting::{
         alarm::Alarm,
         lanes::Handler,
-        outbox::{self, LEAVING, MEMORY},
+        outbox::{self, CONSUMERS_CACHED_FOR, LEAVING},
     },
 };
 
@@ -89,7 +89,7 @@ impl Outbox {
                 lease.put(&key, &Consumer { since: time::now() }).await?;
                 lease.release().await;
             }
-            if known.is_none_or(|known| time::since(known.since) <= MEMORY * 2) {
+            if known.is_none_or(|known| time::since(known.since) <= CONSUMERS_CACHED_FOR * 2) {
                 let_replicas_notice(state).await;
             }
             services
@@ -177,7 +177,7 @@ async fn registration(state: &State, name: &str) -> Result<LeaseGuard> {
 
 async fn let_replicas_notice(state: &State) {
     if state.is_shared() {
-        tokio::time::sleep(MEMORY).await;
+        tokio::time::sleep(CONSUMERS_CACHED_FOR).await;
     }
 }
 

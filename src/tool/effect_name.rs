@@ -1,7 +1,7 @@
 //! The names of effects that happen once in an agent.
 //!
 //! A call holds its name's lease from before anyone is asked until its result is stored. So whoever
-//! gets the lease and finds a call that has no result knows that nobody is looking after it.
+//! gets the lease and finds a call that has no result knows that the call was cut off.
 
 use std::time::Duration;
 
@@ -71,7 +71,7 @@ impl EffectName {
         }
     }
 
-    /// Says whether any call had the name.
+    /// Lets the effect happen again, and says whether any call had the name.
     pub(crate) async fn free(&self, state: &State) -> Result<bool> {
         let busy = || Error::busy("the effect's name", "a call that is running or awaits a person");
         let held = self.hold(state, LAST_POLL).await?.ok_or_else(busy)?;

@@ -1,4 +1,4 @@
-//! Finds out whether a call's effect is still to be had, by its name or by the tool's own check.
+//! Finds out whether a call's effect has happened already, by its `once_per` name or its tool's check.
 
 use std::{sync::Arc, time::Duration};
 
@@ -50,7 +50,8 @@ impl Reviewer {
         Err(CallEnd { error, ..CallEnd::new(CallStatus::Refused, "unnamed_effect", output) })
     }
 
-    /// It may be dropped at any point: whatever it writes is true without the rest.
+    /// Takes the effect's name, and says what is stored under it. It is safe to cancel, since no write
+    /// depends on a later one.
     pub(crate) async fn claim(
         &self,
         name: &EffectName,

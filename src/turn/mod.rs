@@ -21,10 +21,8 @@ pub(crate) mod long_calls;
 mod machine;
 mod queue;
 pub(crate) mod recap;
-mod refusal;
 mod resume;
 mod rewound;
-pub(crate) mod run;
 mod settle;
 pub(crate) mod watch;
 

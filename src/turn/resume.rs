@@ -44,7 +44,7 @@ impl std::fmt::Debug for RecoveryJob {
 }
 
 /// What recovery does about a journal with no outcome.
-pub(super) enum Remedy {
+pub(super) enum RecoveryPlan {
     Settle,
     /// It could resume, but no definition is at hand.
     Leave,
@@ -52,25 +52,25 @@ pub(super) enum Remedy {
 }
 
 impl TurnQueue {
-    pub(super) async fn remedy(
+    pub(super) async fn plan_recovery(
         &self,
         owner: &ConversationLease,
         queued: &Queued,
         entries: &[Entry],
-    ) -> Remedy {
+    ) -> RecoveryPlan {
         let state = TurnState::of(queued, entries);
         if !queued.may_resume(&state, time::now()) || owner.record().await.is_err() {
-            return Remedy::Settle;
+            return RecoveryPlan::Settle;
         }
-        let Some(template) = self.recovery_job.get() else { return Remedy::Leave };
+        let Some(template) = self.recovery_job.get() else { return RecoveryPlan::Leave };
         match TurnRequest::from_journal(queued) {
             Ok(mut request) if template.max_resumes() > 0 => {
                 request.bounds.max_tokens =
                     request.bounds.max_tokens.into_iter().chain(state.token_cap).min();
                 let tools = request.remaining_tools(&template.tools);
-                Remedy::Resume(Box::new((Job { request, tools, ..template }, state)))
+                RecoveryPlan::Resume(Box::new((Job { request, tools, ..template }, state)))
             }
-            _ => Remedy::Settle,
+            _ => RecoveryPlan::Settle,
         }
     }
 

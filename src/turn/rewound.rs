@@ -31,7 +31,7 @@ impl TurnQueue {
                 lease.delete(&listed).await?;
             }
         }
-        // A transcript's store knows no fence, so this is the nearest thing to one.
+        // A transcript store doesn't check leases, so the lease is checked here just before it writes.
         let transcript = self.services.transcripts.of(address.path(), &letta_agent);
         transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
         let rewinds = rewinds + 1;

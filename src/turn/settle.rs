@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission, resume::Remedy};
+use super::{ConversationLease, TurnQueue, queue::Admission, resume::RecoveryPlan};
 use crate::{
     store::{
         state::{
@@ -59,9 +59,11 @@ impl TurnQueue {
                 entries.push(Entry::Progress { events: Vec::new(), starting: None, marks });
             }
             let has_outcome = self.settled(&queued.key).await?.is_some();
-            match self.remedy(owner, &queued, &entries).await {
-                Remedy::Resume(job) if !has_outcome => resumed.push(((queued, entries), *job)),
-                Remedy::Leave if !has_outcome => is_complete = false,
+            match self.plan_recovery(owner, &queued, &entries).await {
+                RecoveryPlan::Resume(job) if !has_outcome => {
+                    resumed.push(((queued, entries), *job))
+                }
+                RecoveryPlan::Leave if !has_outcome => is_complete = false,
                 _ => self.recover_in_span(owner, &queued, &entries).await?,
             }
         }
@@ -90,7 +92,9 @@ impl TurnQueue {
         let mut journals = Vec::new();
         for batch in keys.chunks(RECOVERY_BATCH) {
             // All of a batch end before an error counts, so that no write is left to land late.
-            for journal in join_all(batch.iter().map(|key| self.sift_orphan(owner, key))).await {
+            for journal in
+                join_all(batch.iter().map(|key| self.free_if_only_queued(owner, key))).await
+            {
                 journals.extend(journal?);
             }
         }
@@ -115,7 +119,7 @@ impl TurnQueue {
     }
 
     /// Frees a turn that only waited in the queue. Any other is returned, to be settled in order.
-    async fn sift_orphan(
+    async fn free_if_only_queued(
         &self,
         owner: &ConversationLease,
         key: &Key<Entry>,
@@ -224,9 +228,9 @@ impl TurnQueue {
         )
         .await?;
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
-        let approved_in_vain = queued.cause.runs_approved_call()
+        let approved_but_not_run = queued.cause.runs_approved_call()
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
-        if outcome.status == Status::Interrupted || approved_in_vain {
+        if outcome.status == Status::Interrupted || approved_but_not_run {
             lease
                 .put(&UNFINISHED.of_turn(&self.address, &queued.key), &queued.unfinished(true))
                 .await?;

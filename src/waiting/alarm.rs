@@ -64,7 +64,7 @@ impl Alarm {
 
     pub(crate) fn key(&self) -> Key<AlarmRecord> {
         let (agent, conversation) = self.path.split_once('/').unwrap_or_default();
-        let (lane, time, name) = (&self.lane, spell(self.time), &self.name);
+        let (lane, time, name) = (&self.lane, time_path(self.time), &self.name);
         ALARMS.at(&format!("{lane}/{time}_{name}_{conversation}_{agent}"))
     }
 
@@ -89,12 +89,12 @@ impl Alarm {
 
     /// What the keys of a lane's alarms before `time` sort before.
     pub(crate) fn bound(lane: &str, time: SystemTime) -> Key<AlarmRecord> {
-        ALARMS.at(&format!("{lane}/{}", spell(to_micros(time))))
+        ALARMS.at(&format!("{lane}/{}", time_path(to_micros(time))))
     }
 }
 
 /// The folders span about 200 days, 19 hours, 4 minutes and a second.
-fn spell(micros: u64) -> String {
+fn time_path(micros: u64) -> String {
     if micros == 0 {
         return format!("{AT_ONCE}0");
     }

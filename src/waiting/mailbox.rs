@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc, time::SystemTime};
 use super::{
     Backlog,
     alarm::Alarm,
-    slot::{NEVER, Slot, Sort},
+    slot::{NEVER, Slot, SlotKind},
 };
 use crate::{
     definition::request::{TurnRequest, check_digest},
@@ -23,14 +23,14 @@ use crate::{
     },
 };
 
-/// Each look at an inbox reads all of its schedules.
+/// Limited because all of an inbox's schedules are read to find its next turn.
 pub(crate) const MAX_SCHEDULES: usize = 100;
 
-pub(crate) struct Mailbox {
+pub(crate) struct LockedInbox {
     pub(super) backlog: Arc<Backlog>,
     path: String,
     pub(super) lease: LeaseGuard,
-    /// In order.
+    /// Ordered by their times.
     pub(crate) slots: Vec<Slot>,
     pub progress: Progress,
 }
@@ -39,7 +39,7 @@ pub(crate) fn key_of(path: &str, slot: &Slot) -> Key<Waiting> {
     INBOX.at(&format!("{path}/{slot}"))
 }
 
-/// A record of a sort that a later release adds is left alone.
+/// The names of an inbox's records, in order. Those that this release can't parse are skipped.
 pub(crate) async fn slots(state: &State, path: &str) -> Result<Vec<Slot>> {
     let keys = state.list(&INBOX.at(&format!("{path}/"))).await?;
     Ok(keys.iter().filter_map(|key| Slot::read(key.name())).collect())
@@ -62,7 +62,7 @@ pub(crate) async fn clear(
     path: &str,
     is_wanted: fn(&Slot) -> bool,
 ) -> Result<()> {
-    let mut mailbox = Mailbox::lock(backlog, path).await?;
+    let mut mailbox = LockedInbox::lock(backlog, path).await?;
     let taken = mailbox.progress.taken.clone().map(|taken| taken.slots).unwrap_or_default();
     mailbox.remove(|slot| is_wanted(slot) || taken.contains(&slot.to_string())).await?;
     mailbox.set_progress(Progress::default()).await?;
@@ -91,7 +91,7 @@ impl Waiting {
     }
 }
 
-impl Mailbox {
+impl LockedInbox {
     pub(crate) async fn lock(backlog: &Arc<Backlog>, path: &str) -> Result<Self> {
         let state = &backlog.state;
         let lease = state.lease(&format!("inbox/{path}"), "the conversation's inbox").await?;
@@ -157,13 +157,14 @@ impl Mailbox {
     pub(crate) async fn insert(&mut self, mut slot: Slot, waiting: &Waiting) -> Result<()> {
         for other in &self.slots {
             // Another replica's clock may be ahead of this one's.
-            let goes_first = slot.sort.is_at_once() && other.sort.is_at_once();
+            let goes_first = slot.kind.is_at_once() && other.kind.is_at_once();
             if other.time == slot.time || goes_first && other.time > slot.time {
                 slot.time = other.time.saturating_add(1);
             }
         }
-        // The alarm for "at once" is shared, and this runtime may be answering it already.
-        let is_timed = !slot.sort.is_at_once() || slot.replaces;
+        // Inputs that are due at once share one alarm, whose answer may be waiting for a turn. An input
+        // that is to cancel that turn needs an alarm of its own.
+        let is_timed = !slot.kind.is_at_once() || slot.replaces;
         if slot.time != NEVER {
             self.wake_at(if is_timed { slot.time } else { 0 }).await?;
         }
@@ -185,15 +186,15 @@ impl Mailbox {
     /// Sets a schedule or a reminder. One with the same rule keeps its next time.
     pub(crate) async fn schedule(
         &mut self,
-        sort: Sort,
+        kind: SlotKind,
         rule: Rule,
         mut waiting: Waiting,
         limit: usize,
     ) -> Result<SystemTime> {
-        let slot = Slot::new(sort, &waiting.key, 0);
+        let slot = Slot::new(kind, &waiting.key, 0);
         let old = match self.slots.contains(&slot) {
             true => Some(self.read(&slot).await?.0),
-            false if self.slots.iter().filter(|other| other.sort == sort).count() < limit => None,
+            false if self.slots.iter().filter(|other| other.kind == kind).count() < limit => None,
             false => {
                 let message =
                     format!("the conversation has its limit of {limit} of these; remove one");
@@ -221,12 +222,12 @@ impl Mailbox {
         self.remove(|other| !other.recurs() && other.hash == slot.hash).await
     }
 
-    pub(crate) async fn unschedule(&mut self, sort: Sort, name: &str) -> Result<bool> {
-        let slot = Slot::new(sort, name, 0);
+    pub(crate) async fn unschedule(&mut self, kind: SlotKind, name: &str) -> Result<bool> {
+        let slot = Slot::new(kind, name, 0);
         self.remove(|other| *other == slot).await
     }
 
-    /// Says whether there were any.
+    /// Deletes the matching requests, and says whether there were any.
     pub(crate) async fn remove(&mut self, is_wanted: impl Fn(&Slot) -> bool) -> Result<bool> {
         let gone: Vec<_> = self.slots.iter().filter(|slot| is_wanted(slot)).cloned().collect();
         for slot in &gone {
@@ -274,7 +275,7 @@ impl Mailbox {
     }
 
     async fn advance(&mut self, slot: Slot, mut waiting: Waiting, ran: SystemTime) -> Result<()> {
-        // It may have been set anew while its turn ran.
+        // The schedule may have been set anew while its turn ran.
         let Some(recurrence) = waiting.recurrence.as_mut().filter(|it| it.next <= ran) else {
             return Ok(());
         };

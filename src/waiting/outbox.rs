@@ -20,8 +20,9 @@ use crate::{
     util::sync::lock,
 };
 
-/// How long a replica goes by its last look at the consumers. Whoever adds one waits as long.
-pub(crate) const MEMORY: Duration = Duration::from_secs(1);
+/// How long a replica caches the consumers' names. Adding or removing one waits as long, so that
+/// every replica has seen the change.
+pub(crate) const CONSUMERS_CACHED_FOR: Duration = Duration::from_secs(1);
 /// Ends the name of a record that stands in for a consumer until its deliveries are removed.
 pub(crate) const LEAVING: &str = "_leaving";
 
@@ -33,13 +34,13 @@ impl Consumers {
     pub(super) async fn names(&self, state: &State) -> Result<Vec<String>> {
         let asked = Instant::now();
         if let Some((time, names)) = &*lock(&self.0)
-            && asked.duration_since(*time) < MEMORY
+            && asked.duration_since(*time) < CONSUMERS_CACHED_FOR
         {
             return Ok(names.clone());
         }
         let mut names = names(state).await?;
         names.retain(|name| !name.ends_with(LEAVING));
-        // The file store has a memory of its own, which is never stale.
+        // The file store has its own cache, which is never stale.
         *lock(&self.0) = state.is_shared().then(|| (asked, names.clone()));
         Ok(names)
     }
@@ -62,7 +63,7 @@ pub(crate) fn deliveries(consumer: &str, path: &str) -> Key<Undelivered> {
     OUTBOX.at(&format!("{consumer}/{path}/"))
 }
 
-/// Whose a delivery is, and the path of its conversation.
+/// A delivery's consumer, and the path of its conversation.
 pub(crate) fn consumer_and_path(key: &Key<Undelivered>) -> Option<(&str, &str)> {
     key.path().rsplit_once('/')?.0.split_once('/')
 }
@@ -73,7 +74,8 @@ pub(crate) fn split_name(name: &str) -> (u64, &str) {
     (u64::from_str_radix(place, 16).unwrap_or_default(), turn)
 }
 
-/// Each delivery has an alarm of its own, which nobody can remove before the delivery is stored.
+/// Each delivery has its own alarm. A shared one could be removed by the worker that finishes an
+/// earlier delivery, just as this one is stored.
 pub(crate) fn alarm(consumer: &str, path: &str, place: u64) -> Alarm {
     Alarm { lane: lane(consumer), path: path.to_owned(), time: 0, name: format!("{place:x}") }
 }
@@ -83,7 +85,8 @@ pub(crate) async fn lease(state: &State, path: &str) -> Result<LeaseGuard> {
     state.lease(&format!("outbox/{path}"), "the conversation's outbox").await
 }
 
-/// It is safe to repeat. An outcome that was delivered meanwhile is then delivered again.
+/// Stores a delivery of the outcome for each consumer. It is safe to repeat, though an outcome that
+/// was acknowledged in between is then delivered again.
 pub(crate) async fn post(
     backlog: &Backlog,
     address: &ConversationAddress,
@@ -108,7 +111,7 @@ pub(crate) async fn post(
             };
             let key = OUTBOX.at(&format!("{consumer}/{path}/{place:016x}-{}", settled.id));
             lease.put(&key, &delivery).await?;
-            // A removal that began during the write may not have seen it.
+            // If the consumer was removed during the write, the removal may have missed this delivery.
             if !backlog.consumers.names(&backlog.state).await?.contains(&consumer) {
                 lease.delete(&key).await?;
                 continue;

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use super::{
-    mailbox::Mailbox,
-    slot::{Slot, Sort},
+    mailbox::LockedInbox,
+    slot::{Slot, SlotKind},
 };
 use crate::{
     definition::request::TurnRequest,
@@ -21,8 +21,9 @@ use crate::{
 };
 
 const MAX_BURST: usize = 50;
-/// How many quiet spells a burst's first input waits at most, so that a talker gets an answer.
-const MAX_SPELLS: u32 = 10;
+/// The first input of a burst waits at most this many quiet periods, so that someone who keeps
+/// writing still gets an answer.
+const MAX_QUIET_PERIODS: u32 = 10;
 
 pub(crate) enum Next {
     Turn(Box<Pick>),
@@ -35,7 +36,7 @@ pub(crate) struct Pick {
     pub request: TurnRequest,
 }
 
-impl Mailbox {
+impl LockedInbox {
     pub(crate) async fn next(&self, limits: &Limits) -> Result<Next> {
         let now = time::now();
         let due: Vec<_> = self.slots.iter().filter(|slot| slot.is_due(now)).collect();
@@ -69,8 +70,8 @@ impl Mailbox {
 
     async fn occurrence(&self, slot: &Slot, time: SystemTime) -> Result<Next> {
         let (waiting, request) = self.read(slot).await?;
-        let sort = if slot.sort == Sort::Reminder { "reminder" } else { "schedule" };
-        let key = format!("{sort}:{}:{}", waiting.key, time::format(time));
+        let kind = if slot.kind == SlotKind::Reminder { "reminder" } else { "schedule" };
+        let key = format!("{kind}:{}:{}", waiting.key, time::format(time));
         pick(waiting, &key, request, &[slot], Some(time))
     }
 
@@ -79,18 +80,18 @@ impl Mailbox {
         let (head, mut request) = self.read(first).await?;
         let (mut slots, mut keys) = (vec![first], vec![head.key.clone()]);
         if let Some(mut quiet) = head.quiet {
-            let terms = request.terms()?;
+            let merge_key = request.merge_key()?;
             for slot in rest.iter().take(MAX_BURST - 1) {
                 let (more, other) = self.read(slot).await?;
                 let merged = request.merged_with(&other);
-                let fits = other.terms()? == terms && merged.validate(limits).is_ok();
-                let Some(spell) = more.quiet.filter(|_| fits) else { break };
-                (request, quiet) = (merged, spell);
+                let fits = other.merge_key()? == merge_key && merged.validate(limits).is_ok();
+                let Some(period) = more.quiet.filter(|_| fits) else { break };
+                (request, quiet) = (merged, period);
                 slots.push(slot);
                 keys.push(more.key);
             }
             let can_grow = slots.len() > rest.len() && slots.len() < MAX_BURST;
-            if let Some(end) = spell_end(&slots, quiet).filter(|_| can_grow) {
+            if let Some(end) = quiet_period_end(&slots, quiet).filter(|_| can_grow) {
                 return Ok(Next::Wait(Some(end)));
             }
         }
@@ -103,12 +104,12 @@ impl Mailbox {
     }
 }
 
-/// When the quiet spell after a burst is over, unless it is already.
-fn spell_end(burst: &[&Slot], quiet: Duration) -> Option<SystemTime> {
+/// When the quiet period after a burst is over, unless it is already.
+fn quiet_period_end(burst: &[&Slot], quiet: Duration) -> Option<SystemTime> {
     let (first, last) = (from_micros(burst.first()?.time), from_micros(burst.last()?.time));
-    let end = (last + quiet).min(first + quiet * MAX_SPELLS);
+    let end = (last + quiet).min(first + quiet * MAX_QUIET_PERIODS);
     // A far longer wait means that the clock was set back.
-    Some(end).filter(|end| !until(*end).is_zero() && until(*end) <= quiet * MAX_SPELLS)
+    Some(end).filter(|end| !until(*end).is_zero() && until(*end) <= quiet * MAX_QUIET_PERIODS)
 }
 
 fn pick(
@@ -126,11 +127,11 @@ fn pick(
 
 impl TurnRequest {
     /// All that two requests must share to be merged.
-    fn terms(&self) -> Result<String> {
-        let mut terms = Self { key: None, ..self.clone() };
-        terms.content.pieces.clear();
-        (terms.bounds.max_steps, terms.bounds.max_tokens) = (None, None);
-        terms.to_stored()
+    fn merge_key(&self) -> Result<String> {
+        let mut merge_key = Self { key: None, ..self.clone() };
+        merge_key.content.pieces.clear();
+        (merge_key.bounds.max_steps, merge_key.bounds.max_tokens) = (None, None);
+        merge_key.to_stored()
     }
 
     fn merged_with(&self, other: &Self) -> Self {

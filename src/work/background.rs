@@ -182,7 +182,7 @@ impl Task for Answer {
             tracing::warn!(%error, "work that is due has to wait");
         }
         // The alarm is still stored, so a later poll finds it. Only the slow one is not waited for.
-        match self.due.alarm.lane == AGENTS_LANE && decisions::may_pass(&error) {
+        match self.due.alarm.lane == AGENTS_LANE && decisions::is_worth_retrying(&error) {
             true => Attempt::Again,
             false => Attempt::Done,
         }

@@ -48,7 +48,7 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
         match deliver(consume, describe(located_id(path, turn), waiting), state.timeout()).await {
             Ok(()) => {
                 worker.delete(&key).await?;
-                // The alarm that is being answered stays for the rest, in case of a crash.
+                // The alarm that is being answered stays until the last delivery, in case of a crash.
                 let own = outbox::alarm(consumer, path, place);
                 if own != *alarm {
                     worker.delete(&own.key()).await?;

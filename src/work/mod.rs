@@ -3,8 +3,10 @@
 //! None of it keeps an idle runtime alive.
 
 pub(crate) mod background;
+pub(crate) mod completions;
 mod continuing;
 mod delivering;
-mod posted;
+mod inbox_turns;
+mod refusal;
 mod scheduler;
 mod serving;

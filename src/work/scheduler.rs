@@ -56,14 +56,14 @@ pub(crate) async fn run<R, T: Task>(mut requests: UnboundedReceiver<R>, task_of:
             Entry::Occupied(mut behind) if task.is_news() => drop(behind.insert(Some(task))),
             Entry::Occupied(_) => {}
             Entry::Vacant(free) => {
-                key_of.insert(running.spawn(see_through(task)).id(), free.key().clone());
+                key_of.insert(running.spawn(run_when_due(task)).id(), free.key().clone());
                 free.insert(None);
             }
         }
     }
 }
 
-async fn see_through(task: impl Task) {
+async fn run_when_due(task: impl Task) {
     // The wall clock may have been set back during the sleep, so it is read again.
     while !until(task.due()).is_zero() {
         sleep(until(task.due())).await;

@@ -21,7 +21,7 @@ use crate::{
     },
     waiting::{
         alarm::Alarm,
-        mailbox::{self, Mailbox},
+        mailbox::{self, LockedInbox},
         pick::Next,
     },
 };
@@ -39,21 +39,22 @@ pub(crate) async fn answer(
 ) -> Result<()> {
     let (services, path) = (&runtime.services, &alarm.path);
     cancel_if_replaced(services, path).await?;
-    // This lease only saves effort. Keys and the conversation's lease make two workers safe.
+    // This lease only avoids duplicate effort. Two workers would be safe too, because of turn keys
+    // and the conversation's lease.
     let Some(worker) = services.state.try_lease(format!("worker/{path}")).await? else {
         return Ok(());
     };
-    // Kept from one turn to the next, so that it stays open.
+    // The agent is held from one turn to the next, so that it isn't opened again for each.
     let (mut _agent, mut failure) = (None, None);
     loop {
         let definition =
             &services.backlog.lanes.served(definition.id()).unwrap_or_else(|| definition.clone());
-        let mut mailbox = Mailbox::lock(&services.backlog, path).await?;
-        let address = match look(&mut mailbox, definition, failure.take()).await? {
+        let mut mailbox = LockedInbox::lock(&services.backlog, path).await?;
+        let address = match next_step(&mut mailbox, definition, failure.take()).await? {
             Ok(address) => address,
             Err(next) => {
                 mailbox.rearm(alarm, next).await?;
-                // In this order, whoever adds to the inbox next finds no worker in their way.
+                // The worker's lease goes first, so that the next input's alarm can take it.
                 worker.release().await;
                 mailbox.release().await;
                 return Ok(());
@@ -62,15 +63,15 @@ pub(crate) async fn answer(
         mailbox.release().await;
         let create = Create::ForInbox(path.clone());
         failure = match registry::open(runtime, &address.agent, definition, create).await {
-            Ok(opened) => Conversation::run_posted(_agent.insert(opened), &address).await.err(),
+            Ok(opened) => Conversation::run_from_inbox(_agent.insert(opened), &address).await.err(),
             Err(error) => Some(error),
         };
     }
 }
 
 /// The conversation to run a turn in, or else when to look again.
-async fn look(
-    mailbox: &mut Mailbox,
+async fn next_step(
+    mailbox: &mut LockedInbox,
     definition: &AgentDefinition,
     failure: Option<Error>,
 ) -> Result<Result<ConversationAddress, Option<SystemTime>>> {
@@ -118,7 +119,8 @@ async fn cancel_if_replaced(services: &Services, path: &str) -> Result<()> {
     let Some(running) = queue.and_then(|queue| queue.live_turns().into_iter().next()) else {
         return Ok(());
     };
-    // Both are read after the turn was found, so an input that it doesn't know of came after it.
+    // The progress and the inbox are read after the running turn was found. So an input that is later
+    // than `last_due` arrived after that turn began, and replaces it.
     let taken = state.get(&PROGRESS.at(path)).await?.and_then(|progress| progress.taken);
     let own = taken.filter(|taken| taken.turn.as_str() == running.key());
     if let Some(slot) = newest().await?

@@ -17,18 +17,18 @@ pub(super) struct Cache {
     records: HashMap<String, Slot>,
     listings: HashMap<String, Slot>,
     bytes: usize,
-    last_ticket: u64,
+    last_read: u64,
 }
 
 enum Slot {
     /// A read is under way. A write removes this slot, so that the read can't cache an answer from
     /// before the write.
-    Reading(Ticket),
+    Reading(ReadId),
     Known(Vec<String>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Ticket(u64);
+pub(super) struct ReadId(u64);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Query {
@@ -44,8 +44,8 @@ impl Cache {
         }
     }
 
-    /// The cached answer, or else a ticket with which to [`fill`](Self::fill) it in after reading.
-    pub(super) fn look_up(&mut self, query: Query, name: &str) -> Result<Vec<String>, Ticket> {
+    /// The cached answer, or else an id with which to [`fill`](Self::fill) it in after reading.
+    pub(super) fn look_up(&mut self, query: Query, name: &str) -> Result<Vec<String>, ReadId> {
         if let Some(Slot::Known(known)) = self.slots(query).get(name) {
             return Ok(known.clone());
         }
@@ -53,15 +53,15 @@ impl Cache {
             self.clear();
         }
         self.bytes += name.len() + OVERHEAD;
-        self.last_ticket += 1;
-        let ticket = Ticket(self.last_ticket);
-        self.slots(query).insert(name.to_owned(), Slot::Reading(ticket));
-        Err(ticket)
+        self.last_read += 1;
+        let read = ReadId(self.last_read);
+        self.slots(query).insert(name.to_owned(), Slot::Reading(read));
+        Err(read)
     }
 
-    pub(super) fn fill(&mut self, query: Query, name: &str, ticket: Ticket, answer: &[String]) {
+    pub(super) fn fill(&mut self, query: Query, name: &str, read: ReadId, answer: &[String]) {
         if let Some(slot) = self.slots(query).get_mut(name)
-            && matches!(slot, Slot::Reading(reading) if *reading == ticket)
+            && matches!(slot, Slot::Reading(reading) if *reading == read)
             && size(answer) <= MAX_VALUE_BYTES
         {
             *slot = Slot::Known(answer.to_vec());
@@ -99,7 +99,7 @@ impl Cache {
     }
 
     pub(super) fn clear(&mut self) {
-        *self = Self { last_ticket: self.last_ticket, ..Self::default() };
+        *self = Self { last_read: self.last_read, ..Self::default() };
     }
 }
 
@@ -119,9 +119,9 @@ mod tests {
     use super::*;
 
     fn know(cache: &mut Cache, query: Query, name: &str, answer: &[&str]) {
-        let ticket = cache.look_up(query, name).unwrap_err();
+        let read = cache.look_up(query, name).unwrap_err();
         let answer: Vec<_> = answer.iter().map(|text| text.to_string()).collect();
-        cache.fill(query, name, ticket, &answer);
+        cache.fill(query, name, read, &answer);
     }
 
     #[test]

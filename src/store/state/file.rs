@@ -125,15 +125,15 @@ impl FileStateStore {
         name: &str,
         work: fn(&Self, &str) -> Result<Vec<String>>,
     ) -> Result<Vec<String>> {
-        let ticket = match lock(&self.books).cache.look_up(query, name) {
+        let read = match lock(&self.books).cache.look_up(query, name) {
             Ok(known) => return Ok(known),
-            Err(ticket) => ticket,
+            Err(read) => read,
         };
         let (store, owned) = (self.clone(), name.to_owned());
         let answer = self.threads.run(move || work(&store, &owned)).await?;
         let mut books = lock(&self.books);
         if books.os_lock.is_some() {
-            books.cache.fill(query, name, ticket, &answer);
+            books.cache.fill(query, name, read, &answer);
         }
         Ok(answer)
     }

@@ -21,7 +21,7 @@ pub(crate) struct Waiting {
     /// The turn's key or, if it recurs, its schedule's name.
     pub key: String,
     pub digest: String,
-    /// As text, its depth doesn't add to the record's.
+    /// JSON, kept as a string so that its nesting doesn't count towards the parser's limit.
     pub request: String,
     /// How long it waits for more input to merge with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -52,7 +52,7 @@ pub(crate) struct Taken {
     pub turn: TurnKey,
     /// The names of their records.
     pub slots: Vec<String>,
-    /// The last one that was due at the time. Only a later one can replace this turn.
+    /// The name of the last request that was due when the turn began. Only a later one can replace it.
     pub last_due: String,
     /// For a schedule, the occurrence that the turn is.
     #[serde(default, with = "crate::types::time::option")]
@@ -112,6 +112,6 @@ pub(crate) struct Consumer {
     pub since: SystemTime,
 }
 
-/// An alarm says all in its key, and so holds nothing of a conversation that is forgotten.
+/// It is empty: an alarm's time and conversation are in its key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AlarmRecord {}

@@ -9,9 +9,9 @@ use futures::FutureExt;
 pub use options::RunOptions;
 
 use self::journal::Journal;
-use super::{Job, Turn, TurnQueue};
 use crate::{
     store::state::records::RunEntry,
+    turn::{Job, Turn, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},

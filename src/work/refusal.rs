@@ -1,6 +1,5 @@
 //! Gives an outcome to an accepted request that can never be sent.
 
-use super::{ConversationLease, TurnQueue};
 use crate::{
     definition::request::TurnRequest,
     store::state::{
@@ -9,6 +8,7 @@ use crate::{
         records::{Health, Settled},
         waiting::Refusal,
     },
+    turn::{ConversationLease, TurnQueue},
     types::{
         error::{Error, Result},
         ids::{TurnId, TurnKey},
@@ -36,7 +36,8 @@ impl Refusal {
 }
 
 impl TurnQueue {
-    /// It has no journal. The inbox keeps the refusal instead, until this has succeeded.
+    /// Records a refusal as the turn's outcome. The turn has no journal, so the inbox keeps the refusal
+    /// until this has succeeded.
     pub(crate) async fn refuse(
         &self,
         owner: &ConversationLease,

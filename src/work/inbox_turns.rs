@@ -20,19 +20,19 @@ use crate::{
         outcome::Outcome,
     },
     waiting::{
-        mailbox::{self, Mailbox},
+        mailbox::{self, LockedInbox},
         pick::{Next, Pick},
     },
 };
 
 impl Conversation {
     /// Runs the inbox's next turn to its end, if one is due. An error means that it has no outcome.
-    pub(crate) async fn run_posted(
+    pub(crate) async fn run_from_inbox(
         inner: &Arc<AgentInner>,
         address: &ConversationAddress,
     ) -> Result<()> {
         let this = Self::new(inner, address);
-        let begin = |this: Self, owner| async move { this.begin_posted(owner).await };
+        let begin = |this: Self, owner| async move { this.begin_from_inbox(owner).await };
         let unsent = match this.exclusive(Mode::Wait, begin).await? {
             None => return Ok(()),
             Some(Err(error)) => error,
@@ -44,32 +44,33 @@ impl Conversation {
                 _ => return Ok(()),
             },
         };
-        // Given back, it can be withdrawn, merged with more or overtaken by its schedule.
+        // The turn was never sent, so its requests go back to waiting. Then they can be withdrawn or
+        // merged, and a schedule can skip to a later occurrence.
         let give_back = |this: Self, owner: Exclusive| async move {
             let mut mailbox = this.mailbox().await?;
-            this.look_at_taken(&owner, &mut mailbox).await.map(drop)
+            this.finish_or_give_back(&owner, &mut mailbox).await.map(drop)
         };
         this.exclusive(Mode::Wait, give_back).await.and(Err(unsent))
     }
 
-    async fn mailbox(&self) -> Result<Mailbox> {
-        Mailbox::lock(&self.queue.services.backlog, &self.queue.address.path()).await
+    async fn mailbox(&self) -> Result<LockedInbox> {
+        LockedInbox::lock(&self.queue.services.backlog, &self.queue.address.path()).await
     }
 
-    /// The inner error is of a turn whose requests were taken.
-    async fn begin_posted(&self, owner: Exclusive) -> Result<Option<Result<Turn>>> {
-        // It may have been forgotten meanwhile, and must not come back empty.
+    /// `None` if nothing is due. The inner error means that requests were taken, but no turn began.
+    async fn begin_from_inbox(&self, owner: Exclusive) -> Result<Option<Result<Turn>>> {
+        // The conversation may have been forgotten meanwhile, and must not be created again for nothing.
         if mailbox::slots(self.inner.state(), &self.queue.address.path()).await?.is_empty() {
             let mut mailbox = self.mailbox().await?;
             // A schedule can be removed while one of its occurrences is being refused.
             if let Some(Taken { refusal: Some(_), .. }) = mailbox.progress.taken {
-                self.look_at_taken(&owner, &mut mailbox).await?;
+                self.finish_or_give_back(&owner, &mut mailbox).await?;
             }
             return mailbox.set_progress(Progress::default()).await.map(|()| None);
         }
         self.try_open(&owner, &Source::New).await?;
         let mut mailbox = self.mailbox().await?;
-        if let Some(running) = self.look_at_taken(&owner, &mut mailbox).await? {
+        if let Some(running) = self.finish_or_give_back(&owner, &mut mailbox).await? {
             return Ok(Some(Ok(running)));
         }
         let Next::Turn(pick) = mailbox.next(&self.inner.definition.0.limits).await? else {
@@ -78,8 +79,8 @@ impl Conversation {
         let Pick { taken, request } = *pick;
         let (key, backoff) = (taken.turn.clone(), mailbox.progress.backoff.clone());
         mailbox.set_progress(Progress { taken: Some(taken), backoff }).await?;
-        // Its key may have been sent past the inbox, and then the outcome of that stands.
-        let running = self.look_at(&mut mailbox).await?;
+        // The key may also have been used with `Conversation::send`. Then that turn's outcome counts.
+        let running = self.finish_taken(&mut mailbox).await?;
         let is_open = running.is_none() && mailbox.progress.taken.is_some();
         mailbox.release().await;
         if !is_open {
@@ -97,7 +98,7 @@ impl Conversation {
         if let Cause::Completion(call) = &request.cause {
             self.queue.note_result(&owner, call).await?;
         }
-        let Some(why) = self.objection(&request, owner.record().await?.archived) else {
+        let Some(why) = self.reason_to_refuse(&request, owner.record().await?.archived) else {
             return owner.submit(self.job(request)).await.map(Some);
         };
         let mut mailbox = self.mailbox().await?;
@@ -106,11 +107,11 @@ impl Conversation {
             taken.refusal = Some(Box::new(Refusal::new(key, request, why)));
         }
         mailbox.set_progress(progress).await?;
-        self.look_at_taken(&owner, &mut mailbox).await
+        self.finish_or_give_back(&owner, &mut mailbox).await
     }
 
-    /// What no later try would mend.
-    fn objection(&self, request: &TurnRequest, is_archived: bool) -> Option<Error> {
+    /// Why the request can never be sent, if it can't.
+    fn reason_to_refuse(&self, request: &TurnRequest, is_archived: bool) -> Option<Error> {
         let is_valid = request.validate(&self.inner.definition.0.limits);
         let refused = is_valid.and_then(|()| request.tools(&self.inner.tools)).err();
         refused.or_else(|| is_archived.then(|| archived(&self.queue.address)))
@@ -118,12 +119,12 @@ impl Conversation {
 
     /// The turn that was taken, if it is running. If it was never sent, its requests are given back,
     /// unless it is being refused.
-    async fn look_at_taken(
+    async fn finish_or_give_back(
         &self,
         owner: &Exclusive,
-        mailbox: &mut Mailbox,
+        mailbox: &mut LockedInbox,
     ) -> Result<Option<Turn>> {
-        if let Some(running) = self.look_at(mailbox).await? {
+        if let Some(running) = self.finish_taken(mailbox).await? {
             return Ok(Some(running));
         }
         if let Some(Taken { turn, refusal: Some(refusal), .. }) = &mailbox.progress.taken {
@@ -136,7 +137,7 @@ impl Conversation {
     }
 
     /// The turn that was taken, if it is running. If it has ended, its requests leave the inbox.
-    async fn look_at(&self, mailbox: &mut Mailbox) -> Result<Option<Turn>> {
+    async fn finish_taken(&self, mailbox: &mut LockedInbox) -> Result<Option<Turn>> {
         let Some(key) = mailbox.progress.taken.as_ref().map(|taken| taken.turn.clone()) else {
             return Ok(None);
         };
