@@ -47,7 +47,10 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
         worker.check()?;
         match deliver(consume, describe(located_id(path, turn), waiting), state.timeout()).await {
             Ok(()) => {
-                worker.delete(&key).await?;
+                // Without the lease, a retry that has read the delivery could write it back.
+                let lease = outbox::lease(state, path).await?;
+                lease.delete(&key).await?;
+                lease.release().await;
                 // The alarm that is being answered stays until the last delivery, in case of a crash.
                 let own = outbox::alarm(consumer, path, place);
                 if own != *alarm {

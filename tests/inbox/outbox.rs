@@ -185,3 +185,54 @@ async fn a_refusal_that_was_delivered_stands_though_its_cause_goes_away() {
     assert_eq!(model.requests().len(), 0);
     runtime.shutdown().await.unwrap();
 }
+
+/// Once armed, holds a write to the outbox until a delivery is removed, or it is plain that none is.
+#[derive(Clone, Debug, Default)]
+struct SlowRetry {
+    is_armed: Arc<AtomicBool>,
+    writing: Gate,
+    removed: Gate,
+}
+
+impl store::Hook for SlowRetry {
+    async fn around(&self, write: Write, make: impl Future<Output = Result<()>>) -> Result<()> {
+        let write = write.to_string();
+        if write.starts_with("put outbox/") && self.is_armed.swap(false, SeqCst) {
+            self.writing.open();
+            let _ = tokio::time::timeout(Duration::from_millis(500), self.removed.pass()).await;
+        }
+        make.await?;
+        if write.starts_with("delete outbox/") {
+            self.removed.open();
+        }
+        Ok(())
+    }
+}
+
+#[tokio::test]
+async fn a_retry_does_not_bring_back_a_delivery_that_is_acknowledged_meanwhile() {
+    let (model, dir, hook) = (model().await, tempfile::tempdir().unwrap(), SlowRetry::default());
+    let store = Hooked::open(dir.path(), hook.clone()).await.unwrap();
+    let runtime = pool::start_with(&model, |builder| builder.state_store(store)).await;
+    let (taken, writing) = (Arc::new(AtomicUsize::new(0)), hook.writing.clone());
+    let count = Arc::clone(&taken);
+    let consume = move |_| {
+        let (count, writing) = (Arc::clone(&count), writing.clone());
+        async move {
+            count.fetch_add(1, SeqCst);
+            writing.pass().await;
+            Ok(())
+        }
+    };
+    let outbox = runtime.outbox("test").unwrap();
+    outbox.consume(consume).await.unwrap();
+    run(&chat(&runtime, define("desk")).await, "one").await;
+    within(hook.writing.reached()).await;
+
+    let id = until_open(&runtime, &[Undelivered]).await.remove(0).id;
+    hook.is_armed.store(true, SeqCst);
+    assert_eq!(outbox.retry(&id).await, Ok(true));
+    until_open(&runtime, &[]).await;
+    assert_eq!(taken.load(SeqCst), 1);
+    runtime.shutdown().await.unwrap();
+}
