@@ -203,7 +203,9 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How long an idle conversation keeps its tools registered in Letta, 60 s by default.
+    /// For this crate's tests: how long an idle conversation keeps its tools registered in Letta.
+    #[cfg(feature = "testing")]
+    #[doc(hidden)]
     pub fn registration_ttl(mut self, timeout: Duration) -> Self {
         self.timeouts.idle = timeout;
         self

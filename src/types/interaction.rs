@@ -150,11 +150,6 @@ impl InteractionResponse {
     pub fn cancel(id: impl Into<String>) -> Self {
         Self { id: id.into(), reply: Reply::Cancel }
     }
-
-    /// Whether it lets a call run, for a host that checks who may say so.
-    pub fn is_approval(&self) -> bool {
-        matches!(self.reply, Reply::Approve | Reply::ApproveAs { .. })
-    }
 }
 
 /// An answer to a question: options, text or both. A plain string is text.

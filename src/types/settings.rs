@@ -31,15 +31,6 @@ pub enum Dreaming {
     OnCompaction,
 }
 
-impl Dreaming {
-    pub(crate) const DEFAULT_STEPS: u32 = 25;
-
-    /// Every 25 steps, as Letta does by default.
-    pub const fn periodic() -> Self {
-        Self::EverySteps(Self::DEFAULT_STEPS)
-    }
-}
-
 /// How hard a reasoning model thinks. Not every model has every level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

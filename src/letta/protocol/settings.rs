@@ -8,12 +8,15 @@ use crate::types::settings::{Dreaming, ModelSettings, ReasoningEffort};
 /// The model setting that turns thinking off.
 pub(crate) const THINKING: &str = "thinking";
 
+/// Letta wants a number of steps even where they don't count.
+const UNUSED_STEPS: u32 = 25;
+
 impl Dreaming {
     pub(crate) fn to_json(self) -> Value {
         let (trigger, steps) = match self {
-            Self::Off => ("off", Self::DEFAULT_STEPS),
+            Self::Off => ("off", UNUSED_STEPS),
             Self::EverySteps(steps) => ("step-count", steps),
-            Self::OnCompaction => ("compaction-event", Self::DEFAULT_STEPS),
+            Self::OnCompaction => ("compaction-event", UNUSED_STEPS),
         };
         json!({"trigger": trigger, "step_count": steps})
     }

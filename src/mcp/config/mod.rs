@@ -104,30 +104,18 @@ impl McpConfig {
             Err(why) => Err(error(format!("{what} is invalid: {why}"))),
         }
     }
-
-    fn into_servers(self) -> Vec<McpServer> {
-        self.skipped.iter().for_each(|error| tracing::warn!(%error, "an MCP server is left out"));
-        self.servers
-    }
 }
 
 impl McpServer {
-    /// The servers of [`McpConfig::from_json`]. Each entry that is skipped is a `tracing` warning.
-    ///
-    /// # Errors
-    ///
-    /// Those of [`McpConfig::from_json`].
-    pub fn from_config(json: &str) -> Result<Vec<Self>> {
-        McpConfig::from_json(json).map(McpConfig::into_servers)
-    }
-
-    /// The same for [`McpConfig::from_file`].
+    /// The servers of [`McpConfig::from_file`]. Each entry that is skipped is a `tracing` warning.
     ///
     /// # Errors
     ///
     /// Those of [`McpConfig::from_file`].
     pub async fn from_config_file(path: impl AsRef<Path>) -> Result<Vec<Self>> {
-        McpConfig::from_file(path).await.map(McpConfig::into_servers)
+        let config = McpConfig::from_file(path).await?;
+        config.skipped.iter().for_each(|error| tracing::warn!(%error, "an MCP server is left out"));
+        Ok(config.servers)
     }
 }
 

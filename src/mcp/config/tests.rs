@@ -121,7 +121,7 @@ fn tools_that_a_file_turns_off_are_not_offered() {
     const TOOLS: [&str; 3] = ["orders", "wipe_all", "wipe_one"];
     let offered = |mut entry: serde_json::Value| {
         entry["command"] = "a".into();
-        let servers = McpServer::from_config(&json!({"shop": entry}).to_string()).unwrap();
+        let servers = McpConfig::from_json(&json!({"shop": entry}).to_string()).unwrap().servers;
         TOOLS.into_iter().filter(|tool| servers[0].filter.offers(tool)).collect::<Vec<_>>()
     };
     for entry in [
@@ -156,10 +156,10 @@ fn an_entry_that_cannot_be_used_is_reported_and_fails_a_file_only_with_no_other(
     assert!(
         matches!(&skipped[..], [asks, old] if asks.contains("\"asks\"") && old.contains("SSE"))
     );
-    assert_eq!(lines(&McpServer::from_config(&entries.to_string()).unwrap()), "good: a");
+    assert_eq!(lines(&McpConfig::from_json(&entries.to_string()).unwrap().servers), "good: a");
 
     entries["good"]["disabled"] = true.into();
-    let error = McpServer::from_config(&entries.to_string()).unwrap_err().to_string();
+    let error = McpConfig::from_json(&entries.to_string()).unwrap_err().to_string();
     assert!(error.contains("\"asks\"") && error.contains("\"old\""), "{error}");
 }
 

@@ -89,23 +89,10 @@ impl Image {
         ImageLoader::default().data_url(url)
     }
 
-    /// Checks a declared type, such as an upload's `Content-Type`, against the true one.
+    /// Checks a declared type against the true one.
     ///
     /// Case and parameters are ignored, `image/jpg` means JPEG, and `image/*` or nothing fits all.
-    ///
-    /// ```
-    /// # use letta_agent::Image;
-    /// # async fn example(body: Vec<u8>, content_type: &str) -> letta_agent::Result<()> {
-    /// let upload = Image::from_bytes(body)?.check_type(content_type)?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// - [`ImageUnsupportedType`](ErrorKind::ImageUnsupportedType), if the declared type isn't one
-    ///   of the four.
-    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if the picture is of another of them.
-    pub fn check_type(self, declared: &str) -> Result<Self> {
+    pub(crate) fn check_type(self, declared: &str) -> Result<Self> {
         self.require(declared_type(declared)?)
     }
 
