@@ -149,7 +149,7 @@ pub(super) async fn is_whole(
     let completed = last.filter(|_| !record.restoring).and_then(|last| turns.get(..=last));
     let history = history_of(connection, record);
     let (has_records, trace) = futures::join!(
-        connection.has_records(&record.letta_id),
+        connection.records(&record.letta_id, record.has_pictures).any(),
         trace(&history, completed.unwrap_or_default(), skew(connection)),
     );
     let has_records = match has_records {
@@ -266,21 +266,27 @@ pub(super) fn newest_first(history: &History) -> BoxStream<'_, Result<Record>> {
 }
 
 /// Letta's records under an id, on one connection, before anything is proven of them.
-struct Unproven(Arc<Connection>, Scope);
+struct Unproven {
+    connection: Arc<Connection>,
+    scope: Scope,
+    has_pictures: bool,
+}
 
 pub(super) fn history_of(connection: &Arc<Connection>, record: &ConversationRecord) -> History {
     let scope =
         Scope { agent_id: record.letta_agent.clone(), conversation_id: record.letta_id.clone() };
-    History::new(Arc::new(Unproven(Arc::clone(connection), scope)))
+    let (connection, has_pictures) = (Arc::clone(connection), record.has_pictures);
+    History::new(Arc::new(Unproven { connection, scope, has_pictures }))
 }
 
 #[async_trait]
 impl Pager for Unproven {
     fn agent_id(&self) -> &str {
-        self.1.agent_id.as_str()
+        self.scope.agent_id.as_str()
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
-        self.0.list_records(&self.1.conversation_id, before, limit).await
+        let records = self.connection.records(&self.scope.conversation_id, self.has_pictures);
+        records.page(before, limit).await
     }
 }

@@ -213,7 +213,9 @@ impl Conversation {
             let connection = this.inner.connection().await?;
             let record = rebuild::ensure_whole(&this.inner, &owner, &connection).await?;
             // A summary of nothing would take the place of the recap that the next turn brings.
-            if record.restoring && !connection.has_records(&record.letta_id).await? {
+            if record.restoring
+                && !connection.records(&record.letta_id, record.has_pictures).any().await?
+            {
                 return Ok(Ok(()));
             }
             // Mark the conversation as stuck until Letta answers. A compaction that finishes after

@@ -19,7 +19,8 @@ impl Pager for Conversation {
         if !identity::is_own(&self.inner, &connection, &record).await? {
             return Err(rebuild::lost(&record));
         }
-        let page = connection.list_records(&record.letta_id, before, limit).await?;
+        let page =
+            connection.records(&record.letta_id, record.has_pictures).page(before, limit).await?;
         let is_empty = page.len() < EMPTY_PAGE_BYTES
             && RecordPage::parse(&page).is_ok_and(|page| page.messages.is_empty());
         if is_empty && before.is_none() && record.has_history && !record.restoring {

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt};
 
 use super::identity;
 use crate::{
@@ -13,13 +13,16 @@ use crate::{
         connection::Connection,
         protocol::{
             detour::{Detour, picture_holder},
-            record::{Body, Content, TOO_LARGE},
+            record::{Body, Content, Record},
             seal::Seal,
         },
     },
     store::state::records::ConversationRecord,
     types::error::Result,
 };
+
+/// More than any context holds.
+const MAX_RECORDS: usize = 50_000;
 
 /// Returns whether the history may have any. `ticket` is the conversation's at present.
 pub(super) async fn hand_over_earlier(
@@ -29,7 +32,7 @@ pub(super) async fn hand_over_earlier(
     mut ticket: String,
 ) -> Result<bool> {
     let history = identity::history_of(connection, record);
-    let records: Vec<_> = identity::newest_first(&history).try_collect().await?;
+    let records: Vec<_> = identity::newest_first(&history).take(MAX_RECORDS).try_collect().await?;
     let mut held: Vec<(String, &[Content])> = Vec::new();
     for record in records.iter().rev() {
         match &record.body {
@@ -51,5 +54,5 @@ pub(super) async fn hand_over_earlier(
             break;
         }
     }
-    Ok(!held.is_empty() || records.iter().any(|record| record.id().starts_with(TOO_LARGE)))
+    Ok(!held.is_empty() || records.iter().any(Record::is_placeholder))
 }

@@ -114,7 +114,7 @@ pub(super) async fn recap(
     connection: &Connection,
     record: &ConversationRecord,
 ) -> Result<Option<String>> {
-    if !record.restoring || connection.has_records(&record.letta_id).await? {
+    if !record.restoring || connection.records(&record.letta_id, record.has_pictures).any().await? {
         return Ok(None);
     }
     let turns = identity::recorded_turns(inner, record).await?;

@@ -269,6 +269,7 @@ async fn find_point(
     };
     let history = identity::history_of(connection, record);
     let (mut records, mut point) = (history.stream(), Point::End);
+    let mut has_met_first = false;
     while let Some(found) = records.try_next().await? {
         let turn = match &found.body {
             Body::User(user) => user.turn_id(),
@@ -276,7 +277,14 @@ async fn find_point(
         };
         if turn.is_some_and(|id| ids.contains(id)) {
             point = Point::Start;
+            has_met_first |= turn == dropped.first().map(|first| first.id.as_str());
             continue;
+        }
+        // Letta can't fork at a placeholder, and one for an input may stand for a dropped turn's.
+        if found.is_placeholder() && matches!(point, Point::Start)
+            || found.is_unknown_input() && !has_met_first
+        {
+            return Ok(Point::Lost);
         }
         if matches!(point, Point::Start) {
             point = Point::After(found.id().to_owned());
@@ -284,7 +292,7 @@ async fn find_point(
         if matches!(found.body, Body::Summary(_)) {
             return Ok(if is_before_them(found.time()) { point } else { Point::Lost });
         }
-        if turn.is_some() {
+        if turn.is_some() || found.is_unknown_input() {
             return Ok(point);
         }
     }

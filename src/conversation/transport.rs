@@ -75,9 +75,8 @@ impl Transport for AppServer {
                 Box::pin(creation::continue_in_fork(&self.0, owner, &socket.connection)).await?;
             socket = self.open_socket(socket.connection, &record)?;
         }
-        let is_changed = record.applied != agent.applied;
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
-        self.attach(&socket, &record, tools, is_changed).await?;
+        self.attach(&socket, &record, tools).await?;
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
         {
@@ -155,6 +154,10 @@ impl AppServer {
         }
         let Socket { connection, scope, .. } = socket;
         if record.applied != agent.applied {
+            // With no directive, the next attachment gives the conversation its window again.
+            if let Some(attachment) = connection.attachment(scope) {
+                connection.set_attachment(Attachment { directive: None, ..attachment });
+            }
             // An adopted conversation can have a model of its own.
             let change = ConversationChange::UseAgentsModel;
             connection.update_conversation(&record.letta_id, &change).await?;
@@ -163,19 +166,17 @@ impl AppServer {
         owner.update_record(|record| record.note_compiled(agent, commit)).await
     }
 
-    /// `is_changed` if another definition has been applied since the conversation's last turn.
     async fn attach(
         &self,
         socket: &Socket,
         record: &ConversationRecord,
         tools: &Toolset,
-        is_changed: bool,
     ) -> Result<()> {
         let Socket { connection, scope, .. } = socket;
         let current = connection.attachment(scope);
         let known = current.as_ref().and_then(|current| current.directive.as_ref());
         let ticket = known.map(|known| known.ticket.clone());
-        let hidden_window = match known.filter(|_| !is_changed) {
+        let hidden_window = match known {
             Some(known) => known.hidden_window,
             None => Box::pin(self.hide_window(socket)).await?,
         };

@@ -44,7 +44,8 @@ pub(super) async fn begin(exchange: Exchange, mut request: Repaired) -> Result<S
             Ok(response) => {
                 let reply = Reply::new(exchange.original.format, request.expected);
                 let (ticket, model, written) = (request.ticket, request.model, Instant::now());
-                return Ok(Stream { exchange, response, reply, ticket, model, written });
+                let estimate = request.makeup.tokens;
+                return Ok(Stream { exchange, response, reply, ticket, model, estimate, written });
             }
             Err(fault) if fault.nature != Nature::Lasting => return Err(fault),
             Err(fault) => fault,
@@ -108,6 +109,8 @@ pub(super) struct Stream {
     reply: Reply,
     ticket: Arc<Ticket>,
     model: String,
+    /// Of the prompt's tokens.
+    estimate: u64,
     written: Instant,
 }
 
@@ -144,6 +147,12 @@ impl Stream {
 
     fn finish(mut self) {
         self.ticket.settle(None);
+        if let Some(usage) = self.reply.usage() {
+            self.ticket.note_count(
+                self.estimate,
+                usage.total_tokens().saturating_sub(usage.output_tokens),
+            );
+        }
         if self.reply.is_whole() && !self.reply.has_calls() {
             self.ticket.note_answer();
         }

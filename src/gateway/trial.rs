@@ -2,8 +2,9 @@
 //!
 //! A trial's requests differ from the refused one in a known way, and their replies are closed as
 //! soon as they begin. It starts from one with the same shape and none of the content. If that is
-//! refused too, the memory or the form is at fault, and otherwise a piece or the size. A provider that refuses even
-//! a greeting has another trouble, and nothing is changed. Any other failure ends the trial.
+//! refused too, the memory or the form is at fault, and otherwise a piece or the size. A provider
+//! that refuses even a greeting has another trouble, and nothing is changed. Any other failure ends
+//! the trial.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -14,7 +15,7 @@ use super::{
     fault::Fault,
     reply::{Expected, Reply},
     request::{Kind, Makeup, Options, Passages, Piece, Repair, Shown, Span, Variant, up_to},
-    wording::Blame,
+    wording::{self, Blame},
 };
 use crate::types::failure::ModelFailureKind;
 
@@ -149,6 +150,10 @@ impl Trial<'_> {
             } else if self.is_filter {
                 self.of_signed().await
             } else {
+                // Should trying tell nothing, the provider's words at least name the failure.
+                if self.has_unread_picture() && wording::blames_picture(&fault.failure) {
+                    fault.failure.kind = ModelFailureKind::ImageRefused;
+                }
                 self.of_form().await
             };
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{letta::protocol::mark::Nature, types::failure::ModelFailureKind as Kind};
+use crate::{letta::protocol::mark::Nature, types::failure::{ModelFailure, ModelFailureKind as Kind}};
 
 /// A request that is over a rate limit all by itself, so that waiting doesn't help.
 const TOO_LARGE: [&str; 2] = ["request too large", "request_too_large"];
@@ -136,6 +136,14 @@ pub(super) fn read(status: Option<u16>, retry_after: Option<Duration>, body: &st
 
 pub(crate) fn is_overflow(text: &str) -> bool {
     mentions(text, &OVERFLOW) || mentions(text, &TOO_LARGE)
+}
+
+/// Only a word of its own counts, since a model's name may have it too.
+pub(super) fn blames_picture(failure: &ModelFailure) -> bool {
+    let message = failure.message.to_lowercase();
+    let mut words = message.split(|c: char| !c.is_alphanumeric() && c != '-');
+    matches!(failure.status, Some(400 | 413 | 415 | 422))
+        && words.any(|word| matches!(word, "image" | "images" | "picture" | "pictures"))
 }
 
 /// Google names the wait in the error, as `"retryDelay": "12s"`.

@@ -243,7 +243,9 @@ async fn a_compactions_tokens_count_and_its_mark_shows_nowhere() {
     let (model, runtime) = pool::start().await;
     for name in FORMATS {
         let settings = ModelSettings::default().context_window(8192);
-        let chat = chat(&runtime, define_on(name).model_settings(settings)).await;
+        let agent = runtime.open(define_on(name).model_settings(settings).build().unwrap());
+        let agent = agent.await.unwrap();
+        let chat = agent.conversation("main").await.unwrap();
         model.push([Reply::new().and_raw_call("cut", "memory_read", "{")]);
         for text in ["one", "two"] {
             run(&chat, text).await;
@@ -264,7 +266,13 @@ async fn a_compactions_tokens_count_and_its_mark_shows_nowhere() {
         let turns = chat.transcript().await.unwrap().unwrap().turns;
         assert!(turns[2..].iter().map(|turn| turn.usage).eq(outcomes.map(|it| Some(it.usage))));
 
+        assert_eq!(last_summary(&chat).await, "Summary.", "{name}");
+
         // What Letta does after the context has overflowed.
+        let chat = agent.conversation("other").await.unwrap();
+        for text in ["one", "two"] {
+            run(&chat, text).await;
+        }
         model.push([
             Reply::error(400, "prompt is too long"),
             Reply::text("Summary.").usage(100, 0, 10),

@@ -38,26 +38,34 @@ async fn a_conversation_with_large_pictures_is_read_and_goes_on_after_a_restart(
     let main = chat(&runtime, desk()).await;
     let two = |text| Input::text(text).with_image(picture()).with_image(picture());
     run(&main, two("first")).await.into_result().unwrap();
-    run(&main, "second").await.into_result().unwrap();
+    model.push([Reply::error(401, "No")]);
+    assert!(run(&main, "second").await.error.is_some());
     model.push([Reply::call("show", json!({}))]);
-    let outcome = run(&main, two("third")).await.into_result().unwrap();
+    let outcome = run(&main, two("third").key("third")).await.into_result().unwrap();
     assert_eq!(statuses(&outcome), [Succeeded]);
 
     let loaded = main.history().load().await.unwrap();
     let kinds: Vec<_> = loaded.records.iter().map(|record| record.kind()).collect();
     use RecordKind::*;
-    assert_eq!(kinds, [User, Assistant, User, Assistant, User, ToolCall, ToolResult, Assistant]);
     let is_pinned = has_pinned_letta(&runtime).await;
+    let inputs = if is_pinned { &[User, User][..] } else { &[User] };
+    assert_eq!(kinds, [&[User, Assistant], inputs, &[ToolCall, ToolResult, Assistant]].concat());
     let messages = main.history().tail(10).await.unwrap();
     let said = messages.iter().filter(|it| it.role == Role::User).map(|it| it.text());
     let said: Vec<_> =
         said.map(|it| if it.contains("too large") { "?".into() } else { it }).collect();
-    assert_eq!(said, if is_pinned { ["first", "second", "third"] } else { ["?", "second", "?"] });
+    assert_eq!(said, if is_pinned { &["first", "second", "third"][..] } else { &["?", "?"] });
 
     runtime.restart().await.unwrap();
-    let outcome = run(&chat(&runtime, desk()).await, "fourth").await;
+    let main = chat(&runtime, desk()).await;
+    let outcome = run(&main, "fourth").await;
     assert_eq!((outcome.text.as_str(), outcome.rebuilt), ("ok", false));
-    assert_eq!(last_request(&model).user_texts(), ["first", "second", "third", "fourth"]);
+    assert_eq!(last_request(&model).user_texts(), ["first", "third", "fourth"]);
+
+    main.rewind("third").await.unwrap();
+    run(&main, "fifth").await.into_result().unwrap();
+    let request = last_request(&model);
+    assert!(request.mentions("first") && !request.user_texts().contains(&"third".to_owned()));
     runtime.shutdown().await.unwrap();
 }
 
@@ -92,11 +100,13 @@ async fn a_conversation_with_many_bytes_for_its_tokens_is_whole_after_a_restart(
     run(&main, "third").await.into_result().unwrap();
     assert_eq!(last_request(&model).user_texts(), ["first", "second", "third"]);
 
-    // The real window still counts.
-    model.push([Reply::text("Full. ".repeat(9_500)).usage(100, 0, 14_250)]);
+    // The real window still counts, in the provider's tokens, and leaves room for an answer.
+    model.push([Reply::text("Full. ".repeat(6_000)), Reply::text("ok").usage(15_000, 0, 1)]);
     for text in ["fourth", "fifth", "sixth"] {
         run(&main, text).await.into_result().unwrap();
     }
+    let limits = model.requests().into_iter().map(|it| it.json()["max_completion_tokens"].as_u64());
+    assert!(limits.min().flatten() >= Some(2_048));
     assert!(main.history().load().await.unwrap().records[0].kind() == RecordKind::Summary);
     runtime.shutdown().await.unwrap();
 }

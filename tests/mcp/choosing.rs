@@ -36,7 +36,8 @@ async fn odd_names_are_mended_and_a_bad_schema_costs_only_its_tool() {
     let first = bank.connect().await;
     let config =
         json!({"other bank": {"command": "node", "args": [crate::servers::SCRIPT, other.dir()]}});
-    let second = letta_agent::mcp::McpConfig::from_json(&config.to_string()).unwrap().servers.remove(0);
+    let second =
+        letta_agent::mcp::McpConfig::from_json(&config.to_string()).unwrap().servers.remove(0);
     let second = second.connect().await.unwrap();
     let log = bank.dir().join("warnings");
     let subscriber = tracing_subscriber::fmt().with_writer(fs::File::create(&log).unwrap());

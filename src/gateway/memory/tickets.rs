@@ -49,6 +49,8 @@ struct State {
     input: Option<(String, Secret)>,
     /// The pieces that the provider refuses, until the host has put them in a seal.
     refused: Vec<String>,
+    /// How many tokens the provider counted in the last prompt, for each hundred of the estimate.
+    counted_percent: u64,
 }
 
 impl Tickets {
@@ -86,6 +88,15 @@ impl Ticket {
 
     pub(crate) fn has_asked_compaction(&self) -> bool {
         lock(&self.state).asked_compaction
+    }
+
+    pub(crate) fn note_count(&self, estimate: u64, counted: u64) {
+        lock(&self.state).counted_percent = counted.saturating_mul(100) / estimate.max(1);
+    }
+
+    /// Raises an estimate of tokens for a conversation whose text has few bytes to a token.
+    pub(crate) fn as_counted(&self, estimate: u64) -> u64 {
+        estimate * lock(&self.state).counted_percent.clamp(100, 200) / 100
     }
 
     pub(crate) fn note_answer(&self) {

@@ -212,13 +212,17 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
     if let Some(least) = variant.part.as_ref().and_then(|part| part.least_output) {
         settings::raise_output_limit(&mut request, least);
     }
-    let mut reported = lessons.reported;
+    settings::fit_reported(&mut request, lessons.reported, tokens);
     let hidden_window = directive.as_ref().and_then(|directive| directive.hidden_window);
-    reported.window = reported.window.into_iter().chain(hidden_window).min();
-    settings::fit_reported(&mut request, reported, tokens);
+    let counted = |estimate| repaired.ticket.as_counted(estimate);
+    hidden_window
+        .into_iter()
+        .for_each(|it| settings::fit_window(&mut request, it, counted(tokens)));
     // As Letta does where it knows the window.
-    repaired.is_crowded = (reported.window)
-        .is_some_and(|window| tokens > window / 5 * 4 && sizes.history > window / 5);
+    repaired.is_crowded = (lessons.reported.window.into_iter().chain(hidden_window).min())
+        .is_some_and(|window| {
+            counted(tokens) > window / 5 * 4 && counted(sizes.history) > window / 5
+        });
 
     let repairs: Vec<_> = lessons.repairs.iter().chain(&variant.repairs).collect();
     let host_set_limit = directive.is_some_and(|directive| directive.output_limit.is_some());

@@ -54,6 +54,11 @@ pub(super) fn fit_reported(request: &mut Json<'_>, reported: Reported, tokens: u
     }
 }
 
+/// Keeps the output limit within a window that Letta doesn't know of, as it would if it did.
+pub(super) fn fit_window(request: &mut Json<'_>, window: u64, tokens: u64) {
+    lower_output_limit(request, window.saturating_sub(tokens + LETTA_RESERVE).max(window / 5));
+}
+
 /// Raises an output limit that Letta's reserve has eaten, though never above the host's.
 pub(super) fn mend_output_limit(
     request: &mut Json<'_>,

@@ -34,6 +34,7 @@ pub(crate) struct LettaConversation {
     pub model: Option<String>,
     #[serde(default)]
     pub(super) model_settings: serde_json::Value,
+    pub(super) context_window_limit: Option<u64>,
     archived: Option<bool>,
     tags: Option<Vec<String>>,
     created_at: Option<String>,
@@ -104,7 +105,7 @@ impl Connection {
             let mut query = json!({"agent_id": agent, "limit": limit});
             cursor.into_iter().for_each(|cursor| query["after"] = json!(cursor));
             let list = json!({"type": "conversation_list", "query": query});
-            if let Some(listed) = self.request_list(list).await? {
+            if let Some(listed) = self.request_list(list, true).await? {
                 return blocking(move || {
                     let listed = serde_json::from_str(&listed).map_err(|error| {
                         let message = "Letta's list of conversations can't be read; try again";

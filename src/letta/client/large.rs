@@ -13,20 +13,22 @@ use crate::{letta::connection::Connection, types::error::Result};
 
 /// Most answers have come by then, and so cost no further request.
 const PATIENCE: Duration = Duration::from_millis(50);
-/// Lists that are longer than this are asked for one at a time.
-const SHORT_LIST: u64 = 64;
 /// How many times shorter the next page is than one that was dropped.
 pub(super) const SHRINK: usize = 4;
 
 impl Connection {
     /// The unparsed response to a command for a list. `None` if Letta has dropped it for its size.
-    pub(super) async fn request_list(&self, command: Value) -> Result<Option<String>> {
+    /// Those that may be large are asked for one at a time.
+    pub(super) async fn request_list(
+        &self,
+        command: Value,
+        may_be_large: bool,
+    ) -> Result<Option<String>> {
         let subject = Subject::of(&command);
         if !self.peer.version.drops_large_frames() {
             return self.explain(self.exchange_text(command).await.map(Some), subject).await;
         }
-        let is_long = command["query"]["limit"].as_u64() > Some(SHORT_LIST);
-        let alone = if is_long { Some(self.long_lists.lock().await) } else { None };
+        let alone = if may_be_large { Some(self.large_lists.lock().await) } else { None };
         let answer = tokio::select! {
             biased;
             answer = self.exchange_text(command) => answer.map(Some),

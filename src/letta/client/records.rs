@@ -17,14 +17,34 @@ use crate::{
 /// The records that hold what a model wrote, and so no picture.
 const OF_MODEL: [&str; 4] =
     ["assistant_message", "reasoning_message", "approval_request_message", "summary_message"];
+/// So many records without pictures don't fill a frame.
+const SHORT_LIST: u64 = 64;
 /// More records than that never stand between two of the model's.
 const MAX_BETWEEN: usize = 1_000;
 
+/// The records of one conversation.
+pub(crate) struct Records<'a> {
+    connection: &'a Connection,
+    id: &'a LettaConversationId,
+    /// Whether even a few of them can fill a frame.
+    has_pictures: bool,
+}
+
 impl Connection {
-    /// Whether the conversation has any record. Asking for the oldest makes Letta read them all, so
-    /// the error is `Corrupt` if any of them is torn.
-    pub(crate) async fn has_records(&self, id: &LettaConversationId) -> Result<bool> {
-        let oldest = self.rows(id, json!({"order": "asc", "limit": 1})).await?;
+    pub(crate) fn records<'a>(
+        &'a self,
+        id: &'a LettaConversationId,
+        has_pictures: bool,
+    ) -> Records<'a> {
+        Records { connection: self, id, has_pictures }
+    }
+}
+
+impl Records<'_> {
+    /// Whether there is any. Asking for the oldest makes Letta read them all, so the error is
+    /// `Corrupt` if any of them is torn.
+    pub(crate) async fn any(self) -> Result<bool> {
+        let oldest = self.rows(json!({"order": "asc", "limit": 1})).await?;
         Ok(oldest.is_none_or(|rows| !rows.is_empty()))
     }
 
@@ -33,39 +53,33 @@ impl Connection {
     ///
     /// A record that Letta won't send has a placeholder, which also stands for the inputs and results
     /// between it and the model's last record.
-    pub(crate) async fn list_records(
-        &self,
-        id: &LettaConversationId,
-        before: Option<&str>,
-        mut limit: usize,
-    ) -> Result<String> {
+    pub(crate) async fn page(self, before: Option<&str>, mut limit: usize) -> Result<String> {
         if let Some(after_gap) = before.and_then(|cursor| cursor.strip_prefix(TOO_LARGE)) {
             let after_gap = Some(after_gap).filter(|cursor| !cursor.is_empty());
-            return Ok(page_of(self.models_record_before(id, after_gap).await?));
+            return Ok(page_of(self.models_record_before(after_gap).await?));
         }
         loop {
-            match self.list(id, json!({"order": "desc", "limit": limit, "before": before})).await? {
+            match self.list(json!({"order": "desc", "limit": limit, "before": before})).await? {
                 Some(page) => return Ok(page),
                 None if limit > 1 => limit = limit.div_ceil(SHRINK),
                 None => break,
             }
         }
-        let earlier = Box::pin(self.models_record_before(id, before)).await?.unwrap_or_default();
+        let earlier = Box::pin(self.models_record_before(before)).await?.unwrap_or_default();
         Ok(page_of(Some(placeholder(before, &earlier))))
     }
 
-    async fn models_record_before(
-        &self,
-        id: &LettaConversationId,
-        cursor: Option<&str>,
-    ) -> Result<Option<Value>> {
+    async fn models_record_before(&self, cursor: Option<&str>) -> Result<Option<Value>> {
         // Letta knows a cursor only if its record is of a type that is asked for.
         let mut later = cursor.map(Value::from);
         for _ in 0..MAX_BETWEEN {
             let Some(after) = &later else { break };
-            let next = self.rows(id, json!({"order": "asc", "limit": 1, "after": after})).await?;
-            // Only a record of the model's is ever reached from one that is too large.
-            let Some(next) = next else { break };
+            let next = self.rows(json!({"order": "asc", "limit": 1, "after": after})).await?;
+            // The walk back has passed that one, which always leads to a record of the model's.
+            let Some(next) = next else {
+                later = cursor.map(Value::from);
+                break;
+            };
             later = next.first().map(|next| next["id"].clone());
             if next.iter().any(|next| OF_MODEL.iter().any(|kind| next["message_type"] == *kind)) {
                 break;
@@ -75,7 +89,7 @@ impl Connection {
             let query = json!({
                 "order": "desc", "limit": 1, "before": later, "include_return_message_types": OF_MODEL,
             });
-            match self.rows(id, query).await?.ok_or_else(unsendable)?.pop() {
+            match self.rows(query).await?.ok_or_else(unsendable)?.pop() {
                 Some(row) if row["id"].as_str() == cursor => later = Some(row["id"].clone()),
                 row => return Ok(row),
             }
@@ -84,8 +98,8 @@ impl Connection {
     }
 
     /// For a short list. `None` if Letta has dropped it for its size.
-    async fn rows(&self, id: &LettaConversationId, query: Value) -> Result<Option<Vec<Value>>> {
-        let page = self.list(id, query).await?.map(|text| RecordPage::parse(&text)).transpose();
+    async fn rows(&self, query: Value) -> Result<Option<Vec<Value>>> {
+        let page = self.list(query).await?.map(|text| RecordPage::parse(&text)).transpose();
         let page = page.map_err(|error| {
             let message = "Letta's list of messages can't be read; check the server's version";
             Error::new(ErrorKind::Server, message).with_source(error)
@@ -93,11 +107,11 @@ impl Connection {
         Ok(page.map(|page| page.messages))
     }
 
-    async fn list(&self, id: &LettaConversationId, mut query: Value) -> Result<Option<String>> {
+    async fn list(&self, mut query: Value) -> Result<Option<String>> {
         query.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
-        let list =
-            json!({"type": "conversation_messages_list", "conversation_id": id, "query": query});
-        self.request_list(list).await.map_err(as_damage)
+        let may_be_large = self.has_pictures || query["limit"].as_u64() > Some(SHORT_LIST);
+        let list = json!({"type": "conversation_messages_list", "conversation_id": self.id, "query": query});
+        self.connection.request_list(list, may_be_large).await.map_err(as_damage)
     }
 }
 

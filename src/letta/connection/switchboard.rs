@@ -51,8 +51,8 @@ pub(crate) struct Connection {
     pub(in crate::letta) providers: Mutex<Vec<ProviderRecord>>,
     /// The home of a private server, whose providers the runtime routes itself.
     pub(in crate::letta) own_home: OnceLock<Home>,
-    /// Held while a long list is asked for.
-    pub(in crate::letta) long_lists: tokio::sync::Mutex<()>,
+    /// Held while a list that may be large is asked for.
+    pub(in crate::letta) large_lists: tokio::sync::Mutex<()>,
     /// What is proven of each conversation that was used on this connection.
     proofs: Mutex<HashMap<String, Proof>>,
     /// API keys and tokens to redact, since Letta may quote them in a refusal.
@@ -140,7 +140,7 @@ impl Connection {
             models: Mutex::default(),
             providers: Mutex::default(),
             own_home: OnceLock::new(),
-            long_lists: tokio::sync::Mutex::default(),
+            large_lists: tokio::sync::Mutex::default(),
             proofs: Mutex::default(),
             secrets,
         })

@@ -145,9 +145,14 @@ impl Record {
         }
     }
 
-    /// Whether it stands for an input that Letta won't send, whose turn is therefore unknown.
+    /// Whether it stands for what Letta won't send.
+    pub(crate) fn is_placeholder(&self) -> bool {
+        self.id.starts_with(TOO_LARGE)
+    }
+
+    /// Whether it is the placeholder of an input, whose turn is therefore unknown.
     pub(crate) fn is_unknown_input(&self) -> bool {
-        self.id.starts_with(TOO_LARGE) && self.kind() == RecordKind::User
+        self.is_placeholder() && self.kind() == RecordKind::User
     }
 
     pub(crate) fn has_image(&self) -> bool {
