@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{letta::protocol::mark::Nature, types::failure::{ModelFailure, ModelFailureKind as Kind}};
+use crate::{
+    letta::protocol::mark::Nature,
+    types::failure::{ModelFailure, ModelFailureKind as Kind},
+};
 
 /// A request that is over a rate limit all by itself, so that waiting doesn't help.
 const TOO_LARGE: [&str; 2] = ["request too large", "request_too_large"];

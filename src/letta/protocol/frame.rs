@@ -141,6 +141,8 @@ pub(crate) enum Delta {
     Summary(String),
     /// The context was full, so Letta begins the step again.
     Overflow,
+    /// Letta has dropped some of the conversation's frames, because too many were waiting.
+    Gap,
     /// The gateway's account of the error or the retry that comes next.
     Report(Box<Report>),
     /// The model's step ended. That is not the end of the turn.
@@ -337,6 +339,8 @@ fn decode_other(message_type: &str, body: &Value) -> Option<Delta> {
             Delta::Overflow
         }
         "summary_message" => Delta::Summary(string(&body["summary"])?),
+        // Nothing but its words sets this one apart.
+        "loop_error" if body["message"].as_str()?.contains("Sync to recover") => Delta::Gap,
         "error_message" | "loop_error" => Delta::Error {
             message: plain_error(body["message"].as_str()?),
             retryable: body["retryable"] == true,

@@ -53,6 +53,14 @@ impl Machine {
                     Delta::Error { client_ids, .. } if client_ids.iter().any(is_ours) => {
                         self.started()
                     }
+                    Delta::Gap => {
+                        let message =
+                            "Letta dropped part of the turn, since the host read too slowly";
+                        self.stop(Ending::Interrupted(Error::new(
+                            ErrorKind::Disconnected,
+                            message,
+                        )));
+                    }
                     _ => {}
                 }
                 if self.phase == Phase::Sent {
@@ -146,7 +154,7 @@ impl Machine {
                 }
             }
             Delta::Error { retryable, .. } => self.model_error_is_transient |= retryable,
-            Delta::Echo { .. } | Delta::Overflow => {}
+            Delta::Echo { .. } | Delta::Overflow | Delta::Gap => {}
         }
     }
 

@@ -320,6 +320,19 @@ fn a_turn_queued_behind_another_clients_ignores_it_and_does_not_abort_it() {
 }
 
 #[test]
+fn a_turn_whose_frames_letta_dropped_is_interrupted_and_not_cancelled() {
+    let mut bench = Bench::new();
+    bench.feed(
+        &json!({"type": "input_accepted", "request_id": bench.client_id, "disposition": "started"}),
+    );
+    let message = "Outbound capacity exceeded for this conversation. Sync to recover its state.";
+    let notice = json!({"message_type": "loop_error", "message": message, "is_terminal": false});
+    bench.feed(&json!({"type": "stream_delta", "delta": notice}));
+    bench.feed(&json!({"type": "turn_finished", "stop_reason": "cancelled"}));
+    assert!(matches!(bench.machine.ending(), Some(Ending::Interrupted(_))));
+}
+
+#[test]
 fn an_abort_that_came_too_early_is_repeated() {
     let mut bench = Bench::new();
     bench.feed(
