@@ -5,6 +5,9 @@ use super::{
     nesting::{ArgumentLimits, MAX_DEPTH, MAX_STEP_ARGUMENT_BYTES},
 };
 
+/// Letta cuts a longer output in the middle.
+pub(crate) const MAX_TOOL_OUTPUT_CHARS: usize = 32_000;
+
 /// Letta gives up on a tool call after this long, so the crate's deadline has to come first.
 pub(crate) const LETTA_TOOL_TIMEOUT: Duration = Duration::from_secs(300);
 pub(crate) const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
@@ -50,7 +53,7 @@ impl Default for Limits {
             tool_timeout: Duration::from_secs(30),
             tool_calls: 100,
             arguments: ArgumentLimits::default(),
-            tool_output_chars: 32_000,
+            tool_output_chars: MAX_TOOL_OUTPUT_CHARS,
             input_chars: 250_000,
             queued_turns: 5_000,
             images: 4,
@@ -224,7 +227,7 @@ impl Limits {
         let lengths = [self.input_chars, self.question_chars, self.response_chars];
         let problem = if spans.contains(&Some(Duration::ZERO)) || lengths.contains(&0) {
             "a limit on time or text is zero; give it a positive value"
-        } else if !(100..=32_000).contains(&self.tool_output_chars) {
+        } else if !(100..=MAX_TOOL_OUTPUT_CHARS).contains(&self.tool_output_chars) {
             "the limit on tool output is out of range; use 100 to 32,000 characters"
         } else if !(1..=MAX_STEP_ARGUMENT_BYTES).contains(&self.arguments.bytes) {
             "the limit on the size of arguments is out of range; use 1 byte to 4 MiB"

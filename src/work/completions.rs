@@ -11,8 +11,8 @@ use crate::{
     turn::{ConversationLease, Services, TurnQueue, long_calls},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{definition_in, locate},
-        limits::Limits,
+        ids::locate,
+        limits::MAX_TOOL_OUTPUT_CHARS,
         message::ToolCall,
         time::{self, to_micros},
     },
@@ -33,9 +33,6 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
     };
     let (path, key) =
         locate(id).map(|(path, name)| (path, long_calls::key(name))).ok_or_else(not_found)?;
-    let served = services.backlog.lanes.served(definition_in(&path));
-    let limit =
-        served.map_or(Limits::default().tool_output_chars, |it| it.0.limits.tool_output_chars);
     let mut mailbox = LockedInbox::lock(&services.backlog, &path).await?;
     let Some(slot) = mailbox.find(&key) else {
         return mailbox.settled(&key).await?.map(|_| false).ok_or_else(not_found);
@@ -45,7 +42,8 @@ pub(crate) async fn complete(services: &Arc<Services>, id: &str, end: CallEnd) -
     }
     let (waiting, mut request) = mailbox.read(&slot).await?;
     if let Cause::Completion(call) = &mut request.cause {
-        (call.status, call.output) = (end.status, Some(cut(end.output, limit)));
+        // Only whoever starts the follow-up knows the definition, and cuts it to that one's limit.
+        (call.status, call.output) = (end.status, Some(cut(end.output, MAX_TOOL_OUTPUT_CHARS)));
     }
     let waiting = Waiting::new(&waiting.address, &key, &request)?;
     mailbox.insert(Slot::new(SlotKind::Completed, &key, to_micros(time::now())), &waiting).await?;

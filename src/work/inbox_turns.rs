@@ -13,6 +13,7 @@ use crate::{
         keys::PENDING,
         waiting::{Progress, Refusal, Taken},
     },
+    tool::run::cut,
     turn::{Exclusive, Mode, Turn, archived},
     types::{
         error::{Error, ErrorKind, Result},
@@ -93,9 +94,11 @@ impl Conversation {
         &self,
         owner: Exclusive,
         key: &TurnKey,
-        request: TurnRequest,
+        mut request: TurnRequest,
     ) -> Result<Option<Turn>> {
-        if let Cause::Completion(call) = &request.cause {
+        if let Cause::Completion(call) = &mut request.cause {
+            let limit = self.inner.definition.0.limits.tool_output_chars;
+            call.output = call.output.take().map(|output| cut(output, limit));
             self.queue.note_result(&owner, call).await?;
         }
         let Some(why) = self.reason_to_refuse(&request, owner.record().await?.archived) else {

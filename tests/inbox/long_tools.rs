@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use letta_agent::{
-    CallStatus, ErrorKind, Input, Permission, Runtime, Tool, ToolError, WorkKind::Started,
+    CallStatus, ErrorKind, Input, Limits, Permission, Runtime, Tool, ToolError, WorkKind::Started,
 };
 
 use crate::{Deliveries, common::*, inbox, until_open};
@@ -12,7 +12,8 @@ use crate::{Deliveries, common::*, inbox, until_open};
 async fn a_result_from_another_process_starts_one_follow_up() {
     let ((model, mut runtime), ledger) = (pool::start().await, Ledger::default());
     let tool = ledger.tool().completes_later(None).once_per(|it: Payment| it.cents.to_string());
-    let desk = define("desk").tool(tool, Permission::Allow).build().unwrap();
+    let limits = Limits::default().max_tool_output_chars(500);
+    let desk = define("desk").tool(tool, Permission::Allow).limits(limits).build().unwrap();
     let chat =
         runtime.open_for(desk.clone(), "ann").await.unwrap().conversation("main").await.unwrap();
     model.push([pay(1)]);
@@ -21,19 +22,20 @@ async fn a_result_from_another_process_starts_one_follow_up() {
     assert_eq!(until_open(&runtime, &[Started]).await[0].id, id);
 
     runtime.restart().await.unwrap();
-    assert_eq!(runtime.complete(&id, Ok("receipt 17".into())).await, Ok(true));
+    assert_eq!(runtime.complete(&id, Ok(format!("receipt 17{}", "!".repeat(600)))).await, Ok(true));
     assert_eq!(runtime.complete(&id, Ok("receipt 18".into())).await, Ok(false));
     let mut deliveries = Deliveries::of(&runtime).await;
     runtime.serve(desk).await.unwrap();
     assert_eq!(deliveries.next().await.origin.context, 9);
     assert!(last_request(&model).reminders().contains("finished with the result: receipt 17"));
+    assert!(!last_request(&model).mentions(&"!".repeat(500)), "the definition's limit holds");
     until_open(&runtime, &[]).await;
     assert_eq!(runtime.complete(&id, Ok("receipt 19".into())).await, Ok(false));
 
     model.push([pay(1)]);
     inbox(&runtime, "other").send("pay").await.unwrap();
     let shared = deliveries.next().await.outcome.tool_calls.remove(0).output.unwrap();
-    assert!(shared.ends_with("receipt 17") && ledger.cents() == [1], "{shared}");
+    assert!(shared.contains("receipt 17!") && ledger.cents() == [1], "{shared}");
     for unknown in ["", "../../agents", "desk.a.b", &format!("{id}0")] {
         let refused = runtime.complete(unknown, Ok(String::new())).await.unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::NotFound);
