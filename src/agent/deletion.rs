@@ -5,7 +5,7 @@ use crate::{
     letta::{Link, client::Tagged},
     store::state::{
         IdentityLease,
-        keys::{self, CONVERSATIONS, EFFECTS, PENDING},
+        keys::{self, CONVERSATIONS, DECIDED, EFFECTS, PARKED, PENDING},
         records::{AgentRecord, Intent},
     },
     turn::Mode,
@@ -59,6 +59,9 @@ pub(super) async fn finish(
         }
     }
     remove_from_letta(link, letta_id, duplicates).await?;
+    // Those that are damaged belong to no conversation that is known.
+    lease.0.delete_all(&PARKED.of_agent(address)).await?;
+    lease.0.delete_all(&DECIDED.of_agent(address)).await?;
     lease.0.delete_all(&EFFECTS.of_agent(address)).await?;
     lease.0.delete_all(&PENDING.of_agent(address)).await?;
     lease.0.delete(&keys::agent(address)).await

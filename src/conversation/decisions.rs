@@ -50,12 +50,12 @@ fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
 /// The undecided approvals below `prefix`, oldest first.
 pub(crate) async fn pending(state: &State, prefix: &Key<Parked>) -> Result<Vec<Approval>> {
     let mut pending = Vec::new();
-    for parked in state.get_all(prefix).await? {
+    for parked in state.get_undamaged(prefix).await? {
         if !parked.has_expired()
             && parked.joins.is_none()
-            && state.get(&parked.decision_key()).await?.is_none()
+            && !state.has(&parked.decision_key()).await?
             && state
-                .get(&keys::conversation(&parked.address))
+                .get_unless_damaged(&keys::conversation(&parked.address))
                 .await?
                 .is_some_and(|record| !record.forgetting && !record.is_withdrawing(&parked.id))
         {
@@ -280,9 +280,14 @@ async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Opt
 pub(crate) async fn approved_but_waiting(state: &State) -> Result<Vec<Decided>> {
     let mut waiting = Vec::new();
     for alarm in Alarm::at_once_in(state, AGENTS_LANE).await? {
-        let Some(parked) = follow_ups::parked_call(state, &alarm).await? else { continue };
+        let parked = match follow_ups::parked_call(state, &alarm).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => None,
+            read => read?,
+        };
+        let Some(parked) = parked else { continue };
         let key = TurnKey::new(&parking::follow_up_key(&parked.id))?;
-        if let Some(decided) = state.get(&parked.decision_key()).await?.filter(Decided::runs_call)
+        if let Some(decided) =
+            state.get_unless_damaged(&parked.decision_key()).await?.filter(Decided::runs_call)
             && !state.has(&PENDING.of_turn(&parked.address, &key)).await?
             && !state.has(&SETTLED.of_turn(&parked.address, &key)).await?
         {

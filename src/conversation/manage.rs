@@ -327,12 +327,12 @@ impl Conversation {
 /// Deletes all that the stores hold of a conversation, its record last.
 pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
     let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
-    for parked in state.get_all(&PARKED.of_agent(&address.agent)).await? {
+    for parked in state.get_undamaged(&PARKED.of_agent(&address.agent)).await? {
         if parked.address == *address {
             queue.services.backlog.unpark(lease, &address.agent, &parked.id).await?;
         }
     }
-    for decided in state.get_all(&DECIDED.of_agent(&address.agent)).await? {
+    for decided in state.get_undamaged(&DECIDED.of_agent(&address.agent)).await? {
         if decided.parked.address == *address {
             lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
         }

@@ -214,7 +214,7 @@ impl Conversation {
         let (state, address) = (self.inner.state(), &self.queue.address);
         let journals = state.list(&PENDING.of_conversation(address)).await?;
         let mut is_due = journals.iter().any(|key| key.name() != INTENT_NAME);
-        let mut parked = state.get_all(&PARKED.of_agent(&address.agent)).await?;
+        let mut parked = state.get_undamaged(&PARKED.of_agent(&address.agent)).await?;
         parked.retain(|parked| parked.address == *address && turns.contains(&parked.origin.turn));
         for parked in &parked {
             is_due |= state.has(&DECIDED.named(&address.agent, &parked.id)).await?;

@@ -1,5 +1,7 @@
 //! Lists agents and open work from the store alone.
 
+use serde_json::Value;
+
 use super::Runtime;
 use crate::{
     store::state::{
@@ -11,8 +13,8 @@ use crate::{
     },
     turn::long_calls,
     types::{
-        error::{Error, Result},
-        ids::{AgentAddress, located_id},
+        error::{Error, ErrorKind, Result},
+        ids::{AgentAddress, definition_in, located_id},
         interaction::Origin,
         time,
         work::{AgentInfo, Listing, OpenWork, WorkKind},
@@ -83,16 +85,18 @@ impl Runtime {
         // The tables are in the order of their keys, so that one key is a place in them all.
         let mut page = Pager::new(state, after, limit)?;
         for key in page.keys(&PARKED).await? {
-            page.items.extend(state.get(&key).await?.map(parked));
+            let read = state.get(&key).await.map(|it| it.map(parked));
+            page.items.extend(or_damaged(state, &key, read).await?);
         }
         for key in page.keys(&INBOX).await? {
-            page.items.extend(waiting(state, &key).await?);
+            page.items.extend(or_damaged(state, &key, waiting(state, &key).await).await?);
         }
         for key in page.keys(&OUTBOX).await? {
-            page.items.extend(state.get(&key).await?.and_then(|it| undelivered(&key, it)));
+            let read = state.get(&key).await.map(|it| undelivered(&key, it?));
+            page.items.extend(or_damaged(state, &key, read).await?);
         }
         for key in page.keys(&PENDING).await?.iter().filter(|key| key.name() != INTENT_NAME) {
-            page.items.extend(running(state, key).await?);
+            page.items.extend(or_damaged(state, key, running(state, key).await).await?);
         }
         Ok(page.finish())
     }
@@ -142,6 +146,30 @@ fn describe_agent(record: AgentRecord) -> Option<AgentInfo> {
 fn work(kind: WorkKind, id: String, origin: Origin, backoff: Option<Backoff>) -> OpenWork {
     let (failures, due) = backoff.as_ref().map_or((0, None), |it| (it.failures, Some(it.retry_at)));
     OpenWork { kind, id, origin, due, consumer: None, failures, error: backoff.map(|it| it.error) }
+}
+
+/// Lists a record that can't be read, so that it hides no other.
+async fn or_damaged<T>(
+    state: &State,
+    key: &Key<T>,
+    read: Result<Option<OpenWork>>,
+) -> Result<Option<OpenWork>> {
+    let error = match read {
+        Err(error) if error.kind() == ErrorKind::Corrupt => Some(error.to_string()),
+        read => return read,
+    };
+    // A delivery's path begins with its consumer.
+    let is_delivery = key.as_str().starts_with(OUTBOX.all().as_str());
+    let path = key.path().split('/').nth(usize::from(is_delivery)).unwrap_or_default();
+    let record = state.get_unless_damaged(&AGENTS.at(path)).await?;
+    let origin = Origin {
+        agent: definition_in(path).to_owned(),
+        tenant: record.and_then(|record| record.address.tenant_key()),
+        conversation: String::new(),
+        turn: String::new(),
+        context: Value::Null,
+    };
+    Ok(Some(OpenWork { error, ..work(WorkKind::Damaged, key.as_str().to_owned(), origin, None) }))
 }
 
 fn parked(parked: Parked) -> OpenWork {

@@ -63,7 +63,7 @@ pub struct OpenWork {
     pub consumer: Option<String>,
     /// How often in a row it has failed to be delivered, or its conversation's inbox to start a turn.
     pub failures: u32,
-    /// Why that last failed.
+    /// Why that last failed, or what is damaged.
     pub error: Option<String>,
 }
 
@@ -84,4 +84,7 @@ pub enum WorkKind {
     Started,
     /// Its consumer. Its id is the [`Delivery`]'s.
     Undelivered,
+    /// An operator, since its record can't be read. Its id is the record's key, and its error says
+    /// where that is. Its origin has at most the agent and the tenant. Deleting the agent removes it.
+    Damaged,
 }

@@ -7,7 +7,6 @@
 use std::collections::BTreeSet;
 
 use futures::future::try_join_all;
-use serde::de::DeserializeOwned;
 
 use super::{Backlog, alarm::Alarm, follow_ups};
 use crate::{
@@ -52,7 +51,7 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
     let mut alarms: Vec<_> =
         conversations_of(&journals).into_iter().map(Alarm::of_journals).collect();
     for key in state.list(&PARKED.all()).await? {
-        let Some(parked) = readable(state, &key).await? else { continue };
+        let Some(parked) = state.get_unless_damaged(&key).await? else { continue };
         alarms.extend(match state.has(&DECIDED.named(&parked.address.agent, &parked.id)).await? {
             true => Some(follow_ups::at_once(&parked)),
             false => follow_ups::undecided(&parked),
@@ -65,24 +64,15 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
 }
 
 async fn rewrite_agent(state: &State, key: &Key<AgentRecord>) -> Result<()> {
-    let Some(AgentRecord { address, .. }) = readable(state, key).await? else { return Ok(()) };
+    let Some(AgentRecord { address, .. }) = state.get_unless_damaged(key).await? else {
+        return Ok(());
+    };
     let lease = state.identity_lease(&address).await?;
     if let Some(record) = state.get(key).await? {
         lease.0.put(key, &record).await?;
     }
     lease.release().await;
     Ok(())
-}
-
-/// One damaged record must not keep the runtime from starting. Whoever uses it gets the error.
-async fn readable<T: DeserializeOwned>(state: &State, key: &Key<T>) -> Result<Option<T>> {
-    match state.get(key).await {
-        Err(error) if error.kind() == ErrorKind::Corrupt => {
-            tracing::warn!(%error, "a damaged record is left out of the store's upgrade");
-            Ok(None)
-        }
-        read => read,
-    }
 }
 
 fn conversations_of(journals: &[Key<Entry>]) -> BTreeSet<&str> {

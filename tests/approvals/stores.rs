@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use letta_agent::{
-    Agent, Decision, ErrorKind, Permission, Runtime, StateStore,
+    Agent, Decision, ErrorKind, Permission, Runtime, StateStore, WorkKind,
     testing::{Gate, Reply},
 };
 
@@ -50,6 +50,36 @@ async fn a_decision_is_followed_up_if_and_only_if_it_was_stored() {
     }
     assert_eq!(ledger.cents(), [2, 3]);
     assert_eq!(agent.pending_approvals().await.unwrap()[0].id, undecided);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_damaged_approval_is_listed_as_such_and_blocks_only_itself() {
+    let ((model, mut runtime), ledger) = (pool::start().await, Ledger::default());
+    let desk = define("desk").tool(ledger.tool(), Permission::Defer).build().unwrap();
+    let ann = runtime.open_for(desk.clone(), "ann").await.unwrap();
+    let chat = ann.conversation("main").await.unwrap();
+    let damaged = park(&model, &chat, 1).await;
+    let folder = runtime.state_dir().join("records/approvals");
+    let file = files::files_below(&folder).remove(0);
+    let whole = park(&model, &chat, 2).await;
+    runtime.shutdown().await.unwrap();
+    std::fs::write(&file, "{\"v\":2,\"data\":\n").unwrap();
+
+    runtime.restart().await.unwrap();
+    let ann = runtime.open_for(desk, "ann").await.unwrap();
+    let pending = runtime.pending_approvals().await.unwrap();
+    assert_eq!(Vec::from_iter(pending.iter().map(|it| &it.id)), [&whole]);
+    let work = runtime.open_work(None, 10).await.unwrap().items;
+    let listed = work.iter().find(|it| it.kind == WorkKind::Damaged).unwrap();
+    assert_eq!((work.len(), listed.origin.tenant.as_deref()), (2, Some("ann")));
+    assert!(listed.error.as_ref().unwrap().contains(file.to_str().unwrap()), "{listed:?}");
+    let refused = ann.resolve(&damaged, Decision::approved_by("bob")).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::Corrupt);
+    decide(&ann, &whole, Decision::approved_by("bob")).await;
+    assert_eq!((ledger.cents(), runtime.unfinished_turns().await.unwrap().len()), (vec![2], 0));
+    assert!(runtime.delete_agent("desk", Some("ann")).await.unwrap());
+    assert!(files::files_below(&folder).is_empty());
     runtime.shutdown().await.unwrap();
 }
 

@@ -142,6 +142,33 @@ impl State {
         Ok(records)
     }
 
+    /// Like [`get`](Self::get), for work that one damaged record must not stop. Whoever needs that
+    /// record itself gets the error.
+    pub(crate) async fn get_unless_damaged<T: DeserializeOwned>(
+        &self,
+        key: &Key<T>,
+    ) -> Result<Option<T>> {
+        match self.get(key).await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => {
+                tracing::warn!(%error, "a damaged record is passed over");
+                Ok(None)
+            }
+            read => read,
+        }
+    }
+
+    /// Like [`get_all`](Self::get_all), without those that are damaged.
+    pub(crate) async fn get_undamaged<T: DeserializeOwned>(
+        &self,
+        prefix: &Key<T>,
+    ) -> Result<Vec<T>> {
+        let mut records = Vec::new();
+        for key in self.list(prefix).await? {
+            records.extend(self.get_unless_damaged(&key).await?);
+        }
+        Ok(records)
+    }
+
     pub(crate) async fn tidy(&self) -> Result<()> {
         self.bounded(self.0.store.tidy()).await
     }
