@@ -8,7 +8,12 @@ use letta_agent::{
 };
 use tokio::time::sleep;
 
-use crate::{faults::Fault, machine::now, plan::millis, world::World};
+use crate::{
+    faults::{Fault, Work},
+    machine::now,
+    plan::millis,
+    world::World,
+};
 
 #[derive(Clone)]
 pub struct Flaky {
@@ -26,15 +31,28 @@ fn no_answer<T>() -> Result<T> {
     Err(Error::new(ErrorKind::StoreUnavailable, "no answer"))
 }
 
-/// A machine is stopped only while all its tasks wait, so this is where a kill or a freeze lands.
-async fn pause() {
-    sleep(Duration::from_millis(1)).await;
-}
-
 impl Flaky {
+    /// A machine is stopped only while all its tasks wait, so this is where a kill or a freeze lands.
+    async fn suffer(&self, fault: Fault) {
+        let longest = if fault == Fault::Stall { 70_000 } else { 2 };
+        sleep(millis(&mut self.world.dice(fault), 1..longest)).await;
+    }
+
+    /// A fault delays the answer, which may be stale by then.
+    async fn answer<T>(&self, read: T) -> T {
+        if let Some(fault) = self.world.work(self.replica, Work::Read) {
+            self.suffer(fault).await;
+        }
+        read
+    }
+
     async fn reach(&self, what: &str) -> Result<()> {
-        sleep(millis(&mut self.world.dice(what), 1..4)).await;
-        if now() < self.world.state().outage_until[self.replica] { no_answer() } else { Ok(()) }
+        sleep(millis(&mut self.world.dice(what), 1..self.world.plan.store_latency)).await;
+        if self.is_cut_off() { no_answer() } else { Ok(()) }
+    }
+
+    fn is_cut_off(&self) -> bool {
+        now() < self.world.state().outage_until[self.replica]
     }
 
     async fn write(
@@ -49,7 +67,7 @@ impl Flaky {
             Ok(()) => world.log(format_args!("{replica} {what}")),
             Err(_) => world.log(format_args!("{replica} FENCED {what}")),
         });
-        match (self.world.work(replica, true), dice.u8(..3)) {
+        match (self.world.work(replica, Work::Write), dice.u8(..3)) {
             (None, _) => write.await,
             (Some(Fault::FailedWrite), _) => Err(Error::new(ErrorKind::Store, "the disk is full")),
             (Some(Fault::DoubtedWrite), 0) => no_answer(),
@@ -60,10 +78,10 @@ impl Flaky {
                 no_answer()
             }
             (Some(Fault::DoubtedWrite), _) => write.await.and(no_answer()),
-            (Some(_), _) if dice.bool() => pause().then(|()| write).await,
-            (Some(_), _) => {
+            (Some(fault), _) if dice.bool() => self.suffer(fault).then(|()| write).await,
+            (Some(fault), _) => {
                 let written = write.await;
-                pause().await;
+                self.suffer(fault).await;
                 written
             }
         }
@@ -81,8 +99,10 @@ impl StateStore for Flaky {
         let acquired = self.world.store.acquire(name, holder, ttl).await?;
         if let Acquired::Granted(_) = acquired {
             self.world.log(format_args!("{} acquire {name}", self.replica));
-            if self.world.work(self.replica, false).is_some() {
-                self.reach(name).await?;
+            self.world.stir();
+            self.answer(()).await;
+            if self.is_cut_off() {
+                return no_answer();
             }
         }
         Ok(acquired)
@@ -101,7 +121,7 @@ impl StateStore for Flaky {
 
     async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
         self.reach(key).await?;
-        self.world.store.get(key).await
+        self.answer(self.world.store.get(key).await).await
     }
 
     async fn put(&self, lease: &Lease, key: &str, entry: &str) -> Result<()> {
@@ -137,7 +157,7 @@ impl StateStore for Flaky {
 impl TranscriptStore for Flaky {
     async fn load(&self, id: &str) -> Result<Option<Vec<String>>> {
         self.reach(id).await?;
-        self.world.transcripts.load(id).await
+        self.answer(self.world.transcripts.load(id).await).await
     }
 
     async fn header(&self, id: &str) -> Result<Option<String>> {

@@ -1,6 +1,10 @@
 //! The program that each replica runs, written as the manual says. It uses only the public API.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    path::PathBuf,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
 
 use futures::{StreamExt, future::BoxFuture};
 use letta_agent::{
@@ -15,9 +19,10 @@ use tokio::{
 };
 
 use crate::{
+    faults::Work,
     flaky::Flaky,
     machine::now,
-    plan::{self, Arguments, DESK, KIOSK, Place, RESEARCHER, Verdict, receipt},
+    plan::{self, Arguments, DESK, Ending, KIOSK, Place, RESEARCHER, Verdict, receipt},
     users,
     world::World,
 };
@@ -26,7 +31,7 @@ use crate::{
 /// on the loopback of another machine.
 const NOWHERE: &str = "127.0.0.1:1";
 const TOOL_TIMEOUT: Duration = Duration::from_secs(5);
-const EXPORT_DEADLINE: Duration = Duration::from_secs(40);
+const EXPORT_DEADLINE: Duration = Duration::from_secs(25);
 
 /// Takes a user's request. Dropping it shuts the replica down.
 pub type Door = UnboundedSender<Box<dyn FnOnce(Host) -> BoxFuture<'static, ()> + Send>>;
@@ -35,6 +40,7 @@ pub type Door = UnboundedSender<Box<dyn FnOnce(Host) -> BoxFuture<'static, ()> +
 pub struct Host {
     pub runtime: Runtime,
     program: Arc<Program>,
+    handles: Arc<Mutex<Vec<Agent>>>,
 }
 
 pub struct Program {
@@ -46,7 +52,11 @@ pub struct Program {
 impl Host {
     pub async fn agent(&self, id: &str, tenant: &str) -> Result<Agent> {
         let definition = self.program.definitions.iter().find(|it| it.id() == id).unwrap();
-        self.runtime.open_for(definition.clone(), tenant).await
+        let agent = self.runtime.open_for(definition.clone(), tenant).await?;
+        if self.program.world.plan.keeps_handles {
+            self.handles.lock().unwrap().push(agent.clone());
+        }
+        Ok(agent)
     }
 
     pub async fn chat(&self, place: Place) -> Result<Conversation> {
@@ -72,8 +82,12 @@ impl Program {
             let builder = builder.instructions("Help.").tool(tool("pay"), Permission::Allow);
             builder.tool(refund.clone(), Permission::Allow)
         };
+        let limits = || match world.plan.parked_calls_expire {
+            true => Limits::default().parked_expiry(Duration::from_secs(5)),
+            false => Limits::default(),
+        };
         // A life has more faults than a turn's three attempts would survive.
-        let patient = || Limits::default().max_resumes(1_000);
+        let patient = || limits().max_resumes(1_000);
         let researcher = define(RESEARCHER).resume_after_crash().limits(patient()).build().unwrap();
         let front = |id| {
             define(id)
@@ -83,7 +97,7 @@ impl Program {
                 .tool(Tool::agent("research", "Finds out", researcher.clone()), Permission::Allow)
         };
         let desk = front(DESK).resume_after_crash().limits(patient()).build().unwrap();
-        let definitions = [desk, front(KIOSK).build().unwrap(), researcher];
+        let definitions = [desk, front(KIOSK).limits(limits()).build().unwrap(), researcher];
         Arc::new(Self { world: world.clone(), state_dir, definitions })
     }
 
@@ -105,13 +119,15 @@ impl Program {
             }
         };
         self.retry(|| outbox.consume(deliver.clone())).await;
-        for definition in &self.definitions {
+        for definition in self.definitions.iter().filter(|_| replica < world.plan.servers) {
             self.retry(|| runtime.serve(definition.clone())).await;
         }
         let (door, mut requests) = unbounded_channel();
         world.state().doors[replica] = Some(door);
+        let host =
+            Host { runtime: runtime.clone(), program: self.clone(), handles: Arc::default() };
         while let Some(request) = requests.recv().await {
-            tokio::spawn(request(Host { runtime: runtime.clone(), program: self.clone() }));
+            tokio::spawn(request(host.clone()));
         }
         if let Err(error) = runtime.shutdown().await {
             world.log(format_args!("{replica} shut down with: {error}"));
@@ -129,6 +145,7 @@ impl Program {
         Runtime::builder("simulation")
             .state_dir(&self.state_dir)
             .replica_name(format!("replica-{replica}-{}", now().as_millis()))
+            .lease_ttl(self.world.plan.lease_ttl)
             .server(server)
             .provider(provider)
             .state_store(stores.clone())
@@ -159,8 +176,12 @@ async fn act(
     let (call, replica) = (&world.plan.calls[number], world.state().running);
     world.log(format_args!("{replica} TOOL starts call {number} as {}", cx.idempotency_key()));
     world.book().tool_starts(&world.plan, &arguments, &cx);
-    world.work(replica, false);
+    world.work(replica, Work::Other);
     sleep(call.work).await;
+    if call.ending == Ending::Fails {
+        world.book().failed_clearly(call, &cx);
+        return Err(ToolError::for_model("The bank says no."));
+    }
     // A check can be trusted only if no effect comes after the deadline, as it would after a freeze.
     if now() - began >= TOOL_TIMEOUT {
         return Err(ToolError::from("the bank refused a stale request").effect_unknown());
@@ -170,8 +191,8 @@ async fn act(
     if let plan::Tool::Export(span) = call.tool {
         world.outside.spawn(users::complete(world.clone(), number, cx.completion_id(), span));
     }
-    world.work(replica, false);
-    sleep(call.work).await;
+    world.work(replica, Work::Other);
+    sleep(if call.ending == Ending::Hangs { TOOL_TIMEOUT * 2 } else { call.work }).await;
     Ok(receipt(number))
 }
 

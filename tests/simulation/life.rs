@@ -21,8 +21,7 @@ use crate::{
     world::{REPLICAS, World},
 };
 
-/// How far one machine runs ahead of the others: while any is busy, and at most. The second is also
-/// how much their clocks can differ.
+/// How far one machine runs ahead of the others: while any is busy,  and at most.
 const STRIDE: Duration = Duration::from_millis(5);
 const LONGEST_STRIDE: Duration = Duration::from_millis(250);
 /// The faults end after two minutes. Work that is still open now will never be done.
@@ -93,8 +92,8 @@ pub fn live(seed: u64) -> Report {
 impl Life {
     fn step(&mut self) {
         let world = self.world.clone();
-        let quiet = self.now.saturating_sub(world.state().last_active);
-        let stride = (quiet / 2).clamp(STRIDE, LONGEST_STRIDE);
+        let quiet = self.now.saturating_sub(world.state().last_active + STRIDE);
+        let stride = (quiet * 2).clamp(STRIDE, LONGEST_STRIDE);
         world.state().is_dozing = stride > STRIDE;
         let mut end = self.now + Duration::from_millis(stride.as_millis() as u64);
         if self.letta_is_down_until.take_if(|until| *until <= self.now).is_some() {

@@ -48,12 +48,14 @@ pub fn time_of_day(time: Duration) -> SystemTime {
 
 struct Outside {
     ids: RefCell<fastrand::Rng>,
+    /// How far ahead its time of day is.
+    skew: Duration,
     dial: Box<dyn Fn() -> Option<DuplexStream>>,
 }
 
 impl Simulator for Outside {
     fn now(&self) -> SystemTime {
-        time_of_day(now())
+        time_of_day(now() + self.skew)
     }
 
     fn random(&self) -> u128 {
@@ -83,7 +85,9 @@ impl Machine {
         builder.enable_time().start_paused(true).event_interval(100_000);
         let runtime = builder.build().unwrap();
         let clock = Clock::Running { born, since: runtime.block_on(async { Instant::now() }) };
-        let outside = Outside { ids: fastrand::Rng::with_seed(seed).into(), dial: Box::new(dial) };
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let skew = Duration::from_millis(rng.u64(..300));
+        let outside = Outside { ids: rng.into(), skew, dial: Box::new(dial) };
         Self { runtime, outside: Rc::new(outside), clock, time: born }
     }
 

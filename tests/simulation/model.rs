@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{
     letta::{Body, Request, Step},
-    plan::{Call, Job, Plan, Tool, receipt},
+    plan::{Call, Job, Plan, Tool, fact, receipt},
 };
 
 /// The job that the latest input belongs to. The inputs of one turn have ids that differ only in
@@ -42,6 +42,10 @@ pub fn step(plan: &Plan, job: Option<&Job>, request: &Request<'_>) -> Step {
 fn arguments(plan: &Plan, call: &Call) -> Value {
     match call.tool {
         Tool::Research(job) => json!({"task": plan.jobs[job].text()}),
+        Tool::Remember => {
+            let number = call.arguments.call;
+            json!({"path": format!("fact-{number}.md"), "content": fact(number)})
+        }
         Tool::PayWrongly => json!({"call": call.arguments.call, "order": 0, "cents": "a few"}),
         _ => json!(call.arguments),
     }

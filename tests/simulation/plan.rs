@@ -26,6 +26,12 @@ pub struct Place {
     pub chat: &'static str,
 }
 
+impl Place {
+    pub fn shares_agent_with(self, other: Self) -> bool {
+        (self.agent, self.tenant) == (other.agent, other.tenant)
+    }
+}
+
 pub const PLACES: [Place; 4] = [
     Place { agent: DESK, tenant: "ann", chat: "main" },
     Place { agent: DESK, tenant: "ann", chat: "side" },
@@ -45,6 +51,8 @@ pub struct Job {
     pub pace: Duration,
     /// The provider refuses the request for the answer.
     pub fails: bool,
+    /// Two users offer it at once, under one key.
+    pub is_doubled: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,6 +60,12 @@ pub enum Way {
     Inbox,
     /// Through the inbox, to be due after this span.
     Later(Duration),
+    /// The same, and withdrawn at about that time.
+    Withdraw(Duration),
+    /// Through the inbox, to be merged with its neighbours.
+    Burst,
+    /// Through the inbox, to cancel the turn that is running.
+    Replace,
     Send,
     /// Sent, and cancelled after this span.
     Cancel(Duration),
@@ -66,6 +80,7 @@ pub struct Call {
     pub arguments: Arguments,
     /// How long the tool works before its effect, and again after it.
     pub work: Duration,
+    pub ending: Ending,
     /// After a cut, the model makes it once more unless it has the tool's own result.
     pub is_repeated: bool,
     /// What a person decides, if asked.
@@ -90,6 +105,17 @@ pub enum Tool {
     Export(Duration),
     /// Hands this job to the researcher.
     Research(usize),
+    /// The crate's own `memory_write`.
+    Remember,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Succeeds,
+    /// With a clear error, and no effect.
+    Fails,
+    /// It has its effect, and then outlasts its timeout.
+    Hangs,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -124,6 +150,15 @@ pub struct Plan {
     pub is_guarded: bool,
     /// How many of the replicas have someone at their prompts.
     pub renderers: usize,
+    /// How many of them serve the definitions.
+    pub servers: usize,
+    /// Whether they hold on to the agents that they have opened.
+    pub keeps_handles: bool,
+    /// Whether a parked call is soon denied if nobody decides.
+    pub parked_calls_expire: bool,
+    pub lease_ttl: Duration,
+    /// A call of the store takes fewer milliseconds than this.
+    pub store_latency: u64,
 }
 
 pub fn millis(rng: &mut Rng, range: std::ops::Range<u64>) -> Duration {
@@ -144,28 +179,44 @@ impl Plan {
             schedule: rng.bool().then(|| place(rng)),
             is_guarded: rng.bool(),
             renderers: rng.usize(..=2),
+            servers: [1, 2, 2][rng.usize(..3)],
+            keeps_handles: rng.bool(),
+            parked_calls_expire: rng.u8(..4) == 0,
+            lease_ttl: Duration::from_secs([4, 15][rng.usize(..2)]),
+            store_latency: [3, 4, 60][rng.usize(..3)],
             ..Self::default()
         };
         let mut at = Duration::ZERO;
         for _ in 0..rng.u8(6..14) {
-            at = if rng.u8(..3) == 0 { at + millis(rng, 0..300) } else { when(rng) };
-            let way = match rng.u8(..10) {
+            at = if rng.u8(..3) == 0 {
+                plan.jobs.last().map_or(at, |job| job.at)
+            } else {
+                when(rng)
+            };
+            let way = match rng.u8(..24) {
                 0 => Way::Later(millis(rng, 0..20_000)),
-                1 => Way::Cancel(millis(rng, 0..1_000)),
-                2..6 => Way::Send,
+                1 => Way::Withdraw(millis(rng, 0..3_000)),
+                2 => Way::Burst,
+                3 => Way::Replace,
+                4..6 => Way::Cancel(millis(rng, 0..1_000)),
+                6..15 => Way::Send,
                 _ => Way::Inbox,
             };
             let place = place(rng);
-            plan.add_job(rng, place, way, at);
+            for _ in 0..if way == Way::Burst { 3 } else { 1 } {
+                plan.add_job(rng, place, way, at);
+                at += millis(rng, 0..1_500);
+            }
         }
         plan
     }
 
     fn add_job(&mut self, rng: &mut Rng, place: Place, way: Way, at: Duration) -> usize {
         let (number, pace) = (self.jobs.len(), millis(rng, 2..200));
-        let fails = way != Way::Task && rng.u8(..20) == 0;
-        self.jobs.push(Job { number, place, way, at, steps: Vec::new(), pace, fails });
-        for _ in 0..rng.u8(..3) {
+        let fails = !matches!(way, Way::Task | Way::Burst) && rng.u8(..20) == 0;
+        let is_doubled = matches!(way, Way::Inbox | Way::Send) && rng.u8(..4) == 0;
+        self.jobs.push(Job { number, place, way, at, steps: Vec::new(), pace, fails, is_doubled });
+        for _ in 0..if way == Way::Burst { 0 } else { rng.u8(..3) } {
             let step = (0..rng.u8(1..3)).map(|_| self.add_call(rng, number)).collect();
             self.jobs[number].steps.push(step);
         }
@@ -174,30 +225,47 @@ impl Plan {
 
     fn add_call(&mut self, rng: &mut Rng, job: usize) -> usize {
         let Job { place, way, at, .. } = self.jobs[job];
-        let tool = match rng.u8(..if way == Way::Task { 7 } else { 16 }) {
+        let tool = match rng.u8(..if way == Way::Task { 7 } else { 17 }) {
             0..4 => Tool::Pay,
             4..7 => Tool::Refund,
             7 => Tool::PayWrongly,
             8..11 => Tool::Wire,
             11 => Tool::Ship,
-            12..14 => Tool::Export(millis(rng, 0..50_000)),
+            12..14 => Tool::Export(millis(rng, 0..30_000)),
+            14 => Tool::Remember,
             _ => {
                 let place = Place { agent: RESEARCHER, chat: "task:", ..place };
                 Tool::Research(self.add_job(rng, place, Way::Task, at))
             }
         };
         let (call, order, cents) = (self.calls.len(), rng.u32(..4), rng.u32(1..1_000));
+        let ending = match rng.u8(..12) {
+            0 => Ending::Fails,
+            1 => Ending::Hangs,
+            _ => Ending::Succeeds,
+        };
         self.calls.push(Call {
             job,
             tool,
             arguments: Arguments { call, order, cents, memo: AWKWARD.to_owned() },
             work: if rng.bool() { Duration::ZERO } else { millis(rng, 0..1_000) },
-            is_repeated: rng.bool() && !matches!(tool, Tool::Research(_)),
+            ending,
+            is_repeated: rng.bool()
+                && ending != Ending::Fails
+                && !matches!(tool, Tool::Research(_)),
             verdict: [Verdict::Approve, Verdict::Approve, Verdict::Change, Verdict::Deny]
                 [rng.usize(..4)],
             is_deferred: rng.u8(..3) == 0,
         });
         call
+    }
+
+    /// Whether an input may cancel the turns of this conversation.
+    pub fn may_replace(&self, place: Place) -> bool {
+        let is_above = |job: &Job| {
+            job.place == place || place.agent == RESEARCHER && job.place.tenant == place.tenant
+        };
+        self.jobs.iter().any(|job| job.way == Way::Replace && is_above(job))
     }
 
     /// The job whose input this text is, or begins as.
@@ -234,6 +302,7 @@ impl Call {
             Tool::Ship => "ship",
             Tool::Export(_) => "export",
             Tool::Research(_) => "research",
+            Tool::Remember => "memory_write",
         }
     }
 
@@ -253,6 +322,10 @@ pub fn receipt(call: usize) -> String {
 
 pub fn export_link(call: usize) -> String {
     format!("[link {call}]")
+}
+
+pub fn fact(call: usize) -> String {
+    format!("[fact {call}]")
 }
 
 pub fn note(number: usize) -> String {

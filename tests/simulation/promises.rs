@@ -9,15 +9,16 @@ use std::{
 };
 
 use letta_agent::{
-    CallStatus, Delivery, Outcome, Rewound, Status, ToolCall, ToolContext, Transcript, WorkKind,
+    CallStatus, Delivery, Outcome, Rewound, Status, ToolCall, ToolContext, Transcript,
+    UnfinishedTurn, WorkKind,
 };
 
 use self::Promise::{Finished, Kept, NeverTwice, Right};
 use crate::{
     letta::{Body, Request},
     plan::{
-        Arguments, Call, Job, KIOSK, Place, Plan, TICK, Tool, Verdict, Way, export_link, note,
-        receipt,
+        Arguments, Call, Job, KIOSK, Place, Plan, TICK, Tool, Verdict, Way, export_link, fact,
+        note, receipt,
     },
 };
 
@@ -43,6 +44,8 @@ pub struct Book {
     /// When each job was first offered, and when it was accepted.
     pub offered: BTreeMap<usize, Duration>,
     pub accepted: BTreeMap<usize, Duration>,
+    /// The jobs that an inbox said it had taken out.
+    pub withdrawn_jobs: Vec<usize>,
     /// The last outcome that the sender of each job got from its handle.
     pub answers: BTreeMap<usize, Outcome>,
     /// The parked calls whose decision was accepted, and the long calls whose result was.
@@ -63,7 +66,9 @@ pub struct Book {
     cleared: BTreeSet<String>,
     dropped: BTreeSet<(Place, String)>,
     withdrawn: BTreeSet<String>,
+    /// The long calls whose result the model has had, and the facts that it was told are saved.
     links_shown: BTreeSet<usize>,
+    facts_saved: BTreeSet<usize>,
     /// The system prompt and the messages that the model was shown with the last probe.
     probed: (String, Vec<Body>),
 }
@@ -79,6 +84,10 @@ fn is_in(delivery: &Delivery, place: Place) -> bool {
     origin.agent == place.agent
         && origin.tenant.as_deref() == Some(place.tenant)
         && origin.conversation.starts_with(place.chat)
+}
+
+fn answers(delivery: &Delivery, key: &str) -> bool {
+    delivery.origin.turn == key || delivery.merged.iter().any(|merged| merged == key)
 }
 
 fn number_of(call: &ToolCall) -> Option<usize> {
@@ -145,6 +154,11 @@ impl Book {
         self.require(NeverTwice, is_first, format_args!("call {number} repeated an effect"));
     }
 
+    /// A clear failure frees an effect's name, and with it the idempotency key.
+    pub fn failed_clearly(&mut self, call: &Call, cx: &ToolContext) {
+        self.cleared.extend((call.tool == Tool::Refund).then(|| cx.idempotency_key().to_owned()));
+    }
+
     /// The check of `refund`.
     pub fn look_up(&mut self, key: &str) -> Option<String> {
         let found = self.effects.get(key).copied().map(receipt);
@@ -169,14 +183,21 @@ impl Book {
             );
         }
         for (number, (_, owner)) in plan.notes.iter().enumerate() {
-            let is_foreign =
-                |job: &Job| (job.place.agent, job.place.tenant) != (owner.agent, owner.tenant);
+            let is_foreign = |job: &Job| !job.place.shares_agent_with(*owner);
             let has_leaked = job.is_some_and(is_foreign) && request.system.contains(&note(number));
             self.require(Kept, !has_leaked, format_args!("note {number} is in another's memory"));
         }
         let Some(last) = request.messages.last() else { return };
         let calls = 0..plan.calls.len();
         self.links_shown.extend(calls.filter(|call| last.mentions(&export_link(*call))));
+        if let Body::Result { call_id, output } = last
+            && output == "Saved."
+        {
+            let is_it = |it: &&&Body| matches!(it, Body::Call(call) if call.id == *call_id);
+            let call = request.messages.iter().find(is_it).unwrap();
+            self.facts_saved
+                .extend((0..plan.calls.len()).find(|number| call.mentions(&fact(*number))));
+        }
         if last.mentions(PROBE) {
             let messages = request.messages.iter().copied().cloned().collect();
             self.probed = (request.system.to_owned(), messages);
@@ -201,10 +222,12 @@ impl Book {
         for call in &delivery.outcome.tool_calls {
             self.check_report(plan, key, call);
         }
-        if let Some(job) = plan.jobs.iter().find(|job| job.key() == *key) {
+        for job in plan.jobs.iter().filter(|job| answers(&delivery, &job.key())) {
+            let is_first = self.outcome(&job.key()).is_none();
+            self.require(NeverTwice, is_first, format_args!("{} had two turns", job.key()));
             let is_home = is_in(&delivery, job.place);
             self.require(Kept, is_home, format_args!("{key} ended in {:?}", delivery.origin));
-            self.check_ending(job, &delivery.outcome);
+            self.check_ending(plan, job, &delivery.outcome);
             self.check_order(plan, job);
         }
         self.deliveries.push(delivery);
@@ -233,10 +256,11 @@ impl Book {
         self.require(Right, is_true, format_args!("{turn} reports what never happened: {call:?}"));
     }
 
-    fn check_ending(&mut self, job: &Job, outcome: &Outcome) {
+    fn check_ending(&mut self, plan: &Plan, job: &Job, outcome: &Outcome) {
         let is_right = match outcome.status {
+            Status::Completed if job.way == Way::Burst => true,
             Status::Completed => !job.fails && outcome.text == job.answer().concat(),
-            Status::Cancelled => matches!(job.way, Way::Cancel(_)),
+            Status::Cancelled => matches!(job.way, Way::Cancel(_)) || plan.may_replace(job.place),
             Status::Interrupted => job.place.agent == KIOSK,
             _ => job.fails,
         };
@@ -268,7 +292,7 @@ impl Book {
     }
 
     fn outcome(&self, key: &str) -> Option<&Outcome> {
-        self.deliveries.iter().find(|it| it.origin.turn == key).map(|it| &it.outcome)
+        self.deliveries.iter().find(|it| answers(it, key)).map(|it| &it.outcome)
     }
 
     /// How many turns of the schedule have ended.
@@ -324,7 +348,8 @@ impl Book {
         let (system, messages) = std::mem::take(&mut self.probed);
         let shown = jobs_in(plan, messages.iter());
         for job in plan.jobs.iter().filter(|job| job.place == place) {
-            let key = job.key();
+            // A merged input has the key of its turn.
+            let key = self.outcome(&job.key()).map_or(job.key(), |it| it.key.clone());
             let turns = transcript.turns.iter().filter(|turn| turn.key.as_ref() == Some(&key));
             let turns = Vec::from_iter(turns.filter(|turn| turn.status == Some(Status::Completed)));
             let is_shown = shown.iter().any(|(other, _)| other.number == job.number);
@@ -334,8 +359,8 @@ impl Book {
                 [] => !is_completed || !is_shown && self.may_be_dropped(place, &key),
                 [turn] => {
                     let texts = Vec::from_iter(turn.messages.iter().map(|message| message.text()));
-                    let is_whole = texts.first() == Some(&job.text())
-                        && texts.last() == Some(&job.answer().concat());
+                    let is_whole = texts[0].contains(&job.text())
+                        && texts.last() == self.outcome(&key).map(|it| &it.text);
                     is_completed && is_whole && is_shown && !is_dropped
                 }
                 _ => false,
@@ -350,12 +375,20 @@ impl Book {
             );
         }
         for (number, (_, owner)) in plan.notes.iter().enumerate() {
-            let is_own = (owner.agent, owner.tenant) == (place.agent, place.tenant);
-            let is_right = system.contains(&note(number)) == is_own;
+            let is_right = system.contains(&note(number)) == owner.shares_agent_with(place);
             self.require(
                 Kept,
                 is_right,
                 format_args!("note {number} and the prompt of {place:?}: {system:?}"),
+            );
+        }
+        for number in self.facts_saved.clone() {
+            let is_own = plan.jobs[plan.calls[number].job].place.shares_agent_with(place);
+            let is_right = system.contains(&fact(number)) == is_own;
+            self.require(
+                Kept,
+                is_right,
+                format_args!("fact {number} and the prompt of {place:?}: {system:?}"),
             );
         }
         let ticks = messages.iter().filter(|message| message.mentions(TICK)).count();
@@ -367,7 +400,24 @@ impl Book {
     }
 
     /// The checks that need all work to have ended.
-    pub fn close(&mut self, plan: &Plan) {
+    pub fn close(&mut self, plan: &Plan, unfinished: &[UnfinishedTurn]) {
+        for job in std::mem::take(&mut self.withdrawn_jobs) {
+            let has_run = self.outcome(&plan.jobs[job].key()).is_some();
+            self.require(Kept, !has_run, format_args!("job {job} ran though it was withdrawn"));
+        }
+        for job in &plan.jobs {
+            let key = job.key();
+            let is_interrupted = self
+                .outcome(&key)
+                .is_some_and(|it| it.status == Status::Interrupted && it.key == key);
+            let is_listed = unfinished.iter().any(|turn| turn.origin.turn == key);
+            let is_right = !is_interrupted || is_listed || self.may_be_dropped(job.place, &key);
+            self.require(
+                Finished,
+                is_right,
+                format_args!("{key} was interrupted, and isn't listed as unfinished"),
+            );
+        }
         for (job, answer) in std::mem::take(&mut self.answers) {
             let recorded = self.outcome(&answer.key).map(|it| (it.status, it.text.clone()));
             let is_kept = answer.status != Status::Completed
@@ -378,9 +428,12 @@ impl Book {
                 format_args!("job {job} completed, but is recorded as {recorded:?}"),
             );
         }
-        let resumes = |call: usize| plan.jobs[plan.calls[call].job].place.agent != KIOSK;
+        let is_seen_through = |call: usize| {
+            let place = plan.jobs[plan.calls[call].job].place;
+            place.agent != KIOSK && !plan.may_replace(place)
+        };
         for call in std::mem::take(&mut self.completed) {
-            let is_told = self.links_shown.contains(&call) || !resumes(call);
+            let is_told = self.links_shown.contains(&call) || !is_seen_through(call);
             self.require(
                 Finished,
                 is_told,
@@ -402,9 +455,12 @@ impl Book {
             let Some(call) = follow_up.and_then(|it| it.tool_calls.first()).cloned() else {
                 continue;
             };
-            let is_due =
-                |number: usize| resumes(number) && plan.calls[number].verdict != Verdict::Deny;
-            let has_run = call.status.started() || !number_of(&call).is_some_and(is_due);
+            let is_due = |number: usize| {
+                is_seen_through(number) && plan.calls[number].verdict != Verdict::Deny
+            };
+            let has_expired = plan.parked_calls_expire && call.status == CallStatus::Denied;
+            let has_run =
+                call.status.started() || has_expired || !number_of(&call).is_some_and(is_due);
             self.require(Finished, has_run, format_args!("an approved call never ran: {call:?}"));
         }
     }

@@ -23,14 +23,16 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_secs(2);
 const FAULTS_IN_A_DAY: u32 = 60;
-const FAULTS_IN_AN_ERASURE: u32 = 3;
+const FAULTS_IN_AN_ERASURE: u32 = 4;
 
 /// All that happens in a life: a day of work and faults, a calm in which the work has to end, an
-/// audit, and the deletion of an agent.
+/// audit, and the erasure of a conversation and an agent.
 pub async fn live(world: Arc<World>, letta: StandIn) {
     let (world, plan) = (&world, &world.plan);
     world.state().faults.budget = FAULTS_IN_A_DAY;
-    let jobs = plan.jobs.iter().filter(|job| job.way != Way::Task).map(|job| submit(world, job));
+    let offered = plan.jobs.iter().filter(|job| job.way != Way::Task);
+    let again = plan.jobs.iter().filter(|job| job.is_doubled);
+    let jobs = offered.chain(again).enumerate().map(|(user, job)| submit(world, user, job));
     let rewinds = plan.rewinds.iter().map(|(at, place, turns)| rewind(world, *at, *place, *turns));
     let notes = plan.notes.iter().enumerate().map(|(number, it)| teach(world, number, it.0, it.1));
     let calm = async {
@@ -52,9 +54,12 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     for place in PLACES.into_iter().filter(|at| plan.jobs.iter().any(|job| job.place == *at)) {
         audit(world, place).await;
     }
-    world.book().close(plan);
+    let list = async |host: Host| host.runtime.unfinished_turns().await;
+    let unfinished = insist(world, "list unfinished turns", list).await;
+    world.book().close(plan, &unfinished);
     world.state().faults.budget = FAULTS_IN_AN_ERASURE;
-    erase(world, &letta, plan.jobs[0].place).await;
+    forget(world, plan.jobs[0].place).await;
+    delete(world, &letta, plan.jobs[plan.jobs.len() / 2].place).await;
 }
 
 /// One request. `None` if no replica is up, or the one that took it gave no answer.
@@ -97,22 +102,51 @@ async fn insist<T: Send + 'static, F: Future<Output = Result<T>> + Send + 'stati
     }
 }
 
-async fn submit(world: &Arc<World>, job: &Job) {
-    let Job { number, place, way, .. } = *job;
-    let input = Input::text(job.text()).key(job.key()).context(number);
-    let what = format!("take job {number}");
+async fn submit(world: &Arc<World>, user: usize, job: &Job) {
+    // Only inputs with the same context are merged.
+    let context = Some(job.number).filter(|_| job.way != Way::Burst);
+    let input = Input::text(job.text()).key(job.key()).context(context);
+    let what = format!("take job {} from user {user}", job.number);
     sleep(job.at).await;
-    world.book().offered.insert(number, now());
-    if let Way::Inbox | Way::Later(_) = way {
-        let due = if let Way::Later(span) = way { Some(time_of_day(now() + span)) } else { None };
-        let post = async move |host: Host| match due {
-            Some(due) => host.inbox(place)?.send_at(due, input).await,
-            None => host.inbox(place)?.send(input).await,
-        };
-        insist(world, &what, post).await;
-        world.book().accepted.insert(number, now());
-        return;
+    world.book().offered.entry(job.number).or_insert_with(now);
+    match job.way {
+        Way::Send | Way::Cancel(_) => send(world, &what, job, input).await,
+        _ => post(world, &what, job, input).await,
     }
+}
+
+async fn post(world: &World, what: &str, job: &Job, input: Input) {
+    let Job { number, place, way, .. } = *job;
+    let (key, offered) = (job.key(), now());
+    let post = async move |host: Host| {
+        let inbox = host.inbox(place)?;
+        match way {
+            Way::Later(span) | Way::Withdraw(span) => {
+                inbox.send_at(time_of_day(offered + span), input).await
+            }
+            Way::Burst => inbox.merging(Duration::from_secs(1)).send(input).await,
+            Way::Replace => inbox.replacing().send(input).await,
+            _ => inbox.send(input).await,
+        }
+    };
+    insist(world, what, post).await;
+    // An offer that got no answer may still arrive, and bring a withdrawn input back.
+    if let Way::Withdraw(span) = way
+        && now() < offered + PATIENCE
+    {
+        sleep(span).await;
+        let withdraw = async move |host: Host| host.inbox(place)?.withdraw(&key).await;
+        match ask(world, &format!("withdraw job {number}"), withdraw).await {
+            Some(Ok(false)) => {}
+            Some(Ok(true)) => return world.book().withdrawn_jobs.push(number),
+            _ => return,
+        }
+    }
+    world.book().accepted.entry(number).or_insert_with(now);
+}
+
+async fn send(world: &Arc<World>, what: &str, job: &Job, input: Input) {
+    let Job { number, place, way, .. } = *job;
     let witness = world.clone();
     let send = async move |host: Host| {
         let turn = host.chat(place).await?.send(input).await?;
@@ -126,7 +160,7 @@ async fn submit(world: &Arc<World>, job: &Job) {
     };
     // A turn that resumes needs no sender once it is accepted. Any other is its sender's to follow.
     loop {
-        ask(world, &what, send.clone()).await;
+        ask(world, what, send.clone()).await;
         {
             let book = world.book();
             let is_final = |it: &Outcome| it.sent || it.status == Status::Cancelled;
@@ -251,19 +285,33 @@ async fn audit(world: &World, place: Place) {
     world.book().audit(&world.plan, place, &outcome, &transcript);
 }
 
-async fn erase(world: &World, letta: &StandIn, Place { agent, tenant, .. }: Place) {
-    let delete = async move |host: Host| host.runtime.delete_agent(agent, Some(tenant)).await;
-    insist(world, "delete the agent", delete).await;
+async fn forget(world: &World, place: Place) {
+    let forget = async move |host: Host| host.chat(place).await?.forget().await;
+    insist(world, "forget a conversation", forget).await;
+    require_gone(world, None, |job| job.place == place).await;
+}
+
+async fn delete(world: &World, letta: &StandIn, place: Place) {
+    let delete =
+        async move |host: Host| host.runtime.delete_agent(place.agent, Some(place.tenant)).await;
+    insist(world, "delete an agent", delete).await;
+    require_gone(world, Some(letta), |job| job.place.shares_agent_with(place)).await;
+}
+
+/// Searches both stores for the text of the erased jobs, and Letta too if it is given.
+async fn require_gone(world: &World, letta: Option<&StandIn>, is_erased: impl Fn(&&Job) -> bool) {
     let mut transcripts = String::new();
     for id in world.transcripts.list("").await.unwrap() {
         transcripts.extend(world.transcripts.load(&id).await.unwrap().unwrap());
     }
-    let is_its = |job: &&Job| (job.place.agent, job.place.tenant) == (agent, tenant);
-    for tag in world.plan.jobs.iter().filter(is_its).map(Job::tag) {
+    // A task's text is also in the call that handed it over, which is another agent's.
+    for tag in
+        world.plan.jobs.iter().filter(is_erased).filter(|job| job.way != Way::Task).map(Job::tag)
+    {
         let mut found = world.store.find(&tag);
         found.extend(transcripts.contains(&tag).then(|| "a transcript".to_owned()));
-        found.extend(letta.remembers(&tag).then(|| "Letta".to_owned()));
-        let why = format_args!("{tag} outlives its agent in {found:?}");
+        found.extend(letta.is_some_and(|letta| letta.remembers(&tag)).then(|| "Letta".to_owned()));
+        let why = format_args!("{tag} was erased, but is in {found:?}");
         world.book().require(Promise::Kept, found.is_empty(), why);
     }
 }

@@ -12,7 +12,7 @@ use letta_agent::InMemoryTranscriptStore;
 use tokio::{runtime::Handle, sync::Notify};
 
 use crate::{
-    faults::{Fault, Faults},
+    faults::{Fault, Faults, Work},
     host::Door,
     letta::{Request, Step, Surroundings},
     machine::now,
@@ -111,13 +111,15 @@ impl World {
     }
 
     /// A piece of a replica's work, at which a fault may strike.
-    pub fn work(&self, replica: usize, is_write: bool) -> Option<Fault> {
-        self.stir();
+    pub fn work(&self, replica: usize, work: Work) -> Option<Fault> {
+        if work != Work::Read {
+            self.stir();
+        }
         let mut state = self.state();
-        let fault = state.faults.strike(is_write)?;
+        let fault = state.faults.strike(work)?;
         self.log(format_args!("FAULT {fault:?} at replica {replica}"));
         match fault {
-            Fault::FailedWrite | Fault::DoubtedWrite => {}
+            Fault::Stall | Fault::FailedWrite | Fault::DoubtedWrite => {}
             Fault::Outage => {
                 state.outage_until[replica] = now() + millis(&mut self.dice(fault), 100..25_000);
             }
@@ -139,6 +141,6 @@ impl Surroundings for World {
 
     fn on_frame(&self, replica: usize, is_command: bool, frame: &str) {
         self.log(format_args!("{replica} {} {frame}", if is_command { "->" } else { "<-" }));
-        self.work(replica, false);
+        self.work(replica, Work::Other);
     }
 }
