@@ -1,11 +1,13 @@
 //! Which fault strikes, and when.
 //!
-//! Faults are timed by work and not by the clock: one strikes after a drawn number of store calls,
+//! Faults are timed by work and not by the clock: one strikes after a drawn amount of store calls,
 //! frames and effects. So they land in the middle of things, and in the recovery from the last one.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use fastrand::Rng;
+
+use crate::machine::now;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Fault {
@@ -41,8 +43,8 @@ impl Fault {
 
     fn can_strike(self, work: Work) -> bool {
         match self {
-            Self::FailedWrite | Self::DoubtedWrite => work == Work::Write,
-            Self::Stall => work != Work::Other,
+            Self::FailedWrite | Self::DoubtedWrite => matches!(work, Work::Write | Work::Release),
+            Self::Stall => matches!(work, Work::Write | Work::Release | Work::Read),
             _ => true,
         }
     }
@@ -50,10 +52,28 @@ impl Fault {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
+    /// A read of the store, or the grant of a lease.
     Read,
+    Release,
     Write,
-    /// A frame, or a step of a tool.
-    Other,
+    /// A command to Letta, or its response.
+    Request,
+    /// A frame of a turn.
+    Frame,
+    /// The start of a tool, or its effect.
+    Tool,
+}
+
+impl Work {
+    /// By their numbers alone, most faults would fall where nothing is at stake.
+    fn weight(self) -> u32 {
+        match self {
+            Self::Read | Self::Release | Self::Request => 1,
+            Self::Frame => 8,
+            Self::Write => 25,
+            Self::Tool => 40,
+        }
+    }
 }
 
 pub struct Faults {
@@ -64,6 +84,8 @@ pub struct Faults {
     next: (u32, Fault),
     /// How many more may strike.
     pub budget: u32,
+    /// When the last one struck.
+    pub last: Duration,
     pub counts: BTreeMap<Fault, u64>,
 }
 
@@ -72,20 +94,28 @@ impl Faults {
         let mut menu = Fault::ALL.to_vec();
         rng.shuffle(&mut menu);
         menu.truncate(rng.usize(1..=menu.len()));
-        let longest_gap = [30, 80, 200][rng.usize(..3)];
-        let next = (rng.u32(..100), menu[0]);
-        Self { rng, menu, longest_gap, next, budget: 0, counts: BTreeMap::new() }
+        let longest_gap = [250, 500, 1_000][rng.usize(..3)];
+        let next = (rng.u32(..longest_gap), menu[0]);
+        Self {
+            rng,
+            menu,
+            longest_gap,
+            next,
+            budget: 0,
+            last: Duration::ZERO,
+            counts: BTreeMap::new(),
+        }
     }
 
     /// Counts one piece of work, and returns the fault that strikes there.
     pub fn strike(&mut self, work: Work) -> Option<Fault> {
         let (gap, fault) = self.next;
-        self.next.0 = gap.saturating_sub(1);
-        if gap > 0 || self.budget == 0 || !fault.can_strike(work) {
+        self.next.0 = gap.saturating_sub(work.weight());
+        if self.next.0 > 0 || self.budget == 0 || !fault.can_strike(work) {
             return None;
         }
         self.next = (self.rng.u32(..self.longest_gap), *self.rng.choice(&self.menu).unwrap());
-        self.budget -= 1;
+        (self.budget, self.last) = (self.budget - 1, now());
         *self.counts.entry(fault).or_default() += 1;
         Some(fault)
     }

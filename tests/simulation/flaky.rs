@@ -34,8 +34,8 @@ fn no_answer<T>() -> Result<T> {
 impl Flaky {
     /// A machine is stopped only while all its tasks wait, so this is where a kill or a freeze lands.
     async fn suffer(&self, fault: Fault) {
-        let longest = if fault == Fault::Stall { 70_000 } else { 2 };
-        sleep(millis(&mut self.world.dice(fault), 1..longest)).await;
+        let is_stall = fault == Fault::Stall;
+        sleep(if is_stall { self.world.span(fault) } else { Duration::from_millis(1) }).await;
     }
 
     /// A fault delays the answer, which may be stale by then.
@@ -62,18 +62,20 @@ impl Flaky {
         write: BoxFuture<'static, Result<()>>,
     ) -> Result<()> {
         self.reach(&what).await?;
+        let work = if what.starts_with("release") { Work::Release } else { Work::Write };
         let (world, replica, mut dice) = (self.world.clone(), self.replica, self.world.dice(&what));
         let write = write.inspect(move |written| match written {
             Ok(()) => world.log(format_args!("{replica} {what}")),
             Err(_) => world.log(format_args!("{replica} FENCED {what}")),
         });
-        match (self.world.work(replica, Work::Write), dice.u8(..3)) {
+
+        match (self.world.work(replica, work), dice.u8(..3)) {
             (None, _) => write.await,
             (Some(Fault::FailedWrite), _) => Err(Error::new(ErrorKind::Store, "the disk is full")),
             (Some(Fault::DoubtedWrite), 0) => no_answer(),
             (Some(Fault::DoubtedWrite), 1) if may_land_late => {
-                let delay = [20, 500, 20_000][dice.usize(..3)];
-                let delay = millis(&mut dice, 0..delay);
+                let delay =
+                    if dice.bool() { millis(&mut dice, 0..30) } else { self.world.span("late") };
                 self.world.outside.spawn(async move { sleep(delay).then(|()| write).await });
                 no_answer()
             }

@@ -176,7 +176,7 @@ async fn act(
     let (call, replica) = (&world.plan.calls[number], world.state().running);
     world.log(format_args!("{replica} TOOL starts call {number} as {}", cx.idempotency_key()));
     world.book().tool_starts(&world.plan, &arguments, &cx);
-    world.work(replica, Work::Other);
+    world.work(replica, Work::Tool);
     sleep(call.work).await;
     if call.ending == Ending::Fails {
         world.book().failed_clearly(call, &cx);
@@ -191,7 +191,7 @@ async fn act(
     if let plan::Tool::Export(span) = call.tool {
         world.outside.spawn(users::complete(world.clone(), number, cx.completion_id(), span));
     }
-    world.work(replica, Work::Other);
+    world.work(replica, Work::Tool);
     sleep(if call.ending == Ending::Hangs { TOOL_TIMEOUT * 2 } else { call.work }).await;
     Ok(receipt(number))
 }

@@ -15,7 +15,6 @@ use crate::{
     host::Program,
     letta::StandIn,
     machine::Machine,
-    plan::millis,
     promises::Promise,
     users,
     world::{REPLICAS, World},
@@ -24,8 +23,8 @@ use crate::{
 /// How far one machine runs ahead of the others: while any is busy,  and at most.
 const STRIDE: Duration = Duration::from_millis(5);
 const LONGEST_STRIDE: Duration = Duration::from_millis(250);
-/// The faults end after two minutes. Work that is still open now will never be done.
-const END: Duration = Duration::from_secs(20 * 60);
+/// Work that is still open this long after the last fault will never be done.
+const CALM: Duration = Duration::from_secs(15 * 60);
 
 thread_local! {
     /// Tokio keeps a task's panic to itself.
@@ -75,8 +74,9 @@ pub fn live(seed: u64) -> Report {
         if let Some(panic) = PANIC.take() {
             break Some(format!("a task {panic}"));
         }
+        let is_overdue = life.now > world.state().faults.last + CALM;
         let mut book = world.book();
-        if life.now > END {
+        if is_overdue {
             let (owed, waits, open) = (book.owed(&world.plan), &book.waits, &book.open_work);
             let why = format!("owed: {owed:?}; users wait to {waits:?}; open: {open:?}");
             book.require(Promise::Finished, false, why);
@@ -137,25 +137,24 @@ impl Life {
 
     fn kill(&mut self, replica: usize) {
         self.world.state().doors[replica] = None;
-        let mut dice = self.world.dice(replica);
-        let longest = if dice.bool() { 1_000 } else { 20_000 };
-        self.replicas[replica] = Replica::Down { until: self.now + millis(&mut dice, 0..longest) };
+
+        self.replicas[replica] = Replica::Down { until: self.now + self.world.span(replica) };
     }
 
     fn carry_out_faults(&mut self) {
         let struck = std::mem::take(&mut self.world.state().struck);
         for (replica, fault) in struck {
-            let mut dice = self.world.dice(fault);
+            let end = self.now + self.world.span(fault);
             match (fault, &mut self.replicas[replica]) {
                 (Fault::Kill, _) => self.kill(replica),
                 (Fault::Freeze, Replica::Up { frozen_until, .. }) => {
-                    *frozen_until = Some(self.now + millis(&mut dice, 100..35_000));
+                    *frozen_until = Some(end);
                 }
                 (Fault::Deploy, _) => self.world.state().doors[replica] = None,
                 (Fault::CutLink, _) => self.letta.cut(replica),
                 (Fault::KillLetta, _) => {
                     self.letta.kill();
-                    self.letta_is_down_until = Some(self.now + millis(&mut dice, 0..8_000));
+                    self.letta_is_down_until = Some(end);
                 }
                 _ => {}
             }

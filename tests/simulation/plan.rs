@@ -182,7 +182,7 @@ impl Plan {
             servers: [1, 2, 2][rng.usize(..3)],
             keeps_handles: rng.bool(),
             parked_calls_expire: rng.u8(..4) == 0,
-            lease_ttl: Duration::from_secs([4, 15][rng.usize(..2)]),
+            lease_ttl: Duration::from_secs([3, 3, 15][rng.usize(..3)]),
             store_latency: [3, 4, 60][rng.usize(..3)],
             ..Self::default()
         };

@@ -22,11 +22,11 @@ use crate::{
 /// How long a user waits for a replica that doesn't answer.
 const PATIENCE: Duration = Duration::from_secs(20);
 const PAUSE: Duration = Duration::from_secs(2);
-const FAULTS_IN_A_DAY: u32 = 60;
+const FAULTS_IN_A_DAY: u32 = 100;
 const FAULTS_IN_AN_ERASURE: u32 = 4;
 
-/// All that happens in a life: a day of work and faults, a calm in which the work has to end, an
-/// audit, and the erasure of a conversation and an agent.
+/// All that happens in a life: work under faults until it has all ended, an audit in calm,
+/// and the erasure of a conversation and an agent.
 pub async fn live(world: Arc<World>, letta: StandIn) {
     let (world, plan) = (&world, &world.plan);
     world.state().faults.budget = FAULTS_IN_A_DAY;
@@ -35,11 +35,7 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     let jobs = offered.chain(again).enumerate().map(|(user, job)| submit(world, user, job));
     let rewinds = plan.rewinds.iter().map(|(at, place, turns)| rewind(world, *at, *place, *turns));
     let notes = plan.notes.iter().enumerate().map(|(number, it)| teach(world, number, it.0, it.1));
-    let calm = async {
-        sleep(DAY * 2).await;
-        world.state().faults.budget = 0;
-        std::future::pending().await
-    };
+
     let work = async {
         futures::join!(join_all(jobs), join_all(rewinds), join_all(notes), schedule(world));
         settle(world).await;
@@ -47,7 +43,7 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     tokio::select! {
         biased;
         () = work => {}
-        () = calm => {}
+
         () = manage(world) => {}
     }
     world.state().faults.budget = 0;

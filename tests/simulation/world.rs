@@ -101,6 +101,18 @@ impl World {
         Rng::with_seed(hasher.finish())
     }
 
+    /// How long a fault lasts: mostly a moment, often about as long as a lease, and now and then
+    /// longer than a request may take.
+    pub fn span(&self, what: impl Hash) -> Duration {
+        let mut dice = self.dice(what);
+        let longest = match dice.u8(..20) {
+            0 => Duration::from_secs(90),
+            1..10 => self.plan.lease_ttl * 2,
+            _ => Duration::from_secs(1),
+        };
+        millis(&mut dice, 1..longest.as_millis() as u64)
+    }
+
     /// Notes that the running machine has done something that another can see.
     pub fn stir(&self) {
         let mut state = self.state();
@@ -121,7 +133,7 @@ impl World {
         match fault {
             Fault::Stall | Fault::FailedWrite | Fault::DoubtedWrite => {}
             Fault::Outage => {
-                state.outage_until[replica] = now() + millis(&mut self.dice(fault), 100..25_000);
+                state.outage_until[replica] = now() + self.span(fault);
             }
             _ => {
                 state.struck.push((replica, fault));
@@ -141,6 +153,7 @@ impl Surroundings for World {
 
     fn on_frame(&self, replica: usize, is_command: bool, frame: &str) {
         self.log(format_args!("{replica} {} {frame}", if is_command { "->" } else { "<-" }));
-        self.work(replica, Work::Other);
+        let is_request = frame.contains(r#""request_id":"request-"#);
+        self.work(replica, if is_request { Work::Request } else { Work::Frame });
     }
 }
