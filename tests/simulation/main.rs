@@ -112,7 +112,7 @@ fn replay(seed: u64) {
         if report.failure.is_some() {
             break;
         }
-        println!("passed; log: {}", save_log(seed, &report));
+        println!("passed; log of {} bytes: {}", report.log.len(), save_log(seed, &report));
     }
     tally.conclude();
 }
