@@ -30,9 +30,9 @@ use life::Report;
 const DEFAULT_FAULTS: u64 = 400;
 /// A run stops early once this many lives have failed.
 const MAX_FAILURES: usize = 10;
-/// Tokio's `watch` and `select!` draw on randomness that a test can't seed, so a life can take
-/// another course when it is run again. One that is asked for by its seed gets this many chances.
-const REPLAYS: usize = 10;
+/// Tokio's `watch` and `select!` draw on randomness that a test can't seed, so a life may, rarely,
+/// take another course when it is run again. One that is asked for by its seed gets this many chances.
+const REPLAYS: usize = 3;
 
 /// Lives that have found a fault in the crate.
 const REGRESSIONS: [u64; 1] = [44];
