@@ -34,8 +34,12 @@ const MAX_FAILURES: usize = 10;
 /// take another course when it is run again. One that is asked for by its seed gets this many chances.
 const REPLAYS: usize = 3;
 
-/// Lives that have found a fault in the crate.
-const REGRESSIONS: [u64; 1] = [44];
+/// Lives that have found a fault in the crate. A change to the order of the crate's writes, or to
+/// what a seed draws, sends them another way.
+const REGRESSIONS: [u64; 1] = [
+    // A write fails while a resumed turn gets Letta ready.
+    3,
+];
 
 #[derive(Default)]
 struct Tally {
