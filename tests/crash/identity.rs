@@ -211,5 +211,6 @@ async fn state_can_be_moved_a_conversation_forgotten_and_an_agent_deleted() {
         assert!(left.is_empty(), "{text:?} is still in {left:?}");
     }
     let records = files_below(&there.join("records"));
-    assert!(records.iter().all(|file| file.ends_with("swept.jsonl")), "{records:?}");
+    let of_the_store = ["format.jsonl", "swept.jsonl"].map(|name| there.join("records").join(name));
+    assert!(records.iter().all(|file| of_the_store.contains(file)), "{records:?}");
 }
