@@ -58,7 +58,7 @@ pub(super) async fn list(
     for slot in mailbox.slots.iter().filter(|slot| slot.kind == SlotKind::Reminder) {
         let (Waiting { key, recurrence, .. }, request) = mailbox.read(slot).await?;
         all.extend(recurrence.map(|it| {
-            json!({"name": key, "says": request.text(), "next": time::format(it.next), "rule": it.rule})
+            json!({"name": key, "says": request.content.joined_text(), "next": time::format(it.next), "rule": it.rule})
         }));
     }
     mailbox.release().await;

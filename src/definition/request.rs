@@ -3,9 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::notes;
 use crate::{
-    letta::protocol::{command, note},
     store::state::{cause::Cause, journal::Queued, records::Decided, v1},
     tool::{
         parking,
@@ -59,6 +57,21 @@ pub(crate) enum Piece {
 impl Content {
     pub(crate) fn text(text: String) -> Self {
         Self { pieces: vec![Piece::Text(text)], ..Self::default() }
+    }
+
+    /// The pieces without blank text, which providers refuse.
+    pub(crate) fn visible(&self) -> impl Iterator<Item = &Piece> {
+        self.pieces
+            .iter()
+            .filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
+    }
+
+    pub(crate) fn joined_text(&self) -> String {
+        let texts = self.visible().filter_map(|piece| match piece {
+            Piece::Text(text) => Some(text.as_str()),
+            Piece::Image(_) => None,
+        });
+        texts.collect::<Vec<_>>().join("\n\n")
     }
 
     pub(crate) fn to_stored(&self) -> Result<String> {
@@ -115,14 +128,6 @@ impl TurnRequest {
             .or_else(|why| serde_json::from_value(v1::waiting_request(text).ok_or(why)?))
     }
 
-    pub(crate) fn text(&self) -> String {
-        let texts = self.visible().filter_map(|piece| match piece {
-            Piece::Text(text) => Some(text.as_str()),
-            Piece::Image(_) => None,
-        });
-        texts.collect::<Vec<_>>().join("\n\n")
-    }
-
     /// The tools of this turn, out of its agent's. A follow-up goes on without a tool that has been
     /// removed since its call was parked, but a host that names an unknown tool has made a mistake.
     pub(crate) fn tools(&self, all: &Toolset) -> Result<Toolset> {
@@ -158,7 +163,7 @@ impl TurnRequest {
         if self.content.is_event && !images.is_empty() {
             return Err(Error::invalid_input("an event can't have images; send them in a message"));
         }
-        if self.visible().next().is_none()
+        if self.content.visible().next().is_none()
             && !matches!(self.cause, Cause::Completion(_) | Cause::Decision(_))
         {
             return Err(Error::invalid_input("the input is empty; give it text or an image"));
@@ -182,40 +187,17 @@ impl TurnRequest {
         Image::check_turn(images.into_iter(), limits)
     }
 
-    /// The pieces without blank text, which providers refuse.
-    fn visible(&self) -> impl Iterator<Item = &Piece> {
-        self.content
-            .pieces
-            .iter()
-            .filter(|piece| !matches!(piece, Piece::Text(text) if text.trim().is_empty()))
-    }
-
     /// The message as it is journalled and displayed: the text as typed, and images as references.
     pub(crate) fn message(&self) -> Message {
-        let parts = self.visible().filter(|_| !self.content.is_event).map(|piece| match piece {
-            Piece::Text(text) => Part::text(text),
-            Piece::Image(image) => Part::Image { image: image.reference() },
-        });
+        let parts =
+            self.content.visible().filter(|_| !self.content.is_event).map(|piece| match piece {
+                Piece::Text(text) => Part::text(text),
+                Piece::Image(image) => Part::Image { image: image.reference() },
+            });
         let mut parts: Vec<_> = parts.collect();
         // It is kept for as long as its turn is queued.
         parts.shrink_to_fit();
         Message { parts, ..Message::new(Role::User) }
-    }
-
-    /// The message's content in the form that is sent to Letta.
-    pub(crate) fn parts(&self) -> Vec<Value> {
-        let told = match &self.cause {
-            Cause::Completion(call) => Some(notes::completion(call)),
-            _ => self.content.is_event.then(|| notes::event(&self.text())),
-        };
-        if let Some(told) = told {
-            return vec![command::text_part(&note::reminder(&told))];
-        }
-        let encode = |piece: &Piece| match piece {
-            Piece::Text(text) => command::text_part(&note::escape_tags(text)),
-            Piece::Image(image) => command::image_part(image.media_type(), &image.to_base64()),
-        };
-        self.visible().map(encode).collect()
     }
 
     /// Tells two pieces of work apart. It is stored, so it must never change for the same input.
@@ -228,7 +210,8 @@ impl TurnRequest {
             Part::Text { text } => json!(text),
             Part::ToolCall { .. } => Value::Null,
         });
-        let parts = parts.chain(self.content.is_event.then(|| json!({"event": self.text()})));
+        let parts = parts
+            .chain(self.content.is_event.then(|| json!({"event": self.content.joined_text()})));
         let fields = self.content.result.as_ref().map(|result| {
             let fields = result.schema.json["properties"].as_object().into_iter().flatten();
             fields.map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>()
@@ -259,7 +242,10 @@ fn a_request_means_the_same_after_it_was_serialised() {
     let read: TurnRequest = TurnRequest::from_stored(&stored).unwrap();
     assert_eq!(serde_json::to_string(&read).unwrap(), stored);
     assert_eq!(read.digest(&read.message()), request.digest(&request.message()));
-    assert_eq!((read.parts(), read.bounds.max_steps), (request.parts(), Some(3)));
+    let parts = |it: &TurnRequest| {
+        super::notes::render(&Vec::from_iter(it.content.visible().map(super::notes::Note::Said)))
+    };
+    assert_eq!((parts(&read), read.bounds.max_steps), (parts(&request), Some(3)));
     let result = read.content.result.unwrap();
     assert_eq!(result.read(&json!({"value": [1]})), Ok(json!([1])));
     assert!(result.read(&json!({"value": "many"})).is_err());

@@ -37,8 +37,8 @@ pub(crate) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<Stri
     (!told.is_empty()).then(|| format!("{RECAP} {ADVICE}\n\n{}", told.join("\n\n")))
 }
 
-/// The recap as a note for each turn, so that a provider that refuses one turn costs only that.
-pub(super) fn notes(recap: &str) -> impl Iterator<Item = String> {
+/// The recap in one part for each turn, so that a provider that refuses one turn costs only that.
+pub(super) fn parts(recap: &str) -> impl Iterator<Item = String> {
     let mut paragraphs = recap.split("\n\n");
     let opening = paragraphs.next().map(str::to_owned);
     opening.into_iter().chain(paragraphs.map(|turn| format!("{RECAP_TURN}\n{turn}")))

@@ -1,17 +1,11 @@
 //! Gets the conversation ready, and sends Letta an input with the notes that go with it.
 
-use std::time::Duration;
-
-use serde_json::Value;
+use std::time::{Duration, SystemTime};
 
 use super::Driver;
 use crate::{
-    definition::notes,
-    letta::protocol::{
-        command::{Outbound, text_part},
-        note,
-        seal::Seal,
-    },
+    definition::notes::{self, Note},
+    letta::protocol::{command::Outbound, seal::Seal},
     store::state::{
         cause::Cause,
         journal::Receipt,
@@ -27,10 +21,6 @@ use crate::{
     },
 };
 
-fn reminder(text: &str) -> Value {
-    text_part(&note::reminder(text))
-}
-
 impl Driver {
     pub(super) async fn deliver(
         &mut self,
@@ -45,16 +35,31 @@ impl Driver {
             let stuck = self.recorder.owner.update_record(|record| record.health = Health::Stuck);
             stuck.await.map_err(Ending::Interrupted)?;
         }
-        let mut content = match what {
-            Delivery::Nudge => vec![reminder(note::RESULT_MISSING)],
-            _ => {
-                let has_input = self.prepare().await?;
-                self.content(has_input).await.map_err(Ending::Failed)?
-            }
+        let has_input = what != Delivery::Nudge && self.prepare().await?;
+        let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
+        // Recorded again, since getting ready may have moved the conversation to a fork.
+        tracing::Span::current().record("gen_ai.conversation.id", record.letta_id.as_str());
+        if what != Delivery::Nudge {
+            self.told = record.untold.iter().map(|call| call.key().to_owned()).collect();
+            self.is_rebuilt |= record.restoring;
+        }
+        let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
+        let notes = match what {
+            Delivery::Nudge => vec![Note::ResultMissing],
+            _ if has_input => self.notes_to_go_on(time::now()),
+            _ => self.notes_to_begin(&record, recap),
         };
+        let mut content = notes::render(&notes);
         if let Some(ticket) = self.channel.as_ref().and_then(|channel| channel.ticket()) {
-            let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
-            self.seal(ticket, &record).apply(&mut content);
+            let seal = Seal {
+                ticket,
+                turn: self.recorder.queued.id.to_string(),
+                follows_failure: record.has_failed,
+                calls: notes::endings(&notes),
+                left_out: [record.left_out.clone(), self.machine.left_out()].concat(),
+                ..Seal::default()
+            };
+            seal.apply(&mut content);
         }
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
         let transcript = (what == Delivery::Input).then_some(&self.queue);
@@ -142,75 +147,55 @@ impl Driver {
         }
     }
 
-    async fn content(&mut self, has_input: bool) -> Result<Vec<Value>> {
-        let mut content = Vec::new();
-        let ConversationRecord { untold, letta_id, restoring, .. } =
-            self.recorder.owner.record().await?;
-        // Recorded again, since getting ready may have moved the conversation to a fork.
-        tracing::Span::current().record("gen_ai.conversation.id", letta_id.as_str());
-        self.told = untold.iter().map(|call| call.key().to_owned()).collect();
-        self.is_rebuilt |= restoring;
-        if has_input {
-            let mut content = vec![reminder(&notes::resumed(time::now()))];
-            // Letta syncs nothing, so it may have lost even the calls that the model has seen.
-            let seen: Vec<_> = self.calls_with(|receipt| receipt == Receipt::Had).collect();
-            content.extend((!seen.is_empty()).then(|| reminder(&notes::made_before(&seen))));
-            content.extend(self.earlier_calls(|receipt| receipt != Receipt::Had));
-            content.extend(notes::tool_images(self.machine.unsent_images()));
-            return Ok(content);
-        }
-        if self.channel.as_ref().is_some_and(|channel| channel.is_guarded()) {
-            content.push(reminder(&notes::time(time::now())));
-        }
-        let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
-        content.extend(recap.iter().flat_map(|it| recap::notes(it)).map(|note| reminder(&note)));
-        if !untold.is_empty() {
-            content.push(reminder(&notes::untold(&untold)));
-        }
-        if let Some(decided) = self.job.request.cause.decided() {
-            let mut calls = self.recorder.state.tally.message.tool_calls();
-            let ran = calls.find(|call| call.key() == decided.parked.call.key());
-            content.push(reminder(&notes::decision(decided, ran.unwrap_or(&decided.parked.call))));
+    fn notes_to_begin<'a>(
+        &'a self,
+        record: &'a ConversationRecord,
+        recap: Option<String>,
+    ) -> Vec<Note<'a>> {
+        let (cause, content) = (&self.job.request.cause, &self.job.request.content);
+        let mut notes = Vec::from_iter(
+            self.channel.iter().filter(|it| it.is_guarded()).map(|_| Note::SentAt(time::now())),
+        );
+        notes.extend(recap.iter().flat_map(|it| recap::parts(it)).map(Note::Recap));
+        notes.push(Note::Untold(&record.untold));
+        if let Some(decided) = cause.decided() {
+            let parked = &decided.parked.call;
+            let ran = self.recorder.state.calls().find(|call| call.key() == parked.key());
+            notes.push(Note::Decision(decided, ran.unwrap_or(parked)));
         }
         if self.recorder.state.steps > 0 {
-            content.push(reminder(note::BEGUN_BEFORE));
-            content.extend(self.earlier_calls(|_| true));
+            notes.push(Note::BegunBefore);
+            notes.extend(self.calls_with(|_| true).map(Note::Call));
         }
         // History would take the user's own images for a tool's too, and hide them.
-        if self.job.request.content.pieces.is_empty() {
-            content.extend(notes::tool_images(self.machine.unsent_images()));
+        if content.pieces.is_empty() {
+            notes.push(self.unsent_images());
         }
-        content
-            .extend(self.job.request.content.result.iter().map(|_| reminder(note::RESULT_WANTED)));
-        content.extend(self.job.request.parts());
-        Ok(content)
+        notes.extend(content.result.as_ref().map(|_| Note::ResultWanted));
+        match cause {
+            Cause::Completion(call) => notes.push(Note::Completion(call)),
+            _ if content.is_event => notes.push(Note::Event(content.joined_text())),
+            _ => notes.extend(content.visible().map(Note::Said)),
+        }
+        notes
     }
 
-    fn seal(&self, ticket: String, record: &ConversationRecord) -> Seal {
-        let own: Vec<_> = self.recorder.state.tally.message.tool_calls().collect();
-        let cause = match &self.job.request.cause {
-            Cause::Completion(call) => Some(&**call),
-            _ => self.job.request.cause.decided().map(|decided| &decided.parked.call),
-        };
-        let cause = cause.filter(|cause| own.iter().all(|call| call.key() != cause.key()));
-        Seal {
-            ticket,
-            turn: self.recorder.queued.id.to_string(),
-            follows_failure: record.has_failed,
-            calls: notes::endings(record.untold.iter().chain(cause).chain(own)),
-            left_out: [record.left_out.clone(), self.machine.left_out()].concat(),
-            ..Seal::default()
-        }
+    fn notes_to_go_on(&self, now: SystemTime) -> Vec<Note<'_>> {
+        // Letta syncs nothing, so it may have lost even the calls that the model has seen.
+        let seen = self.calls_with(|receipt| receipt == Receipt::Had).collect();
+        let mut notes = vec![Note::Resumed(now), Note::MadeBefore(seen)];
+        notes.extend(self.calls_with(|receipt| receipt != Receipt::Had).map(Note::Call));
+        notes.push(self.unsent_images());
+        notes
     }
 
-    fn earlier_calls(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = Value> {
-        self.calls_with(is_wanted).map(|call| reminder(&notes::call(call)))
+    /// The images of the calls that ran before the input, and so have no result in Letta.
+    fn unsent_images(&self) -> Note<'_> {
+        Note::ToolImages(self.machine.unsent_images().collect())
     }
 
     fn calls_with(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = &ToolCall> {
         let state = &self.recorder.state;
-        let is_wanted =
-            move |call: &&ToolCall| state.facts(call).is_some_and(|facts| is_wanted(facts.receipt));
-        state.tally.message.tool_calls().filter(is_wanted)
+        state.calls().filter(move |call| state.facts(call).is_some_and(|it| is_wanted(it.receipt)))
     }
 }

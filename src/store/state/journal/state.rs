@@ -203,6 +203,11 @@ impl TurnState {
         self.steps > 0 || !self.tally.text.is_empty()
     }
 
+    /// The turn's calls, without those of the tools that displays hide.
+    pub(crate) fn calls(&self) -> impl Iterator<Item = &ToolCall> {
+        self.tally.message.tool_calls()
+    }
+
     pub(crate) fn facts(&self, call: &ToolCall) -> Option<&CallFacts> {
         self.calls.get(call.key())
     }
@@ -215,7 +220,7 @@ impl TurnState {
     /// The calls that started and have no result, each with the result that says so.
     pub(crate) fn cut_off_calls(&self) -> Vec<ToolCall> {
         let has_started = |call| self.facts(call).is_some_and(|facts| facts.has_started);
-        (self.tally.message.tool_calls())
+        self.calls()
             .filter(|call| call.status == CallStatus::NotStarted && has_started(call))
             .map(|call| ToolCall {
                 status: CallStatus::Unknown,
