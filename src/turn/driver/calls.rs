@@ -32,7 +32,6 @@ use crate::{
     },
     types::{
         error::Result,
-        event::Event,
         limits::MAX_TOOL_TIMEOUT,
         message::{CallStatus, ToolCall},
         outcome::Ending,
@@ -59,24 +58,24 @@ impl Driver {
     pub(super) async fn begin_review(&mut self, review: Review) -> Result<()> {
         let Review { index, call, stage, repeats_unknown } = review;
         let Some(tool) = self.job.tools.get(&call.name).cloned() else { return Ok(()) };
-        self.note_revision(&call);
         let attended = self.queue.services.broker.has_renderer();
         if !note::is_hidden_tool(&call.name) {
-            self.recorder.mark(Mark::Checked { key: call.key().to_owned(), attended });
+            self.machine.note(Mark::Checked { key: call.key().to_owned(), attended });
         }
         // A call that may wait for a person, or be parked, is journalled first.
         if !tool.is_always_allowed() || repeats_unknown || tool.is_builtin() {
-            self.recorder.flush(None).await?;
+            self.flush(None).await?;
         }
         let directory = match tool.is_builtin() {
             true => self.job.transport.directory(&self.recorder.owner).await?,
             false => None,
         };
-        let facts = self.recorder.state.facts(&call);
-        let had_prompt = self.is_recovered && facts.is_some_and(|facts| facts.was_attended);
+        let facts = self.machine.state().facts(&call);
+        let had_prompt =
+            self.machine.is_recovered() && facts.is_some_and(|facts| facts.was_attended);
         let parks_unattended = (had_prompt || self.reviewer.is_unattended)
             && matches!(tool.action, Action::Host { .. });
-        let renderer_patience = match (self.is_recovered, had_prompt) {
+        let renderer_patience = match (self.machine.is_recovered(), had_prompt) {
             (false, _) => Duration::ZERO,
             (true, false) => RENDERER_GRACE.saturating_sub(self.began.elapsed()),
             (true, true) if parks_unattended => PROMPT_GRACE,
@@ -110,22 +109,12 @@ impl Driver {
         self.review = Some(review.boxed());
     }
 
-    /// The journal has to have a call as it will run, for that is what a crash leaves unknown.
-    fn note_revision(&mut self, call: &ToolCall) {
-        let differs = |known: &ToolCall| known.key() == call.key() && known != call;
-        if self.recorder.state.tally.message.tool_calls().any(differs) {
-            self.recorder.mark(Mark::Revised { call: Box::new(call.clone()) });
-        }
-    }
-
     pub(super) async fn apply_ruling(
         &mut self,
         index: CallIndex,
         case: Box<Case>,
         ruling: Result<Ruling>,
     ) {
-        let is_changed = case.grant.as_ref().is_some_and(|grant| grant.changed);
-        self.machine.revise(index, case.call.clone(), is_changed);
         if let Err(error) = self.record_ruling(index, case, ruling).await {
             self.stop_for(Ending::Interrupted(error));
         }
@@ -138,11 +127,8 @@ impl Driver {
         ruling: Result<Ruling>,
     ) -> Result<()> {
         let key = case.call.key().to_owned();
-        self.note_revision(&case.call);
-        let known = self.recorder.state.facts(&case.call).and_then(|facts| facts.grant.as_ref());
-        if let Some(grant) = case.grant.clone().filter(|grant| Some(grant) != known) {
-            self.recorder.mark(Mark::Approved { key: key.clone(), grant });
-            self.recorder.flush(None).await?;
+        if self.machine.revise(index, &case.call, case.grant.as_ref()) {
+            self.flush(None).await?;
         }
         let verdict = match ruling? {
             Ruling::Final(verdict) => verdict,
@@ -172,8 +158,8 @@ impl Driver {
         joins: Option<Box<Parked>>,
         held: Option<&HeldName>,
     ) -> Result<Verdict> {
-        self.recorder.mark(Mark::Parking);
-        self.recorder.flush(None).await?;
+        self.machine.note(Mark::Parking);
+        self.flush(None).await?;
         let (queue, now) = (&self.queue, time::now());
         let (state, address) = (&queue.services.state, &queue.address);
         if joins.is_some()
@@ -206,14 +192,15 @@ impl Driver {
 
     pub(super) async fn mark_started(&mut self, call: ToolCall) -> Result<()> {
         let (key, tool) = (call.key().to_owned(), self.job.tools.get(&call.name));
+        let long = tool.and_then(|tool| tool.effect.long);
         let checked = tool.filter(|tool| tool.effect.can_tell());
         let deadline = checked.map(|tool| time::now() + tool.timeout(&self.job.limits) + WIND_UP);
         // A memory tool has no effect outside Letta, and isn't among the turn's calls.
         if !note::is_hidden_tool(&call.name) {
             deadline
                 .into_iter()
-                .for_each(|time| self.recorder.mark(Mark::Deadline { key: key.clone(), time }));
-            self.recorder.flush(Some(key.clone())).await?;
+                .for_each(|time| self.machine.note(Mark::Deadline { key: key.clone(), time }));
+            self.flush(Some(key.clone())).await?;
         }
         // After the journal, so that a call that the journal doesn't know as started never is.
         if let Some(held) = self.names.get(&key) {
@@ -223,7 +210,7 @@ impl Driver {
             held.lease.check()?;
         }
         // Before the tool starts, since its result can come before it returns.
-        if let Some(long) = tool.and_then(|tool| tool.effect.long) {
+        if let Some(long) = long {
             self.queue.await_result(&call, long, &self.job.request).await?;
         }
         // The store checked the lease for the write above, but the process may have been paused
@@ -234,12 +221,12 @@ impl Driver {
     }
 
     fn context(&self, call: &ToolCall) -> ToolContext {
-        let facts = self.recorder.state.facts(call);
+        let facts = self.machine.state().facts(call);
         self.reviewer.context(call, facts.and_then(|facts| facts.grant.as_ref()))
     }
 
     fn deadline(&self, call: &ToolCall) -> Option<SystemTime> {
-        self.recorder.state.facts(call)?.deadline
+        self.machine.state().facts(call)?.deadline
     }
 
     pub(super) fn run_tool(&mut self, index: CallIndex, call: ToolCall) {
@@ -374,8 +361,8 @@ impl Driver {
         }
         let mut journalled = Ok(());
         if !note::is_hidden_tool(&call.name) {
-            self.recorder.add(Event::ToolResult { call: Box::new(call.clone()) });
-            journalled = self.recorder.flush(None).await;
+            self.recorder.show(self.machine.add_result(call.clone()));
+            journalled = self.flush(None).await;
         }
         let queue = &self.queue;
         queue.services.audit.record(&queue.address.agent.id, &call, code, took).await;

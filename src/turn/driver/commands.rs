@@ -6,7 +6,7 @@ use super::Driver;
 use crate::{
     letta::protocol::command::Outbound,
     turn::machine::Command,
-    types::{error::Result, outcome::Ending},
+    types::{error::Result, outcome::Ending, time},
 };
 
 impl Driver {
@@ -17,6 +17,7 @@ impl Driver {
             }
         }
         self.input.take_if(|_| !self.machine.may_send_again());
+        self.recorder.plan_checkpoint(&self.machine);
         self.recorder.publish();
     }
 
@@ -31,13 +32,14 @@ impl Driver {
                 Box::pin(self.send_again(pause, may_queue)).await?
             }
             Command::Send(outbound) => self.send(outbound).await?,
-            Command::Emit(event) => self.recorder.add(event),
-            Command::Mark(mark) => self.recorder.mark(mark),
+            Command::Emit(event) => self.recorder.show(event),
+            Command::Mark(_) => {}
+            Command::Flush => self.flush(None).await?,
             Command::Review(review) => Box::pin(self.begin_review(review)).await?,
             Command::DropReview => {
                 // Another client answered the prompt, and the turn goes on.
                 if self.review.take().is_some() && self.machine.ending().is_none() {
-                    self.resume_clock().await;
+                    self.resume_clock().await.unwrap_or_else(|ending| self.stop_for(ending));
                 }
             }
             Command::MarkStarted(call) => Box::pin(self.mark_started(call)).await?,
@@ -47,8 +49,9 @@ impl Driver {
             Command::Record { call, code } => Box::pin(self.record_call(call, code)).await?,
             Command::SignalTools => {
                 if let Some(caller) = &self.reviewer.caller {
-                    let is_cut_off = matches!(self.machine.ending(), Some(Ending::Interrupted(_)));
-                    caller.will_resume.store(is_cut_off && self.may_resume(), Ordering::SeqCst);
+                    caller
+                        .will_resume
+                        .store(self.machine.will_resume(time::now()), Ordering::SeqCst);
                 }
                 self.tools.clear();
             }
@@ -71,20 +74,25 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn resume_clock(&mut self) {
+    pub(super) async fn resume_clock(&mut self) -> Result<(), Ending> {
         // The wait for a slot can be long, and the watchers should know that the prompt is closed.
         self.recorder.publish();
         if self.reviewer.clock.is_paused() {
             tokio::select! {
-                ending = &mut self.stop => self.stop_for(ending),
+                biased;
+                ending = &mut self.stop => return Err(ending),
                 () = self.reviewer.clock.run() => {}
             }
         }
+        Ok(())
     }
 
-    pub(super) async fn checkpoint(&mut self) {
-        if let Err(error) = self.recorder.flush(None).await {
-            self.stop_for(Ending::Interrupted(error));
+    /// Makes the journal durable as far as it goes, with the key of a call that is about to start.
+    pub(super) async fn flush(&mut self, starting: Option<String>) -> Result<()> {
+        self.recorder.checkpoint_at = None;
+        match self.machine.take_entry(starting) {
+            Some(entry) => self.recorder.write(&mut self.machine, entry).await,
+            None => Ok(()),
         }
     }
 }

@@ -1,4 +1,6 @@
 //! Takes one admitted turn from its place in the queue to its recorded outcome.
+//!
+//! The driver does the I/O that the machine asks for, and tells the machine what came of it.
 
 mod attempts;
 mod calls;
@@ -20,7 +22,7 @@ use self::{calls::Ran, outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
     feed::FeedWriter,
-    machine::{CallIndex, Machine, Plan},
+    machine::{CallIndex, Machine, Next, Plan, shutting_down},
 };
 use crate::{
     letta::protocol::{
@@ -30,7 +32,7 @@ use crate::{
     },
     store::state::{
         cause::Cause,
-        journal::{Mark, Queued, TurnState},
+        journal::{Queued, TurnState},
     },
     tool::{
         context::Caller,
@@ -38,10 +40,10 @@ use crate::{
         review::{Case, Reviewer, Ruling},
     },
     types::{
-        error::{Error, ErrorKind, Result},
+        error::Result,
         message::Status,
         outcome::{Ending, Outcome},
-        time::after,
+        time::{self, after},
     },
     util::{slots::Slots, turn_clock::Clock},
 };
@@ -84,17 +86,8 @@ struct Driver {
     started_at: HashMap<String, Instant>,
     /// The effect names of the calls that may run or are running, by their keys.
     names: HashMap<String, HeldName>,
-    /// Why Letta can't be reached, if the turn could resume once it can.
-    lost_letta: Option<Error>,
-    is_recovered: bool,
-    /// Whether an earlier attempt may have left something in Letta, and the record doesn't say so.
-    left_unconfirmed: bool,
     began: Instant,
     abort_again_at: Option<Instant>,
-    /// The keys of the earlier calls that the input told the model of.
-    told: Vec<String>,
-    /// Whether the input went into a conversation that is being restored from its transcript.
-    is_rebuilt: bool,
 }
 
 pub(super) async fn run(ticket: Box<Ticket>) {
@@ -102,19 +95,21 @@ pub(super) async fn run(ticket: Box<Ticket>) {
     let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
     let mut driver = Driver::new(&queue, owner, job, queued, recovered, guard);
 
-    let front = driver.reach_front(&mut previous).await;
-    match front {
-        Ok(()) => {
-            driver.drive().await;
-            while Box::pin(driver.try_again()).await {
-                driver.drive().await;
-            }
+    let mut begun = driver.reach_front(&mut previous).await;
+    let (outcome, journal_is_gone) = loop {
+        begun.unwrap_or_else(|ending| driver.stop_for(ending));
+        driver.drive().await;
+        let next = driver.machine.after_attempt(driver.is_cancelled(), time::now());
+        if !matches!(next, Next::TryAgain(_)) {
+            driver.reviewer.clock.pause();
+            driver.names.clear();
         }
-        Err(ending) => driver.machine.stop(ending),
-    }
-    driver.reviewer.clock.pause();
-    driver.names.clear();
-    let (outcome, journal_is_gone) = Box::pin(driver.settle()).await;
+        match next {
+            Next::TryAgain(cause) => begun = Box::pin(driver.try_again(cause)).await,
+            Next::Suspend(cause) => break (Box::pin(driver.suspend(&cause)).await, false),
+            Next::Settle(ending) => break Box::pin(driver.settle(ending)).await,
+        }
+    };
     driver.recorder.guard.retire(journal_is_gone);
     record_in_span(&outcome);
 
@@ -152,7 +147,6 @@ impl Driver {
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
         let is_recovered = recovered.is_some();
-        let state = recovered.unwrap_or_else(|| TurnState::new(queued.time));
         let is_served = || queue.services.backlog.lanes.served(&queue.address.agent.id).is_some();
         let is_unattended = match queued.cause {
             Cause::Task { is_unattended: true } => true,
@@ -160,7 +154,9 @@ impl Driver {
             _ => queued.cause.is_posted() || is_recovered && is_served(),
         };
         let caller = job.tools.iter().any(|tool| tool.effect.needs_caller).then(|| {
-            job.request.bounds.share(state.tally.usage.total_tokens());
+            job.request
+                .bounds
+                .share(recovered.as_ref().map_or(0, |it| it.tally.usage.total_tokens()));
             Caller {
                 address: queue.address.clone(),
                 bounds: job.request.bounds.clone(),
@@ -170,7 +166,13 @@ impl Driver {
             }
         });
         let stop = stop_signal(queue, &guard, &clock, &owner);
-        let machine = Machine::new(plan(&job, &queued));
+        let plan = Plan {
+            queued: Arc::clone(&queued),
+            content: std::mem::take(&mut job.request.content),
+            limits: job.limits.clone(),
+            bounds: job.request.bounds.clone(),
+            output_limit: job.output_limit,
+        };
         let origin = Arc::new(queued.origin());
         Self {
             queue: queue.clone(),
@@ -191,9 +193,8 @@ impl Driver {
                 caller,
                 parked: queued.cause.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
-            left_unconfirmed: state.is_sent,
-            recorder: Recorder::new(owner, queued, state, guard, prompt_events),
-            machine,
+            recorder: Recorder::new(owner, queued, guard, prompt_events),
+            machine: Machine::new(plan, recovered),
             job,
             channel: None,
             step_guard: Default::default(),
@@ -203,12 +204,8 @@ impl Driver {
             tools: FuturesUnordered::new(),
             started_at: HashMap::new(),
             names: HashMap::new(),
-            lost_letta: None,
-            is_recovered,
             began: Instant::now(),
             abort_again_at: None,
-            told: Vec::new(),
-            is_rebuilt: false,
         }
     }
 
@@ -222,16 +219,9 @@ impl Driver {
     async fn drive(&mut self) {
         let mut give_up = None;
         loop {
-            // A stop for forgotten tools leads to another attempt, so a cancel can still follow it.
-            let cancel_may_be_new = give_up.is_none() || self.machine.starts_over();
-            if self.recorder.state.is_cancelled && cancel_may_be_new {
-                // The cancel has to outlast a crash during the wait for Letta.
-                self.checkpoint().await;
-            }
             self.carry_out_commands().await;
-            // Tools that are running get to finish first, so that their results are known.
-            if let Some(cause) = self.lost_letta.clone().filter(|_| self.tools.is_empty()) {
-                self.machine.lost(cause);
+            if self.tools.is_empty() {
+                self.machine.tools_are_idle();
                 self.carry_out_commands().await;
             }
             if self.machine.health().is_some() {
@@ -262,12 +252,16 @@ impl Driver {
             },
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
-            Some(event) = self.recorder.prompts.recv() => self.recorder.show(*event),
+            Some(event) = self.recorder.prompts.recv() => self.recorder.show_prompt(*event),
             (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
                 Box::pin(self.apply_ruling(index, case, ruling)).await;
             }
-            () = until(self.recorder.checkpoint_at) => self.checkpoint().await,
+            () = until(self.recorder.checkpoint_at) => {
+                if let Err(error) = self.flush(None).await {
+                    self.stop_for(Ending::Interrupted(error));
+                }
+            }
             () = until(self.abort_again_at) => {
                 self.abort_again_at = None;
                 self.machine.abort_again();
@@ -290,11 +284,9 @@ impl Driver {
     fn on_frames(&mut self, first: Option<Box<Frame>>) {
         let Some(channel) = &mut self.channel else { return };
         let Some(first) = first else {
-            let cause = channel.cause();
-            if !self.may_resume() || self.machine.ending().is_some() {
-                return self.machine.lost(cause);
+            if self.machine.link_lost(channel.cause(), time::now()) {
+                self.channel = None;
             }
-            (self.channel, self.lost_letta) = (None, Some(cause));
             return;
         };
         let is_guarded = channel.is_guarded();
@@ -330,14 +322,17 @@ impl Driver {
     /// Stops the turn. If the lease is lost, no abort is sent to Letta, because it could hit the
     /// turn of the conversation's next owner.
     fn stop_for(&mut self, ending: Ending) {
-        let would_go_on = self.machine.ending().is_none() || self.machine.starts_over();
-        if ending == Ending::Cancelled && would_go_on {
-            self.recorder.mark(Mark::Cancelled);
+        if let Err(lost) = self.recorder.owner.lease().check() {
+            self.machine.lost(lost);
         }
-        match self.recorder.owner.lease().check() {
-            Ok(()) => self.machine.stop(ending),
-            Err(lost) => self.machine.lost(lost),
+        match ending {
+            Ending::Cancelled => self.machine.cancel(),
+            ending => self.machine.stop(ending),
         }
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.recorder.guard.feed.feed().cancel.is_cancelled()
     }
 
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
@@ -353,17 +348,6 @@ impl Driver {
         if let Some(health) = self.machine.health() {
             let _ = self.recorder.owner.update_record(|record| record.health = health).await;
         }
-    }
-}
-
-fn plan(job: &Job, queued: &Queued) -> Plan {
-    Plan {
-        id: queued.id.clone(),
-        tools: job.tools.clone(),
-        limits: job.limits.clone(),
-        bounds: job.request.bounds.clone(),
-        output_limit: job.output_limit,
-        ends_at_result: job.request.content.ends_at_result,
     }
 }
 
@@ -387,11 +371,6 @@ fn stop_signal(
         }
     };
     stop.fuse().boxed()
-}
-
-fn shutting_down() -> Ending {
-    let message = "the runtime shut down before the turn ended; go on with it after a restart";
-    Ending::Interrupted(Error::new(ErrorKind::Interrupted, message))
 }
 
 fn record_in_span(outcome: &Outcome) {

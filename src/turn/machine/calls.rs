@@ -16,7 +16,10 @@ use crate::{
         mark::{self, BrokenCall, Flaw},
         note, result,
     },
-    store::state::journal::{CUT_OFF, Mark},
+    store::state::{
+        journal::{CUT_OFF, Mark},
+        records::Grant,
+    },
     tool::{
         run::{BRIEF, CallEnd, cut},
         set::{Action, RegisteredTool},
@@ -25,31 +28,38 @@ use crate::{
         event::Event,
         message::{CallStatus, ToolCall},
     },
-    util::image::Image,
 };
 
 impl Machine {
-    /// The provider's ids of all the turn's calls.
-    pub(crate) fn call_ids(&self) -> Vec<String> {
-        self.calls.all.iter().map(|call| call.call.id.clone()).collect()
-    }
-
-    /// The images of a call that ran before the input, and so has no result in Letta to hold them.
-    pub(crate) fn unsent_images(&self) -> impl Iterator<Item = &Image> {
-        self.calls.all.iter().flat_map(|call| &call.images)
-    }
-
     /// Whether Letta is running a shell command, which is silent but has a deadline of its own.
     pub(crate) fn runs_shell(&self) -> bool {
         let mut step = self.calls.all.iter().skip(self.calls.step_start);
         step.any(|entry| entry.stage == Stage::Running && entry.call.name == builtin::BASH)
     }
 
-    /// Takes over what the review changed: the arguments, or the idempotency key.
-    pub(crate) fn revise(&mut self, index: CallIndex, call: ToolCall, is_changed: bool) {
+    /// Takes over what the review changed or found: the arguments, the idempotency key and a person's
+    /// approval. Returns whether that approval is new, and so has to be made durable.
+    pub(crate) fn revise(
+        &mut self,
+        index: CallIndex,
+        call: &ToolCall,
+        grant: Option<&Grant>,
+    ) -> bool {
         let entry = self.calls.get(index);
         if entry.stage == Stage::InReview {
-            (entry.call, entry.is_changed) = (call, is_changed);
+            (entry.call, entry.is_changed) = (call.clone(), grant.is_some_and(|it| it.changed));
+        }
+        self.note_revision(call);
+        let known = self.state().facts(call).and_then(|facts| facts.grant.as_ref());
+        let Some(grant) = grant.filter(|grant| Some(*grant) != known) else { return false };
+        self.note(Mark::Approved { key: call.key().to_owned(), grant: grant.clone() });
+        true
+    }
+
+    /// The journal has to have a call as it will run, for that is what a crash leaves unknown.
+    pub(super) fn note_revision(&mut self, call: &ToolCall) {
+        if self.state().calls().any(|known| known.key() == call.key() && known != call) {
+            self.note(Mark::Revised { call: Box::new(call.clone()) });
         }
     }
 
@@ -282,7 +292,7 @@ impl Machine {
     }
 
     pub(super) fn tool(&self, index: CallIndex) -> Option<Arc<RegisteredTool>> {
-        self.plan.tools.get(&self.calls.all[index.0].call.name).cloned()
+        self.tools.get(&self.calls.all[index.0].call.name).cloned()
     }
 
     pub(super) fn is_builtin(&self, index: CallIndex) -> bool {

@@ -55,7 +55,7 @@ impl Machine {
                 }
                 let answer = Stage::Answered(CallEnd::ok("The result is recorded. End your turn."));
                 // A stop would keep the step's other calls from running, or lose their results.
-                if self.plan.ends_at_result && self.calls.indices().count() == 1 {
+                if self.ends_at_result && self.calls.indices().count() == 1 {
                     self.calls.get(index).stage = answer;
                     self.stop(Ending::Completed);
                 } else {

@@ -23,7 +23,10 @@ pub(crate) enum Command {
     },
     Send(Outbound),
     Emit(Event),
+    /// Nothing: the machine adds it to the journal when its place in this order comes.
     Mark(Mark),
+    /// Write what the machine has for the journal.
+    Flush,
     /// Decide whether the call may run, and answer with `Machine::reviewed`.
     Review(Review),
     DropReview,

@@ -219,8 +219,8 @@ impl Machine {
     fn may_show_unread_again(&self) -> bool {
         self.report.as_ref().is_some_and(|report| report.lost_unread)
             && !self.results_had_images
-            && self.resumes < self.plan.limits.resumes
-            && (self.resumes == 0 || self.has_new_calls)
+            && self.state().resumes < self.plan.limits.resumes
+            && (self.state().resumes == 0 || self.has_new_calls)
     }
 
     fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
@@ -233,7 +233,7 @@ impl Machine {
                 self.deliver(Delivery::InputInFork);
             }
             StopReason::Completed
-                if self.value.is_none() && self.plan.tools.get(SUBMIT_RESULT).is_some() =>
+                if self.value.is_none() && self.tools.get(SUBMIT_RESULT).is_some() =>
             {
                 let may_go_on = self.plan.bounds.check(self.steps, self.tokens);
                 match self.spend_result_attempt("it answered in plain text").and(may_go_on) {

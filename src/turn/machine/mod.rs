@@ -1,11 +1,17 @@
 //! A turn as a state machine with no I/O: frames and verdicts go in, commands come out.
+//!
+//! It lives for all the turn's attempts, and is the only owner of the turn's state. It decides what
+//! the model is told, what is journalled, whether the turn goes on and what its outcome is.
 
+mod attempts;
 mod call_list;
 mod calls;
 mod checks;
 mod command;
 mod failure;
 mod frames;
+mod input;
+mod journal;
 mod refusals;
 mod resume;
 #[cfg(test)]
@@ -18,15 +24,21 @@ use std::{
 
 use serde_json::Value;
 
-use self::call_list::Calls;
+use self::{attempts::Attempts, call_list::Calls, journal::Journal};
 pub(crate) use self::{
+    attempts::{Next, shutting_down},
     call_list::CallIndex,
     command::{Command, Delivery, Review},
+    input::Prepared,
     resume::Start,
 };
 use crate::{
+    definition::request::Content,
     letta::protocol::{command::Outbound, frame::Runs, mark::Report, note::CLIENT_ID_PREFIX},
-    store::state::{journal::Mark, records::Health},
+    store::state::{
+        journal::{Entry, Mark, Queued, TurnState},
+        records::Health,
+    },
     tool::{
         review::{ReviewStage, Verdict},
         set::Toolset,
@@ -35,22 +47,20 @@ use crate::{
         budget::Bounds,
         error::{Error, ErrorKind},
         event::Event,
-        ids::TurnId,
         limits::Limits,
+        message::ToolCall,
         outcome::Ending,
     },
 };
 
 /// What a turn knows before it starts.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Plan {
-    pub id: TurnId,
-    pub tools: Toolset,
+    pub queued: Arc<Queued>,
+    pub content: Content,
     pub limits: Limits,
     pub bounds: Bounds,
     pub output_limit: Option<u32>,
-    /// Whether a valid typed result ends the turn, with no further request to the model.
-    pub ends_at_result: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -65,9 +75,18 @@ enum Phase {
     },
 }
 
+/// The first three fields last for the whole turn, and the others for one attempt.
 #[derive(Debug)]
 pub(crate) struct Machine {
     plan: Plan,
+    /// It follows the commands that the driver has taken, and not those that are still queued.
+    journal: Journal,
+    attempts: Attempts,
+    tools: Toolset,
+    /// Whether a valid typed result ends the turn, with no further request to the model.
+    ends_at_result: bool,
+    /// Why Letta can't be reached, if the turn could try again once it can.
+    lost_link: Option<Error>,
     phase: Phase,
     /// Set by the first stop, or by Letta's report of the end.
     ending: Option<Ending>,
@@ -85,8 +104,6 @@ pub(crate) struct Machine {
     /// The gateway's names for what the provider has refused in the conversation.
     refused: Vec<String>,
     commands: VecDeque<Command>,
-    /// How often the turn has resumed.
-    resumes: u32,
     /// The calls from before that have yet to be seen to, in order.
     backlog: VecDeque<CallIndex>,
     deliveries: u32,
@@ -131,8 +148,20 @@ struct Step {
 }
 
 impl Machine {
-    pub(crate) fn new(plan: Plan) -> Self {
+    /// `recovered` is how far the turn had got, if it is taken up from its journal.
+    pub(crate) fn new(plan: Plan, recovered: Option<TurnState>) -> Self {
+        let is_recovered = recovered.is_some();
+        let state = recovered.unwrap_or_else(|| TurnState::new(plan.queued.time));
         Self {
+            attempts: Attempts {
+                is_recovered,
+                left_unconfirmed: state.is_sent,
+                ..Attempts::default()
+            },
+            journal: Journal::new(state),
+            tools: Toolset::default(),
+            ends_at_result: plan.content.ends_at_result,
+            lost_link: None,
             plan,
             phase: Phase::Local,
             ending: None,
@@ -143,7 +172,6 @@ impl Machine {
             results_had_images: false,
             refused: Vec::new(),
             commands: VecDeque::new(),
-            resumes: 0,
             backlog: VecDeque::new(),
             deliveries: 0,
             client_id: Arc::default(),
@@ -170,24 +198,54 @@ impl Machine {
         }
     }
 
-    pub(crate) fn set_tools(&mut self, tools: Toolset) {
-        self.plan.tools = tools;
-    }
-
     pub(crate) fn set_guarded(&mut self, is_guarded: bool) {
         self.is_guarded = is_guarded;
     }
 
     pub(crate) fn next_command(&mut self) -> Option<Command> {
-        self.commands.pop_front()
+        let command = self.commands.pop_front()?;
+        match &command {
+            Command::Emit(event) => self.journal.add(event),
+            Command::Mark(mark) => self.journal.mark(mark.clone()),
+            Command::Review(review) => self.note_revision(&review.call),
+            _ => {}
+        }
+        Some(command)
+    }
+
+    pub(crate) fn state(&self) -> &TurnState {
+        &self.journal.state
+    }
+
+    /// Adds to the journal what only the driver can know.
+    pub(crate) fn note(&mut self, mark: Mark) {
+        self.journal.mark(mark);
+    }
+
+    /// Adds a call's result to the journal, and returns the event for the watchers.
+    pub(crate) fn add_result(&mut self, call: ToolCall) -> Event {
+        let event = Event::ToolResult { call: Box::new(call) };
+        self.journal.add(&event);
+        event
+    }
+
+    pub(crate) fn has_unwritten(&self) -> bool {
+        self.journal.has_unwritten()
+    }
+
+    /// The journal's next entry, if there is anything to write. `starting` is the key of a call that
+    /// is about to start.
+    pub(crate) fn take_entry(&mut self, starting: Option<String>) -> Option<Entry> {
+        self.journal.take_entry(starting)
+    }
+
+    /// The entry is durable.
+    pub(crate) fn written(&mut self, entry: &Entry) {
+        self.journal.state.note_written(entry);
     }
 
     pub(crate) fn ending(&self) -> Option<&Ending> {
         self.ending.as_ref()
-    }
-
-    pub(crate) fn starts_over(&self) -> bool {
-        self.starts_over
     }
 
     /// What the turn left behind in Letta. `None` while Letta has yet to report its end.
@@ -205,18 +263,14 @@ impl Machine {
 
     /// What later requests are to go without: what the provider refused, and the turn's own input if
     /// it failed before the model had answered.
-    pub(crate) fn left_out(&self) -> Vec<String> {
+    fn left_out(&self) -> Vec<String> {
         let has_failed = matches!(self.ending, Some(Ending::Failed(_)));
         let is_unanswered = has_failed && !self.has_replied && self.calls.all.is_empty();
         self.refused
             .iter()
             .cloned()
-            .chain(is_unanswered.then(|| self.plan.id.to_string()))
+            .chain(is_unanswered.then(|| self.plan.queued.id.to_string()))
             .collect()
-    }
-
-    pub(crate) fn value(&self) -> Option<&Value> {
-        self.value.as_ref()
     }
 
     /// Ends the turn from this side. It is over once Letta has confirmed.
@@ -286,9 +340,9 @@ impl Machine {
 
     /// An id that no other attempt at the turn has used.
     fn numbered(&self, number: usize) -> String {
-        match self.resumes {
-            0 => format!("{}-{number}", self.plan.id),
-            resumes => format!("{}-r{resumes}n{number}", self.plan.id),
+        match self.state().resumes {
+            0 => format!("{}-{number}", self.plan.queued.id),
+            resumes => format!("{}-r{resumes}n{number}", self.plan.queued.id),
         }
     }
 

@@ -9,9 +9,9 @@ use crate::{
     letta::protocol::note,
     store::state::{
         journal::{Mark, Receipt, TurnState},
-        records::Grant,
+        records::{Grant, Parked},
     },
-    tool::{reconcile::NO_EFFECT, run::CallEnd},
+    tool::{reconcile::NO_EFFECT, run::CallEnd, set::Toolset},
     types::{
         error::{Error, ErrorKind},
         message::{CallStatus, ToolCall},
@@ -22,36 +22,43 @@ use crate::{
 /// How often one attempt starts a call that keeps having no effect.
 const MAX_STARTS: u32 = 3;
 
-/// What an attempt takes over from the conversation.
+/// What an attempt takes over from the agent and the conversation.
 #[derive(Debug, Default)]
 pub(crate) struct Start {
+    pub tools: Toolset,
     /// Fingerprints of the calls whose effect is unknown.
     pub unknown: Vec<String>,
     pub used_ids: Vec<String>,
-    /// The parked call that the turn follows up, if it is to run.
-    pub approved: Option<(ToolCall, Grant)>,
 }
 
 impl Machine {
-    pub(crate) fn begin(&mut self, start: Start, state: &TurnState) {
-        (self.unknown, self.used_ids) = (start.unknown, start.used_ids);
-        (self.resumes, self.steps) = (state.resumes, state.steps);
+    pub(crate) fn begin(&mut self, start: Start) {
+        (self.tools, self.unknown, self.used_ids) = (start.tools, start.unknown, start.used_ids);
+        let state = &self.state().clone();
+        self.steps = state.steps;
         self.tokens = state.tally.usage.total_tokens();
         self.has_text = !state.tally.text.is_empty();
         self.value.clone_from(&state.value);
         // The result's step may have had other calls, which the model has yet to hear of.
         let is_told = |call| state.facts(call).is_some_and(|it| it.receipt == Receipt::Had);
-        self.plan.ends_at_result &=
-            self.value.is_none() || state.tally.message.tool_calls().all(is_told);
-        state.tally.message.tool_calls().for_each(|call| self.restore(call, state));
-        if let Some((call, grant)) = start.approved.filter(|(call, _)| state.facts(call).is_none())
-        {
+        self.ends_at_result &= self.value.is_none() || state.calls().all(is_told);
+        state.calls().for_each(|call| self.restore(call, state));
+        if let Some((call, grant)) = self.unseen_approved_call() {
             let key = call.key().to_owned();
             let index = self.add_call(Call::new(call.clone(), call.id));
             self.mark(Mark::Approved { key, grant });
             self.backlog.push_back(index);
         }
         self.take_from_backlog();
+    }
+
+    /// The parked call that the turn is to run, unless an earlier attempt has taken it on.
+    pub(super) fn unseen_approved_call(&self) -> Option<(ToolCall, Grant)> {
+        let decided = self.plan.queued.cause.decided().filter(|decided| decided.runs_call())?;
+        let Parked { call, warning, revision, .. } = decided.parked.clone();
+        let (resolution, warned) = (decided.resolution(), warning.is_some());
+        let grant = Grant { resolution, warned, changed: false, revision };
+        self.state().facts(&call).is_none().then_some((call, grant))
     }
 
     fn restore(&mut self, call: &ToolCall, state: &TurnState) {
@@ -116,8 +123,8 @@ impl Machine {
 
     /// A call of the backlog has ended.
     pub(super) fn leave_backlog(&mut self, index: CallIndex) {
-        let entry = self.calls.get(index);
-        if self.resumes == 0 || entry.call.status == CallStatus::Unknown {
+        let (is_first_attempt, entry) = (self.state().resumes == 0, self.calls.get(index));
+        if is_first_attempt || entry.call.status == CallStatus::Unknown {
             // The model's own arguments differ if a person changed them.
             let is_in_doubt =
                 entry.call.status == CallStatus::Unknown && entry.call.own_key.is_none();
@@ -131,11 +138,9 @@ impl Machine {
     fn take_from_backlog(&mut self) {
         let Some(index) = self.backlog.pop_front() else {
             return match self.plan.bounds.check(self.steps, self.tokens) {
-                _ if self.value.is_some() && self.plan.ends_at_result => {
-                    self.stop(Ending::Completed)
-                }
+                _ if self.value.is_some() && self.ends_at_result => self.stop(Ending::Completed),
                 Err(_) if self.value.is_some() => self.stop(Ending::Completed),
-                Err(reached) if self.resumes > 0 => self.stop(Ending::Failed(reached)),
+                Err(reached) if self.state().resumes > 0 => self.stop(Ending::Failed(reached)),
                 _ => self.deliver(Delivery::Input),
             };
         };
@@ -170,7 +175,7 @@ impl Machine {
     /// Says whether the model is asking again for a call of an earlier attempt, and if so gives the
     /// new one that call's identity.
     pub(super) fn as_repeat(&mut self, mut new: Call) -> (Call, bool) {
-        if self.resumes == 0 || new.flaw.is_some() {
+        if self.state().resumes == 0 || new.flaw.is_some() {
             return (new, false);
         }
         let wanted = new.call.fingerprint();

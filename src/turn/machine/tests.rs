@@ -1,6 +1,9 @@
 //! Feeds the machine the frames of a turn as Letta sends them: repeated, late, unknown and cut off.
 
-use std::sync::LazyLock;
+use std::{
+    sync::LazyLock,
+    time::{Duration, UNIX_EPOCH},
+};
 
 use proptest::prelude::*;
 use serde_json::json;
@@ -12,7 +15,7 @@ use crate::{
         frame::{Envelope, LastRun},
         note::STEP_SEPARATOR,
     },
-    store::state::journal::TurnState,
+    store::state::journal::tests::queued,
     tool::{
         Permission,
         run::CallEnd,
@@ -146,20 +149,27 @@ struct Bench {
 
 impl Bench {
     fn new() -> Self {
+        Self::with_resumes(0)
+    }
+
+    fn with_resumes(max_resumes: u32) -> Self {
         let plan = Plan {
-            id: TurnId::random(),
-            tools: TOOLS.clone(),
+            queued: Arc::new(Queued {
+                max_resumes,
+                resume_until: UNIX_EPOCH + Duration::from_secs(60),
+                ..queued()
+            }),
+            content: Content::default(),
             limits: Limits::default(),
             bounds: Bounds::default(),
             output_limit: None,
-            ends_at_result: false,
         };
-        let mut machine = Machine::new(plan);
-        machine.begin(Start::default(), &TurnState::new(std::time::SystemTime::UNIX_EPOCH));
+        let mut machine = Machine::new(plan, None);
+        machine.begin(Start { tools: TOOLS.clone(), ..Start::default() });
         let Some(Command::Deliver { client_id, .. }) = machine.next_command() else {
             panic!("no input")
         };
-        let tally = Tally::new(std::time::SystemTime::UNIX_EPOCH);
+        let tally = Tally::new(UNIX_EPOCH);
         Self {
             machine,
             client_id,
@@ -217,7 +227,7 @@ impl Bench {
                     self.running = Some(index);
                 }
                 Command::Reconcile(..) | Command::Follow(..) => panic!("no call is in doubt"),
-                Command::Mark(_) | Command::DropReview | Command::SignalTools => {}
+                Command::Mark(_) | Command::Flush | Command::DropReview | Command::SignalTools => {}
             }
         }
     }
@@ -384,4 +394,42 @@ fn earlier_runs_are_told_apart_with_no_status() {
     }
     bench.feed(&text("own", 1, "ok"));
     assert_eq!((bench.tally.text.as_str(), bench.machine.health()), ("ok", None));
+}
+
+#[test]
+fn what_follows_an_attempt_depends_on_how_it_ended_and_on_the_attempts_left() {
+    let (cause, too_late) = (Error::shut_down(), UNIX_EPOCH + Duration::from_secs(60));
+    let interrupted = || Next::Settle(Ending::Interrupted(cause.clone()));
+    let cases = [
+        (1, UNIX_EPOCH, true, false, Next::TryAgain(cause.clone())),
+        (1, UNIX_EPOCH, false, false, Next::Suspend(cause.clone())),
+        (1, UNIX_EPOCH, true, true, Next::Settle(Ending::Cancelled)),
+        (1, too_late, true, false, interrupted()),
+        (0, UNIX_EPOCH, true, false, interrupted()),
+        (0, UNIX_EPOCH, false, false, interrupted()),
+    ];
+    for (max_resumes, now, loses_link, is_cancelled, next) in cases {
+        let mut machine = Bench::with_resumes(max_resumes).machine;
+        if loses_link {
+            machine.link_lost(cause.clone(), now);
+            machine.tools_are_idle();
+        } else {
+            machine.stop(Ending::Interrupted(cause.clone()));
+        }
+        assert_eq!(machine.after_attempt(is_cancelled, now), next);
+    }
+}
+
+#[test]
+fn a_turn_with_no_attempts_left_journals_its_cancel_before_it_aborts() {
+    let mut bench = Bench::new();
+    bench.feed(
+        &json!({"type": "input_accepted", "request_id": bench.client_id, "disposition": "started"}),
+    );
+    bench.machine.cancel();
+    let commands = [bench.machine.next_command(), bench.machine.next_command()];
+    assert_eq!(commands, [Some(Command::Flush), Some(Command::Send(Outbound::Abort))]);
+    let marks = vec![(0, Mark::Cancelled)];
+    let entry = Entry::Progress { events: Vec::new(), starting: None, marks };
+    assert_eq!(bench.machine.take_entry(None), Some(entry));
 }

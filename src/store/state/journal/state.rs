@@ -107,9 +107,8 @@ impl TurnState {
         let mut state = Self::new(queued.time);
         for entry in entries {
             match entry {
-                Entry::Queued(_) => {}
-                Entry::Sending => state.note_sending(),
-                Entry::Progress { events, starting, marks } => {
+                Entry::Queued(_) | Entry::Sending => {}
+                Entry::Progress { events, marks, .. } => {
                     let mut marks = marks.iter().peekable();
                     for (position, event) in events.iter().enumerate() {
                         while let Some((_, mark)) = marks.next_if(|(at, _)| *at <= position) {
@@ -118,9 +117,9 @@ impl TurnState {
                         state.add(event);
                     }
                     marks.for_each(|(_, mark)| state.mark(mark));
-                    starting.iter().for_each(|key| state.note_start(key));
                 }
             }
+            state.note_written(entry);
         }
         state
     }
@@ -178,17 +177,22 @@ impl TurnState {
         }
     }
 
-    pub(crate) fn note_sending(&mut self) {
-        self.is_sent = true;
-        if self.resumes > 0 {
-            // These results travel in a note, and not as answers to the calls.
-            self.owe_results();
+    /// Counts the step that an entry announces, which is taken only once the entry is durable.
+    pub(crate) fn note_written(&mut self, entry: &Entry) {
+        match entry {
+            Entry::Sending => {
+                self.is_sent = true;
+                if self.resumes > 0 {
+                    // These results travel in a note, and not as answers to the calls.
+                    self.owe_results();
+                }
+            }
+            Entry::Progress { starting: Some(key), .. } => {
+                self.has_started_tool = true;
+                self.facts_mut(key).has_started = true;
+            }
+            _ => {}
         }
-    }
-
-    pub(crate) fn note_start(&mut self, key: &str) {
-        self.has_started_tool = true;
-        self.facts_mut(key).has_started = true;
     }
 
     /// Whether the input may have been sent or a tool started. From then on, the turn's key can't

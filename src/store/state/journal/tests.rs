@@ -11,7 +11,7 @@ use crate::types::{
     },
 };
 
-fn queued() -> Queued {
+pub(crate) fn queued() -> Queued {
     Queued {
         id: TurnId::random(),
         address: ConversationAddress {

@@ -1,0 +1,198 @@
+//! Decides what follows each attempt at a turn, and how the turn ends.
+//!
+//! | The attempt ended | The turn has attempts left | It has none |
+//! |---|---|---|
+//! | since Letta lost its tools or its input | tries again | tries again, a few times |
+//! | since the link to Letta was lost | tries again | settles as interrupted |
+//! | with a shutdown, a lost lease or a failed write | is suspended | settles as interrupted |
+//! | in any other way, or with a cancel | settles | settles |
+
+use std::time::SystemTime;
+
+use super::{Command, Machine};
+use crate::{
+    store::state::{
+        journal::Mark,
+        records::{Health, Settled},
+    },
+    types::{
+        error::{Error, ErrorKind},
+        event::Event,
+        outcome::{Ending, Outcome},
+    },
+};
+
+/// What one attempt hands on to the next, apart from the journal.
+#[derive(Debug, Default)]
+pub(super) struct Attempts {
+    /// Whether the turn was taken up from its journal.
+    pub is_recovered: bool,
+    /// Whether an earlier attempt may have left something in Letta, and the conversation's record
+    /// doesn't say so yet.
+    pub left_unconfirmed: bool,
+    /// The keys of the calls of earlier turns that the input told the model of.
+    pub told: Vec<String>,
+    /// Whether the input went into a conversation that is being restored from its transcript.
+    pub is_rebuilt: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) enum Next {
+    /// Another attempt, under the same lease.
+    TryAgain(Error),
+    /// The turn is left to its journal, for the lease's next holder.
+    Suspend(Error),
+    Settle(Ending),
+}
+
+impl Machine {
+    pub(crate) fn is_recovered(&self) -> bool {
+        self.attempts.is_recovered
+    }
+
+    pub(crate) fn left_unconfirmed(&self) -> bool {
+        self.attempts.left_unconfirmed
+    }
+
+    /// Whether a turn whose outcome can't be stored may go on from its journal.
+    pub(crate) fn has_attempts_left(&self, now: SystemTime) -> bool {
+        self.plan.queued.has_attempts_left(self.state(), now)
+    }
+
+    /// Whether the turn has been cut off, and is to go on.
+    pub(crate) fn will_resume(&self, now: SystemTime) -> bool {
+        matches!(self.ending, Some(Ending::Interrupted(_))) && self.may_resume(now)
+    }
+
+    fn may_resume(&self, now: SystemTime) -> bool {
+        self.plan.queued.may_resume(self.state(), now)
+    }
+
+    /// The host has cancelled the turn. That is journalled before anything else, so that it outlasts
+    /// a crash during the wait for Letta.
+    pub(crate) fn cancel(&mut self) {
+        let could_go_on = matches!(self.ending, None | Some(Ending::Interrupted(_)));
+        self.stop(Ending::Cancelled);
+        if could_go_on && !self.state().is_cancelled {
+            self.journal.mark(Mark::Cancelled);
+            self.commands.push_front(Command::Flush);
+        }
+    }
+
+    /// The link to Letta is gone. A turn that can try again first lets its tools finish, so that their
+    /// results are known, and then this returns `true`.
+    pub(crate) fn link_lost(&mut self, cause: Error, now: SystemTime) -> bool {
+        let waits = self.ending.is_none() && self.may_resume(now);
+        match waits {
+            true => self.lost_link = Some(cause),
+            false => self.lost(cause),
+        }
+        waits
+    }
+
+    /// None of the host's tools is running.
+    pub(crate) fn tools_are_idle(&mut self) {
+        if let Some(cause) = self.lost_link.clone() {
+            self.lost(cause);
+        }
+    }
+
+    /// How the attempt ends if the conversation can't be made ready for its input.
+    pub(crate) fn not_prepared(&mut self, error: Error) -> Ending {
+        if self.state().resumes > 0 && error.is_retryable() {
+            self.lost_link = Some(error.clone());
+            Ending::Interrupted(error)
+        } else if self.state().resumes > 0 && error.kind() == ErrorKind::Store {
+            // As after any other failed write, the turn goes on once the store works.
+            Ending::Interrupted(error)
+        } else {
+            Ending::Failed(error)
+        }
+    }
+
+    /// Call it once the attempt has an ending. After [`Next::TryAgain`], the machine is ready for
+    /// [`count_attempt`](Self::count_attempt).
+    pub(crate) fn after_attempt(&mut self, is_cancelled: bool, now: SystemTime) -> Next {
+        let cause = match self.ending.clone().unwrap_or_else(shutting_down) {
+            Ending::Interrupted(_) if is_cancelled => return Next::Settle(Ending::Cancelled),
+            Ending::Interrupted(cause) => cause,
+            ending => return Next::Settle(ending),
+        };
+        let may_resume = self.may_resume(now);
+        let tries_again = match self.starts_over {
+            // Nothing crashed and nothing is in doubt, so this is for every turn.
+            true => self.state().resumes < self.plan.limits.resumes,
+            false => may_resume && self.lost_link.as_ref() == Some(&cause),
+        };
+        if !tries_again {
+            return if may_resume {
+                Next::Suspend(cause)
+            } else {
+                Next::Settle(Ending::Interrupted(cause))
+            };
+        }
+        self.attempts.left_unconfirmed |= self.health() != Some(Health::Ready);
+        let last = std::mem::replace(self, Self::new(self.plan.clone(), None));
+        (self.journal, self.attempts) = (last.journal, last.attempts);
+        Next::TryAgain(cause)
+    }
+
+    /// Journals another attempt before it does anything, so that a turn that kills its host is
+    /// counted too. The conversation's record must say by now what was
+    /// [left unconfirmed](Self::left_unconfirmed).
+    pub(crate) fn count_attempt(&mut self, reason: String) {
+        self.attempts.left_unconfirmed = false;
+        self.end_cut_off_calls();
+        let attempt = self.state().resumes.saturating_add(1);
+        let discarded = self.state().unfinished_text().to_owned();
+        self.mark(Mark::Resumed);
+        self.emit(Event::Retry { attempt, reason, discarded });
+        self.commands.push_back(Command::Flush);
+    }
+
+    fn end_cut_off_calls(&mut self) {
+        let calls = self.state().cut_off_calls().into_iter();
+        self.commands.extend(calls.map(|call| Command::Record { call, code: "crash" }));
+    }
+
+    /// Accounts for the calls that no attempt got to, before the turn settles.
+    pub(crate) fn close_calls(&mut self) {
+        // An approved call shows as not started, so that the model is told of it later.
+        if let Some((call, _)) = self.unseen_approved_call() {
+            self.emit(Event::ToolCall { call: Box::new(call) });
+        }
+        if self.attempts.is_recovered {
+            self.end_cut_off_calls();
+        }
+    }
+
+    pub(crate) fn outcome(&self, ending: Ending) -> Outcome {
+        self.state().outcome(&self.plan.queued.key, ending)
+    }
+
+    /// What is recorded of the turn. `None` if it never left the host, and so its key is free.
+    pub(crate) fn settled(&self, ending: Ending, now: SystemTime) -> Option<Settled> {
+        if !self.state().is_committed() && ending != Ending::Cancelled {
+            return None;
+        }
+        let mut outcome = self.outcome(ending);
+        outcome.rebuilt = self.attempts.is_rebuilt;
+        outcome.value = self.value.clone().or(outcome.value);
+        let health = self.health().unwrap_or(Health::Stuck);
+        Some(Settled {
+            id: self.plan.queued.id.clone(),
+            digest: self.plan.queued.digest.clone(),
+            time: now,
+            health: if self.attempts.left_unconfirmed { Health::Unconfirmed } else { health },
+            call_ids: self.calls.all.iter().map(|call| call.call.id.clone()).collect(),
+            told: self.attempts.told.clone(),
+            left_out: self.left_out(),
+            outcome,
+        })
+    }
+}
+
+pub(crate) fn shutting_down() -> Ending {
+    let message = "the runtime shut down before the turn ended; go on with it after a restart";
+    Ending::Interrupted(Error::new(ErrorKind::Interrupted, message))
+}

@@ -1,0 +1,101 @@
+//! Decides what the model is told in each input of a turn.
+
+use std::time::SystemTime;
+
+use serde_json::Value;
+
+use super::{Delivery, Machine};
+use crate::{
+    definition::notes::{self, Note},
+    letta::protocol::seal::Seal,
+    store::state::{cause::Cause, journal::Receipt, records::ConversationRecord},
+    turn::recap,
+    types::message::ToolCall,
+};
+
+/// What the driver found when it made the conversation ready for an input.
+pub(crate) struct Prepared {
+    pub record: ConversationRecord,
+    /// Whether Letta has the turn's input from an earlier attempt.
+    pub has_input: bool,
+    /// The latest turns of a conversation that Letta had lost.
+    pub recap: Option<String>,
+    /// What the gateway knows the conversation by.
+    pub ticket: Option<String>,
+    pub now: SystemTime,
+}
+
+impl Machine {
+    /// The content of the message that Letta is sent.
+    pub(crate) fn compose(&mut self, what: &Delivery, prepared: &Prepared) -> Vec<Value> {
+        let record = &prepared.record;
+        if *what != Delivery::Nudge {
+            self.attempts.told = record.untold.iter().map(|call| call.key().to_owned()).collect();
+            self.attempts.is_rebuilt |= record.restoring;
+        }
+        let notes = match what {
+            Delivery::Nudge => vec![Note::ResultMissing],
+            _ if prepared.has_input => self.notes_to_go_on(prepared.now),
+            _ => self.notes_to_begin(prepared),
+        };
+        let mut content = notes::render(&notes);
+        if let Some(ticket) = prepared.ticket.clone() {
+            let seal = Seal {
+                ticket,
+                turn: self.plan.queued.id.to_string(),
+                follows_failure: record.has_failed,
+                calls: notes::endings(&notes),
+                left_out: [record.left_out.clone(), self.left_out()].concat(),
+                ..Seal::default()
+            };
+            seal.apply(&mut content);
+        }
+        content
+    }
+
+    fn notes_to_begin<'a>(&'a self, prepared: &'a Prepared) -> Vec<Note<'a>> {
+        let (cause, content) = (&self.plan.queued.cause, &self.plan.content);
+        let mut notes = Vec::from_iter(self.is_guarded.then_some(Note::SentAt(prepared.now)));
+        notes.extend(prepared.recap.iter().flat_map(|it| recap::parts(it)).map(Note::Recap));
+        notes.push(Note::Untold(&prepared.record.untold));
+        if let Some(decided) = cause.decided() {
+            let parked = &decided.parked.call;
+            let ran = self.state().calls().find(|call| call.key() == parked.key());
+            notes.push(Note::Decision(decided, ran.unwrap_or(parked)));
+        }
+        if self.state().steps > 0 {
+            notes.push(Note::BegunBefore);
+            notes.extend(self.calls_with(|_| true).map(Note::Call));
+        }
+        // History would take the user's own images for a tool's too, and hide them.
+        if content.pieces.is_empty() {
+            notes.push(self.unsent_images());
+        }
+        notes.extend(content.result.as_ref().map(|_| Note::ResultWanted));
+        match cause {
+            Cause::Completion(call) => notes.push(Note::Completion(call)),
+            _ if content.is_event => notes.push(Note::Event(content.joined_text())),
+            _ => notes.extend(content.visible().map(Note::Said)),
+        }
+        notes
+    }
+
+    fn notes_to_go_on(&self, now: SystemTime) -> Vec<Note<'_>> {
+        // Letta syncs nothing, so it may have lost even the calls that the model has seen.
+        let seen = self.calls_with(|receipt| receipt == Receipt::Had).collect();
+        let mut notes = vec![Note::Resumed(now), Note::MadeBefore(seen)];
+        notes.extend(self.calls_with(|receipt| receipt != Receipt::Had).map(Note::Call));
+        notes.push(self.unsent_images());
+        notes
+    }
+
+    /// The images of the calls that ran before the input, and so have no result in Letta.
+    fn unsent_images(&self) -> Note<'_> {
+        Note::ToolImages(self.calls.all.iter().flat_map(|call| &call.images).collect())
+    }
+
+    fn calls_with(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = &ToolCall> {
+        let state = self.state();
+        state.calls().filter(move |call| state.facts(call).is_some_and(|it| is_wanted(it.receipt)))
+    }
+}
