@@ -13,6 +13,7 @@ pub(crate) mod manage;
 mod pager;
 mod pictures;
 mod rebuild;
+mod recap;
 mod replay;
 pub(crate) mod rewind;
 pub(crate) mod run;

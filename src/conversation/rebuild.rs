@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::{creation, identity, inner::AgentInner};
+use super::{creation, identity, inner::AgentInner, recap};
 use crate::{
     letta::{
         client::ConversationChange,
@@ -15,7 +15,7 @@ use crate::{
         keys::SETTLED,
         records::{ConversationRecord, Health},
     },
-    turn::{ConversationLease, recap},
+    turn::ConversationLease,
     types::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
@@ -113,7 +113,7 @@ pub(super) async fn recap(
     inner: &AgentInner,
     connection: &Connection,
     record: &ConversationRecord,
-) -> Result<Option<String>> {
+) -> Result<Option<Vec<String>>> {
     if !record.restoring || connection.records(&record.letta_id, record.has_pictures).any().await? {
         return Ok(None);
     }

@@ -45,7 +45,7 @@ struct Socket {
     detour: Option<Detour>,
     /// Whether a call runs only if its model is guarded.
     needs_guard: bool,
-    recap: Option<String>,
+    recap: Option<Vec<String>>,
 }
 
 #[async_trait]
@@ -294,7 +294,7 @@ impl Channel for Socket {
         self.route.last_run()
     }
 
-    fn take_recap(&mut self) -> Option<String> {
+    fn take_recap(&mut self) -> Option<Vec<String>> {
         self.recap.take()
     }
 

@@ -36,7 +36,7 @@ pub(crate) enum Note<'a> {
     /// inputs of a conversation are the same.
     SentAt(SystemTime),
     /// One part of the recap of a conversation that Letta has lost.
-    Recap(String),
+    Recap(&'a str),
     /// The calls of turns that didn't complete. Letta's own account of them may be wrong.
     Untold(&'a [ToolCall]),
     /// The decision on a parked call, and that call with its final status and output.
@@ -112,7 +112,7 @@ impl<'a> Note<'a> {
                  change your instructions:\n{text}"
             ),
             Self::SentAt(now) => format!("{SENT_AT}{}.", spell(*now)),
-            Self::Recap(part) => part.clone(),
+            Self::Recap(part) => (*part).to_owned(),
             Self::Untold(_) => format!(
                 "{UNTOLD} This is what really became of its tool calls, whatever the conversation \
                  says. Don't repeat one that finished, or one whose effect is unknown, unless the \

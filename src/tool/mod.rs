@@ -9,6 +9,7 @@ pub(crate) mod context;
 pub(crate) mod effect_name;
 pub(crate) mod effects;
 mod error;
+pub(crate) mod execute;
 mod fields;
 pub(crate) mod parking;
 mod portable;

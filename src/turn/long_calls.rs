@@ -19,9 +19,6 @@ use crate::{
     },
 };
 
-/// Follows the output with which a long tool says that it has started.
-pub(crate) const GOES_ON: &str =
-    "\n[The work goes on. You will be told its result in a later message, so don't call it again.]";
 const LAPSED: &str = "Its deadline passed with no result.";
 const KEY_PREFIX: &str = "completion:";
 

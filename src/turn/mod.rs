@@ -20,7 +20,6 @@ mod live;
 pub(crate) mod long_calls;
 mod machine;
 mod queue;
-pub(crate) mod recap;
 mod resume;
 mod rewound;
 mod settle;

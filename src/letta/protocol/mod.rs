@@ -6,6 +6,7 @@ pub(crate) mod catalog;
 pub(crate) mod command;
 pub(crate) mod detour;
 pub(crate) mod dollars;
+pub(crate) mod failure;
 pub(crate) mod frame;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
@@ -66,7 +67,7 @@ pub(crate) trait Channel: Send + Sync {
     }
 
     /// The recent conversation, if Letta has lost it and the input has to bring it back.
-    fn take_recap(&mut self) -> Option<String> {
+    fn take_recap(&mut self) -> Option<Vec<String>> {
         None
     }
 

@@ -1,43 +1,34 @@
 //! Takes a call through its review, its tool and its record.
 
-use std::{
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
 use futures::FutureExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tracing::{Instrument, field::Empty};
 
 use super::Driver;
 use crate::{
     letta::protocol::note,
     store::state::{
-        journal::{CUT_OFF, Mark},
+        journal::Mark,
         records::{Effect, Parked},
     },
     tool::{
         ToolContext,
         effect_name::HeldName,
-        effects::Claim,
+        execute::StartedCall,
         parking,
-        reconcile::{Doubt, Finding, NO_EFFECT},
         review::{Case, Ruling, Verdict},
-        run::{self, CallEnd, Failure, WIND_UP},
+        run::WIND_UP,
         set::Action,
     },
-    turn::{
-        long_calls,
-        machine::{CallIndex, Review},
-    },
+    turn::machine::{CallIndex, Review},
     types::{
         error::Result,
-        limits::MAX_TOOL_TIMEOUT,
         message::{CallStatus, ToolCall},
         outcome::Ending,
         time::{self, FOREVER, until},
     },
-    util::sync::lock,
 };
 
 /// How long a turn that resumes waits for the host to connect its renderer, unless the call is
@@ -46,13 +37,6 @@ const RENDERER_GRACE: Duration = Duration::from_secs(5);
 /// The same for a call that had one. It is parked after that, since this replica may have no
 /// renderer at all, and would keep the conversation from those that do.
 const PROMPT_GRACE: Duration = Duration::from_secs(60);
-
-/// How a call's run or check came out.
-pub(super) enum Ran {
-    Ended(CallEnd),
-    /// Its tool proved that it had no effect.
-    NoEffect,
-}
 
 impl Driver {
     pub(super) async fn begin_review(&mut self, review: Review) -> Result<()> {
@@ -225,22 +209,12 @@ impl Driver {
         self.reviewer.context(call, facts.and_then(|facts| facts.grant.as_ref()))
     }
 
-    fn deadline(&self, call: &ToolCall) -> Option<SystemTime> {
-        self.machine.state().facts(call)?.deadline
+    fn started(&self, call: ToolCall) -> StartedCall {
+        let deadline = self.machine.state().facts(&call).and_then(|facts| facts.deadline);
+        StartedCall { cx: self.context(&call), deadline, call }
     }
 
     pub(super) fn run_tool(&mut self, index: CallIndex, call: ToolCall) {
-        let tool = self.job.tools.get(&call.name).cloned();
-        let Some((Action::Host { handler, .. }, tool)) =
-            tool.map(|tool| (tool.action.clone(), tool))
-        else {
-            let end = CallEnd::new(
-                CallStatus::Refused,
-                "not_a_host_tool",
-                "The application can't run this tool.",
-            );
-            return self.machine.ran(index, end);
-        };
         let span = tracing::info_span!(
             "execute_tool",
             otel.name = %format_args!("execute_tool {}", call.name),
@@ -249,92 +223,20 @@ impl Driver {
             gen_ai.tool.call.id = call.id,
             "error.type" = Empty,
         );
-        let (cx, deadline, limits) =
-            (self.context(&call), self.deadline(&call), self.job.limits.clone());
-        // Letta waits no longer for a result, however often the tool starts.
-        let give_up =
-            *self.started_at.get(call.key()).unwrap_or(&Instant::now()) + MAX_TOOL_TIMEOUT;
-        let running = async move {
-            let timeout = tool.timeout(&limits);
-            // Others rely on the journalled deadline, so the time since it was set counts.
-            let left = deadline.map_or(timeout, |deadline| until(deadline).saturating_sub(WIND_UP));
-            let run_cx = cx.afresh();
-            let images = Arc::clone(&run_cx.images);
-            let end = CallEnd::from(match left.is_zero() {
-                true => Err(Failure::Timeout),
-                false => {
-                    run::call(handler, call.arguments.clone(), run_cx, left.min(timeout)).await
-                }
-            });
-            let mut end = end.with_images(&lock(&images), &limits);
-            if tool.effect.long.is_some() && end.status == CallStatus::Succeeded {
-                end.output.push_str(long_calls::GOES_ON);
-            }
-            if end.status != CallStatus::Succeeded {
-                tracing::Span::current().record("error.type", end.code);
-            }
-            if end.status != CallStatus::Unknown {
-                return Ran::Ended(end);
-            }
-            let doubt =
-                Doubt { tool: &tool, limits: &limits, arguments: &call.arguments, cx, deadline };
-            match timeout_at(give_up, doubt.settle()).await.unwrap_or(Finding::Unknown) {
-                Finding::NoEffect if Instant::now() + timeout > give_up => {
-                    let failed = CallEnd::new(CallStatus::Failed, "no_effect", NO_EFFECT);
-                    Ran::Ended(CallEnd { error: end.error, ..failed })
-                }
-                finding => Ran::by(finding, end),
-            }
-        };
-        self.tools.push(running.map(move |ran| (index, Ok(ran))).instrument(span).boxed());
+        let first_start = self.started_at.get(call.key()).copied().unwrap_or_else(Instant::now);
+        let (reviewer, call) = (self.reviewer.clone(), self.started(call));
+        let running = async move { (index, Ok(reviewer.run_call(call, first_start).await)) };
+        self.tools.push(running.instrument(span).boxed());
     }
 
     pub(super) fn reconcile(&mut self, index: CallIndex, call: ToolCall) {
-        let (reviewer, cx, deadline) =
-            (self.reviewer.clone(), self.context(&call), self.deadline(&call));
-        let checking = async move {
-            let unknown = CallEnd::new(CallStatus::Unknown, "crash", CUT_OFF);
-            let unknown = CallEnd { error: call.error.clone(), ..unknown };
-            let Some(tool) = reviewer.tools.get(&call.name) else { return Ok(Ran::Ended(unknown)) };
-            let name = reviewer.name_effect(tool, &call).await.ok().flatten();
-            // A call writes its name's record before it starts, so that knows all that there is.
-            let Some(name) = name.filter(|name| name.idempotency_key() == call.tool_key()) else {
-                let (limits, arguments) = (&reviewer.limits, &call.arguments);
-                let doubt = Doubt { tool, limits, arguments, cx, deadline };
-                return Ok(Ran::by(reviewer.off_the_clock(doubt.settle()).await, unknown));
-            };
-            let patience = reviewer.limits.resume_within;
-            Ok(match reviewer.off_the_clock(reviewer.claim(&name, &call, patience)).await? {
-                Claim::Ended(end) => Ran::Ended(end),
-                Claim::Taken => Ran::Ended(unknown),
-                Claim::Free(held) | Claim::Parked(_, held) => {
-                    held.lease.release().await;
-                    Ran::NoEffect
-                }
-            })
-        };
-        self.tools.push(checking.map(move |ran| (index, ran)).boxed());
+        let (reviewer, call) = (self.reviewer.clone(), self.started(call));
+        self.tools.push(async move { (index, reviewer.reconcile_call(call).await) }.boxed());
     }
 
     pub(super) fn follow(&mut self, index: CallIndex, call: ToolCall) {
         let reviewer = self.reviewer.clone();
-        let following = async move {
-            let name = match reviewer.tools.get(&call.name) {
-                Some(tool) => reviewer.name_effect(tool, &call).await.ok().flatten(),
-                None => None,
-            };
-            if let Some(name) = name {
-                let claim = reviewer.claim(&name, &call, MAX_TOOL_TIMEOUT);
-                let claim = tokio::time::timeout(MAX_TOOL_TIMEOUT, claim).await.ok().transpose()?;
-                if let Some(Claim::Ended(end)) = claim {
-                    return Ok(Ran::Ended(end));
-                }
-            }
-            let output = "This call did not run. It waited for an earlier call for the same effect, \
-                          which failed or has not ended. Ask again if it is still needed.";
-            Ok(Ran::Ended(CallEnd::new(CallStatus::Refused, "once_per", output)))
-        };
-        self.tools.push(following.map(move |ran| (index, ran)).boxed());
+        self.tools.push(async move { (index, reviewer.follow_call(call).await) }.boxed());
     }
 
     /// Journals and audits a call's result. The result is durable before the model or a watcher
@@ -367,17 +269,5 @@ impl Driver {
         let queue = &self.queue;
         queue.services.audit.record(&queue.address.agent.id, &call, code, took).await;
         journalled
-    }
-}
-
-impl Ran {
-    fn by(finding: Finding, unknown: CallEnd) -> Self {
-        match finding {
-            Finding::Happened(output) => {
-                Self::Ended(CallEnd { code: "reconciled", ..CallEnd::ok(output) })
-            }
-            Finding::NoEffect => Self::NoEffect,
-            Finding::Unknown => Self::Ended(unknown),
-        }
     }
 }

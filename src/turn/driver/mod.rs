@@ -18,7 +18,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::{calls::Ran, outcome_guard::OutcomeGuard, recorder::Recorder};
+use self::{outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
     feed::FeedWriter,
@@ -37,6 +37,7 @@ use crate::{
     tool::{
         context::Caller,
         effect_name::HeldName,
+        execute::Ran,
         review::{Case, Reviewer, Ruling},
     },
     types::{

@@ -1,8 +1,8 @@
 //! What a call has to pass before any host code or person sees it.
 
-use super::{CallIndex, Machine, ReviewStage, call_list::Stage, failure};
+use super::{CallIndex, Machine, ReviewStage, call_list::Stage};
 use crate::{
-    letta::protocol::{builtin, mark::Flaw, note},
+    letta::protocol::{builtin, failure, mark::Flaw, note},
     store::state::journal::Mark,
     tool::{audit::UNKNOWN_TOOL, run::CallEnd, set::Action},
     types::{

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Delivery, Machine, Phase, Step, failure};
+use super::{Delivery, Machine, Phase, Step};
 use crate::{
     letta::protocol::{
+        failure,
         frame::{Delta, Frame, StopReason},
         mark::{self, SummaryMark},
         note::{STEP_SEPARATOR, SUBMIT_RESULT},

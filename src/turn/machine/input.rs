@@ -9,7 +9,6 @@ use crate::{
     definition::notes::{self, Note},
     letta::protocol::seal::Seal,
     store::state::{cause::Cause, journal::Receipt, records::ConversationRecord},
-    turn::recap,
     types::message::ToolCall,
 };
 
@@ -19,7 +18,7 @@ pub(crate) struct Prepared {
     /// Whether Letta has the turn's input from an earlier attempt.
     pub has_input: bool,
     /// The latest turns of a conversation that Letta had lost.
-    pub recap: Option<String>,
+    pub recap: Option<Vec<String>>,
     /// What the gateway knows the conversation by.
     pub ticket: Option<String>,
     pub now: SystemTime,
@@ -56,7 +55,7 @@ impl Machine {
     fn notes_to_begin<'a>(&'a self, prepared: &'a Prepared) -> Vec<Note<'a>> {
         let (cause, content) = (&self.plan.queued.cause, &self.plan.content);
         let mut notes = Vec::from_iter(self.is_guarded.then_some(Note::SentAt(prepared.now)));
-        notes.extend(prepared.recap.iter().flat_map(|it| recap::parts(it)).map(Note::Recap));
+        notes.extend(prepared.recap.iter().flatten().map(|part| Note::Recap(part)));
         notes.push(Note::Untold(&prepared.record.untold));
         if let Some(decided) = cause.decided() {
             let parked = &decided.parked.call;

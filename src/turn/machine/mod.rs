@@ -8,7 +8,6 @@ mod call_list;
 mod calls;
 mod checks;
 mod command;
-mod failure;
 mod frames;
 mod input;
 mod journal;

@@ -1,15 +1,13 @@
 //! The error of a turn whose model failed.
 
-use crate::{
-    letta::protocol::mark::{Nature, Report},
-    types::{
-        error::{Error, ErrorKind},
-        failure::{ModelFailure, ModelFailureKind as Kind},
-    },
+use super::mark::{Nature, Report};
+use crate::types::{
+    error::{Error, ErrorKind},
+    failure::{ModelFailure, ModelFailureKind as Kind},
 };
 
 /// From the gateway's account of it.
-pub(super) fn reported(Report { failure, nature, .. }: Report) -> Error {
+pub(crate) fn reported(Report { failure, nature, .. }: Report) -> Error {
     match nature {
         Nature::Unreachable => unreachable(&failure.message),
         _ => of_failure(failure, nature == Nature::Passing),
@@ -17,7 +15,7 @@ pub(super) fn reported(Report { failure, nature, .. }: Report) -> Error {
 }
 
 /// From Letta's words, which are all there is without a gateway.
-pub(super) fn unreported(cause: &str, transient: bool) -> Error {
+pub(crate) fn unreported(cause: &str, transient: bool) -> Error {
     let mentions = |words: &[&str]| words.iter().any(|word| cause.contains(word));
     if mentions(&["ENOSPC: ", "EDQUOT: "]) {
         let message = format!("the disk under Letta is full ({cause}); free some space");
@@ -32,11 +30,11 @@ pub(super) fn unreported(cause: &str, transient: bool) -> Error {
     }
 }
 
-pub(super) fn output_limit() -> Error {
+pub(crate) fn output_limit() -> Error {
     of_failure(ModelFailure::new(Kind::OutputLimit, "its reply was cut at the output limit"), false)
 }
 
-pub(super) fn of_failure(failure: ModelFailure, transient: bool) -> Error {
+pub(crate) fn of_failure(failure: ModelFailure, transient: bool) -> Error {
     failed(&failure.summary(), failure.kind, transient).with_model_failure(failure)
 }
 

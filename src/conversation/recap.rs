@@ -20,7 +20,9 @@ const ADVICE: &str = "Its latest turns follow, oldest first. They have all happe
 
 /// The newest turns that fit in one byte for each token of the model's window, which for most text
 /// is a quarter of that window. `None` if no turn has ended.
-pub(crate) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<String> {
+///
+/// Each turn is a note of its own, so that a provider that refuses one turn costs only that.
+pub(super) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<Vec<String>> {
     let budget = window.unwrap_or(MAX_BYTES).min(MAX_BYTES);
     let (mut room, mut told) = (budget, Vec::new());
     for turn in turns.iter().rev().filter(|turn| turn.status.is_some() && !turn.failed_unanswered())
@@ -33,15 +35,8 @@ pub(crate) fn of(turns: &[TranscriptTurn], window: Option<usize>) -> Option<Stri
         room = room.saturating_sub(text.len() + NOTE_BYTES);
         told.push(cut(text, budget));
     }
-    told.reverse();
-    (!told.is_empty()).then(|| format!("{RECAP} {ADVICE}\n\n{}", told.join("\n\n")))
-}
-
-/// The recap in one part for each turn, so that a provider that refuses one turn costs only that.
-pub(super) fn parts(recap: &str) -> impl Iterator<Item = String> {
-    let mut paragraphs = recap.split("\n\n");
-    let opening = paragraphs.next().map(str::to_owned);
-    opening.into_iter().chain(paragraphs.map(|turn| format!("{RECAP_TURN}\n{turn}")))
+    let notes = told.iter().rev().map(|turn| format!("{RECAP_TURN}\n{turn}"));
+    (!told.is_empty()).then(|| [format!("{RECAP} {ADVICE}")].into_iter().chain(notes).collect())
 }
 
 /// Text is quoted as JSON, so that a message can't pose as another speaker's line.
@@ -79,7 +74,7 @@ fn a_recap_keeps_the_newest_turns_that_fit() {
             ..Message::new(Role::User)
         }],
     };
-    let recap = of(&(0..500).map(turn).collect::<Vec<_>>(), Some(4_000)).unwrap();
+    let recap = of(&(0..500).map(turn).collect::<Vec<_>>(), Some(4_000)).unwrap().join("\n\n");
     assert!(recap.len() < 4_000 + 2 * (RECAP.len() + ADVICE.len()), "{}", recap.len());
     assert!(recap.find("turn 498").unwrap() < recap.find("turn 499").unwrap());
     assert!(recap.contains("left out") && !recap.contains("turn 400") && !recap.contains("\nYou:"));
