@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Job, TurnQueue};
 use crate::{
-    store::state::journal::{Queued, Receipt, TurnState},
+    store::state::journal::{Queued, ResultSeen, TurnState},
     tool::{
         reconcile::{Doubt, Finding, NO_EFFECT},
         review::context,
@@ -16,7 +16,7 @@ use crate::{
 impl TurnQueue {
     /// For a turn that ends as interrupted: those of its unknown calls that their tools can settle
     /// at once, with their real results.
-    pub(super) async fn settle_doubts(
+    pub(super) async fn ask_tools_about_unknown(
         &self,
         job: &Job,
         queued: &Queued,
@@ -31,7 +31,7 @@ impl TurnQueue {
         }
         let tools = job.tools.current().await;
         for call in unknown {
-            let facts = state.facts(call).filter(|facts| facts.receipt == Receipt::InDoubt);
+            let facts = state.facts(call).filter(|facts| facts.seen == ResultSeen::Maybe);
             let Some((tool, facts)) = tools.get(&call.name).zip(facts) else { continue };
             let cx = context(call, Arc::new(queued.origin()), facts.grant.as_ref());
             let (limits, arguments) = (&job.limits, &call.arguments);

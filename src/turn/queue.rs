@@ -10,7 +10,7 @@ use tracing::{Instrument, field::Empty};
 
 use super::{
     ConversationLease, Mode, RecoveryJob, Services, Transport, Turn,
-    driver::{self, Ticket},
+    driver::{self, AdmittedTurn},
     feed::{Feed, FeedWriter},
     lease::Owned,
     live::LiveTurns,
@@ -99,7 +99,7 @@ impl Admission {
 pub(super) type AdmissionGuard = OwnedMutexGuard<Admission>;
 
 enum Admitted {
-    New(Box<Ticket>),
+    New(Box<AdmittedTurn>),
     Known(Turn),
 }
 
@@ -172,9 +172,9 @@ impl TurnQueue {
         let admit = Box::pin(Arc::clone(self).admit(admission, key.clone(), job));
         self.services.tasks.spawn(async move {
             match admit.await {
-                Ok(Admitted::New(ticket)) => {
-                    let _ = admitted.send(Ok(Turn::watching(ticket.feed.feed())));
-                    driver::run(ticket).instrument(span).await;
+                Ok(Admitted::New(turn)) => {
+                    let _ = admitted.send(Ok(Turn::watching(turn.feed.feed())));
+                    driver::run(turn).instrument(span).await;
                 }
                 Ok(Admitted::Known(turn)) => drop(admitted.send(Ok(turn))),
                 Err(error) => drop(admitted.send(Err(error))),
@@ -276,18 +276,18 @@ impl TurnQueue {
         job: Job,
         queued: Arc<Queued>,
         place: Option<OwnedSemaphorePermit>,
-    ) -> Box<Ticket> {
+    ) -> Box<AdmittedTurn> {
         let Queued { key, digest, message, .. } = &*queued;
         let feed = FeedWriter::new(key.to_string(), digest.clone(), Some(message.clone()));
         let feed = feed.shown_in(&self.hub);
         lock(&self.live).add(key, Arc::clone(feed.feed()), place);
         let (done, last) = oneshot::channel();
         let (queue, previous) = (Arc::clone(self), admission.last.replace(last));
-        Box::new(Ticket { queue, owner, job, queued, recovered: None, feed, previous, done })
+        Box::new(AdmittedTurn { queue, owner, job, queued, recovered: None, feed, previous, done })
     }
 
-    /// Fails if the conversation or the runtime has too many turns. A decision stands once it is
-    /// recorded, so its follow-up is taken all the same, and so is a task that a turn waits for.
+    /// Fails if the conversation or the runtime has too many turns. Two kinds are never refused: the
+    /// follow-up of a decision, which is already recorded, and a task, for which a turn is waiting.
     fn take_place(&self, job: &Job) -> Result<Option<OwnedSemaphorePermit>> {
         let place = || Arc::clone(&self.services.places).try_acquire_owned().ok();
         if matches!(job.request.cause, Cause::Decision(_) | Cause::Task { .. }) {

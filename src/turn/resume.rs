@@ -7,7 +7,7 @@ use tracing::Instrument;
 
 use super::{
     ConversationLease, Job, TurnQueue,
-    driver::{self, Ticket},
+    driver::{self, AdmittedTurn},
     queue::Admission,
 };
 use crate::{
@@ -84,18 +84,18 @@ impl TurnQueue {
         admission.position = admission.position.max(queued.position);
         let (span, place) =
             (self.span(&job), Arc::clone(&self.services.places).try_acquire_owned());
-        let mut ticket = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());
-        ticket.recovered = Some(state);
+        let mut turn = self.enqueue(admission, owner.clone(), job, Arc::new(queued), place.ok());
+        turn.recovered = Some(state);
         // A handle that joins gets the turn's events from its start.
-        ticket.feed.push(entries.into_iter().flat_map(|entry| match entry {
+        turn.feed.push(entries.into_iter().flat_map(|entry| match entry {
             Entry::Progress { events, .. } => events,
             Entry::Queued(_) | Entry::Sending => Vec::new(),
         }));
-        self.services.tasks.spawn_while_closing(run(ticket).instrument(span));
+        self.services.tasks.spawn_while_closing(run(turn).instrument(span));
     }
 }
 
 /// Boxed, since a turn that runs can set off a recovery that resumes others.
-fn run(ticket: Box<Ticket>) -> BoxFuture<'static, ()> {
-    driver::run(ticket).boxed()
+fn run(turn: Box<AdmittedTurn>) -> BoxFuture<'static, ()> {
+    driver::run(turn).boxed()
 }

@@ -27,12 +27,12 @@ use crate::{
 
 const MAX_UNTOLD: usize = 100;
 const MAX_CALL_IDS: usize = 64;
-/// An older one is in the seal of an input that failed in its turn.
+/// Older names needn't be kept, since the seal of an earlier input has them.
 const MAX_LEFT_OUT: usize = 128;
 /// How many journals are looked at side by side, so that their writes share the wait for the disk.
 const RECOVERY_BATCH: usize = 16;
 
-/// Whether some of the steps may have been taken before.
+/// Who concludes a turn. Recovery may repeat steps that were taken before a crash.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Pass {
     First,
@@ -91,7 +91,7 @@ impl TurnQueue {
         }
         let mut journals = Vec::new();
         for batch in keys.chunks(RECOVERY_BATCH) {
-            // All of a batch end before an error counts, so that no write is left to land late.
+            // Wait for the whole batch before returning an error, so that no write lands later.
             for journal in
                 join_all(batch.iter().map(|key| self.free_if_only_queued(owner, key))).await
             {
@@ -154,7 +154,7 @@ impl TurnQueue {
             let mut state = TurnState::of(queued, &entries);
             let ended = |call| Event::ToolResult { call: Box::new(call) };
             state.cut_off_calls().into_iter().for_each(|call| state.add(&ended(call)));
-            let settled = self.settle_doubts(&job, queued, &state).await;
+            let settled = self.ask_tools_about_unknown(&job, queued, &state).await;
             let events = settled.into_iter().map(ended).collect();
             entries.push(Entry::Progress { events, starting: None, marks: Vec::new() });
         }
@@ -205,7 +205,7 @@ impl TurnQueue {
     ) -> Result<()> {
         let (lease, outcome) = (owner.lease(), &settled.outcome);
         if let Some(record) = owner.find_record().await {
-            owner.update_record(|record| record.absorb(settled)).await?;
+            owner.update_record(|record| record.note_settled(settled)).await?;
             let mut turn = in_flight(queued);
             turn.status = Some(outcome.status);
             turn.usage = Some(outcome.usage);
@@ -270,13 +270,14 @@ fn in_flight(queued: &Queued) -> TranscriptTurn {
 }
 
 impl ConversationRecord {
-    fn absorb(&mut self, settled: &Settled) {
+    /// Takes in what a settled turn hands on to the next. It is safe to repeat.
+    fn note_settled(&mut self, settled: &Settled) {
         let outcome = &settled.outcome;
         if settled.health != Health::Ready {
             self.health = settled.health;
         }
         if outcome.status == Status::Completed {
-            // Its seal is in Letta's history now.
+            // Its input's seal told the gateway of both, and stays in Letta's history.
             (self.has_failed, self.left_out) = (false, Vec::new());
         }
         self.has_failed |= outcome.status == Status::Failed && outcome.sent;

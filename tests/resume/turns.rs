@@ -270,6 +270,24 @@ async fn a_turn_that_is_cancelled_too_old_or_no_longer_meant_to_never_resumes() 
 }
 
 #[tokio::test]
+async fn the_cancel_of_a_turn_that_cannot_resume_outlasts_a_crash() {
+    let ((model, runtime), gate) = (pool::start().await, Gate::new());
+    let chat = chat(&runtime, define("desk")).await;
+    model.push([Reply::new().and_wait(&gate).and_text("late")]);
+    let turn = chat.send(Input::text("hello").key("k")).await.unwrap();
+    within(gate.reached()).await;
+    // Just after the first write that follows the cancel.
+    runtime.cut_off_at(1);
+    drop(turn.cancel());
+    gate.open();
+    assert_eq!(within(turn.outcome()).await.status, Status::Interrupted);
+    assert!(runtime.was_cut_off());
+    assert_eq!(outcome_of(&chat, "k").await.status, Status::Cancelled);
+    assert_eq!(runtime.unfinished_turns().await.unwrap(), []);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_round_that_will_resume_is_not_counted_by_its_run() {
     let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("desk").resume_after_crash()).await;

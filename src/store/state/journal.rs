@@ -9,7 +9,7 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
-pub(crate) use self::state::{Mark, Receipt, TurnState};
+pub(crate) use self::state::{Mark, ResultSeen, TurnState};
 use super::{
     State,
     cause::Cause,

@@ -149,7 +149,7 @@ impl Driver {
         self.carry_out_commands().await;
         if matches!(ending, Ending::Interrupted(_)) {
             let (queued, state) = (&self.recorder.queued, self.machine.state());
-            for call in self.queue.settle_doubts(&self.job, queued, state).await {
+            for call in self.queue.ask_tools_about_unknown(&self.job, queued, state).await {
                 self.recorder.show(self.machine.add_result(call));
             }
             self.recorder.publish();

@@ -164,7 +164,8 @@ impl Driver {
             expires: joins.as_ref().map_or(expires, |first| first.expires),
             joins: joins.map(|first| first.id),
         };
-        // The name comes first: one that points to no parked call is free.
+        // The effect's name is stored first. After a crash in between, it points to no parked call, and
+        // so counts as free.
         if let Some(held) = held.filter(|_| parked.joins.is_none()) {
             let approval_id = Some(parked.id.clone());
             let call = ToolCall { status: CallStatus::Pending, approval_id, ..parked.call.clone() };
@@ -186,7 +187,8 @@ impl Driver {
                 .for_each(|time| self.machine.note(Mark::Deadline { key: key.clone(), time }));
             self.flush(Some(key.clone())).await?;
         }
-        // After the journal, so that a call that the journal doesn't know as started never is.
+        // The effect's record is written second, so that it never says that a call started of which the
+        // journal doesn't know.
         if let Some(held) = self.names.get(&key) {
             let origin = Arc::unwrap_or_clone(self.context(&call).origin);
             let call = ToolCall { status: CallStatus::Unknown, ..call.clone() };

@@ -115,7 +115,7 @@ impl Driver {
         }
         match prepared {
             Ok((channel, has_input)) => {
-                self.machine.follow(channel.last_run());
+                self.machine.note_last_run(channel.last_run());
                 self.machine.set_guarded(self.channel.insert(channel).is_guarded());
                 Ok(has_input)
             }

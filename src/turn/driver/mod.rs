@@ -54,7 +54,7 @@ const ABORT_RETRY: Duration = Duration::from_millis(50);
 const FRAME_BATCH: usize = 256;
 
 /// A turn that is journalled and has its place in the queue.
-pub(super) struct Ticket {
+pub(super) struct AdmittedTurn {
     pub queue: Arc<TurnQueue>,
     pub owner: ConversationLease,
     pub job: Job,
@@ -91,8 +91,8 @@ struct Driver {
     abort_again_at: Option<Instant>,
 }
 
-pub(super) async fn run(ticket: Box<Ticket>) {
-    let Ticket { queue, owner, job, queued, recovered, feed, mut previous, done } = *ticket;
+pub(super) async fn run(turn: Box<AdmittedTurn>) {
+    let AdmittedTurn { queue, owner, job, queued, recovered, feed, mut previous, done } = *turn;
     let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
     let mut driver = Driver::new(&queue, owner, job, queued, recovered, guard);
 

@@ -60,8 +60,8 @@ pub(super) struct Call {
     pub(super) first_asked_as: Option<String>,
     /// That fingerprint, while the model may ask for it again once. It is then the same call.
     pub(super) repeatable_as: Option<String>,
-    /// Whether it is such a repeat of a call that has ended, and so only gets that result.
-    pub(super) is_echo: bool,
+    /// Whether it is such a repeat of a call that has ended, and so does not run.
+    pub(super) gets_recorded_result: bool,
     /// Its result's images, until Letta is given them.
     pub(super) images: Vec<Image>,
 }
@@ -103,7 +103,7 @@ impl Call {
             starts: 0,
             first_asked_as: None,
             repeatable_as: None,
-            is_echo: false,
+            gets_recorded_result: false,
             images: Vec::new(),
         }
     }
@@ -129,7 +129,7 @@ impl Call {
     pub(super) fn take_arguments(&mut self, arguments: Value) {
         if self.flaw.is_none() {
             self.asked = storable(arguments);
-            if !self.is_echo {
+            if !self.gets_recorded_result {
                 self.call.arguments = self.asked.clone();
             }
         }
@@ -171,9 +171,9 @@ impl Calls {
     /// crash is no new call, and counts once.
     pub(super) fn row_before(&self, index: CallIndex) -> Vec<CallIndex> {
         let counts = |earlier: &usize| {
-            let Call { call, stage, is_echo, .. } = &self.all[*earlier];
+            let Call { call, stage, gets_recorded_result, .. } = &self.all[*earlier];
             let was_cut_off = *stage == Stage::Ended && call.status == CallStatus::NotStarted;
-            !(*is_echo || was_cut_off || note::is_to_be_made_again(call))
+            !(*gets_recorded_result || was_cut_off || note::is_to_be_made_again(call))
         };
         let is_same = |earlier: &usize| self.all[*earlier].is_same_as(&self.all[index.0]);
         (0..index.0).rev().filter(counts).take_while(is_same).map(CallIndex).collect()

@@ -135,14 +135,15 @@ impl Machine {
             call.idempotency_key = Some(self.numbered(self.calls.all.len() + 1));
             let entry =
                 Call { flaw, result_is_dropped: reused && !self.is_guarded, ..Call::new(call, id) };
-            match self.as_repeat(entry) {
+            match self.match_earlier_call(entry) {
                 (repeat, true) => self.calls.all.push(repeat),
                 (new, false) => drop(self.add_call(new)),
             }
         }
     }
 
-    /// Word of one of the step's calls means that all are whole. Word of another's means nothing.
+    /// Once Letta mentions one of the step's calls, the arguments of all of them are whole. An id from
+    /// another step or turn proves nothing.
     fn announce_step_of(&mut self, id: &str) {
         if self.calls.fragments.iter().any(|fragment| fragment.id == id) {
             self.announce_calls();
@@ -237,7 +238,9 @@ impl Machine {
         let entry = self.calls.get(index);
         let end = match entry.stage {
             Stage::Ended => return,
-            _ if !ok && output.starts_with(TOOLS_FORGOTTEN) => return self.on_forgotten(index),
+            _ if !ok && output.starts_with(TOOLS_FORGOTTEN) => {
+                return self.on_tools_forgotten(index);
+            }
             _ if is_builtin && ok => CallEnd::ok(output),
             Stage::Running if is_builtin => CallEnd::new(CallStatus::Failed, "error", output),
             // Letta gave up on it, but the tool runs on and its own end counts.
@@ -383,7 +386,7 @@ impl Machine {
     pub(super) fn end_call(&mut self, index: CallIndex, end: CallEnd) {
         let CallEnd { status, code, mut output, error, images } = end;
         let (limit, entry) = (self.plan.limits.tool_output_chars, self.calls.get(index));
-        if entry.is_echo {
+        if entry.gets_recorded_result {
             self.reply(index, status, &output);
             return self.leave_review(index);
         }

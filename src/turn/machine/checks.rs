@@ -28,8 +28,8 @@ impl Machine {
         if let Err(error) = self.check_for_runaway(index) {
             return self.stop(Ending::Failed(error));
         }
-        if self.calls.get(index).is_echo {
-            return self.echo(index);
+        if self.calls.get(index).gets_recorded_result {
+            return self.give_recorded_result(index);
         }
         let limit = self.plan.limits.tool_calls;
         let Some(tool) = self.tool(index) else {

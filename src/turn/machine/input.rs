@@ -8,7 +8,7 @@ use super::{Delivery, Machine};
 use crate::{
     definition::notes::{self, Note},
     letta::protocol::seal::Seal,
-    store::state::{cause::Cause, journal::Receipt, records::ConversationRecord},
+    store::state::{cause::Cause, journal::ResultSeen, records::ConversationRecord},
     types::message::ToolCall,
 };
 
@@ -81,9 +81,9 @@ impl Machine {
 
     fn notes_to_go_on(&self, now: SystemTime) -> Vec<Note<'_>> {
         // Letta syncs nothing, so it may have lost even the calls that the model has seen.
-        let seen = self.calls_with(|receipt| receipt == Receipt::Had).collect();
+        let seen = self.calls_with(|seen| seen == ResultSeen::Yes).collect();
         let mut notes = vec![Note::Resumed(now), Note::MadeBefore(seen)];
-        notes.extend(self.calls_with(|receipt| receipt != Receipt::Had).map(Note::Call));
+        notes.extend(self.calls_with(|seen| seen != ResultSeen::Yes).map(Note::Call));
         notes.push(self.unsent_images());
         notes
     }
@@ -93,8 +93,8 @@ impl Machine {
         Note::ToolImages(self.calls.all.iter().flat_map(|call| &call.images).collect())
     }
 
-    fn calls_with(&self, is_wanted: fn(Receipt) -> bool) -> impl Iterator<Item = &ToolCall> {
+    fn calls_with(&self, is_wanted: fn(ResultSeen) -> bool) -> impl Iterator<Item = &ToolCall> {
         let state = self.state();
-        state.calls().filter(move |call| state.facts(call).is_some_and(|it| is_wanted(it.receipt)))
+        state.calls().filter(move |call| state.facts(call).is_some_and(|it| is_wanted(it.seen)))
     }
 }

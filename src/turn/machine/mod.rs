@@ -64,7 +64,7 @@ pub(crate) struct Plan {
 
 #[derive(Debug, PartialEq)]
 enum Phase {
-    /// Nothing is with Letta: the turn hasn't begun, or calls from before are being seen to first.
+    /// Nothing is with Letta: the turn hasn't begun, or it is working through its backlog.
     Local,
     /// An input is sent, but Letta may still be busy with someone else's.
     Sent,
@@ -103,10 +103,10 @@ pub(crate) struct Machine {
     /// The gateway's names for what the provider has refused in the conversation.
     refused: Vec<String>,
     commands: VecDeque<Command>,
-    /// The calls from before that have yet to be seen to, in order.
+    /// The calls to run or reconcile before the input is sent, in order.
     backlog: VecDeque<CallIndex>,
     deliveries: u32,
-    /// Of the last input that was delivered.
+    /// The id of the last input that was delivered.
     client_id: Arc<str>,
     /// Whether that input went to Letta's queue.
     is_queued: bool,
@@ -114,7 +114,7 @@ pub(crate) struct Machine {
     refusals: u32,
     /// Runs that serve other inputs, earlier turns among them.
     foreign_runs: HashSet<String>,
-    /// Those of the last status since the delivery.
+    /// The runs in Letta's last status frame since the delivery.
     last_runs: Runs,
     last_seq: HashMap<String, u64>,
     retries_seen: HashSet<String>,
@@ -255,7 +255,8 @@ impl Machine {
         }
     }
 
-    /// A status tells only when a queued input begins, and which runs were ahead of it.
+    /// Whether status frames are worth parsing. They tell only when a queued input begins, and which
+    /// runs were ahead of it.
     pub(crate) fn needs_statuses(&self) -> bool {
         self.phase != Phase::Running || self.is_queued && self.last_runs == Runs::default()
     }

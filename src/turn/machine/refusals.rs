@@ -15,12 +15,12 @@ use crate::letta::protocol::frame::LastRun;
 /// Each pause is this much longer than the last, and all of them take about two seconds.
 const PAUSE: Duration = Duration::from_millis(20);
 pub(super) const PAUSES: u32 = 14;
-/// How often it is sent again with leave to queue.
+/// How often the input is then sent again in the form that may wait in Letta's queue.
 pub(super) const QUEUEINGS: u32 = 4;
 
 impl Machine {
     /// Takes note of how the turn before ended.
-    pub(crate) fn follow(&mut self, last: Option<LastRun>) {
+    pub(crate) fn note_last_run(&mut self, last: Option<LastRun>) {
         self.expect_refusals(last.as_ref().is_some_and(|last| !last.was_cancelled));
         self.foreign_runs.extend(last.map(|last| last.id));
     }

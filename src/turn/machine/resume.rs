@@ -1,5 +1,5 @@
-//! Begins an attempt at a turn. Calls from before, approved while parked or cut off with an earlier
-//! attempt, are seen to one by one before Letta is given anything.
+//! Begins an attempt at a turn. Before Letta is sent anything, the machine works through a backlog
+//! of calls, one by one: a parked call that was approved, and those that an earlier attempt left open.
 
 use super::{
     CallIndex, Command, Delivery, Machine, ReviewStage,
@@ -8,7 +8,7 @@ use super::{
 use crate::{
     letta::protocol::note,
     store::state::{
-        journal::{Mark, Receipt, TurnState},
+        journal::{Mark, ResultSeen, TurnState},
         records::{Grant, Parked},
     },
     tool::{reconcile::NO_EFFECT, run::CallEnd, set::Toolset},
@@ -40,7 +40,7 @@ impl Machine {
         self.has_text = !state.tally.text.is_empty();
         self.value.clone_from(&state.value);
         // The result's step may have had other calls, which the model has yet to hear of.
-        let is_told = |call| state.facts(call).is_some_and(|it| it.receipt == Receipt::Had);
+        let is_told = |call| state.facts(call).is_some_and(|it| it.seen == ResultSeen::Yes);
         self.ends_at_result &= self.value.is_none() || state.calls().all(is_told);
         state.calls().for_each(|call| self.restore(call, state));
         if let Some((call, grant)) = self.unseen_approved_call() {
@@ -67,13 +67,13 @@ impl Machine {
             .all
             .push(Call { stage: Stage::Ended, ..Call::new(call.clone(), call.id.clone()) });
         let Some(facts) = state.facts(call) else { return };
-        let (tool, is_open) = (self.tool(index), facts.receipt == Receipt::InDoubt);
+        let (tool, is_open) = (self.tool(index), facts.seen == ResultSeen::Maybe);
         let entry = self.calls.get(index);
         entry.is_changed = facts.grant.as_ref().is_some_and(|grant| grant.changed);
         entry.first_asked_as = Some(facts.asked.clone());
         entry.repeatable_as = Some(facts.asked.clone());
         match call.status {
-            // These go first, since each may show that an identical call repeats an unknown one.
+            // These go first: if one stays unknown, an identical call behind it needs approval.
             CallStatus::Unknown
                 if is_open && tool.as_ref().is_some_and(|tool| tool.effect.can_tell()) =>
             {
@@ -87,7 +87,7 @@ impl Machine {
             }
             _ => {
                 let never_ran = note::is_to_be_made_again(call);
-                entry.repeatable_as.take_if(|_| facts.receipt != Receipt::Owed || never_ran);
+                entry.repeatable_as.take_if(|_| facts.seen != ResultSeen::MayAskAgain || never_ran);
                 call.track_unknown(&mut self.unknown);
                 // The model's own arguments differ if a person changed them.
                 if call.status == CallStatus::Unknown && call.own_key.is_none() {
@@ -99,7 +99,7 @@ impl Machine {
 
     /// Letta keeps the tools of only its last 4,096 turns, and fails every call of an older one. So
     /// this attempt ends, and the next runs the calls that were approved.
-    pub(super) fn on_forgotten(&mut self, index: CallIndex) {
+    pub(super) fn on_tools_forgotten(&mut self, index: CallIndex) {
         if self.is_builtin(index) {
             self.calls.get(index).waiter = None;
             self.refuse(index, "refused_by_letta", note::NOT_RUN);
@@ -109,7 +109,7 @@ impl Machine {
         if self.calls.indices().any(|index| is_running(index) && self.is_builtin(index)) {
             return;
         }
-        // A person's answer is nowhere else yet.
+        // Journal the answers that people have given, or the stop would lose them.
         for index in self.calls.indices() {
             if let Stage::Answered(_) = self.calls.get(index).stage {
                 self.start(index);
@@ -174,7 +174,7 @@ impl Machine {
 
     /// Says whether the model is asking again for a call of an earlier attempt, and if so gives the
     /// new one that call's identity.
-    pub(super) fn as_repeat(&mut self, mut new: Call) -> (Call, bool) {
+    pub(super) fn match_earlier_call(&mut self, mut new: Call) -> (Call, bool) {
         if self.state().resumes == 0 || new.flaw.is_some() {
             return (new, false);
         }
@@ -185,9 +185,9 @@ impl Machine {
         };
         let Some(old) = self.calls.all.iter_mut().find(is_it) else { return (new, false) };
         old.repeatable_as = None;
-        new.is_echo = old.call.status != CallStatus::NotStarted;
-        new.is_changed = new.is_echo && old.is_changed;
-        new.call = match new.is_echo {
+        new.gets_recorded_result = old.call.status != CallStatus::NotStarted;
+        new.is_changed = new.gets_recorded_result && old.is_changed;
+        new.call = match new.gets_recorded_result {
             true => old.call.clone(),
             false => {
                 ToolCall { id: new.call.id, arguments: new.call.arguments, ..old.call.clone() }
@@ -197,7 +197,7 @@ impl Machine {
     }
 
     /// Answers a repeat with the recorded result.
-    pub(super) fn echo(&mut self, index: CallIndex) {
+    pub(super) fn give_recorded_result(&mut self, index: CallIndex) {
         let call = &self.calls.get(index).call;
         let end = CallEnd::new(call.status, "repeat", call.output.clone().unwrap_or_default());
         let key = call.key().to_owned();

@@ -371,7 +371,7 @@ fn a_refused_input_is_sent_again_a_few_times_unless_its_turn_has_stopped() {
     }
     for (was_cancelled, pauses) in [(true, 0), (false, super::refusals::PAUSES as usize)] {
         let mut bench = Bench::new();
-        bench.machine.follow(Some(LastRun { id: "last".into(), was_cancelled }));
+        bench.machine.note_last_run(Some(LastRun { id: "last".into(), was_cancelled }));
         (0..=pauses).for_each(|_| bench.feed(&refusal(&bench)));
         assert_eq!(bench.sent_again, [vec![false; pauses], vec![true]].concat());
         assert_eq!(bench.machine.health(), None);
@@ -382,7 +382,7 @@ fn a_refused_input_is_sent_again_a_few_times_unless_its_turn_has_stopped() {
 fn earlier_runs_are_told_apart_with_no_status() {
     let mut bench = Bench::new();
     let finished = |run| json!({"type": "turn_finished", "run_id": run, "stop_reason": "end_turn"});
-    bench.machine.follow(Some(LastRun { id: "last".into(), was_cancelled: false }));
+    bench.machine.note_last_run(Some(LastRun { id: "last".into(), was_cancelled: false }));
     bench.feed(&text("streaming", 1, "THEIRS"));
     bench.feed(&finished("ended"));
     bench.feed(

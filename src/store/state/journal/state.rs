@@ -23,7 +23,8 @@ use crate::{
 pub(crate) enum Mark {
     /// Another attempt begins.
     Resumed,
-    /// The model ended a step with calls, so its text so far stands.
+    /// The model ended a step with calls, so its text so far is kept if the turn resumes.
+    /// `token_cap` is what its budget allows by then.
     Stepped {
         token_cap: Option<u64>,
     },
@@ -59,15 +60,17 @@ pub(crate) enum Mark {
     Cancelled,
 }
 
-/// Whether the model has had a call's result.
+/// Whether the model has seen a call's result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Receipt {
-    /// The model has said nothing since, so it may not have.
+pub(crate) enum ResultSeen {
+    /// The model has said nothing since the call.
     #[default]
-    InDoubt,
-    /// It was in doubt when the turn resumed, so the model may ask for it once more.
-    Owed,
-    Had,
+    Maybe,
+    /// That was so when the turn resumed. If the model makes the call once more, it is given the
+    /// recorded result.
+    MayAskAgain,
+    /// The model has gone on to another step.
+    Yes,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -78,7 +81,7 @@ pub(crate) struct CallFacts {
     pub was_attended: bool,
     pub grant: Option<Grant>,
     pub deadline: Option<SystemTime>,
-    pub receipt: Receipt,
+    pub seen: ResultSeen,
     has_started: bool,
 }
 
@@ -91,14 +94,16 @@ pub(crate) struct TurnState {
     pub resumes: u32,
     /// The steps that ended with calls.
     pub steps: u64,
+    /// The cap that stands in for its budget if it goes on in another process.
     pub token_cap: Option<u64>,
     pub value: Option<Value>,
     has_started_tool: bool,
     may_have_parked: bool,
-    /// How much of the text belongs to those steps, in bytes.
+    /// How much of the text belongs to the steps that ended with calls, in bytes.
     whole_text: usize,
     calls: HashMap<String, CallFacts>,
-    /// Whether any receipt could change, which spares most pieces of text a look at every call.
+    /// Whether a call has changed since the model last went on. If none has, a piece of text needs no
+    /// pass over the calls.
     has_open_calls: bool,
 }
 
@@ -146,7 +151,7 @@ impl TurnState {
         match event {
             Event::Text { .. } => self.note_model_went_on(),
             Event::ToolCall { call } => self.facts_mut(call.key()).asked = call.fingerprint(),
-            Event::ToolResult { call } => self.facts_mut(call.key()).receipt = Receipt::InDoubt,
+            Event::ToolResult { call } => self.facts_mut(call.key()).seen = ResultSeen::Maybe,
             _ => {}
         }
     }
@@ -155,7 +160,7 @@ impl TurnState {
         match mark {
             Mark::Resumed => {
                 self.resumes = self.resumes.saturating_add(1);
-                self.owe_results();
+                self.allow_asking_again();
             }
             Mark::Stepped { token_cap } => {
                 self.note_model_went_on();
@@ -164,14 +169,14 @@ impl TurnState {
             }
             Mark::Checked { key, attended } => {
                 let facts = self.facts_mut(key);
-                (facts.is_checked, facts.receipt) = (true, Receipt::InDoubt);
+                (facts.is_checked, facts.seen) = (true, ResultSeen::Maybe);
                 facts.was_attended |= attended;
             }
             Mark::Approved { key, grant } => self.facts_mut(key).grant = Some(grant.clone()),
             Mark::Revised { call } => self.tally.add(&Event::ToolCall { call: call.clone() }),
             Mark::Deadline { key, time } => self.facts_mut(key).deadline = Some(*time),
             Mark::Parking => self.may_have_parked = true,
-            Mark::Repeated { key } => self.facts_mut(key).receipt = Receipt::InDoubt,
+            Mark::Repeated { key } => self.facts_mut(key).seen = ResultSeen::Maybe,
             Mark::Value { value } => self.value = Some(value.clone()),
             Mark::Cancelled => self.is_cancelled = true,
         }
@@ -184,7 +189,7 @@ impl TurnState {
                 self.is_sent = true;
                 if self.resumes > 0 {
                     // These results travel in a note, and not as answers to the calls.
-                    self.owe_results();
+                    self.allow_asking_again();
                 }
             }
             Entry::Progress { starting: Some(key), .. } => {
@@ -246,12 +251,12 @@ impl TurnState {
         self.calls.entry(key.to_owned()).or_default()
     }
 
-    fn owe_results(&mut self) {
+    fn allow_asking_again(&mut self) {
         for call in self.tally.message.tool_calls() {
             let is_finished = !matches!(call.status, CallStatus::NotStarted | CallStatus::Unknown);
             match self.calls.get_mut(call.key()) {
-                Some(facts) if is_finished && facts.receipt == Receipt::InDoubt => {
-                    facts.receipt = Receipt::Owed;
+                Some(facts) if is_finished && facts.seen == ResultSeen::Maybe => {
+                    facts.seen = ResultSeen::MayAskAgain;
                 }
                 _ => {}
             }
@@ -261,9 +266,8 @@ impl TurnState {
     /// The model has acted on what it was told of the calls so far, so none of them may start now.
     fn note_model_went_on(&mut self) {
         if std::mem::take(&mut self.has_open_calls) {
-            let in_doubt =
-                self.calls.values_mut().filter(|facts| facts.receipt == Receipt::InDoubt);
-            in_doubt.for_each(|facts| facts.receipt = Receipt::Had);
+            let in_doubt = self.calls.values_mut().filter(|facts| facts.seen == ResultSeen::Maybe);
+            in_doubt.for_each(|facts| facts.seen = ResultSeen::Yes);
         }
     }
 }

@@ -116,3 +116,30 @@ fn an_approved_call_uses_up_its_key_when_it_starts_though_nothing_was_sent() {
     let (settled, cut_off) = interrupted(&journal);
     assert_eq!((settled.health, cut_off.len()), (Health::Ready, 1));
 }
+
+#[test]
+fn a_journal_of_format_1_that_could_not_resume_has_no_attempts_and_keeps_its_cause() {
+    let read = |more: Value| {
+        let Queued { id, address, key, digest, model, .. } = queued();
+        let message = Message { parts: vec![Part::text("Pay")], ..Message::new(Role::User) };
+        let mut stored = json!({
+            "id": id, "address": address, "key": key, "digest": digest, "message": message,
+            "context": 7, "model": model, "time": "2026-01-02T03:04:05Z", "approval": null,
+        });
+        stored.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+        let Entry::Queued(queued) = serde_json::from_value(json!({"queued": stored})).unwrap()
+        else {
+            panic!("another entry")
+        };
+        assert!(!queued.can_resume() && queued.context == 7);
+        queued
+    };
+    let plain = read(json!({"bounds": {"max_steps": 2}}));
+    assert_eq!(plain.unfinished(false).bounds.map(|bounds| bounds.max_steps), Some(Some(2)));
+    // With no bounds, it may have had a typed result, so it can't be made again.
+    assert_eq!(read(json!({})).unfinished(false).bounds, None);
+    let follow_up = &read(json!({"approval": "a-1", "runs_approved": true})).cause;
+    assert_eq!((follow_up.approval(), follow_up.runs_approved_call()), (Some("a-1"), true));
+    let burst = &read(json!({"is_posted": true, "merged": ["a", "b"]})).cause;
+    assert!(burst.is_posted() && burst.merged() == ["a", "b"]);
+}
