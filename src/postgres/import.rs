@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     store::{
-        state::{FileStateStore, StateStore},
+        state::{FileStateStore, StateStore, keys},
         transcript::{FileTranscriptStore, TranscriptStore},
     },
     types::error::{Error, ErrorKind, Result},
@@ -69,6 +69,11 @@ impl PostgresStore {
         }
         for key in &keys {
             imported.records += copy(self.state(), key, records.get(key).await?).await?;
+        }
+        // Without this record the next start migrates the store, as these records need.
+        let format = keys::format();
+        if imported.records > 0 && !keys.iter().any(|key| key == format.as_str()) {
+            self.state().write(None, format.as_str(), Change::Delete).await?;
         }
         imported.skipped = keys.len() + ids.len() - imported.records - imported.transcripts;
         Ok(imported)

@@ -6,7 +6,7 @@ use letta_agent::{
 };
 
 use crate::{
-    common::{Ledger, define, last_request, model, pay, run, within},
+    common::{Ledger, define, last_request, model, pay, run, upgrade, within},
     database::Database,
     store::{LONG, grant},
 };
@@ -66,4 +66,16 @@ async fn a_service_carries_on_from_its_state_directory() {
     assert_eq!((again.records, again.transcripts, again.skipped), (0, 0, 7));
     assert_eq!(store.load(&id).await.unwrap(), grown);
     assert_eq!(database.count("records WHERE key LIKE 'approvals/%'").await, 0);
+}
+
+#[tokio::test]
+async fn records_of_an_earlier_release_are_migrated_though_the_database_already_is() {
+    let (database, dir) = (Database::start().await, upgrade::unpack("every-record/files.tar.gz"));
+    let store = database.store().await;
+    let lease = grant(&store, "test", LONG).await;
+    for is_first in [true, false] {
+        store.put(&lease, "format", r#"{"v":2,"data":{}}"#).await.unwrap();
+        assert_eq!(store.import(dir.path()).await.unwrap().records > 0, is_first);
+        assert_eq!(store.get("format").await.unwrap().is_none(), is_first);
+    }
 }
