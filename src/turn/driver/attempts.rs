@@ -127,7 +127,7 @@ impl Driver {
     /// Leaves the turn to its journal, and suspends the lease so that no turn runs before it.
     pub(super) async fn suspend(&mut self, cause: &Error) -> Outcome {
         if self.is_cancelled() {
-            self.machine.cancel();
+            self.machine.note(Mark::Cancelled);
             lock(&self.queue.services.cancelled).insert(self.recorder.queued.id.clone());
         }
         self.recorder.owner.suspend();

@@ -306,7 +306,10 @@ impl Machine {
     /// The last `Deliver` was not carried out.
     pub(crate) fn undelivered(&mut self, ending: Ending) {
         self.phase = Phase::Over { health: Health::Ready };
-        self.stop(ending);
+        match ending {
+            Ending::Cancelled => self.cancel(),
+            ending => self.stop(ending),
+        }
     }
 
     /// Letta can no longer be heard, or spoken to.

@@ -343,6 +343,14 @@ fn a_turn_whose_frames_letta_dropped_is_interrupted_and_not_cancelled() {
 }
 
 #[test]
+fn a_cancel_while_letta_is_made_ready_is_journalled() {
+    let mut bench = Bench::new();
+    bench.machine.undelivered(Ending::Cancelled);
+    assert!(matches!(bench.machine.next_command(), Some(Command::Flush)));
+    assert!(bench.machine.state().is_cancelled);
+}
+
+#[test]
 fn an_abort_that_came_too_early_is_repeated() {
     let mut bench = Bench::new();
     bench.feed(
