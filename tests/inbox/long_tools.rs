@@ -35,7 +35,10 @@ async fn a_result_from_another_process_starts_one_follow_up() {
     model.push([pay(1)]);
     inbox(&runtime, "other").send("pay").await.unwrap();
     let shared = deliveries.next().await.outcome.tool_calls.remove(0).output.unwrap();
-    assert!(shared.contains("receipt 17!") && ledger.cents() == [1], "{shared}");
+    assert!(
+        shared.contains("receipt 17!") && shared.ends_with("truncated]") && ledger.cents() == [1],
+        "{shared}"
+    );
     for unknown in ["", "../../agents", "desk.a.b", &format!("{id}0")] {
         let refused = runtime.complete(unknown, Ok(String::new())).await.unwrap_err();
         assert_eq!(refused.kind(), ErrorKind::NotFound);

@@ -23,7 +23,8 @@ const LITERAL: &str = "[literal output] ";
 const CHANGED: &str = "A person changed the arguments to ";
 
 /// What Letta stores in place of the result of a call that was cut off, whatever its effect.
-const CUT_OFF: [&str; 2] = ["Interrupted by user", "Turn did not complete"];
+const CUT_OFF: [&str; 2] = [ABORTED, "Turn did not complete"];
+const ABORTED: &str = "Interrupted by user";
 const CLOSED_AS_STALE: &str = "The agent harness automatically closed this stale pending tool call";
 
 /// What a stored result says.
@@ -81,9 +82,15 @@ pub(crate) fn read(text: &str, is_error: bool) -> StoredResult<'_> {
 }
 
 /// Reads the result of one of Letta's own tools. The crate writes only the refusals of those, which
-/// Letta stores as errors. Any other is the tool's bare output.
+/// Letta stores as errors. Any other is the tool's bare output, which is all that an aborted command
+/// has too.
 pub(crate) fn read_builtin(text: &str, is_error: bool) -> StoredResult<'_> {
-    if is_error { read(text, true) } else { read_unmarked(text, false) }
+    let status = CallStatus::Succeeded;
+    match is_error {
+        true => read(text, true),
+        false if text.trim() == ABORTED => read_unmarked(text, false),
+        false => StoredResult { status, output: text, changed_arguments: None, placeholder: None },
+    }
 }
 
 fn read_unmarked(output: &str, is_error: bool) -> StoredResult<'_> {
@@ -114,6 +121,14 @@ mod tests {
             [LITERAL, CHANGED, CLOSED_AS_STALE, TOOLS_FORGOTTEN, "{\"a\":1}", " ", "\n", "x"];
         let pieces = select([&marks[..], &CUT_OFF, &others].concat());
         prop::collection::vec(pieces, 0..4).prop_map(|pieces| pieces.concat())
+    }
+
+    #[test]
+    fn a_builtins_output_is_not_taken_for_a_placeholder() {
+        for output in ["Turn did not complete", CLOSED_AS_STALE] {
+            assert_eq!(read_builtin(output, false).status, CallStatus::Succeeded);
+            assert_eq!(read_builtin(output, true).status, CallStatus::Unknown);
+        }
     }
 
     fn any_status() -> impl Strategy<Value = CallStatus> {
