@@ -74,8 +74,11 @@ impl Content {
         texts.collect::<Vec<_>>().join("\n\n")
     }
 
-    pub(crate) fn to_stored(&self) -> Result<String> {
-        to_json(self)
+    /// A turn that can't resume has no use for its pictures, and its journal may be left for long.
+    pub(crate) fn to_stored(&self, keeps_pictures: bool) -> Result<String> {
+        let mut stored = self.clone();
+        stored.pieces.retain(|piece| keeps_pictures || matches!(piece, Piece::Text(_)));
+        to_json(&stored)
     }
 }
 

@@ -163,7 +163,6 @@ impl TurnQueue {
         }
         job.tools = job.request.tools(&job.tools)?;
         let (span, has_key) = (self.span(&job), job.request.key.is_some());
-        let can_resume = job.max_resumes() > 0;
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
@@ -181,10 +180,9 @@ impl TurnQueue {
             }
         })?;
         // With no answer, the task ended at an unknown point, perhaps after it began the journal.
-        answer.await.unwrap_or_else(|_| match can_resume {
-            true => Err(Error::shut_down().with_turn_in_doubt(key.as_str(), has_key)),
-            false => Err(Error::shut_down()),
-        })
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Error::shut_down().with_turn_in_doubt(key.as_str(), has_key)))
     }
 
     async fn admit(
@@ -238,22 +236,24 @@ impl TurnQueue {
             cause: job.request.cause.clone(),
             context: job.request.context.clone(),
             bounds: job.request.bounds.with_budget_as_cap(),
-            content: job.request.content.to_stored()?,
+            content: job.request.content.to_stored(job.max_resumes() > 0)?,
             position: admission.position,
             max_resumes: job.max_resumes(),
             resume_until: now + job.limits.resume_within.min(time::FOREVER),
         });
         // Any other turn is recovered when its conversation is next used, which saves it two writes.
+        // On a shared store, another replica may serve its definition.
         if queued.can_resume()
+            || self.services.state.is_shared()
             || self.services.backlog.wants_outcomes_of(&self.address.agent).await?
         {
             owner.set_alarm().await?;
         }
         if let Err(mut error) = self.begin_journal(&owner, &queued, has_key).await {
-            // The write may have landed. A turn with no attempts left is never run from its journal,
-            // but any other would be, unless that can be deleted.
+            // The write may have landed. Unless that can be deleted, the turn would resume, or be
+            // listed for the host to send again.
             let journal = PENDING.of_turn(&self.address, &key);
-            if queued.can_resume() && owner.lease().delete(&journal).await.is_err() {
+            if owner.lease().delete(&journal).await.is_err() {
                 error = error.with_turn_in_doubt(key.as_str(), has_key);
             }
             owner.note_orphan();

@@ -40,7 +40,7 @@ async fn a_failed_send_says_whether_its_turn_may_still_run() {
     };
     let plain = chat(&runtime, define("plain")).await;
     let error = fail(&plain, Input::text("never").key("k")).await;
-    assert_eq!((error.turn_in_doubt(), error.is_retryable()), (None, true));
+    assert_eq!((error.turn_in_doubt(), error.is_retryable()), (Some("k"), true));
     assert!(plain.turn("k").await.unwrap().is_none() && model.requests().is_empty());
 
     let resuming = chat(&runtime, define("resuming").resume_after_crash()).await;
