@@ -258,13 +258,17 @@ impl RuntimeBuilder {
         let server = self.server_or(Server::local);
         let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();
         let services = Arc::new(self.services(dir.clone(), &server, Some(scheduler)).await?);
-        migration::run(&services.backlog).await?;
         let first = self.link_options(None, server, dir.clone(), &services).await?;
         let mut added = Vec::new();
         for (name, server) in self.added_servers.clone() {
             added.push(self.link_options(Some(name), server, dir.clone(), &services).await?);
         }
         let links = Links::start(first, added).await?;
+        // Not before, so that a host whose Letta is refused can still go back to its last release.
+        if let Err(error) = migration::run(&services.backlog).await {
+            links.close().await;
+            return Err(error);
+        }
         let shutdown = self.begin(&services);
         let inner = Arc::new(RuntimeInner::new(services, links, directories));
         background::start(&inner, due);
