@@ -32,11 +32,11 @@ impl Parked {
         self.expires.is_some_and(|expires| until(expires).is_zero())
     }
 
-    async fn is_due(&self, state: &State) -> Result<bool> {
+    pub(crate) async fn is_due(&self, state: &State) -> Result<bool> {
         Ok(self.has_expired() || state.has(&self.decision_key()).await?)
     }
 
-    fn decision_key(&self) -> Key<Decided> {
+    pub(crate) fn decision_key(&self) -> Key<Decided> {
         DECIDED.named(&self.address.agent, &self.id)
     }
 }

@@ -85,8 +85,7 @@ impl Runtime {
         // The tables are in the order of their keys, so that one key is a place in them all.
         let mut page = Pager::new(state, after, limit)?;
         for key in page.keys(&PARKED).await? {
-            let read = state.get(&key).await.map(|it| it.map(parked));
-            page.items.extend(or_damaged(state, &key, read).await?);
+            page.items.extend(or_damaged(state, &key, parked(state, &key).await).await?);
         }
         for key in page.keys(&INBOX).await? {
             page.items.extend(or_damaged(state, &key, waiting(state, &key).await).await?);
@@ -172,9 +171,12 @@ async fn or_damaged<T>(
     Ok(Some(OpenWork { error, ..work(WorkKind::Damaged, key.as_str().to_owned(), origin, None) }))
 }
 
-fn parked(parked: Parked) -> OpenWork {
+async fn parked(state: &State, key: &Key<Parked>) -> Result<Option<OpenWork>> {
+    let Some(parked) = state.get(key).await? else { return Ok(None) };
+    // A damaged decision holds its call up too.
+    state.get(&parked.decision_key()).await?;
     let id = parked.approval_id().to_owned();
-    OpenWork { due: parked.expires, ..work(WorkKind::Parked, id, parked.origin, None) }
+    Ok(Some(OpenWork { due: parked.expires, ..work(WorkKind::Parked, id, parked.origin, None) }))
 }
 
 async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> {

@@ -69,8 +69,11 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     for key in state.list(&DECIDED.all()).await? {
         let Ok(Some(decided)) = state.get(&key).await else { continue };
         let parked = &decided.parked;
+        // One that can't be read counts as still parked.
         if expired(decided.time)
-            && parking::find(state, &parked.address.agent, &parked.id).await?.is_none()
+            && parking::find(state, &parked.address.agent, &parked.id)
+                .await
+                .is_ok_and(|it| it.is_none())
         {
             lease.delete(&key).await?;
         }

@@ -50,8 +50,10 @@ impl Backlog {
         agent: &AgentAddress,
         id: &str,
     ) -> Result<()> {
-        let Some(parked) = parking::find(&self.state, agent, id).await? else { return Ok(()) };
-        lease.delete(&parking::key(agent, id)).await?;
+        let key = parking::key(agent, id);
+        let parked = self.state.get_unless_damaged(&key).await?;
+        let Some(parked) = parked.filter(|parked| parked.id == id) else { return Ok(()) };
+        lease.delete(&key).await?;
         for alarm in undecided(&parked).into_iter().chain([at_once(&parked)]) {
             self.clear_alarm(lease, &alarm).await?;
         }
