@@ -22,7 +22,7 @@ use crate::{
         settings::MemoryAccess,
     },
     util::sync::lock,
-    waiting::mailbox,
+    waiting::{follow_ups, mailbox},
 };
 
 struct Binding<'a> {
@@ -96,6 +96,12 @@ pub(crate) async fn open(
     // Any other open is for work that is being answered already.
     if matches!(create, Create::Always) {
         inner.wake();
+        // The host may drop the agent before a call expires, and then no poll would find that.
+        let backlog = &runtime.services.backlog;
+        if backlog.lanes.served(&address.id).is_none() {
+            let parked = runtime.state().get_undamaged(&keys::PARKED.of_agent(&address)).await?;
+            parked.iter().filter_map(follow_ups::undecided).for_each(|alarm| backlog.ring(alarm));
+        }
     }
     Ok(inner)
 }

@@ -9,9 +9,12 @@ use crate::{
         inner::{AgentInner, RuntimeInner},
     },
     store::state::{
+        State,
         journal::{self, Entry},
-        keys::{INTENT_NAME, Key, PENDING, SETTLED},
+        keys::{self, INTENT_NAME, Key, PENDING, SETTLED},
+        records::Parked,
     },
+    tool::parking,
     turn::{Mode, lease_name},
     types::{
         error::{Error, Result},
@@ -26,20 +29,47 @@ use crate::{
 /// It is `Busy` while anyone has the conversation's lease, be that replica alive or not.
 pub(super) async fn answer(runtime: &Arc<RuntimeInner>, alarm: &Alarm) -> Result<()> {
     let state = runtime.state();
-    if let Some(parked) = follow_ups::parked_call(state, alarm).await? {
-        let Some(agent) = agent(runtime, &parked.address.agent).await? else { return Ok(()) };
-        return decisions::follow_up_if_due(&agent, parked).await;
+    let parked = follow_ups::parked_call(state, alarm).await?;
+    if let Some(parked) = parked.clone() {
+        // The store alone tells whether there is anything to do, so no agent is opened in vain.
+        if is_due(state, &parked).await? {
+            let record = state.get(&keys::conversation(&parked.address)).await?;
+            if record.is_some_and(|record| record.archived) {
+                return Ok(());
+            }
+            let Some(agent) = agent(runtime, &parked.address.agent).await? else { return Ok(()) };
+            return decisions::follow_up_if_due(&agent, parked).await;
+        }
+        if follow_ups::undecided(&parked).as_ref() == Some(alarm) {
+            return Ok(());
+        }
     }
     // An alarm is stored before its record. Only the lease shows that none is about to follow.
     let busy = || Error::busy("the conversation", "a turn or other work");
     let lease = state.try_lease(lease_name(&alarm.path)).await?.ok_or_else(busy)?;
     let mut journals = state.list(&PENDING.at(&format!("{}/", alarm.path))).await?;
     journals.retain(|key| alarm.name == WHOLE && key.name() != INTENT_NAME);
-    if journals.is_empty() && follow_ups::parked_call(state, alarm).await?.is_none() {
+    let has_come = match follow_ups::parked_call(state, alarm).await? {
+        Some(found) => parked.is_none() || state.has(&found.decision_key()).await?,
+        None => false,
+    };
+    if journals.is_empty() && !has_come {
         lease.delete(&alarm.key()).await?;
     }
     lease.release().await;
+    if has_come {
+        runtime.services.backlog.ring(alarm.clone());
+    }
     recover(runtime, &journals).await
+}
+
+/// Whether the call, or the one that it joined, is decided, expired or gone.
+async fn is_due(state: &State, parked: &Parked) -> Result<bool> {
+    let Some(first) = &parked.joins else { return parked.is_due(state).await };
+    match parking::find(state, &parked.address.agent, first).await? {
+        Some(first) => first.is_due(state).await,
+        None => Ok(true),
+    }
 }
 
 /// Recovers the conversation that these journals are in.

@@ -235,3 +235,19 @@ async fn a_follow_up_has_the_bounds_of_its_turn_and_a_cancelled_one_tells_the_mo
     assert!(ledger.cents().is_empty());
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_call_expires_after_a_restart_though_the_host_drops_its_agent() {
+    let model = model().await;
+    let mut runtime = pool::start_with(&model, |it| it.lease_ttl(Duration::from_secs(1))).await;
+    let limits = Limits::default().parked_expiry(Duration::from_secs(3));
+    let desk = define("desk").tool(Ledger::default().tool(), Permission::Defer).limits(limits);
+    let desk = desk.build().unwrap();
+    let agent = runtime.open(desk.clone()).await.unwrap();
+    let id = park(&model, &agent.conversation("main").await.unwrap(), 1).await;
+    runtime.restart().await.unwrap();
+    drop(runtime.open(desk).await.unwrap());
+    let expired = eventually(async || runtime.approval(&id).await.unwrap()?.resolution).await;
+    assert!(!expired.approved);
+    runtime.shutdown().await.unwrap();
+}

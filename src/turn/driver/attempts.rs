@@ -5,7 +5,7 @@ use tokio::sync::oneshot;
 
 use super::{Driver, stop_signal};
 use crate::{
-    store::state::{cause::Cause, records::Health},
+    store::state::{cause::Cause, journal::Mark, records::Health},
     turn::{
         machine::{Start, shutting_down},
         settle::Pass,
