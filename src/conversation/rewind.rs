@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Conversation, creation, identity, rebuild};
 use crate::{
+    definition::notes,
     letta::{
         client::ConversationChange,
         connection::Connection,
@@ -24,13 +25,16 @@ use crate::{
         transcript::{Transcript, TranscriptTurn},
     },
     tool::parking,
-    turn::{Exclusive, Mode, archived, long_calls},
+    turn::{Exclusive, Mode, archived, long_calls, rewound::brief},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnKey, random_id},
         message::{CallStatus, Status, ToolCall},
     },
 };
+
+/// The record is read before every turn, so it keeps only this many of the calls that were rewound.
+const MAX_DROPPED_CALLS: usize = 50;
 
 /// What a [rewind](Conversation::rewind) dropped.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -240,6 +244,35 @@ impl Conversation {
             }
         }
         Ok(denied)
+    }
+}
+
+impl ConversationRecord {
+    /// Whether a rewind that has yet to finish drops this parked call.
+    pub(super) fn is_withdrawing(&self, id: &str) -> bool {
+        self.rewinding.iter().flat_map(|rewinding| &rewinding.parked).any(|parked| parked == id)
+    }
+
+    /// Makes a repeat of these calls need approval, as that of an unknown effect does.
+    fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
+        for entry in calls.map(|call| call.guard_entry(call.own_key.is_some())) {
+            if !self.unknown.contains(&entry) {
+                self.unknown.push(entry);
+            }
+        }
+    }
+
+    /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.
+    /// Those of earlier rewinds are among them, since the turn that told of them may be dropped.
+    fn retell<'a>(&mut self, kept: impl Iterator<Item = &'a ToolCall>, effects: &[ToolCall]) {
+        for call in effects {
+            self.dropped_calls.retain(|known| known.key() != call.key());
+            self.dropped_calls.push(brief(call));
+        }
+        self.dropped_calls.drain(..self.dropped_calls.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold = kept.map(notes::abridge).collect();
+        self.untold.drain(..self.untold.len().saturating_sub(MAX_DROPPED_CALLS));
+        self.untold.extend(self.dropped_calls.iter().cloned());
     }
 }
 

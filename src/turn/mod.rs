@@ -21,7 +21,7 @@ pub(crate) mod long_calls;
 mod machine;
 mod queue;
 mod resume;
-mod rewound;
+pub(crate) mod rewound;
 mod settle;
 pub(crate) mod watch;
 

@@ -1,4 +1,4 @@
-//! What a rewind leaves in the conversation's record, and the steps that finish it.
+//! Finishes a rewind that was cut short, and notes the results of long calls, which outlast one.
 
 use super::{ConversationLease, TurnQueue};
 use crate::{
@@ -9,7 +9,6 @@ use crate::{
 };
 
 /// The record is read before every turn, so it keeps few of these, and little of each.
-const MAX_DROPPED_CALLS: usize = 50;
 const MAX_COMPLETED_CALLS: usize = 10;
 const MAX_ARGUMENT_CHARS: usize = 2_000;
 
@@ -42,20 +41,6 @@ impl TurnQueue {
 }
 
 impl ConversationRecord {
-    /// Whether a rewind that has yet to finish drops this parked call.
-    pub(crate) fn is_withdrawing(&self, id: &str) -> bool {
-        self.rewinding.iter().flat_map(|rewinding| &rewinding.parked).any(|parked| parked == id)
-    }
-
-    /// Makes a repeat of these calls need approval, as that of an unknown effect does.
-    pub(crate) fn guard_repeats<'a>(&mut self, calls: impl Iterator<Item = &'a ToolCall>) {
-        for entry in calls.map(|call| call.guard_entry(call.own_key.is_some())) {
-            if !self.unknown.contains(&entry) {
-                self.unknown.push(entry);
-            }
-        }
-    }
-
     /// Notes how a long call ended. It is safe to repeat.
     pub(crate) fn note_completed(&mut self, call: &ToolCall) {
         match self.dropped_calls.iter_mut().find(|dropped| dropped.key() == call.key()) {
@@ -67,26 +52,10 @@ impl ConversationRecord {
         self.completed.push(brief(call));
         self.completed.drain(..self.completed.len().saturating_sub(MAX_COMPLETED_CALLS));
     }
-
-    /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.
-    /// Those of earlier rewinds are among them, since the turn that told of them may be dropped.
-    pub(crate) fn retell<'a>(
-        &mut self,
-        kept: impl Iterator<Item = &'a ToolCall>,
-        effects: &[ToolCall],
-    ) {
-        for call in effects {
-            self.dropped_calls.retain(|known| known.key() != call.key());
-            self.dropped_calls.push(brief(call));
-        }
-        self.dropped_calls.drain(..self.dropped_calls.len().saturating_sub(MAX_DROPPED_CALLS));
-        self.untold = kept.map(notes::abridge).collect();
-        self.untold.drain(..self.untold.len().saturating_sub(MAX_DROPPED_CALLS));
-        self.untold.extend(self.dropped_calls.iter().cloned());
-    }
 }
 
-fn brief(call: &ToolCall) -> ToolCall {
+/// A call as the record keeps it.
+pub(crate) fn brief(call: &ToolCall) -> ToolCall {
     let mut call = notes::abridge(call);
     let arguments = call.arguments.to_string();
     if arguments.len() > MAX_ARGUMENT_CHARS {
