@@ -31,14 +31,15 @@ const DEFAULT_FAULTS: u64 = 400;
 /// A run stops early once this many lives have failed.
 const MAX_FAILURES: usize = 10;
 /// Tokio's `watch` and `select!` draw on randomness that a test can't seed, so a life may, rarely,
-/// take another course when it is run again. One that is asked for by its seed gets this many chances.
+/// take another course when it is run again. One that is asked for by its seed is run until it
+/// fails, at most this often.
 const REPLAYS: usize = 3;
 
 /// Lives that have found a fault in the crate. A change to the order of the crate's writes, or to
 /// what a seed draws, sends them another way.
 const REGRESSIONS: [u64; 1] = [
     // A write fails while a resumed turn gets Letta ready.
-    3,
+    4,
 ];
 
 #[derive(Default)]
@@ -72,6 +73,7 @@ impl Tally {
     fn conclude(&self) {
         let Self { lives, turns, faults, failures } = self;
         println!("{lives} lives, {turns} turns, {} faults: {faults:?}", self.total());
+        assert!(*lives > 0, "no life ran; set SIM_FAULTS to 1 or more");
         assert!(failures.is_empty(), "{} lives failed:\n{}", failures.len(), failures.join("\n"));
     }
 }

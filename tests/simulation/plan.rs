@@ -39,6 +39,15 @@ pub const PLACES: [Place; 4] = [
     Place { agent: KIOSK, tenant: "ann", chat: "main" },
 ];
 
+/// The conversation that is erased in the middle of its work.
+pub const DOOMED: Place = Place { agent: DESK, tenant: "eve", chat: "main" };
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Erasure {
+    Conversation,
+    Agent,
+}
+
 /// One input, with what the model makes of it.
 #[derive(Debug)]
 pub struct Job {
@@ -146,6 +155,8 @@ pub struct Plan {
     /// When the host writes a note into an agent's memory.
     pub notes: Vec<(Duration, Place)>,
     pub schedule: Option<Place>,
+    /// How long after its inputs are accepted [`DOOMED`] is erased, and how.
+    pub erasure: Option<(Duration, Erasure)>,
     /// Whether the model is behind a gateway, as far as the crate can tell.
     pub is_guarded: bool,
     /// How many of the replicas have someone at their prompts.
@@ -208,6 +219,13 @@ impl Plan {
                 at += millis(rng, 0..1_500);
             }
         }
+        if let Some(erasure) =
+            [Some(Erasure::Conversation), Some(Erasure::Agent), None][rng.usize(..3)]
+        {
+            plan.erasure = Some((millis(rng, 0..3_000), erasure));
+            let at = when(rng) / 4;
+            (0..3).for_each(|_| _ = plan.add_job(rng, DOOMED, Way::Inbox, at));
+        }
         plan
     }
 
@@ -226,6 +244,8 @@ impl Plan {
     fn add_call(&mut self, rng: &mut Rng, job: usize) -> usize {
         let Job { place, way, at, .. } = self.jobs[job];
         let tool = match rng.u8(..if way == Way::Task { 7 } else { 17 }) {
+            // Erasing frees the names of effects, and leaves tasks be.
+            4..7 | 15.. if place == DOOMED => Tool::Pay,
             0..4 => Tool::Pay,
             4..7 => Tool::Refund,
             7 => Tool::PayWrongly,
@@ -260,12 +280,12 @@ impl Plan {
         call
     }
 
-    /// Whether an input may cancel the turns of this conversation.
-    pub fn may_replace(&self, place: Place) -> bool {
+    /// Whether another input or an erasure may cancel the turns of this conversation.
+    pub fn may_cancel(&self, place: Place) -> bool {
         let is_above = |job: &Job| {
             job.place == place || place.agent == RESEARCHER && job.place.tenant == place.tenant
         };
-        self.jobs.iter().any(|job| job.way == Way::Replace && is_above(job))
+        place == DOOMED || self.jobs.iter().any(|job| job.way == Way::Replace && is_above(job))
     }
 
     /// The job whose input this text is, or begins as.

@@ -1,6 +1,6 @@
 //! The crate's promises, checked against what tools, users and the model have seen.
 //!
-//! Nothing here reads the crate's records or depends on the words of its notes.
+//! Nothing here parses the crate's records or its notes to the model, so both are free to change.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,8 +17,8 @@ use self::Promise::{Finished, Kept, NeverTwice, Right};
 use crate::{
     letta::{Body, Request},
     plan::{
-        Arguments, Call, Job, KIOSK, Place, Plan, TICK, Tool, Verdict, Way, export_link, fact,
-        note, receipt,
+        Arguments, Call, DOOMED, Job, KIOSK, Place, Plan, TICK, Tool, Verdict, Way, export_link,
+        fact, note, receipt,
     },
 };
 
@@ -260,9 +260,9 @@ impl Book {
         let is_right = match outcome.status {
             Status::Completed if job.way == Way::Burst => true,
             Status::Completed => !job.fails && outcome.text == job.answer().concat(),
-            Status::Cancelled => matches!(job.way, Way::Cancel(_)) || plan.may_replace(job.place),
+            Status::Cancelled => matches!(job.way, Way::Cancel(_)) || plan.may_cancel(job.place),
             Status::Interrupted => job.place.agent == KIOSK,
-            _ => job.fails,
+            _ => job.fails || job.place == DOOMED,
         };
         let Outcome { key, status, text, error, .. } = outcome;
         self.require(
@@ -313,7 +313,8 @@ impl Book {
         let may_drop = |(at, spared): &(Place, Vec<String>)| {
             *at == place && !spared.iter().any(|it| it == key)
         };
-        self.dropped.contains(&(place, key.to_owned()))
+        place == DOOMED
+            || self.dropped.contains(&(place, key.to_owned()))
             || self.doubtful_rewinds.iter().any(may_drop)
     }
 
@@ -430,7 +431,7 @@ impl Book {
         }
         let is_seen_through = |call: usize| {
             let place = plan.jobs[plan.calls[call].job].place;
-            place.agent != KIOSK && !plan.may_replace(place)
+            place.agent != KIOSK && !plan.may_cancel(place)
         };
         for call in std::mem::take(&mut self.completed) {
             let is_told = self.links_shown.contains(&call) || !is_seen_through(call);
@@ -446,7 +447,7 @@ impl Book {
         for call in Vec::from_iter(self.starts.iter().map(|start| start.call)) {
             self.require(
                 Kept,
-                reported.contains(&call),
+                reported.contains(&call) || plan.jobs[plan.calls[call].job].place == DOOMED,
                 format_args!("no outcome says that call {call} started"),
             );
         }
@@ -459,8 +460,13 @@ impl Book {
                 is_seen_through(number) && plan.calls[number].verdict != Verdict::Deny
             };
             let has_expired = plan.parked_calls_expire && call.status == CallStatus::Denied;
-            let has_run =
-                call.status.started() || has_expired || !number_of(&call).is_some_and(is_due);
+            // A change of arguments that makes it repeat an unknown call is refused, and listed.
+            let is_listed = unfinished.iter().any(|turn| turn.approval_id.as_ref() == Some(&id));
+            let is_repeat = self.starts.iter().any(|start| Some(start.call) == number_of(&call));
+            let has_run = call.status.started()
+                || has_expired
+                || is_repeat && is_listed
+                || !number_of(&call).is_some_and(is_due);
             self.require(Finished, has_run, format_args!("an approved call never ran: {call:?}"));
         }
     }

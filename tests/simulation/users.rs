@@ -1,7 +1,7 @@
 //! The people and programs outside the replicas. Each goes to any replica that is up, and tries
 //! again under the same key until it has an answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use letta_agent::{ErrorKind, Input, Outcome, Result, Schedule, Status, TranscriptStore};
@@ -14,7 +14,7 @@ use crate::{
     host::{Host, decide},
     letta::StandIn,
     machine::{now, time_of_day},
-    plan::{DAY, Job, KIOSK, PLACES, Place, TICK, Way, export_link, note},
+    plan::{DAY, DOOMED, Erasure, Job, KIOSK, PLACES, Place, TICK, Way, export_link, note},
     promises::{PROBE, Promise},
     world::World,
 };
@@ -30,22 +30,25 @@ const FAULTS_IN_AN_ERASURE: u32 = 4;
 pub async fn live(world: Arc<World>, letta: StandIn) {
     let (world, plan) = (&world, &world.plan);
     world.state().faults.budget = FAULTS_IN_A_DAY;
-    let offered = plan.jobs.iter().filter(|job| job.way != Way::Task);
-    let again = plan.jobs.iter().filter(|job| job.is_doubled);
+    let offered = plan.jobs.iter().filter(|job| job.way != Way::Task && job.place != DOOMED);
+    let again = offered.clone().filter(|job| job.is_doubled);
     let jobs = offered.chain(again).enumerate().map(|(user, job)| submit(world, user, job));
     let rewinds = plan.rewinds.iter().map(|(at, place, turns)| rewind(world, *at, *place, *turns));
     let notes = plan.notes.iter().enumerate().map(|(number, it)| teach(world, number, it.0, it.1));
 
     let work = async {
-        futures::join!(join_all(jobs), join_all(rewinds), join_all(notes), schedule(world));
+        let others = async {
+            futures::join!(join_all(jobs), join_all(rewinds), join_all(notes), schedule(world))
+        };
+        let (erased, _) = futures::join!(erase_at_work(world), others);
         settle(world).await;
+        erased
     };
-    tokio::select! {
+    let erased = tokio::select! {
         biased;
-        () = work => {}
-
-        () = manage(world) => {}
-    }
+        erased = work => erased,
+        never = manage(world) => match never {},
+    };
     world.state().faults.budget = 0;
     for place in PLACES.into_iter().filter(|at| plan.jobs.iter().any(|job| job.place == *at)) {
         audit(world, place).await;
@@ -53,9 +56,14 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     let list = async |host: Host| host.runtime.unfinished_turns().await;
     let unfinished = insist(world, "list unfinished turns", list).await;
     world.book().close(plan, &unfinished);
+    if let Some(erasure) = erased {
+        require_gone(world, &letta, DOOMED, erasure).await;
+    }
     world.state().faults.budget = FAULTS_IN_AN_ERASURE;
-    forget(world, plan.jobs[0].place).await;
-    delete(world, &letta, plan.jobs[plan.jobs.len() / 2].place).await;
+    for (job, erasure) in [(0, Erasure::Conversation), (plan.jobs.len() / 2, Erasure::Agent)] {
+        erase(world, plan.jobs[job].place, erasure).await;
+        require_gone(world, &letta, plan.jobs[job].place, erasure).await;
+    }
 }
 
 /// One request. `None` if no replica is up, or the one that took it gave no answer.
@@ -170,18 +178,21 @@ async fn send(world: &Arc<World>, what: &str, job: &Job, input: Input) {
 }
 
 /// Decides the parked calls.
-async fn manage(world: &World) {
+async fn manage(world: &World) -> Infallible {
     loop {
         sleep(Duration::from_secs(7)).await;
         let list = async |host: Host| host.runtime.pending_approvals().await;
         for parked in ask(world, "list approvals", list).await.into_iter().flatten().flatten() {
             let (id, decision) = (parked.id.clone(), decide(world, &parked.id, &parked.arguments));
+            let is_doomed = parked.origin.tenant.as_deref() == Some(DOOMED.tenant);
             let resolve = async move |host: Host| {
                 let tenant = parked.origin.tenant.as_ref().unwrap();
                 let agent = host.agent(&parked.origin.agent, tenant).await?;
                 agent.resolve(&parked.id, decision).await.map(drop)
             };
-            if let Some(Ok(())) = ask(world, &format!("resolve {id}"), resolve).await {
+            if let Some(Ok(())) = ask(world, &format!("resolve {id}"), resolve).await
+                && !is_doomed
+            {
                 world.book().resolved.insert(id);
             }
         }
@@ -281,32 +292,51 @@ async fn audit(world: &World, place: Place) {
     world.book().audit(&world.plan, place, &outcome, &transcript);
 }
 
-async fn forget(world: &World, place: Place) {
-    let forget = async move |host: Host| host.chat(place).await?.forget().await;
-    insist(world, "forget a conversation", forget).await;
-    require_gone(world, None, |job| job.place == place).await;
+/// Fills an inbox, and erases its conversation or its agent while the turns run.
+async fn erase_at_work(world: &World) -> Option<Erasure> {
+    let (span, erasure) = world.plan.erasure?;
+    let jobs = Vec::from_iter(world.plan.jobs.iter().filter(|job| job.place == DOOMED));
+    sleep(jobs[0].at).await;
+    let began = now();
+    for job in jobs {
+        let input = Input::text(job.text()).key(job.key()).context(job.number);
+        let post = async move |host: Host| host.inbox(DOOMED)?.send(input).await;
+        insist(world, &format!("take job {}", job.number), post).await;
+    }
+    // An offer that got no answer may still arrive, and rightly begin the conversation anew.
+    (now() < began + PATIENCE).then_some(())?;
+    sleep(span).await;
+    erase(world, DOOMED, erasure).await;
+    Some(erasure)
 }
 
-async fn delete(world: &World, letta: &StandIn, place: Place) {
-    let delete =
-        async move |host: Host| host.runtime.delete_agent(place.agent, Some(place.tenant)).await;
-    insist(world, "delete an agent", delete).await;
-    require_gone(world, Some(letta), |job| job.place.shares_agent_with(place)).await;
+async fn erase(world: &World, place: Place, erasure: Erasure) {
+    let erase = async move |host: Host| match erasure {
+        Erasure::Conversation => host.chat(place).await?.forget().await,
+        Erasure::Agent => {
+            host.runtime.delete_agent(place.agent, Some(place.tenant)).await.map(drop)
+        }
+    };
+    insist(world, &format!("erase the {erasure:?} of {place:?}"), erase).await;
+    world.log(format_args!("USER has erased the {erasure:?} of {place:?}"));
 }
 
-/// Searches both stores for the text of the erased jobs, and Letta too if it is given.
-async fn require_gone(world: &World, letta: Option<&StandIn>, is_erased: impl Fn(&&Job) -> bool) {
+/// Searches for the text of the erased jobs. Letta keeps that of a forgotten conversation, and a
+/// task's is also in the call that handed it over.
+async fn require_gone(world: &World, letta: &StandIn, place: Place, erasure: Erasure) {
     let mut transcripts = String::new();
     for id in world.transcripts.list("").await.unwrap() {
         transcripts.extend(world.transcripts.load(&id).await.unwrap().unwrap());
     }
-    // A task's text is also in the call that handed it over, which is another agent's.
-    for tag in
-        world.plan.jobs.iter().filter(is_erased).filter(|job| job.way != Way::Task).map(Job::tag)
-    {
+    let is_whole = erasure == Erasure::Agent;
+    let is_erased = |job: &&Job| {
+        job.way != Way::Task
+            && (job.place == place || is_whole && job.place.shares_agent_with(place))
+    };
+    for tag in world.plan.jobs.iter().filter(is_erased).map(Job::tag) {
         let mut found = world.store.find(&tag);
         found.extend(transcripts.contains(&tag).then(|| "a transcript".to_owned()));
-        found.extend(letta.is_some_and(|letta| letta.remembers(&tag)).then(|| "Letta".to_owned()));
+        found.extend((is_whole && letta.remembers(&tag)).then(|| "Letta".to_owned()));
         let why = format_args!("{tag} was erased, but is in {found:?}");
         world.book().require(Promise::Kept, found.is_empty(), why);
     }

@@ -1,4 +1,4 @@
-//! The stand-in's turns, and what a restart forgets: subscribers, tools, the queue and the run lock.
+//! The stand-in's turns, and what a restart forgets: subscribers, tools, queues and run locks.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},
