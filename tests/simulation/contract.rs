@@ -1,5 +1,5 @@
-//! What the simulation takes Letta to do. Each test runs on the stand-in and on the real server, as
-//! a client with none of the crate in it.
+//! What the simulation takes Letta to do. The same checks run on the stand-in and on the real
+//! server, as a client with none of the crate in it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -286,7 +286,7 @@ impl Client {
     }
 }
 
-async fn agents_conversations_and_memory(letta: Letta) {
+async fn agents_conversations_and_memory(letta: &Letta) {
     let (mut client, _) = letta.set_up().await;
     let agent = client.new_agent("second").await;
     assert_eq!(agent["tags"], json!(["second", "git-memory-enabled"]));
@@ -367,7 +367,7 @@ async fn agents_conversations_and_memory(letta: Letta) {
     }
 }
 
-async fn turns_calls_and_aborts(letta: Letta) {
+async fn turns_calls_and_aborts(letta: &Letta) {
     let (mut client, is_pinned) = letta.set_up().await;
     client.new_conversation().await;
     assert_eq!(client.abort().await, false);
@@ -437,7 +437,7 @@ async fn turns_calls_and_aborts(letta: Letta) {
     client.must("runtime_external_tools_update", none).await;
 }
 
-async fn disconnects(letta: Letta) {
+async fn disconnects(letta: &Letta) {
     let (mut client, is_pinned) = letta.set_up().await;
     // The turn of a lone client is cancelled.
     client.new_conversation().await;
@@ -479,7 +479,7 @@ async fn disconnects(letta: Letta) {
     client.turn("in the fork").await;
 }
 
-async fn restarts(mut letta: Letta) {
+async fn restarts(letta: &mut Letta) {
     let (mut client, is_pinned) = letta.set_up().await;
     let mut scopes = Vec::new();
     for id_field in ["client_message_id", "client_message_id", "otid"] {
@@ -515,25 +515,22 @@ async fn restarts(mut letta: Letta) {
     assert_eq!(client.history().await.is_empty(), !is_pinned);
 }
 
-macro_rules! on_both {
-    ($($contract:ident),*) => {
-        mod on_the_stand_in {
-            use super::*;
-            $(#[test]
-            fn $contract() {
-                let mut machine = Machine::new(Duration::ZERO, 0, || None);
-                let letta = StandIn::start(machine.handle(), Arc::new(Scripted));
-                machine.block_on(super::$contract(Letta::StandIn(letta)));
-            })*
-        }
-
-        mod on_real_letta {
-            $(#[tokio::test]
-            async fn $contract() {
-                super::$contract(super::Letta::real().await).await;
-            })*
-        }
-    };
+/// They share a server, since the real one takes seconds to start.
+async fn contract(mut letta: Letta) {
+    agents_conversations_and_memory(&letta).await;
+    turns_calls_and_aborts(&letta).await;
+    disconnects(&letta).await;
+    restarts(&mut letta).await;
 }
 
-on_both!(agents_conversations_and_memory, turns_calls_and_aborts, disconnects, restarts);
+#[test]
+fn holds_on_the_stand_in() {
+    let mut machine = Machine::new(Duration::ZERO, 0, || None);
+    let letta = StandIn::start(machine.handle(), Arc::new(Scripted));
+    machine.block_on(contract(Letta::StandIn(letta)));
+}
+
+#[tokio::test]
+async fn holds_on_real_letta() {
+    contract(Letta::real().await).await;
+}
