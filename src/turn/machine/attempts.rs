@@ -99,11 +99,16 @@ impl Machine {
 
     /// How the attempt ends if the conversation can't be made ready for its input.
     pub(crate) fn not_prepared(&mut self, error: Error) -> Ending {
-        if self.state().resumes > 0 && error.is_retryable() {
+        let is_resumed = self.state().resumes > 0;
+        let is_of_store = matches!(
+            error.kind(),
+            ErrorKind::Store | ErrorKind::StoreUnavailable | ErrorKind::LeaseLost
+        );
+        if is_resumed && error.is_retryable() {
             self.lost_link = Some(error.clone());
             Ending::Interrupted(error)
-        } else if self.state().resumes > 0 && error.kind() == ErrorKind::Store {
-            // As after any other failed write, the turn goes on once the store works.
+        } else if is_of_store && (is_resumed || self.state().is_committed()) {
+            // The turn has begun, so this cuts it off as any other failed write does.
             Ending::Interrupted(error)
         } else {
             Ending::Failed(error)
