@@ -82,14 +82,16 @@ pub(crate) fn read(text: &str, is_error: bool) -> StoredResult<'_> {
 }
 
 /// Reads the result of one of Letta's own tools. The crate writes only the refusals of those, which
-/// Letta stores as errors. Any other is the tool's bare output, which is all that an aborted command
-/// has too.
+/// Letta stores as errors. Any other is the tool's bare output, or what Letta says in its place of
+/// an aborted command or a forgotten tool.
 pub(crate) fn read_builtin(text: &str, is_error: bool) -> StoredResult<'_> {
-    let status = CallStatus::Succeeded;
+    let (status, output) = (CallStatus::Succeeded, text);
     match is_error {
         true => read(text, true),
-        false if text.trim() == ABORTED => read_unmarked(text, false),
-        false => StoredResult { status, output: text, changed_arguments: None, placeholder: None },
+        false if text.trim() == ABORTED || text.starts_with(TOOLS_FORGOTTEN) => {
+            read_unmarked(text, false)
+        }
+        false => StoredResult { status, output, changed_arguments: None, placeholder: None },
     }
 }
 
