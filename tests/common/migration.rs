@@ -11,7 +11,8 @@ use std::{
 };
 
 use letta_agent::{
-    Acquired, Error, ErrorKind, Result, RuntimeBuilder, StateStore, WorkKind, testing::local_server,
+    Acquired, Error, ErrorKind, Result, RuntimeBuilder, StateStore, WorkKind,
+    testing::{TestServer, local_server},
 };
 use serde_json::{Value, json};
 
@@ -23,7 +24,7 @@ use super::{
 type Records = BTreeMap<String, Vec<String>>;
 
 /// As a kill does, it lets no write through after a step. Each write has one before it and one
-/// after. At the latest it strikes once the migration has ended, so that no Letta is started.
+/// after. At the latest it strikes once the migration has ended, so that no work begins.
 #[derive(Debug)]
 struct Cut(AtomicIsize);
 
@@ -96,12 +97,16 @@ pub async fn assert_survives_any_cut(
     fate: Parked,
 ) {
     let (model, ledger, server) = (model().await, Ledger::default(), local_server().await.unwrap());
-    let builder = builder.state_dir(dir).provider(model.provider()).key_retention(Duration::MAX);
-    let builder = builder.server(server.clone()).add_server("second", server);
+    let builder = builder.state_dir(dir).key_retention(Duration::MAX);
+    // A start that fails has no use for its server, so these share one that is running already.
+    let running = TestServer::start().await.unwrap();
+    let failing = builder.clone().server(running.remote());
+    let builder =
+        builder.provider(model.provider()).server(server.clone()).add_server("second", server);
     let migrate = async |steps: isize| {
         let (files, leases_expire) = (store.clone(), store.leases_expire());
         let cut = Hooked { files, leases_expire, hook: Cut(steps.into()) };
-        let error = builder.clone().state_store(cut).start().await.unwrap_err();
+        let error = failing.clone().state_store(cut).start().await.unwrap_err();
         assert_error(&error, ErrorKind::Store, "cut off");
         read_all(&*store).await
     };
