@@ -6,7 +6,7 @@
 
 use std::collections::BTreeSet;
 
-use futures::future::try_join_all;
+use futures::future::join_all;
 
 use super::{Backlog, alarm::Alarm, follow_ups};
 use crate::{
@@ -45,7 +45,7 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
     // Once its record has the new version, an older release refuses the agent, and so can't give it
     // work that has no alarm.
     for keys in state.list(&AGENTS.all()).await?.chunks(BATCH) {
-        try_join_all(keys.iter().map(|key| rewrite_agent(state, key))).await?;
+        side_by_side(keys.iter().map(|key| rewrite_agent(state, key))).await?;
     }
     let journals = state.list(&PENDING.all()).await?;
     let mut alarms: Vec<_> =
@@ -58,9 +58,16 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
         });
     }
     for alarms in alarms.chunks(BATCH) {
-        try_join_all(alarms.iter().map(|alarm| backlog.store_alarm(lease, alarm))).await?;
+        side_by_side(alarms.iter().map(|alarm| backlog.store_alarm(lease, alarm))).await?;
     }
     lease.put(&keys::format(), &Format {}).await
+}
+
+/// Waits for all of them before it returns an error, so that no write lands after a failed start.
+async fn side_by_side(
+    writes: impl Iterator<Item = impl Future<Output = Result<()>>>,
+) -> Result<()> {
+    join_all(writes).await.into_iter().collect()
 }
 
 async fn rewrite_agent(state: &State, key: &Key<AgentRecord>) -> Result<()> {
