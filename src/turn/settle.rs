@@ -53,8 +53,10 @@ impl TurnQueue {
         let mut journals = self.orphans(owner).await?;
         journals.sort_by_key(|(queued, _)| queued.time);
         let (mut resumed, mut is_complete) = (Vec::new(), true);
+        // Forgetting cancels the turns that are live, and so it does those that were cut off.
+        let is_forgotten = owner.find_record().await.is_some_and(|record| record.forgetting);
         for (queued, mut entries) in journals {
-            if lock(&self.services.cancelled).contains(&queued.id) {
+            if is_forgotten || lock(&self.services.cancelled).contains(&queued.id) {
                 let marks = vec![(0, Mark::Cancelled)];
                 entries.push(Entry::Progress { events: Vec::new(), starting: None, marks });
             }
