@@ -16,7 +16,11 @@ use crate::{
         records::Settled,
         waiting::Undelivered,
     },
-    types::{error::Result, ids::ConversationAddress, time::to_micros},
+    types::{
+        error::Result,
+        ids::ConversationAddress,
+        time::{self, to_micros},
+    },
     util::sync::lock,
 };
 
@@ -101,7 +105,9 @@ pub(crate) async fn post(
         let mut names = waiting.iter().map(|key| split_name(key.name()));
         let after_last = names.clone().next_back().map_or(0, |(place, _)| place.saturating_add(1));
         let known = names.find(|(_, turn)| *turn == settled.id.as_str());
-        let place = known.map_or(after_last.max(to_micros(settled.time)), |(place, _)| place);
+        // A repeat of an acknowledged delivery needs a new place, since the alarm of its old one may be
+        // about to go.
+        let place = known.map_or(after_last.max(to_micros(time::now())), |(place, _)| place);
         if known.is_none() {
             let delivery = Undelivered {
                 origin: address.origin(&settled.outcome.key, context.clone()),
