@@ -42,7 +42,12 @@ pub use agent::Agent;
 #[doc(no_inline)]
 pub use async_trait::async_trait;
 pub use conversation::{Conversation, manage::ConversationInfo, rewind::Rewound, run::RunOptions};
-pub use definition::{AgentDefinition, AgentDefinitionBuilder, input::Input, tool::Tool};
+pub use definition::{
+    AgentDefinition, AgentDefinitionBuilder,
+    hook::{NewTurn, Start},
+    input::Input,
+    tool::Tool,
+};
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::{Memory, MemoryChange, MemoryFile};
@@ -76,6 +81,6 @@ pub use types::{
     sanitize::sanitize,
     schedule::Schedule,
     settings::{Dreaming, MemoryAccess, ModelSettings, ReasoningEffort},
-    work::{AgentInfo, Delivery, Listing, OpenWork, WorkKind},
+    work::{AgentInfo, Delivery, Listing, OpenWork, TurnCause, WorkKind},
 };
 pub use util::image::{Image, ImageLoader};

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::{deletion, durability, placement, registry};
 use crate::{
-    conversation::inner::{AgentInner, RuntimeInner, missing_in_letta},
+    conversation::{
+        inner::{AgentInner, RuntimeInner, missing_in_letta},
+        model,
+    },
     definition::{AgentDefinition, Definition},
     letta::{
         Link,
@@ -37,7 +40,9 @@ struct Binding<'a> {
 /// deleted meanwhile.
 #[derive(Clone, Debug)]
 pub(crate) enum Create {
+    /// The host opens it, and is told at once if its model isn't on offer.
     Always,
+    ForTask,
     /// If the inbox at this path has anything in it.
     ForInbox(String),
     Never,
@@ -46,7 +51,7 @@ pub(crate) enum Create {
 impl Create {
     async fn check(&self, runtime: &RuntimeInner) -> Result<()> {
         let is_wanted = match self {
-            Self::Always => true,
+            Self::Always | Self::ForTask => true,
             Self::ForInbox(path) => !mailbox::slots(runtime.state(), path).await?.is_empty(),
             Self::Never => false,
         };
@@ -64,12 +69,14 @@ pub(crate) async fn open(
     adopted: Option<LettaAgentId>,
     create: Create,
 ) -> Result<Arc<AgentInner>> {
+    // Any other open is for a turn, which finds that out itself, and may wait for its model.
+    let needs_model = matches!(create, Create::Always);
     let link = match (placement::stored(&runtime, &address).await?, &adopted) {
         (Some(link), _) => link,
         (None, Some(id)) => placement::find(&runtime, id).await?,
-        (None, None) => placement::choose(&runtime, &definition.0).await?,
+        (None, None) => placement::choose(&runtime, &definition.0, needs_model).await?,
     };
-    placement::check(link, &definition.0).await?;
+    placement::check(link, &definition.0, needs_model).await?;
     let mut binding = Binding::new(&runtime, link, &definition.0, &address);
     let verified = match binding.stored().await? {
         Some(record) if binding.is_current(&record).await? => {
@@ -94,7 +101,7 @@ pub(crate) async fn open(
     }
     inner.make_current();
     // Any other open is for work that is being answered already.
-    if matches!(create, Create::Always) {
+    if matches!(create, Create::Always | Create::ForTask) {
         inner.wake();
         // The host may drop the agent before a call expires, and then no poll would find that.
         let backlog = &runtime.services.backlog;
@@ -159,7 +166,7 @@ impl<'a> Binding<'a> {
         if let Some(link) = placement::stored(self.runtime, self.address).await?
             && link.name() != self.link.name()
         {
-            placement::check(link, self.definition).await?;
+            placement::check(link, self.definition, matches!(create, Create::Always)).await?;
             self.link = link;
         }
         let mut stored = self.stored().await?;
@@ -241,8 +248,9 @@ impl<'a> Binding<'a> {
     async fn adopt(&mut self, lease: &IdentityLease, id: &LettaAgentId) -> Result<AgentRecord> {
         // The store may have named the server of an earlier agent at this address.
         self.link = placement::find(self.runtime, id).await?;
-        placement::check(self.link, self.definition).await?;
-        self.check_own_model(&self.retrieve(id).await?).await?;
+        placement::check(self.link, self.definition, true).await?;
+        let agent = self.retrieve(id).await?;
+        self.check_own_model(&agent).await?;
         let records = self.runtime.state().get_all(&keys::AGENTS.all()).await?;
         if let Some(other) = records.iter().find(|record| record.letta_id == *id) {
             let message =
@@ -251,7 +259,7 @@ impl<'a> Binding<'a> {
         }
         // The definition is recorded as applied although it wasn't, so that the adopted agent stays
         // as it is until the definition changes.
-        self.record(lease, id.clone(), self.spec.digest(), Vec::new()).await
+        self.record(lease, id.clone(), agent.model, self.spec.digest(), Vec::new()).await
     }
 
     async fn create(&self, lease: &IdentityLease) -> Result<AgentRecord> {
@@ -265,7 +273,7 @@ impl<'a> Binding<'a> {
                     // stopped before MemFS was enabled, or used another definition, so the empty
                     // digest forces a full update.
                     connection.enable_memfs(&id).await?;
-                    return self.record(lease, id, String::new(), duplicates).await;
+                    return self.record(lease, id, None, String::new(), duplicates).await;
                 }
                 tag
             }
@@ -277,7 +285,9 @@ impl<'a> Binding<'a> {
             }
         };
         let created = link.connection().await?.create_agent(&self.spec, &tag).await?;
-        let record = self.record(lease, created.id.clone(), self.spec.digest(), Vec::new()).await?;
+        let model = Some(self.definition.model.clone());
+        let record =
+            self.record(lease, created.id.clone(), model, self.spec.digest(), Vec::new()).await?;
         lock(&self.runtime.checked_memories).insert(created.id.clone());
         self.check_memfs(&created).map(|()| record)
     }
@@ -286,6 +296,7 @@ impl<'a> Binding<'a> {
         &self,
         lease: &IdentityLease,
         letta_id: LettaAgentId,
+        model: Option<String>,
         applied: String,
         duplicates: Vec<String>,
     ) -> Result<AgentRecord> {
@@ -299,6 +310,7 @@ impl<'a> Binding<'a> {
             letta_id,
             backend: self.link.connection().await?.peer.backend.clone(),
             applied,
+            model,
             settings: self.spec.settings.clone(),
             revision: self.definition.revision,
             prompt_version: 0,
@@ -329,12 +341,22 @@ impl<'a> Binding<'a> {
         } else if self.differs_from(record) {
             // The digest is cleared before Letta is changed. After a crash in between, no
             // definition matches the record, so the next one to be opened is applied in full.
+            let before = record.clone();
             record.applied.clear();
             record.settings.extend(self.spec.settings.clone());
             record.begin_prompt_change();
             lease.0.put(&key, record).await?;
             let (connection, spec) =
                 (self.link.connection().await?, partial.as_ref().unwrap_or(&self.spec));
+            if partial.is_none() {
+                let old = connection.retrieve_agent(&record.letta_id).await?.model;
+                if let Some(old) = old.filter(|old| *old != self.definition.model) {
+                    let state = self.runtime.state();
+                    model::keep_in_running_turns(state, &connection, &before, &old, &spec.settings)
+                        .await?;
+                }
+                record.model = Some(self.definition.model.clone());
+            }
             connection.update_agent(&record.letta_id, spec, &record.settings).await?;
             durability::keep_record(self.link, &record.letta_id).await?;
             (record.applied, record.settings) = (self.spec.digest(), self.spec.settings.clone());

@@ -9,7 +9,6 @@ pub(crate) mod binding;
 pub(crate) mod deletion;
 mod durability;
 mod feed;
-mod model;
 mod placement;
 pub(crate) mod registry;
 mod reminders;

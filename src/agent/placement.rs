@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use super::model::check_model;
 use crate::{
     conversation::inner::RuntimeInner,
     definition::Definition,
-    letta::Link,
+    letta::{Link, model::check_models},
     store::state::{keys, records::Intent},
     types::{
         error::{Error, ErrorKind, Result},
@@ -30,19 +29,22 @@ pub(super) async fn stored<'a>(
     runtime.links.named(name.as_deref()).map(Some)
 }
 
-/// The next server that is up and can serve the definition.
+/// The next server that is up and can serve the definition. Unless it `needs_model`, one whose
+/// provider is down will do if there is no other.
 pub(super) async fn choose<'a>(
     runtime: &'a RuntimeInner,
     definition: &Definition,
+    needs_model: bool,
 ) -> Result<&'a Arc<Link>> {
-    let mut refusal = None;
+    let (mut refusal, mut will_do) = (None, None);
     for link in runtime.links.in_turn() {
-        match check(link, definition).await {
+        match check(link, definition, true).await {
             Ok(()) => return Ok(link),
+            Err(error) if error.is_outage() && !needs_model => will_do = will_do.or(Some(link)),
             Err(error) => refusal = refusal.or(Some(error)),
         }
     }
-    Err(refusal.unwrap_or_else(Error::shut_down))
+    will_do.ok_or_else(|| refusal.unwrap_or_else(Error::shut_down))
 }
 
 /// The server that has this Letta agent. Those that are down are waited for last.
@@ -65,13 +67,15 @@ pub(super) async fn find<'a>(
 }
 
 /// Fails unless the server can serve the definition.
-pub(super) async fn check(link: &Link, definition: &Definition) -> Result<()> {
+pub(super) async fn check(link: &Link, definition: &Definition, needs_model: bool) -> Result<()> {
     if definition.tools.iter().any(|tool| tool.is_builtin()) {
         link.require_trusted_settings("built-in tools")?;
     }
-    check_model(link, &definition.model).await?;
-    if definition.runs_tools() {
-        link.require_guard(&*link.connection().await?, &definition.model).await?;
+    if needs_model {
+        check_models(link, definition.models()).await?;
+    }
+    for model in definition.models().filter(|_| definition.runs_tools()) {
+        link.require_guard(&*link.connection().await?, model).await?;
     }
     Ok(())
 }

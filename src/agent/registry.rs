@@ -30,6 +30,10 @@ pub(crate) async fn bind(
     adopted: Option<LettaAgentId>,
     create: Create,
 ) -> Result<Arc<AgentInner>> {
+    let _creating = match runtime.state().has(&keys::agent(&address)).await? {
+        true => None,
+        false => runtime.creating.acquire().await.ok(),
+    };
     let open = binding::open(Arc::clone(runtime), definition, address, adopted, create);
     let agent = runtime.services.tasks.finish(open).await?;
     runtime.agents.insert(&agent.address, &agent);
@@ -67,7 +71,10 @@ pub(crate) async fn open(
     if let Some(open) = find() {
         return Ok(open);
     }
-    let _turn = runtime.opening.acquire().await;
+    let _opening = match record {
+        Some(_) => runtime.opening.acquire().await.ok(),
+        None => None,
+    };
     require_up()?;
     match find() {
         Some(open) => Ok(open),

@@ -8,6 +8,8 @@ use std::{
     time::Duration,
 };
 
+use futures::{FutureExt, StreamExt};
+
 use super::{binding::Create, registry};
 use crate::{
     conversation::{Conversation, Source, inner::RuntimeInner},
@@ -17,11 +19,12 @@ use crate::{
         runtime_tools::Task,
     },
     store::state::cause::Cause,
-    tool::{ToolContext, ToolError},
+    tool::{ToolContext, ToolError, context::Caller, pauses::WaitingTask},
     turn::Turn,
     types::{
         budget::Bounds,
         error::{Error, ErrorKind, Result},
+        event::Event,
         ids::{AgentAddress, ConversationAddress, ConversationKey},
         message::Status,
         outcome::Outcome,
@@ -48,16 +51,19 @@ pub(super) async fn hand_over(
     let key = format!("task:{}", cx.call_key);
     let agent = AgentAddress::new(definition.id(), cx.tenant_key())?;
     let address = ConversationAddress { agent, key: ConversationKey::new(&key)? };
+    // The caller's subset names its own tools, and not this agent's.
+    let mut bounds =
+        Bounds { only_tools: None, levels_left: Some(levels_left), ..caller.bounds.clone() };
+    caller.hooks_allowance.iter().for_each(|allowance| bounds.draw_on(allowance.clone()));
     let request = TurnRequest {
-        cause: Cause::Task { is_unattended: caller.is_unattended },
+        cause: Cause::Task {
+            is_unattended: caller.is_unattended,
+            is_background: caller.is_background,
+            callers: caller.journals.clone(),
+        },
         key: Some(key),
         context: cx.context().clone(),
-        // The caller's subset names its own tools, and not this agent's.
-        bounds: Bounds {
-            only_tools: None,
-            levels_left: Some(levels_left),
-            ..caller.bounds.clone()
-        },
+        bounds,
         content: Content::text(task),
     };
     request.validate(&definition.0.limits).map_err(|why| ToolError::for_model(why.to_string()))?;
@@ -91,7 +97,7 @@ async fn await_task(
             if cx.is_cancelled() { cancel_tries.saturating_sub(1) } else { CANCEL_TRIES };
         match submit(&runtime, &definition, &address, request.clone()).await {
             Ok(turn) => tokio::select! {
-                outcome = turn.outcome() => if !outcome.will_resume {
+                outcome = follow(turn.clone(), &caller) => if !outcome.will_resume {
                     return Ok(outcome);
                 },
                 () = cx.cancelled() => if !caller.will_resume.load(Ordering::SeqCst) {
@@ -109,6 +115,28 @@ async fn await_task(
     Err(ToolError::from("the call was stopped").effect_unknown())
 }
 
+/// Waits for the task's outcome, and has its caller rest whenever the task does.
+async fn follow(mut task: Turn, caller: &Caller) -> Outcome {
+    let mut is_resting = false;
+    while let Some(event) = task.next().await.filter(|_| task.outcome().now_or_never().is_none()) {
+        match event {
+            Event::Waiting { reason } if caller.is_background => {
+                let (ended, cancelled) = (task.outcome().map(drop).boxed(), task.clone());
+                let cancel = Box::new(move || drop(cancelled.cancel()));
+                caller.pauses.until_task_ends(WaitingTask { reason, ended, cancel });
+                break;
+            }
+            Event::Waiting { .. } | Event::PromptOpened { .. } => {
+                is_resting = true;
+                caller.pauses.begin().await;
+            }
+            _ if std::mem::take(&mut is_resting) => caller.pauses.end().await,
+            _ => {}
+        }
+    }
+    task.outcome().await
+}
+
 async fn submit(
     runtime: &Weak<RuntimeInner>,
     definition: &AgentDefinition,
@@ -116,7 +144,7 @@ async fn submit(
     request: TurnRequest,
 ) -> Result<Turn> {
     let runtime = runtime.upgrade().ok_or_else(Error::shut_down)?;
-    let agent = registry::open(&runtime, &address.agent, definition, Create::Always).await?;
+    let agent = registry::open(&runtime, &address.agent, definition, Create::ForTask).await?;
     let chat = Conversation::open(&agent, address.key.as_str(), Source::New).await?;
     chat.queue.submit(chat.job(request)).await
 }

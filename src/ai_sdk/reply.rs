@@ -104,8 +104,11 @@ impl Reply {
                 }
             }
             Event::Retry { discarded, .. } => self.take_back(&discarded),
-            Event::Usage { usage } => self.usage += usage,
-            Event::Compacted { .. } | Event::Other => {}
+            Event::Usage { usage, .. } => self.usage += usage,
+            Event::Progress { .. }
+            | Event::Waiting { .. }
+            | Event::Compacted { .. }
+            | Event::Other => {}
         }
     }
 

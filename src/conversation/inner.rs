@@ -38,13 +38,17 @@ pub(crate) struct RuntimeInner {
     pub agents: Registry<AgentAddress, AgentInner>,
     /// Limits how many agents the background opens at once, or a backlog would time Letta out.
     pub opening: Semaphore,
+    /// The same for creating them, by anyone. It is apart, so that new agents hold up no old ones.
+    pub creating: Semaphore,
 }
 
 impl RuntimeInner {
     pub(crate) fn new(services: Arc<Services>, links: Links, directories: Allowlist) -> Self {
         const OPENING: usize = 16;
+        const CREATING_PER_SERVER: usize = 4;
         let (checked_memories, agents) = Default::default();
         Self {
+            creating: Semaphore::new(CREATING_PER_SERVER * links.all().count()),
             services,
             links,
             directories,
@@ -122,6 +126,7 @@ impl AgentInner {
             model: definition.model.clone(),
             output_limit: definition.settings.output_limit(),
             definition: Some(self.definition.clone()),
+            seat: None,
             transport: Arc::new(AppServer(Arc::clone(self))),
         }
     }

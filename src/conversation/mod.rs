@@ -10,6 +10,7 @@ mod feed;
 mod identity;
 pub(crate) mod inner;
 pub(crate) mod manage;
+pub(crate) mod model;
 mod pager;
 mod pictures;
 mod rebuild;

@@ -198,6 +198,7 @@ impl Conversation {
             };
             record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
             record.retell(calls_of(incomplete), &told);
+            record.replaced.retain(|input| kept.iter().any(|turn| turn.id == input.turn.as_str()));
             record.rewinding = Some(rewinding);
         };
         owner.update_record(commit).await?;
@@ -239,8 +240,7 @@ impl Conversation {
                 && !decided.approved
                 && !turns.contains(&decided.parked.origin.turn)
             {
-                let output = Some("It was denied.".to_owned());
-                denied.push(ToolCall { status: CallStatus::Denied, output, ..decided.parked.call });
+                denied.push(decided.denied_call());
             }
         }
         Ok(denied)

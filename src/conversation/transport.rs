@@ -7,11 +7,11 @@ use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, identity, inner::AgentInner, pictures, rebuild, replay};
+use super::{creation, identity, inner::AgentInner, model, pictures, rebuild, replay};
 use crate::{
     letta::{
-        client::ConversationChange,
         connection::{Attachment, Connection, Route},
+        model::check_model,
         protocol::{
             Channel, Guard,
             command::{self, Outbound, Scope},
@@ -22,7 +22,7 @@ use crate::{
     },
     store::state::records::{AgentRecord, ConversationRecord, Health},
     tool::set::Toolset,
-    turn::{ConversationLease, Transport},
+    turn::{ConversationLease, ModelChoice, Transport},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnId, random_id},
@@ -41,6 +41,7 @@ struct Socket {
     connection: Arc<Connection>,
     scope: Scope,
     route: Route,
+    model: String,
     /// The way to the gateway, if the model is guarded.
     detour: Option<Detour>,
     /// Whether a call runs only if its model is guarded.
@@ -59,24 +60,42 @@ impl Transport for AppServer {
         owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
+        choice: &ModelChoice,
     ) -> Result<Box<dyn Channel>> {
         let connection = self.0.link.connection().await?;
         let definition = &self.0.definition.0;
-        if definition.runs_tools() || !tools.is_empty() {
-            self.0.link.require_guard(&connection, &definition.model).await?;
+        let model = choice.other.as_ref().unwrap_or(&definition.model);
+        if choice.was_unknown {
+            connection.list_models(true).await?;
         }
-        let agent = self.0.record().await?;
+        if choice.fails_fast || choice.other.is_some() {
+            Box::pin(check_model(&self.0.link, model)).await?;
+        }
+        if definition.runs_tools() || !tools.is_empty() {
+            self.0.link.require_guard(&connection, model).await?;
+        }
+        let mut agent = self.0.record().await?;
+        if agent.applied.is_empty() {
+            // Its model may be changing, and a turn has to begin after that.
+            Box::pin(self.0.state().identity_lease(&self.0.address)).await?.release().await;
+            agent = self.0.record().await?;
+        }
         let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
-        let mut socket = self.open_socket(connection, &record)?;
+        let mut socket = self.open_socket(connection, &record, model)?;
         let health =
             replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
         if health == Health::Stuck {
             record =
                 Box::pin(creation::continue_in_fork(&self.0, owner, &socket.connection)).await?;
-            socket = self.open_socket(socket.connection, &record)?;
+            socket = self.open_socket(socket.connection, &record, model)?;
         }
+        let ticket = socket.ticket();
+        Box::pin(model::choose(&self.0, owner, &socket.connection, &agent, choice.other.as_ref()))
+            .await?;
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
-        self.attach(&socket, &record, tools).await?;
+        self.attach(&socket, &record, tools, choice, ticket).await?;
+        // An adopted agent, or one that a later definition has changed, has a model of its own.
+        socket.model = choice.other.clone().or(agent.model).unwrap_or(socket.model);
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
         {
@@ -119,12 +138,14 @@ impl AppServer {
         &self,
         connection: Arc<Connection>,
         record: &ConversationRecord,
+        model: &str,
     ) -> Result<Socket> {
         let scope = self.0.scope(&record.letta_id);
-        let detour = connection.detour_for(&self.0.definition.0.model);
+        let detour = connection.detour_for(model);
         let needs_guard = !self.0.link.accepts_unguarded();
         Ok(Socket {
             route: connection.route(&scope)?,
+            model: model.to_owned(),
             connection,
             scope,
             detour,
@@ -152,17 +173,7 @@ impl AppServer {
         if record.compiled == Some(agent.prompt_version) && record.memory_commit == commit {
             return Ok(());
         }
-        let Socket { connection, scope, .. } = socket;
-        if record.applied != agent.applied {
-            // With no directive, the next attachment gives the conversation its window again.
-            if let Some(attachment) = connection.attachment(scope) {
-                connection.set_attachment(Attachment { directive: None, ..attachment });
-            }
-            // An adopted conversation can have a model of its own.
-            let change = ConversationChange::UseAgentsModel;
-            connection.update_conversation(&record.letta_id, &change).await?;
-        }
-        connection.recompile_conversation(scope).await?;
+        socket.connection.recompile_conversation(&socket.scope).await?;
         owner.update_record(|record| record.note_compiled(agent, commit)).await
     }
 
@@ -171,21 +182,26 @@ impl AppServer {
         socket: &Socket,
         record: &ConversationRecord,
         tools: &Toolset,
+        choice: &ModelChoice,
+        ticket: Option<String>,
     ) -> Result<()> {
         let Socket { connection, scope, .. } = socket;
         let current = connection.attachment(scope);
         let known = current.as_ref().and_then(|current| current.directive.as_ref());
-        let ticket = known.map(|known| known.ticket.clone());
         let hidden_window = match known {
             Some(known) => known.hidden_window,
-            None => Box::pin(self.hide_window(socket)).await?,
+            None => Box::pin(self.hide_window(socket, choice)).await?,
         };
-        let directive =
-            || Directive { hidden_window, ..self.directive(connection, record, tools, ticket) };
+        let directive = || Directive {
+            hidden_window,
+            fails_fast: choice.fails_fast,
+            ..self.directive(connection, record, tools, ticket)
+        };
         let wanted = Attachment {
             scope: scope.clone(),
             tools: Some(tools.digest().to_owned()),
             directory: record.directory.clone(),
+            model: choice.other.clone(),
             directive: socket.detour.as_ref().map(|_| directive()),
         };
         if current.as_ref() == Some(&wanted) {
@@ -208,8 +224,8 @@ impl AppServer {
     }
 
     /// Gives the conversation a wide window if it needs one, and then returns the real one.
-    async fn hide_window(&self, Socket { connection, scope, .. }: &Socket) -> Result<Option<u64>> {
-        let model = &self.0.definition.0.model;
+    async fn hide_window(&self, socket: &Socket, choice: &ModelChoice) -> Result<Option<u64>> {
+        let Socket { connection, scope, model, .. } = socket;
         if !connection.needs_wide_window(model) {
             return Ok(None);
         }
@@ -218,7 +234,8 @@ impl AppServer {
             connection.retrieve_conversation(&scope.agent_id, &scope.conversation_id),
         )?;
         connection.fit_window(&found, model).await?;
-        Ok(agent.context_window().map(|tokens| tokens as u64))
+        let own = found.own_window().filter(|_| choice.other.is_some());
+        Ok(own.or(agent.context_window().map(|tokens| tokens as u64)))
     }
 
     fn directive(
@@ -278,6 +295,10 @@ impl Channel for Socket {
 
     fn is_guarded(&self) -> bool {
         self.detour.is_some()
+    }
+
+    fn model(&self) -> Option<String> {
+        Some(self.model.clone())
     }
 
     fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {

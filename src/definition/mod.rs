@@ -1,5 +1,6 @@
 //! What an agent is, apart from any server.
 
+pub(crate) mod hook;
 pub(crate) mod input;
 pub(crate) mod notes;
 pub(crate) mod request;
@@ -13,7 +14,7 @@ use std::{
 
 use serde::de::DeserializeOwned;
 
-use self::{runtime_tools::RuntimeTool, tool::Tool};
+use self::{hook::Hook, runtime_tools::RuntimeTool, tool::Tool};
 use crate::{
     letta::protocol::note::{BUILTIN_TOOLS, is_reserved_tool},
     tool::{
@@ -53,6 +54,8 @@ pub(crate) struct Definition {
     pub id: String,
     pub name: String,
     pub model: String,
+    pub fallbacks: Vec<String>,
+    pub hook: Option<Hook>,
     pub instructions: String,
     pub tools: Toolset,
     /// Those of its tools whose handlers a runtime supplies, by name.
@@ -66,6 +69,11 @@ pub(crate) struct Definition {
 }
 
 impl Definition {
+    /// Its model, and then its fallbacks.
+    pub(crate) fn models(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.model).chain(&self.fallbacks)
+    }
+
     /// Whether its model's calls can run anything. A dream runs Letta's own tools.
     pub(crate) fn runs_tools(&self) -> bool {
         !self.tools.is_empty() || self.memory != MemoryAccess::Off || self.dreaming != Dreaming::Off
@@ -81,6 +89,8 @@ impl AgentDefinition {
             name: id.clone(),
             id,
             model: String::new(),
+            fallbacks: Vec::new(),
+            hook: None,
             instructions: String::new(),
             tools: Toolset::default(),
             runtime_tools: HashMap::new(),
@@ -136,6 +146,24 @@ impl AgentDefinitionBuilder {
     /// The model, as `provider/model`.
     pub fn model(mut self, model: impl Into<String>) -> Self {
         self.draft.model = model.into();
+        self
+    }
+
+    /// Adds a model that takes over while those before it are down or limited, also in the middle
+    /// of a turn. No message or call is repeated, and [`Outcome::models`](crate::Outcome::models)
+    /// says which models answered.
+    ///
+    /// Now and then a turn asks a model that was down, so it is used again once it is back. A
+    /// refusal, a filter or any other fault of the request is not passed on to a fallback. All
+    /// models get the same [settings](Self::model_settings).
+    ///
+    /// ```
+    /// let desk = letta_agent::AgentDefinition::builder("desk")
+    ///     .model("anthropic/claude-sonnet-4-6")
+    ///     .fallback_model("openai/gpt-4.1");
+    /// ```
+    pub fn fallback_model(mut self, model: impl Into<String>) -> Self {
+        self.draft.fallbacks.push(model.into());
         self
     }
 
@@ -272,9 +300,10 @@ impl AgentDefinitionBuilder {
         self
     }
 
-    /// Makes a turn go on, under its key and to one outcome, after a crash, a lost link, a restart
-    /// of Letta or a shutdown. Without this, such a turn ends as
-    /// [`Interrupted`](crate::Status::Interrupted).
+    /// Makes a turn of [`Conversation::send`](crate::Conversation::send) go on, under its key and to
+    /// one outcome, after a crash, a lost link, a restart of Letta or a shutdown. Without this, it
+    /// ends as [`Interrupted`](crate::Status::Interrupted). A
+    /// [background turn](crate::guide::background) always goes on.
     ///
     /// It goes on by itself once the agent is open, on any replica, and so do the turns that were
     /// queued behind it. No call starts twice because of it. See
@@ -299,8 +328,7 @@ impl AgentDefinitionBuilder {
     /// - If the model asks again for a finished call whose result it had not acted on, it gets the
     ///   recorded result, once. Any other repeat is a new call. A built-in's call that had not
     ///   started waits for the model to ask again.
-    /// - Images, the tool subset and caps carry over, and what was left of a budget becomes a token
-    ///   cap. Text, calls and usage add up in one outcome.
+    /// - Images, the tool subset, caps and [budgets](crate::Budget::tokens) carry over. Text, calls and usage add up in one outcome.
     /// - A typed result is checked against its schema but no longer against its Rust type, so an
     ///   alias of a field is refused.
     /// - A resumed turn waits 5 s for a renderer to connect. If it had an approval open, it waits a
@@ -338,7 +366,6 @@ impl AgentDefinitionBuilder {
 
 impl Definition {
     fn problem(&self) -> Option<&'static str> {
-        let is_word = |part: &str| !part.is_empty() && part.trim() == part;
         if !is_logical_id(&self.id) {
             Some("its id must be 1 to 64 of `a-z 0-9 -`, with no `-` at either end")
         } else if self.id == HEADLESS_AGENT {
@@ -348,7 +375,7 @@ impl Definition {
             || self.name.contains(char::is_control)
         {
             Some("its name must be one line of 1 to 120 characters")
-        } else if !self.model.split_once('/').is_some_and(|(a, b)| is_word(a) && is_word(b)) {
+        } else if !self.models().all(|model| is_model_name(model)) {
             Some("its model must be given as `provider/model`")
         } else if self.instructions.trim().is_empty() {
             Some("its instructions are blank; say what the agent is for")
@@ -359,6 +386,11 @@ impl Definition {
             self.settings.problem()
         }
     }
+}
+
+fn is_model_name(model: &str) -> bool {
+    let is_word = |part: &str| !part.is_empty() && part.trim() == part;
+    model.split_once('/').is_some_and(|(provider, name)| is_word(provider) && is_word(name))
 }
 
 pub(crate) fn host_tool(tool: Tool, rule: Rule) -> Result<RegisteredTool> {

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::{
-    store::state::{cause::Cause, journal::Queued, records::Decided, v1},
+    store::state::{cause::Cause, journal::Queued, records::Decided, v1, waiting::Asked},
     tool::{
         parking,
         schema::ResultSchema,
@@ -23,7 +23,7 @@ use crate::{
 /// All that it takes to run a turn, apart from its agent's definition.
 ///
 /// It is stored, so that a process other than the one that accepted it can run it. Two
-/// things live only in this process and are left behind: a shared budget, and the check that a
+/// things live only in this process and are left behind: a budget in memory, and the check that a
 /// typed result fits its Rust type as well as its schema.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct TurnRequest {
@@ -74,11 +74,34 @@ impl Content {
         texts.collect::<Vec<_>>().join("\n\n")
     }
 
+    /// Its text, if it is an event.
+    pub(crate) fn event(&self) -> Option<String> {
+        self.is_event.then(|| self.joined_text())
+    }
+
     /// A turn that can't resume has no use for its pictures, and its journal may be left for long.
     pub(crate) fn to_stored(&self, keeps_pictures: bool) -> Result<String> {
         let mut stored = self.clone();
         stored.pieces.retain(|piece| keeps_pictures || matches!(piece, Piece::Text(_)));
         to_json(&stored)
+    }
+}
+
+/// What a turn is asked, for its hook and its delivery. `message` is what the user said.
+pub(crate) fn asked(cause: &Cause, message: &Message, event: Option<String>) -> Asked {
+    let (merged, cause) = (cause.merged().to_vec(), cause.describe(event.is_some()));
+    let parts = event.map_or_else(|| message.parts.clone(), |text| vec![Part::text(text)]);
+    let input =
+        (!parts.is_empty()).then_some(Message { parts, role: Role::User, time: message.time });
+    Asked { cause, input, merged }
+}
+
+impl Queued {
+    pub(crate) fn asked(&self) -> Asked {
+        // Only an input with no message can be an event, which spares decoding a user's pictures.
+        let content =
+            self.message.parts.is_empty().then(|| serde_json::from_str(&self.content).ok());
+        asked(&self.cause, &self.message, content.flatten().as_ref().and_then(Content::event))
     }
 }
 
@@ -121,9 +144,9 @@ impl TurnRequest {
         })
     }
 
-    /// The request as an inbox stores it.
+    /// The request as an inbox stores it. The store has to count its budget by now.
     pub(crate) fn to_stored(&self) -> Result<String> {
-        to_json(&Self { bounds: self.bounds.with_budget_as_cap(), ..self.clone() })
+        to_json(self)
     }
 
     pub(crate) fn from_stored(text: &str) -> serde_json::Result<Self> {
@@ -213,8 +236,7 @@ impl TurnRequest {
             Part::Text { text } => json!(text),
             Part::ToolCall { .. } => Value::Null,
         });
-        let parts = parts
-            .chain(self.content.is_event.then(|| json!({"event": self.content.joined_text()})));
+        let parts = parts.chain(self.content.event().map(|text| json!({"event": text})));
         let fields = self.content.result.as_ref().map(|result| {
             let fields = result.schema.json["properties"].as_object().into_iter().flatten();
             fields.map(|(name, _)| name).collect::<std::collections::BTreeSet<_>>()

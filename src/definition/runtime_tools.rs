@@ -72,16 +72,20 @@ impl Tool {
     /// # Corner cases
     ///
     /// - The task's conversation has a key that begins with `task:`, and stays until it is
-    ///   forgotten or its agent is deleted. Its outcome goes to the outbox like any other.
+    ///   forgotten or its agent is deleted. Its answer goes to its caller, and not to the outbox. The
+    ///   follow-up of a call that it parked has no caller, and does go there.
     /// - The task has the caller's step cap. [`Outcome::usage`](crate::Outcome::usage) is each
     ///   turn's own.
-    /// - The timeout includes any wait for a person.
+    /// - The timeout includes any wait for a person. The task of a
+    ///   [background turn](crate::guide::background) also waits out an outage, and then only its own
+    ///   limits apply.
     /// - Past the [depth limit](crate::Limits::max_agent_depth), the model is told to do the task
     ///   itself.
     /// - If the task fails, so does the call. It is unknown if the task may have had an effect.
-    /// - After a crash, the task goes on only if its own definition resumes. It then has a token
-    ///   cap of its own, and no longer uses up the caller's. If another replica has taken it over,
-    ///   a cancel can't reach it.
+    /// - After a crash, the task of a background turn goes on, and any other only if its own
+    ///   definition resumes. It then has a token cap of its own, and no longer uses up the caller's.
+    ///   If another replica has taken it over, a cancel can't reach it. If its caller gives up, it
+    ///   ends as interrupted too.
     pub fn agent(
         name: impl Into<String>,
         description: impl Into<String>,

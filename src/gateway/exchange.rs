@@ -127,6 +127,7 @@ impl Exchange {
                     *request = self.build(&without).await?;
                     continue;
                 }
+                _ if request.fails_fast => None,
                 Some(told) => {
                     waits += 1;
                     Some(told).filter(|_| waits <= MAX_WAITS)

@@ -23,6 +23,7 @@ const EMPTY_REPLY_RETRIES: u32 = 2;
 
 /// Asks until the provider begins a reply.
 pub(super) async fn begin(exchange: Exchange, mut request: Repaired) -> Result<Stream, Fault> {
+    request.ticket.set_fails_fast(request.fails_fast);
     let usual = Variant::default();
     let mut handed_over = None;
     while let Some(Loss::Picture { awaited: Some(holder) }) = &request.loss

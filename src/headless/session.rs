@@ -187,6 +187,7 @@ impl Session {
             model: options.model.take().unwrap_or_default(),
             output_limit: None,
             definition: None,
+            seat: None,
             transport: Arc::new(Stdio { session: self.clone(), options }),
         })
     }
@@ -240,6 +241,7 @@ impl Transport for Stdio {
         _: &ConversationLease,
         tools: &Toolset,
         _: &Limits,
+        _: &crate::turn::ModelChoice,
     ) -> Result<Box<dyn Channel>> {
         let Self { session, options } = self;
         session.shared.letta.admit(tools)?;

@@ -10,6 +10,7 @@ pub(crate) mod connection;
 pub(crate) mod guard;
 mod link;
 mod links;
+pub(crate) mod model;
 pub(crate) mod process;
 pub(crate) mod protocol;
 pub(crate) mod provider;

@@ -19,7 +19,7 @@ use crate::{
         prompts::ToolInteractions,
         reach::Bounds,
     },
-    turn::Services,
+    turn::{Services, outages::Outages},
     types::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
@@ -177,9 +177,9 @@ impl RuntimeBuilder {
         Self { replica: Some(name.into()), ..self }
     }
 
-    /// How many turns each server works on at once, 100 by default. Others wait in the order that
-    /// they came, and one that waits for a person doesn't count. Once answered, it goes ahead of
-    /// those that have not begun.
+    /// How many turns each server works on at once, 100 by default. Others wait, and their tenants
+    /// take turns. One that waits for a person or for its model doesn't count, and afterwards goes
+    /// ahead of those that have not begun.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
     }
@@ -360,6 +360,7 @@ impl RuntimeBuilder {
         let tasks = Tasks::default();
         Ok(Services {
             backlog: Backlog::new(state.clone(), tasks.closing.clone(), scheduler),
+            outages: Outages::new(state.clone()),
             state,
             transcripts: TimedTranscripts::new(
                 transcripts.retention(self.retention).max_failed(self.max_failed),
@@ -373,7 +374,9 @@ impl RuntimeBuilder {
             secrets: self.secrets(server),
             queues: Default::default(),
             recovery_jobs: Default::default(),
-            cancelled: Default::default(),
+            unwritten: Default::default(),
+            budgets: Default::default(),
+            last_attempts: Default::default(),
             activities: Default::default(),
         })
     }

@@ -114,22 +114,24 @@ impl Inbox {
     /// Makes each input of this handle cancel the turn that is running when it comes due. Several
     /// that wait together are [merged](Self::merging).
     ///
-    /// The replaced turn ends as `Cancelled`, and the model may never have seen its input.
+    /// The replaced turn ends as `Cancelled`, and the model sees its input too. If it hadn't yet,
+    /// that comes with the inbox's next turn, as do up to 50 that were replaced in a row. A turn that
+    /// is queued behind the running one isn't cancelled.
     pub fn replacing(self) -> Self {
         Self { replaces: true, quiet: self.quiet.or(Some(Duration::ZERO)), ..self }
     }
 
     /// Stores an input, to run after those before it, and returns its key.
     ///
-    /// A [key](Input::key) that is known changes nothing, so a webhook can be repeated. What is
-    /// left of a [budget](Input::budget) becomes a token cap.
+    /// A [key](Input::key) that is known changes nothing, so a webhook can be repeated.
     ///
     /// # Errors
     ///
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) or an image's error, for the input. Its
     ///   key can't begin with `burst:`, `completion:`, `reminder:` or `schedule:`.
     /// - [`KeyConflict`](crate::ErrorKind::KeyConflict), if the key was used with other input.
-    /// - [`BudgetExhausted`](crate::ErrorKind::BudgetExhausted), if its budget is used up.
+    /// - [`BudgetExhausted`](crate::ErrorKind::BudgetExhausted), if its budget has no name and is
+    ///   used up.
     /// - [`Busy`](crate::ErrorKind::Busy), if the inbox is [full](Limits::max_waiting_inputs).
     /// - A store's error. If it names a [turn in doubt](Error::turn_in_doubt), the input may be stored.
     pub async fn send(&self, input: impl Into<Input>) -> Result<String> {
@@ -258,8 +260,10 @@ impl Inbox {
         let served = self.runtime.inner.services.backlog.lanes.served(&self.address.agent.id);
         let limits = served.map(|served| served.0.limits.clone()).unwrap_or_default();
         let cause = Cause::Inbox { merged: Vec::new() };
-        let request = TurnRequest { cause, ..input.into_request(&limits)? };
-        request.bounds.check(0, 0).map(|()| (request, limits))
+        let mut request = TurnRequest { cause, ..input.into_request(&limits)? };
+        request.bounds.check(0, 0)?;
+        self.runtime.inner.services.store_budget(&mut request.bounds);
+        Ok((request, limits))
     }
 
     /// Runs to its end even if the caller stops waiting.

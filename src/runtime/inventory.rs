@@ -6,7 +6,7 @@ use super::Runtime;
 use crate::{
     store::state::{
         State,
-        journal::{self, Entry},
+        journal::{self, Entry, TurnState},
         keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS, Table},
         records::{AgentRecord, Parked},
         waiting::{Backoff, Undelivered, Waiting},
@@ -72,7 +72,7 @@ impl Runtime {
         Ok(self.inner.state().get(&key).await?.and_then(describe_agent))
     }
 
-    /// A page of all that is queued, scheduled, running, parked, started or undelivered, on any
+    /// A page of all that is queued, scheduled, running, waiting, parked, started or undelivered, on any
     /// replica. It is paged as [`agents`](Self::agents) is, and needs no Letta.
     ///
     /// It is no snapshot: work that moves on meanwhile can show twice, or not at all.
@@ -143,8 +143,18 @@ fn describe_agent(record: AgentRecord) -> Option<AgentInfo> {
 }
 
 fn work(kind: WorkKind, id: String, origin: Origin, backoff: Option<Backoff>) -> OpenWork {
-    let (failures, due) = backoff.as_ref().map_or((0, None), |it| (it.failures, Some(it.retry_at)));
-    OpenWork { kind, id, origin, due, consumer: None, failures, error: backoff.map(|it| it.error) }
+    let (failures, due, since) =
+        backoff.as_ref().map_or((0, None, None), |it| (it.failures, Some(it.retry_at), it.since));
+    OpenWork {
+        kind,
+        id,
+        origin,
+        due,
+        consumer: None,
+        failures,
+        error: backoff.map(|it| it.error),
+        since,
+    }
 }
 
 /// Lists a record that can't be read, so that it hides no other.
@@ -213,7 +223,12 @@ fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork>
 
 async fn running(state: &State, key: &Key<Entry>) -> Result<Option<OpenWork>> {
     Ok(journal::read(state, key).await?.map(|(queued, entries)| {
-        let kind = if entries.is_empty() { WorkKind::Queued } else { WorkKind::Running };
-        work(kind, queued.key.to_string(), queued.origin(), None)
+        let setback = TurnState::of(&queued, &entries).setback;
+        let kind = match setback {
+            Some(_) => WorkKind::Waiting,
+            None if entries.is_empty() => WorkKind::Queued,
+            None => WorkKind::Running,
+        };
+        work(kind, queued.key.to_string(), queued.origin(), setback)
     }))
 }

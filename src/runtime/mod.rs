@@ -29,6 +29,7 @@ use crate::{
     tool::prompts::ToolInteractions,
     types::{
         approval::Approval,
+        budget::Budget,
         error::Result,
         ids::{AgentAddress, LettaAgentId},
     },
@@ -77,7 +78,8 @@ impl Runtime {
 
     /// The agent of this definition: created the first time, and the same one ever after.
     ///
-    /// It checks that the model is available, and applies a changed name, model or instructions.
+    /// It checks that the model is available, or a fallback if the model's provider is down. It
+    /// applies a changed name, model or instructions, though a running turn keeps its model.
     ///
     /// ```
     /// # use letta_agent::{AgentDefinition, Runtime};
@@ -212,6 +214,13 @@ impl Runtime {
         decisions::look_up(self.inner.state(), id).await
     }
 
+    /// The tokens that a budget has spent on any replica, today or this month if it renews. This also
+    /// brings [`Budget::spent`] and [`Budget::remaining`] up to date. It needs no Letta.
+    pub async fn spent(&self, budget: &Budget) -> Result<u64> {
+        budget.counter.note_stored(self.inner.services.spent(&budget.counter.allowance()).await?);
+        Ok(budget.spent())
+    }
+
     /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
     /// wait for it. With several servers, one that is up is enough: see [`Agent::is_connected`].
     pub fn is_connected(&self) -> bool {
@@ -279,7 +288,8 @@ impl Runtime {
     }
 
     /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and
-    /// records the rest as `Interrupted`. When it returns, no process or lock is left.
+    /// leaves the rest to [resume](crate::guide::recovery#turns-that-resume), or else records them as
+    /// `Interrupted`. When it returns, no process or lock is left.
     ///
     /// It can be called any number of times, and goes on even if its future is dropped.
     ///

@@ -18,8 +18,9 @@ impl Runtime {
     /// An input starts at once on the replica that took it if that one serves it, and otherwise
     /// within about a second. One that can't be sent is tried again within 4 s if the cause is
     /// temporary, and within a minute if not. One that is over this definition's limits, or names a
-    /// tool that it lacks, fails. A runtime works on at most 512 conversations of a definition at a
-    /// time.
+    /// tool that it lacks, fails. A runtime takes on 512 conversations of a definition that have yet
+    /// to get a [place](crate::RuntimeBuilder::max_turns_in_flight), and as many again of tenants
+    /// that have none among those.
     ///
     /// ```
     /// # use letta_agent::{AgentDefinition, Runtime};

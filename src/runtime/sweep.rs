@@ -11,12 +11,13 @@ use serde::de::DeserializeOwned;
 use crate::{
     store::state::{
         LeaseGuard, State,
-        keys::{self, DECIDED, Key, PENDING, PROGRESS, RUNS, SETTLED, Table, UNFINISHED},
+        keys::{self, BUDGETS, DECIDED, Key, PENDING, PROGRESS, RUNS, SETTLED, UNFINISHED},
         records::{RunEntry, Swept},
     },
     tool::parking,
     turn::Services,
     types::{
+        budget::UNNAMED,
         error::{ErrorKind, Result},
         ids::short_hash,
         time,
@@ -24,6 +25,7 @@ use crate::{
 };
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+const UNNAMED_BUDGETS_KEPT_FOR: Duration = DAY.saturating_mul(400);
 
 pub(super) fn start(services: &Arc<Services>, retention: Duration) {
     let (state, interval) = (services.state.clone(), retention.min(DAY));
@@ -92,7 +94,10 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
             kept_runs.extend(entries.first().and_then(RunEntry::round_stem));
         }
     }
-    remove(state, &lease, &UNFINISHED, |unfinished| expired(unfinished.time)).await?;
+    remove(state, &lease, &UNFINISHED.all(), |unfinished| expired(unfinished.time)).await?;
+    // An input can wait for longer than keys are kept, and its budget with it.
+    let is_long_unused = |time| expired(time) && is_older(time, UNNAMED_BUDGETS_KEPT_FOR);
+    remove(state, &lease, &BUDGETS.at(UNNAMED), |spending| is_long_unused(spending.time)).await?;
     // An outcome is still needed while its journal, its decision, its run or its request is there.
     let mut taken = HashSet::new();
     for key in state.list(&PROGRESS.all()).await? {
@@ -112,7 +117,7 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
             || parking::follows_up(key).is_some_and(|id| names.contains(id))
             || key.rsplit_once('-').is_some_and(|(stem, _)| kept_runs.contains(stem))
     };
-    remove(state, &lease, &SETTLED, |settled| {
+    remove(state, &lease, &SETTLED.all(), |settled| {
         expired(settled.time) && !is_needed(&settled.outcome.key)
     })
     .await?;
@@ -121,15 +126,15 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
     state.tidy().await
 }
 
-/// Deletes the records of `table` that are due. A record that can't be read is skipped, so that the
+/// Deletes the records below `prefix` that are due. A record that can't be read is skipped, so that the
 /// error surfaces when its conversation is used.
 async fn remove<T: DeserializeOwned>(
     state: &State,
     lease: &LeaseGuard,
-    table: &Table<T>,
+    prefix: &Key<T>,
     is_due: impl Fn(&T) -> bool,
 ) -> Result<()> {
-    for key in state.list(&table.all()).await? {
+    for key in state.list(prefix).await? {
         let is_due =
             state.entries(&key).await.is_ok_and(|entries| entries.first().is_some_and(&is_due));
         if is_due {

@@ -1,15 +1,20 @@
-use std::sync::{Arc, Mutex, atomic::AtomicBool};
+use std::sync::{
+    Arc, Mutex,
+    atomic::{AtomicBool, AtomicUsize, Ordering},
+};
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
-use super::ToolError;
+use super::{ToolError, pauses::Pauses};
 use crate::{
     types::{
         approval::Resolution,
-        budget::Bounds,
+        budget::{Allowance, Bounds},
         error::{Error, Result},
+        event::Event,
         ids::{ConversationAddress, agent_path, located_id, short_hash},
         interaction::Origin,
         limits::Limits,
@@ -17,16 +22,40 @@ use crate::{
     util::{image::Image, sync::lock},
 };
 
+const MAX_REPORTS: usize = 1_000;
+const MAX_REPORT_CHARS: usize = 1_000;
+
 /// What the crate's own tools know of the turn that calls them. A turn that they start may do no
 /// more than that one.
 #[derive(Clone, Debug)]
 pub(crate) struct Caller {
     pub address: ConversationAddress,
     pub bounds: Bounds,
+    /// The budget that its hook chose. Its tasks draw on that, and its later turns ask the hook.
+    pub hooks_allowance: Option<Allowance>,
     pub limits: Limits,
     pub is_unattended: bool,
+    pub is_background: bool,
+    /// The paths of the journals of the turns that wait for it, and then of its own.
+    pub journals: Vec<String>,
+    pub pauses: Pauses,
     /// Set when the turn stops its tools only because it is to resume.
     pub will_resume: Arc<AtomicBool>,
+}
+
+/// Takes a call's reports to its turn's watchers.
+#[derive(Debug)]
+pub(crate) struct Reporter {
+    pub call_id: String,
+    pub events: UnboundedSender<Box<Event>>,
+    pub count: AtomicUsize,
+}
+
+impl Reporter {
+    /// The tool may have left its context with a task that goes on.
+    pub(crate) fn close(&self) {
+        self.count.store(MAX_REPORTS, Ordering::Relaxed);
+    }
 }
 
 /// Which call this is, and for whom. Nothing in it comes from the model.
@@ -45,6 +74,7 @@ pub struct ToolContext {
     /// What tells the call from others with the same named effect.
     pub(crate) call_key: String,
     pub(crate) caller: Option<Arc<Caller>>,
+    pub(crate) reporter: Option<Arc<Reporter>>,
     pub(crate) origin: Arc<Origin>,
     pub(crate) cancel: CancellationToken,
     pub(crate) approval: Option<Resolution>,
@@ -64,6 +94,7 @@ impl ToolContext {
         Self {
             call_key: idempotency_key.clone(),
             caller: None,
+            reporter: None,
             idempotency_key,
             origin,
             cancel: CancellationToken::new(),
@@ -158,6 +189,28 @@ impl ToolContext {
     /// ```
     pub fn attach_image(&self, image: Image) {
         lock(&self.images).push(image);
+    }
+
+    /// Tells the turn's watchers how far the call is, as an [`Event::Progress`]. The model isn't told.
+    ///
+    /// It never waits. A report is cut at 1,000 characters. Those after a call's first 1,000 are
+    /// dropped, and so are those after its end.
+    ///
+    /// ```
+    /// # use letta_agent::{Tool, ToolContext};
+    /// let export = Tool::new("export", "Export the orders", |(), cx: ToolContext| async move {
+    ///     cx.report("Reading 4,000 orders");
+    ///     Ok("Exported.")
+    /// });
+    /// ```
+    pub fn report(&self, text: impl AsRef<str>) {
+        if let Some(Reporter { call_id, events, count }) = self.reporter.as_deref()
+            && !self.is_cancelled()
+            && count.fetch_add(1, Ordering::Relaxed) < MAX_REPORTS
+        {
+            let text = text.as_ref().chars().take(MAX_REPORT_CHARS).collect();
+            let _ = events.send(Box::new(Event::Progress { call_id: call_id.clone(), text }));
+        }
     }
 
     /// Resolves when the call times out or its turn is stopped. The tool then has one second to

@@ -6,7 +6,7 @@ use super::{
     effect_name::{EffectName, HeldName},
     parking,
     reconcile::{Doubt, Finding},
-    review::{Reviewer, context},
+    review::{BRIEF_WAIT, Reviewer, context},
     run::{self, BRIEF, CallEnd, cut},
     set::RegisteredTool,
 };
@@ -17,6 +17,7 @@ use crate::{
     },
     types::{
         error::Result,
+        event::Event,
         message::{CallStatus, ToolCall},
     },
 };
@@ -59,7 +60,7 @@ impl Reviewer {
         patience: Duration,
     ) -> Result<Claim> {
         let (state, agent) = (&self.state, &self.address.agent);
-        let Some(held) = name.hold(state, patience).await? else { return Ok(Claim::Taken) };
+        let Some(held) = self.hold(name, patience).await? else { return Ok(Claim::Taken) };
         let Some(mut effect) = state.get(&name.key()).await? else { return Ok(Claim::Free(held)) };
         let is_own = effect.call.key() == call.key();
         match (effect.call.status, &effect.call.approval_id) {
@@ -90,6 +91,21 @@ impl Reviewer {
         }
         held.lease.release().await;
         Ok(Claim::Ended(result_of(effect.call, is_own)))
+    }
+
+    /// A turn that has to wait for the name rests meanwhile, and its watchers are told why.
+    async fn hold(&self, name: &EffectName, patience: Duration) -> Result<Option<HeldName>> {
+        let held = name.hold(&self.state, patience.min(BRIEF_WAIT)).await?;
+        if held.is_some() || patience <= BRIEF_WAIT {
+            return Ok(held);
+        }
+        let reason = "the same effect was asked for in another conversation, where it is running \
+                      or waits for a person";
+        self.show(Event::Waiting { reason: reason.to_owned() });
+        self.pauses.begin().await;
+        let held = name.hold(&self.state, patience).await;
+        self.pauses.end().await;
+        held
     }
 
     async fn check_effect(&self, Effect { call, origin, deadline }: &Effect) -> Finding {

@@ -7,6 +7,7 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{
     ToolContext,
+    context::Reporter,
     effect_name::EffectName,
     effects::Claim,
     reconcile::{Doubt, Finding, NO_EFFECT},
@@ -69,12 +70,15 @@ impl Reviewer {
         let timeout = tool.timeout(limits);
         // Others rely on the journalled deadline, so the time since it was set counts.
         let left = deadline.map_or(timeout, |deadline| until(deadline).saturating_sub(WIND_UP));
-        let run_cx = cx.afresh();
+        let (call_id, events) = (call.id.clone(), self.events.clone());
+        let reporter = Arc::new(Reporter { call_id, events, count: 0.into() });
+        let run_cx = ToolContext { reporter: Some(Arc::clone(&reporter)), ..cx.afresh() };
         let images = Arc::clone(&run_cx.images);
         let end = CallEnd::from(match left.is_zero() {
             true => Err(Failure::Timeout),
             false => run::call(handler, call.arguments.clone(), run_cx, left.min(timeout)).await,
         });
+        reporter.close();
         let mut end = end.with_images(&lock(&images), limits);
         if tool.effect.long.is_some() && end.status == CallStatus::Succeeded {
             end.output.push_str(GOES_ON);

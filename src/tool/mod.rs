@@ -12,6 +12,7 @@ mod error;
 pub(crate) mod execute;
 mod fields;
 pub(crate) mod parking;
+pub(crate) mod pauses;
 mod portable;
 pub(crate) mod prompts;
 pub(crate) mod question;

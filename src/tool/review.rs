@@ -12,6 +12,7 @@ use super::{
     effect_name::HeldName,
     effects::Claim,
     parking,
+    pauses::Pauses,
     prompts::{Asked, Terms, ToolInteractions},
     question::Question,
     reach::{Bounds, Reach},
@@ -38,6 +39,8 @@ use crate::{
     util::{threads::blocking, turn_clock::Clock},
 };
 
+/// A shorter wait isn't worth giving up the turn's slot for.
+pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(100);
 const RENDERER_POLL: Duration = Duration::from_millis(100);
 
 const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown \
@@ -111,8 +114,9 @@ pub(crate) struct Reviewer {
     pub closing: CancellationToken,
     /// A headless session can't park a call, since nothing would follow it up.
     pub can_park: bool,
-    /// Takes the events of prompts to the driver, which alone writes to the turn's feed.
-    pub prompts: UnboundedSender<Box<Event>>,
+    /// Takes events to the driver, which alone writes to the turn's feed.
+    pub events: UnboundedSender<Box<Event>>,
+    pub pauses: Pauses,
     pub clock: Arc<Clock>,
     pub origin: Arc<Origin>,
     pub tools: Toolset,
@@ -139,6 +143,11 @@ impl Reviewer {
         }
     }
 
+    /// Gives the turn's watchers an event that isn't journalled.
+    pub(crate) fn show(&self, event: Event) {
+        let _ = self.events.send(Box::new(event));
+    }
+
     /// The call's parked record, if it is the one that this turn follows up.
     pub(crate) fn parked_as(&self, call: &ToolCall) -> Option<&Parked> {
         self.parked.as_deref().filter(|parked| parked.call.key() == call.key())
@@ -147,13 +156,13 @@ impl Reviewer {
     /// Arguments that a person changed go through the same steps as the model's.
     pub(crate) async fn after_approval(&self, case: &mut Case) -> Result<Ruling> {
         if let Some(grant) = case.grant.as_ref().filter(|grant| !grant.changed) {
-            self.clock.run().await;
+            self.pauses.end().await;
             return Ok(Ruling::Final(Verdict::Run { warned: grant.warned }));
         }
         if let Some(held) = case.held.take() {
             held.lease.release().await;
         }
-        self.clock.run().await;
+        self.pauses.end().await;
         self.review(case).await
     }
 
@@ -296,8 +305,22 @@ impl Reviewer {
         }
     }
 
-    /// An approval leaves the clock paused, for [`after_approval`](Self::after_approval) to start.
+    /// An approval leaves the turn resting, for [`after_approval`](Self::after_approval) to end.
     async fn ask(&self, case: &Case, text: String, kind: InteractionKind) -> Result<Reply, Ruling> {
+        self.pauses.begin().await;
+        let reply = self.await_reply(case, text, kind).await;
+        if !matches!(reply, Ok(Reply::Approve | Reply::ApproveAs { .. })) {
+            self.pauses.end().await;
+        }
+        reply
+    }
+
+    async fn await_reply(
+        &self,
+        case: &Case,
+        text: String,
+        kind: InteractionKind,
+    ) -> Result<Reply, Ruling> {
         let expiry = self.limits.prompt_expiry.unwrap_or(FOREVER);
         if !self.broker.has_renderer() {
             let connected = async {
@@ -306,7 +329,7 @@ impl Reviewer {
                 }
             };
             let patience = case.renderer_patience.min(expiry);
-            let _ = self.off_the_clock(tokio::time::timeout(patience, connected)).await;
+            let _ = tokio::time::timeout(patience, connected).await;
         }
         let request =
             InteractionRequest { id: random_id(), origin: (*self.origin).clone(), text, kind };
@@ -324,17 +347,13 @@ impl Reviewer {
                 "The call needs a person, and nobody is there to ask.",
             ));
         };
-        let mut shown = Shown { asked, prompts: &self.prompts };
-        let _ = self.prompts.send(Box::new(Event::PromptOpened { request: Box::new(request) }));
-        self.clock.pause();
+        let mut shown = Shown { asked, reviewer: self };
+        self.show(Event::PromptOpened { request: Box::new(request) });
         let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
         let reply = reply.or_else(|| shown.asked.expire());
         drop(shown);
         if reply == Some(Reply::Cancel) {
             self.outlast_shutdown().await;
-        }
-        if !matches!(reply, Some(Reply::Approve | Reply::ApproveAs { .. })) {
-            self.clock.run().await;
         }
         reply.ok_or_else(|| denied("expired", "Nobody answered in time, and the request expired."))
     }
@@ -349,7 +368,6 @@ impl Reviewer {
 
     /// Unless `wait` ends at once, the turn gives up its slot and its time limits stand still.
     pub(crate) async fn off_the_clock<T>(&self, wait: impl Future<Output = T>) -> T {
-        const BRIEF_WAIT: Duration = Duration::from_millis(100);
         let mut wait = Box::pin(wait);
         if let Ok(done) = tokio::time::timeout(BRIEF_WAIT, &mut wait).await {
             return done;
@@ -396,12 +414,12 @@ pub(crate) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant
 /// Tells the turn's watchers when its prompt closes, however it does.
 struct Shown<'a> {
     asked: Asked,
-    prompts: &'a UnboundedSender<Box<Event>>,
+    reviewer: &'a Reviewer,
 }
 
 impl Drop for Shown<'_> {
     fn drop(&mut self) {
-        let _ = self.prompts.send(Box::new(Event::PromptClosed { id: self.asked.id().to_owned() }));
+        self.reviewer.show(Event::PromptClosed { id: self.asked.id().to_owned() });
     }
 }
 

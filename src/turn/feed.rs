@@ -5,8 +5,9 @@
 
 use std::{
     fmt,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock, atomic::AtomicBool},
     task::{Context, Poll, Waker},
+    time::SystemTime,
 };
 
 use tokio_util::sync::CancellationToken;
@@ -27,6 +28,10 @@ pub(super) struct Feed {
     pub digest: String,
     pub input: Option<Message>,
     pub cancel: CancellationToken,
+    /// Whether the cancel is that of a replacing input.
+    pub is_replaced: AtomicBool,
+    /// When no other turn was ahead of it any more.
+    pub began: OnceLock<SystemTime>,
     log: Mutex<Log>,
     ended: CancellationToken,
 }
@@ -43,8 +48,8 @@ struct Log {
 
 impl FeedWriter {
     pub(super) fn new(key: String, digest: String, input: Option<Message>) -> Self {
-        let (cancel, ended) = (CancellationToken::new(), CancellationToken::new());
-        Self(Arc::new(Feed { key, digest, input, cancel, log: Mutex::default(), ended }), None)
+        let (cancel, is_replaced, began, log, ended) = Default::default();
+        Self(Arc::new(Feed { key, digest, input, cancel, is_replaced, began, log, ended }), None)
     }
 
     /// Tells the conversation's watchers of the turn's start, and of all that is written later.

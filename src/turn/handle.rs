@@ -3,8 +3,9 @@
 use std::{
     fmt,
     pin::Pin,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     task::{Context, Poll, ready},
+    time::SystemTime,
 };
 
 use futures::Stream;
@@ -73,9 +74,22 @@ impl Turn {
                 Part::Image { .. } => {}
             }
         }
-        feed.push([Event::Usage { usage: outcome.usage }]);
+        let shares = outcome.models.iter().map(|(model, usage)| (model.clone(), *usage));
+        let unshared = outcome.models.is_empty().then(|| (String::new(), outcome.usage));
+        feed.push(shares.chain(unshared).map(|(model, usage)| Event::Usage { usage, model }));
         feed.end(|| outcome);
         Self::watching(feed.feed())
+    }
+
+    /// Whether no other turn was ahead of it at `time`.
+    pub(crate) fn had_begun_at(&self, time: SystemTime) -> bool {
+        self.feed.began.get().is_some_and(|began| *began <= time)
+    }
+
+    /// Cancels it for a replacing input.
+    pub(crate) fn replace(&self) {
+        self.feed.is_replaced.store(true, Ordering::SeqCst);
+        self.feed.cancel.cancel();
     }
 
     /// The turn's key: the host's, or one that the crate made up.

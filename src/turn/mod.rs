@@ -10,23 +10,27 @@
 //! - A turn that resumes does so before any later turn of its conversation runs.
 //! - Every admitted turn gives its watchers exactly one outcome.
 
+mod budgets;
 mod doubts;
 mod driver;
 mod exclusive;
 mod feed;
 mod handle;
+mod last_attempts;
 mod lease;
 mod live;
 pub(crate) mod long_calls;
 mod machine;
+pub(crate) mod outages;
 mod queue;
+mod record;
 mod resume;
 pub(crate) mod rewound;
 mod settle;
 pub(crate) mod watch;
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex},
 };
@@ -41,9 +45,13 @@ use tokio::sync::Semaphore;
 
 use crate::{
     letta::protocol::Channel,
-    store::{state::State, transcript::TimedTranscripts},
+    store::{
+        state::{State, journal::Mark},
+        transcript::TimedTranscripts,
+    },
     tool::{audit::AuditTrail, prompts::ToolInteractions, reach::Bounds, set::Toolset},
     types::{
+        budget::Counter,
         error::Result,
         ids::{AgentAddress, ConversationAddress, TurnId, TurnKey},
         limits::Limits,
@@ -71,8 +79,12 @@ pub(crate) struct Services {
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,
     pub recovery_jobs: Registry<AgentAddress, RecoveryJob>,
-    /// Turns that were cancelled while the store was failing, so that their journals may not say so.
-    pub cancelled: Mutex<HashSet<TurnId>>,
+    /// How turns were left when the store may have been failing, so that their journals may not say so.
+    pub unwritten: Mutex<HashMap<TurnId, Mark>>,
+    /// The budgets in this process whose use the store counts, by their ids.
+    pub budgets: Registry<String, Counter>,
+    pub outages: outages::Outages,
+    pub last_attempts: last_attempts::LastAttempts,
     pub activities: Arc<watch::Activities>,
     pub backlog: Arc<Backlog>,
 }
@@ -99,6 +111,17 @@ impl TurnQueue {
     }
 }
 
+/// Which model an attempt asks, and how.
+#[derive(Debug, Default)]
+pub(crate) struct ModelChoice {
+    /// The one to ask in place of the agent's own.
+    pub other: Option<String>,
+    /// Whether the turn sees to an outage itself, by waiting or with another model.
+    pub fails_fast: bool,
+    /// Whether Letta has said that it doesn't know the model, whatever it had listed.
+    pub was_unknown: bool,
+}
+
 /// How a conversation's turns reach Letta.
 #[async_trait]
 pub(crate) trait Transport: Send + Sync {
@@ -112,6 +135,7 @@ pub(crate) trait Transport: Send + Sync {
         owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
+        choice: &ModelChoice,
     ) -> Result<Box<dyn Channel>>;
 
     /// Where the conversation's built-in tools work, if that is known.

@@ -29,12 +29,14 @@ use crate::{
     },
     tool::{parking, set::Toolset},
     types::{
+        budget::Budget,
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
         limits::Limits,
         time,
     },
     util::sync::lock,
+    waiting::{room::Seat, slot::Slot},
 };
 
 /// A turn to run, with all that comes from its agent's definition.
@@ -49,13 +51,15 @@ pub(crate) struct Job {
     pub transport: Arc<dyn Transport>,
     /// A headless session has none.
     pub definition: Option<AgentDefinition>,
+    /// For an inbox's turn: its conversation's seat, which it keeps while it waits for a slot.
+    pub seat: Option<Arc<Seat>>,
 }
 
 impl Job {
     /// How often the turn may go on after it was cut off.
     pub(super) fn max_resumes(&self) -> u32 {
         let resumes = self.definition.as_ref().is_some_and(|definition| definition.0.resumes);
-        if resumes { self.limits.resumes } else { 0 }
+        if resumes || self.request.cause.is_background() { self.limits.resumes } else { 0 }
     }
 }
 
@@ -65,6 +69,7 @@ pub(crate) struct TurnQueue {
     pub hub: Arc<Hub>,
     admission: Arc<tokio::sync::Mutex<Admission>>,
     live: Mutex<LiveTurns>,
+    last_replacing: Mutex<Option<Slot>>,
     transcript_opened: AtomicBool,
     pub recovery_job: Arc<RecoveryJob>,
 }
@@ -112,6 +117,7 @@ impl TurnQueue {
             address,
             admission: Arc::default(),
             live: Mutex::default(),
+            last_replacing: Mutex::default(),
             transcript_opened: AtomicBool::new(false),
         }
     }
@@ -162,6 +168,9 @@ impl TurnQueue {
             parking::check_not_reserved(key.as_str())?;
         }
         job.tools = job.request.tools(&job.tools)?;
+        if job.request.bounds.budget.as_ref().is_some_and(Budget::is_named) {
+            self.services.store_budget(&mut job.request.bounds);
+        }
         let (span, has_key) = (self.span(&job), job.request.key.is_some());
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
@@ -242,8 +251,9 @@ impl TurnQueue {
             resume_until: now + job.limits.resume_within.min(time::FOREVER),
         });
         // Any other turn is recovered when its conversation is next used, which saves it two writes.
-        // On a shared store, another replica may serve its definition.
+        // On a shared store, another replica may serve its definition. A task's has no next use.
         if queued.can_resume()
+            || matches!(queued.cause, Cause::Task { .. })
             || self.services.state.is_shared()
             || self.services.backlog.wants_outcomes_of(&self.address.agent).await?
         {
@@ -365,6 +375,11 @@ impl TurnQueue {
 
     pub(crate) fn live_turns(&self) -> Vec<Turn> {
         lock(&self.live).oldest_first().map(Turn::watching).collect()
+    }
+
+    /// Whether this replacing input has yet to have its one chance to cancel a turn. It has now.
+    pub(crate) fn may_replace(&self, slot: &Slot) -> bool {
+        lock(&self.last_replacing).replace(slot.clone()).as_ref() != Some(slot)
     }
 
     pub(crate) fn live_turn(&self, key: &TurnKey) -> Option<Turn> {

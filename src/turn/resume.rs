@@ -13,7 +13,7 @@ use super::{
 use crate::{
     definition::request::TurnRequest,
     store::state::journal::{Entry, Queued, TurnState},
-    types::time,
+    types::{error::Result, time},
     util::sync::lock,
 };
 
@@ -57,21 +57,26 @@ impl TurnQueue {
         owner: &ConversationLease,
         queued: &Queued,
         entries: &[Entry],
-    ) -> RecoveryPlan {
+    ) -> Result<RecoveryPlan> {
         let state = TurnState::of(queued, entries);
-        if !queued.may_resume(&state, time::now()) || owner.record().await.is_err() {
-            return RecoveryPlan::Settle;
+        if !queued.may_resume(&state, time::now())
+            || owner.record().await.is_err()
+            || queued.is_abandoned(&self.services.state).await?
+        {
+            return Ok(RecoveryPlan::Settle);
         }
-        let Some(template) = self.recovery_job.get() else { return RecoveryPlan::Leave };
-        match TurnRequest::from_journal(queued) {
-            Ok(mut request) if template.max_resumes() > 0 => {
-                request.bounds.max_tokens =
-                    request.bounds.max_tokens.into_iter().chain(state.token_cap).min();
-                let tools = request.remaining_tools(&template.tools);
-                RecoveryPlan::Resume(Box::new((Job { request, tools, ..template }, state)))
-            }
-            _ => RecoveryPlan::Settle,
-        }
+        let Some(template) = self.recovery_job.get() else { return Ok(RecoveryPlan::Leave) };
+        let Ok(mut request) = TurnRequest::from_journal(queued) else {
+            return Ok(RecoveryPlan::Settle);
+        };
+        request.bounds.max_tokens =
+            request.bounds.max_tokens.into_iter().chain(state.token_cap).min();
+        let job = Job { tools: request.remaining_tools(&template.tools), request, ..template };
+        Ok(if job.max_resumes() > 0 {
+            RecoveryPlan::Resume(Box::new((job, state)))
+        } else {
+            RecoveryPlan::Settle
+        })
     }
 
     pub(super) fn resume(

@@ -9,26 +9,23 @@ use super::{ConversationLease, TurnQueue, queue::Admission, resume::RecoveryPlan
 use crate::{
     store::{
         state::{
+            cause::Cause,
             journal::{self, Entry, Mark, Queued, Recovery, TurnState},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
-            records::{ConversationRecord, Health, Settled},
+            records::Settled,
         },
         transcript::TranscriptTurn,
     },
     types::{
         error::Result,
         event::Event,
-        message::{CallStatus, Status},
+        message::{CallStatus, Status, ToolCall},
         time,
     },
     util::sync::lock,
     waiting::outbox,
 };
 
-const MAX_UNTOLD: usize = 100;
-const MAX_CALL_IDS: usize = 64;
-/// Older names needn't be kept, since the seal of an earlier input has them.
-const MAX_LEFT_OUT: usize = 128;
 /// How many journals are looked at side by side, so that their writes share the wait for the disk.
 const RECOVERY_BATCH: usize = 16;
 
@@ -56,12 +53,13 @@ impl TurnQueue {
         // Forgetting cancels the turns that are live, and so it does those that were cut off.
         let is_forgotten = owner.find_record().await.is_some_and(|record| record.forgetting);
         for (queued, mut entries) in journals {
-            if is_forgotten || lock(&self.services.cancelled).contains(&queued.id) {
-                let marks = vec![(0, Mark::Cancelled)];
+            let unwritten = lock(&self.services.unwritten).get(&queued.id).cloned();
+            if let Some(mark) = is_forgotten.then_some(Mark::Cancelled).or(unwritten) {
+                let marks = vec![(0, mark)];
                 entries.push(Entry::Progress { events: Vec::new(), starting: None, marks });
             }
             let has_outcome = self.settled(&queued.key).await?.is_some();
-            match self.plan_recovery(owner, &queued, &entries).await {
+            match self.plan_recovery(owner, &queued, &entries).await? {
                 RecoveryPlan::Resume(job) if !has_outcome => {
                     resumed.push(((queued, entries), *job))
                 }
@@ -207,7 +205,7 @@ impl TurnQueue {
     ) -> Result<()> {
         let (lease, outcome) = (owner.lease(), &settled.outcome);
         if let Some(record) = owner.find_record().await {
-            owner.update_record(|record| record.note_settled(settled)).await?;
+            owner.update_record(|record| record.note_settled(queued, settled)).await?;
             let mut turn = in_flight(queued);
             turn.status = Some(outcome.status);
             turn.usage = Some(outcome.usage);
@@ -220,15 +218,12 @@ impl TurnQueue {
                 Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
             }
         }
-        outbox::post(
-            &self.services.backlog,
-            &self.address,
-            owner.lease(),
-            &queued.context,
-            queued.cause.merged(),
-            settled,
-        )
-        .await?;
+        let (services, tokens) = (&self.services, outcome.usage.total_tokens());
+        services.charge(&settled.allowances, queued, tokens, true).await?;
+        if !matches!(queued.cause, Cause::Task { .. }) {
+            let (context, asked) = (&queued.context, || queued.asked());
+            outbox::post(&services.backlog, &self.address, lease, context, asked, settled).await?;
+        }
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
         let approved_but_not_run = queued.cause.runs_approved_call()
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
@@ -240,8 +235,14 @@ impl TurnQueue {
         if let Some(id) = queued.cause.approval() {
             self.services.backlog.unpark(lease, &self.address.agent, id).await?;
         }
-        lock(&self.services.cancelled).remove(&queued.id);
-        lease.delete(&PENDING.of_turn(&self.address, &queued.key)).await
+        lock(&services.unwritten).remove(&queued.id);
+        lease.delete(&PENDING.of_turn(&self.address, &queued.key)).await?;
+        // A task that it waited for has an alarm, and can now be settled too.
+        let is_cut_off = |call: &ToolCall| call.status == CallStatus::Unknown;
+        if outcome.status == Status::Interrupted && outcome.tool_calls.iter().any(is_cut_off) {
+            services.backlog.lanes.wake_all();
+        }
+        Ok(())
     }
 
     /// Ends a turn that never left the host.
@@ -269,47 +270,4 @@ fn in_flight(queued: &Queued) -> TranscriptTurn {
             .into_iter()
             .collect(),
     }
-}
-
-impl ConversationRecord {
-    /// Takes in what a settled turn hands on to the next. It is safe to repeat.
-    fn note_settled(&mut self, settled: &Settled) {
-        let outcome = &settled.outcome;
-        if settled.health != Health::Ready {
-            self.health = settled.health;
-        }
-        if outcome.status == Status::Completed {
-            // Its input's seal told the gateway of both, and stays in Letta's history.
-            (self.has_failed, self.left_out) = (false, Vec::new());
-        }
-        self.has_failed |= outcome.status == Status::Failed && outcome.sent;
-        self.left_out.retain(|name| !settled.left_out.contains(name));
-        self.left_out.extend_from_slice(&settled.left_out);
-        keep_newest(&mut self.left_out, MAX_LEFT_OUT);
-        if outcome.status == Status::Completed {
-            (self.has_history, self.restoring) = (true, false);
-            self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
-        }
-        for call in &outcome.tool_calls {
-            call.track_unknown(&mut self.unknown);
-            if outcome.status != Status::Completed {
-                self.untold.retain(|told| told.key() != call.key());
-                self.untold.push(crate::definition::notes::abridge(call));
-            }
-        }
-        for id in &settled.call_ids {
-            self.call_ids.retain(|known| known != id);
-            self.call_ids.push(id.clone());
-        }
-        if self.untold.len() > MAX_UNTOLD {
-            // A runaway model's refusals must not push out the calls that had an effect.
-            self.untold.retain(|call| call.status.started() || call.status == CallStatus::Pending);
-        }
-        keep_newest(&mut self.untold, MAX_UNTOLD);
-        keep_newest(&mut self.call_ids, MAX_CALL_IDS);
-    }
-}
-
-fn keep_newest<T>(items: &mut Vec<T>, count: usize) {
-    items.drain(..items.len().saturating_sub(count));
 }

@@ -1,68 +1,187 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::SystemTime,
 };
 
-use super::error::{Error, ErrorKind, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    error::{Error, ErrorKind, Result},
+    ids::{random_id, short_hash},
+    schedule::{local, time_zone},
+};
+
+/// The folder of the budgets that have no name.
+pub(crate) const UNNAMED: &str = "unnamed/";
 
 /// A number of tokens that turns share. Clones draw on the same budget.
 ///
-/// Once it is used up, new turns are refused before sending and running ones are stopped at the
-/// end of their step, so each of them can overshoot it by one step. It lives in memory and counts
-/// [`Usage::total_tokens`](crate::Usage::total_tokens); a repeated key costs nothing.
+/// Once it is used up, turns fail with [`BudgetExhausted`](ErrorKind::BudgetExhausted) before their
+/// next request to the model, so each that is running can overshoot it by one step. It counts
+/// [`Usage::total_tokens`](crate::Usage::total_tokens), and a repeated key costs nothing.
 ///
 /// ```
-/// # use letta_agent::{Budget, Conversation, Input};
-/// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
-/// let budget = Budget::tokens(100_000);
+/// # use letta_agent::{Budget, Conversation, Input, Runtime};
+/// # async fn example(runtime: Runtime, chat: Conversation) -> letta_agent::Result<()> {
+/// let budget = Budget::monthly("customer-42", 100_000, "Europe/Paris")?;
 /// chat.send(Input::text("Sum up the ticket.").budget(&budget)).await?.text().await?;
-/// println!("{} tokens are left", budget.remaining());
+/// println!("{} tokens so far this month", runtime.spent(&budget).await?);
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
 pub struct Budget {
-    limit: u64,
-    spent: Arc<AtomicU64>,
+    pub(crate) counter: Arc<Counter>,
     /// A budget that this one is a part of.
     outer: Option<Arc<Self>>,
 }
 
+/// What this process knows of a budget's use.
+#[derive(Debug)]
+pub(crate) struct Counter {
+    terms: Allowance,
+    /// By turns that the store doesn't count.
+    in_memory: AtomicU64,
+    in_store: AtomicU64,
+}
+
+/// A budget whose use the store counts, as a request or a journal names it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Allowance {
+    /// Its record's path.
+    pub id: String,
+    pub limit: u64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    renewal: Option<Renewal>,
+}
+
+/// Each has a time zone.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Renewal {
+    Daily(String),
+    Monthly(String),
+}
+
 impl Budget {
-    /// A budget of this many tokens.
+    /// A budget of this many tokens, for as long as the host keeps it or an
+    /// [inbox](crate::Inbox) has inputs that draw on it.
+    ///
+    /// If a turn of [`Conversation::send`](crate::Conversation::send) resumes in another process,
+    /// what was left becomes a token cap. Its follow-ups don't draw on it.
     pub fn tokens(limit: u64) -> Self {
-        Self { limit, spent: Arc::default(), outer: None }
+        Self::new(Allowance { id: format!("{UNNAMED}{}", random_id()), limit, renewal: None })
     }
 
-    /// The tokens used so far.
+    /// A budget that lives in the store, across restarts and replicas. All budgets with this name
+    /// count together, and each holds that count to its own limit.
+    ///
+    /// A turn's tokens are taken from it once, through any crash. So are those of the turn's
+    /// compactions, tasks, follow-ups and reminders. Only a request that a crash or a cancel cuts
+    /// off goes uncounted, since the provider never reports it.
+    pub fn named(name: impl AsRef<str>, limit: u64) -> Self {
+        Self::renewing(name.as_ref(), limit, None)
+    }
+
+    /// A [named](Self::named) budget that is whole again at each midnight in an IANA time zone.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), for the zone.
+    pub fn daily(name: impl AsRef<str>, limit: u64, zone: &str) -> Result<Self> {
+        time_zone(zone.trim())?;
+        Ok(Self::renewing(name.as_ref(), limit, Some(Renewal::Daily(zone.trim().to_owned()))))
+    }
+
+    /// Like [`daily`](Self::daily), but it is whole again on the first of each month.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), for the zone.
+    pub fn monthly(name: impl AsRef<str>, limit: u64, zone: &str) -> Result<Self> {
+        time_zone(zone.trim())?;
+        Ok(Self::renewing(name.as_ref(), limit, Some(Renewal::Monthly(zone.trim().to_owned()))))
+    }
+
+    fn renewing(name: &str, limit: u64, renewal: Option<Renewal>) -> Self {
+        Self::new(Allowance { id: format!("named/{}", short_hash(name)), limit, renewal })
+    }
+
+    fn new(terms: Allowance) -> Self {
+        let (in_memory, in_store) = Default::default();
+        Self { counter: Arc::new(Counter { terms, in_memory, in_store }), outer: None }
+    }
+
+    /// The tokens used, as far as turns in this process have told this value.
+    /// [`Runtime::spent`](crate::Runtime::spent) brings it up to date with the store.
     pub fn spent(&self) -> u64 {
-        self.spent.load(Ordering::Relaxed)
+        self.counter.in_memory.load(Relaxed).saturating_add(self.counter.in_store.load(Relaxed))
     }
 
-    /// The tokens left.
+    /// The tokens left, by the same count.
     pub fn remaining(&self) -> u64 {
-        let own = self.limit.saturating_sub(self.spent());
+        let own = self.counter.terms.limit.saturating_sub(self.spent());
         self.outer.as_ref().map_or(own, |outer| own.min(outer.remaining()))
+    }
+
+    pub(crate) fn is_named(&self) -> bool {
+        !self.counter.terms.id.starts_with(UNNAMED)
     }
 
     pub(crate) fn spend(&self, tokens: u64) {
         let add = |spent: u64| Some(spent.saturating_add(tokens));
-        let _ = self.spent.fetch_update(Ordering::Relaxed, Ordering::Relaxed, add);
+        let _ = self.counter.in_memory.fetch_update(Relaxed, Relaxed, add);
         self.outer.iter().for_each(|outer| outer.spend(tokens));
     }
 
+    /// Only the store can tell whether a named budget is used up.
     pub(crate) fn check(&self) -> Result<()> {
         self.outer.iter().try_for_each(|outer| outer.check())?;
-        if self.remaining() > 0 {
-            return Ok(());
+        match self.is_named() || self.remaining() > 0 {
+            true => Ok(()),
+            false => Err(self.counter.terms.used_up()),
         }
-        let message =
-            format!("the budget of {} tokens is used up; give the turn another", self.limit);
-        Err(Error::new(ErrorKind::BudgetExhausted, message))
+    }
+}
+
+impl Counter {
+    /// What is left for the turns that the store counts.
+    pub(crate) fn allowance(&self) -> Allowance {
+        let limit = self.terms.limit.saturating_sub(self.in_memory.load(Relaxed));
+        Allowance { limit, ..self.terms.clone() }
+    }
+
+    pub(crate) fn note_stored(&self, spent: u64) {
+        self.in_store.store(spent, Relaxed);
+    }
+}
+
+impl Allowance {
+    /// The day or month that `time` is in, as text that sorts. It is empty if the budget never renews.
+    pub(crate) fn period(&self, time: SystemTime) -> Result<String> {
+        let (zone, format) = match &self.renewal {
+            None => return Ok(String::new()),
+            Some(Renewal::Daily(zone)) => (zone, "%Y-%m-%d"),
+            Some(Renewal::Monthly(zone)) => (zone, "%Y-%m"),
+        };
+        Ok(local(time, zone)?.strftime(format).to_string())
+    }
+
+    pub(crate) fn used_up(&self) -> Error {
+        let next = match self.renewal {
+            None => "give the turn another",
+            Some(Renewal::Daily(_)) => "raise it, or wait for the next day",
+            Some(Renewal::Monthly(_)) => "raise it, or wait for the next month",
+        };
+        let message = format!("the budget of {} tokens is used up; {next}", self.limit);
+        Error::new(ErrorKind::BudgetExhausted, message)
     }
 }
 
 /// What a turn may do and cost. The turns that it causes inherit them.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Bounds {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub only_tools: Option<Vec<String>>,
@@ -73,6 +192,9 @@ pub(crate) struct Bounds {
     /// Within another agent's task: how many more levels of agents can work below it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub levels_left: Option<u32>,
+    /// The budgets whose use the store counts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowances: Vec<Allowance>,
     /// It lives in one process, so it is neither stored nor compared.
     #[serde(skip)]
     pub budget: Option<Budget>,
@@ -82,6 +204,7 @@ impl PartialEq for Bounds {
     fn eq(&self, other: &Self) -> bool {
         (&self.only_tools, self.max_steps, self.max_tokens, self.levels_left)
             == (&other.only_tools, other.max_steps, other.max_tokens, other.levels_left)
+            && self.allowances == other.allowances
     }
 }
 
@@ -91,7 +214,13 @@ impl Bounds {
         Self { max_tokens: self.tokens_without_budget(0), ..self.without_budget() }
     }
 
-    /// For a later turn that this one causes, which has no share in its budget.
+    /// Adds a budget that the store counts, in place of one with its name.
+    pub(crate) fn draw_on(&mut self, allowance: Allowance) {
+        self.allowances.retain(|known| known.id != allowance.id);
+        self.allowances.push(allowance);
+    }
+
+    /// For a later turn that this one causes, which has no share in a budget that lives in memory.
     pub(crate) fn without_budget(&self) -> Self {
         Self { budget: None, ..self.clone() }
     }
@@ -127,4 +256,19 @@ impl Bounds {
             _ => self.budget.as_ref().map_or(Ok(()), Budget::check),
         }
     }
+}
+
+#[test]
+fn a_period_ends_at_midnight_in_the_budgets_zone() {
+    let period = |budget: &Budget, time| {
+        budget.counter.allowance().period(super::time::parse(time).unwrap()).unwrap()
+    };
+    let daily = Budget::daily("a", 1, "Europe/Paris").unwrap();
+    assert_eq!(period(&daily, "2026-07-31T21:59:59Z"), "2026-07-31");
+    assert_eq!(period(&daily, "2026-07-31T22:00:00Z"), "2026-08-01");
+    let monthly = Budget::monthly("a", 1, " america/new_york ").unwrap();
+    assert_eq!(period(&monthly, "2027-01-01T04:59:59Z"), "2026-12");
+    assert_eq!(period(&monthly, "2027-01-01T05:00:00Z"), "2027-01");
+    assert_eq!(period(&Budget::named("a", 1), "2027-01-01T05:00:00Z"), "");
+    assert_eq!(Budget::daily("a", 1, "Paris").unwrap_err().kind(), ErrorKind::InvalidInput);
 }

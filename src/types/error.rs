@@ -2,7 +2,7 @@ use std::{fmt, io, path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::failure::ModelFailure;
+use super::failure::{ModelFailure, ModelFailureKind};
 
 /// A result whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -131,6 +131,10 @@ error_kinds! {
     ToolCallLimit = "tool_call_limit",
     /// A shared token budget is used up.
     BudgetExhausted = "budget_exhausted",
+    /// The definition's [hook](crate::AgentDefinitionBuilder::before_turn) refused the turn.
+    Refused = "refused",
+    /// That hook failed, panicked or took too long.
+    HookFailed = "hook_failed",
     /// The model handed in no valid typed result.
     InvalidResult = "invalid_result",
     /// The host's check of a run returned an error.
@@ -255,6 +259,16 @@ impl Error {
     pub(crate) fn retryable(mut self, retryable: bool) -> Self {
         self.0.retryable = retryable;
         self
+    }
+
+    /// Whether the model is down or limited, through no fault of the request.
+    pub(crate) fn is_outage(&self) -> bool {
+        match (self.kind(), self.model_failure().map(|failure| failure.kind)) {
+            (ErrorKind::ModelUnreachable | ErrorKind::UnknownModel, _) => true,
+            (_, Some(ModelFailureKind::BadKey | ModelFailureKind::RateLimit)) => true,
+            (ErrorKind::Model, None | Some(ModelFailureKind::Other)) => self.is_retryable(),
+            _ => false,
+        }
     }
 
     /// For a request: whether Letta answered it with a no, and so is done with it.

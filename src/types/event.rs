@@ -52,8 +52,8 @@ pub enum Event {
         /// The request's id.
         id: String,
     },
-    /// The model failed and Letta is trying again, or the turn was cut off and
-    /// [resumes](crate::AgentDefinitionBuilder::resume_after_crash). Any turn also resumes if a
+    /// The model failed and is asked again, another model takes over, or the turn was cut off and
+    /// [resumes](crate::guide::recovery#turns-that-resume). Any turn also resumes if a
     /// prompt was open for so long that Letta forgot the turn's tools, or if Letta summarised
     /// something that the model had yet to read. And it takes back text that a late `</think>` shows
     /// to have been reasoning.
@@ -71,6 +71,26 @@ pub enum Event {
     Usage {
         /// The step's tokens.
         usage: Usage,
+        /// The model that was asked, as `provider/model`. It is empty where that isn't known.
+        #[serde(default, skip_serializing_if = "String::is_empty")]
+        model: String,
+    },
+    /// A running tool has [reported](crate::ToolContext::report) how far it is. It isn't stored, and
+    /// the model doesn't get it.
+    #[non_exhaustive]
+    Progress {
+        /// The [id](ToolCall::id) of its call.
+        call_id: String,
+        /// What it said.
+        text: String,
+    },
+    /// The turn waits: for its model, for the definition's
+    /// [hook](crate::AgentDefinitionBuilder::before_turn), or for another conversation's call with
+    /// the same [named effect](crate::Tool::once_per). The wait is over at the next event.
+    #[non_exhaustive]
+    Waiting {
+        /// Why. It can quote the provider's or the hook's error.
+        reason: String,
     },
     /// Letta replaced the older part of what the model is sent by a summary. The transcript keeps
     /// every turn.

@@ -12,7 +12,7 @@ pub(crate) const MAX_TOOL_OUTPUT_CHARS: usize = 32_000;
 pub(crate) const LETTA_TOOL_TIMEOUT: Duration = Duration::from_secs(300);
 pub(crate) const MAX_TOOL_TIMEOUT: Duration = Duration::from_secs(299);
 
-/// Bounds on an agent's turns. No timeout counts the wait for a person.
+/// Bounds on an agent's turns. No timeout counts the wait for a person, or for a model that is down.
 ///
 /// ```
 /// # use std::time::Duration;
@@ -187,13 +187,15 @@ impl Limits {
         Self { parked_expiry: Some(expiry), ..self }
     }
 
-    /// How often one turn may [resume](crate::AgentDefinitionBuilder::resume_after_crash), or go
-    /// on after Letta has forgotten its tools. The default is 3.
+    /// How often one turn may [resume](crate::guide::recovery#turns-that-resume) after a crash that
+    /// it may have caused, or go on after Letta has forgotten its tools. The default is 3. With 0,
+    /// no turn resumes.
     pub fn max_resumes(self, resumes: u32) -> Self {
         Self { resumes, ..self }
     }
 
-    /// How long after it was sent a turn may still resume. The default is a day.
+    /// How long after it was queued a turn may still resume, or wait for its model or its hook. The
+    /// default is a day.
     pub fn resume_within(self, resume_within: Duration) -> Self {
         Self { resume_within, ..self }
     }

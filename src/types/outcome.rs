@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
@@ -36,10 +38,14 @@ pub struct Outcome {
     pub message: Message,
     /// Tokens, summed over the steps.
     pub usage: Usage,
+    /// The models that answered, as `provider/model`, each with its share of those tokens. There
+    /// are several if a [fallback](crate::AgentDefinitionBuilder::fallback_model) took over midway.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub models: BTreeMap<String, Usage>,
     /// Why it failed or was interrupted.
     pub error: Option<Error>,
     /// Whether it may have reached Letta or started a tool. If not, its key is free to be sent
-    /// again, unless it was cancelled or came from an [inbox](crate::Inbox).
+    /// again, unless it was cancelled or is a [background turn](crate::guide::background).
     pub sent: bool,
     /// Whether a retry under a new key is safe and worth it: the cause is transient, no tool
     /// started, no call was parked, and the turn won't resume. Its error's
@@ -60,7 +66,7 @@ pub struct Outcome {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub rebuilt: bool,
     /// Whether this is only where the handle stopped following a turn that
-    /// [goes on later](crate::AgentDefinitionBuilder::resume_after_crash). It isn't recorded: the
+    /// [goes on later](crate::guide::recovery#turns-that-resume). It isn't recorded: the
     /// turn's key finds the real outcome.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub will_resume: bool,
@@ -72,6 +78,11 @@ fn even_null<'de, D: serde::Deserializer<'de>>(from: D) -> Result<Option<Value>,
 }
 
 impl Outcome {
+    /// Whether the model is known to have seen the turn's input.
+    pub(crate) fn was_answered(&self) -> bool {
+        self.status == Status::Completed || !self.text.is_empty() || !self.tool_calls.is_empty()
+    }
+
     /// Rules out a retry if a call may take effect, and has the error say the same as the outcome.
     /// `may_have_parked` is for a call that may be parked although it has no result yet.
     pub(crate) fn limit_retry(&mut self, may_have_parked: bool) {
@@ -93,6 +104,8 @@ impl Outcome {
     ///   [`ToolCallLimit`](ErrorKind::ToolCallLimit),
     ///   [`BudgetExhausted`](ErrorKind::BudgetExhausted) or [`Timeout`](ErrorKind::Timeout), if it
     ///   reached a limit.
+    /// - [`Refused`](ErrorKind::Refused) or [`HookFailed`](ErrorKind::HookFailed), from the
+    ///   definition's [hook](crate::AgentDefinitionBuilder::before_turn).
     /// - [`InvalidResult`](ErrorKind::InvalidResult), if the model handed in no valid typed result.
     /// - [`Interrupted`](ErrorKind::Interrupted), if the host stopped in the middle of it.
     /// - [`AgentMissing`](ErrorKind::AgentMissing), [`NotFound`](ErrorKind::NotFound),
@@ -174,12 +187,13 @@ pub(crate) struct Tally {
     pub text: String,
     pub message: Message,
     pub usage: Usage,
+    models: BTreeMap<String, Usage>,
 }
 
 impl Tally {
     pub(crate) fn new(time: std::time::SystemTime) -> Self {
         let message = Message { role: Role::Assistant, parts: Vec::new(), time: Some(time) };
-        Self { text: String::new(), message, usage: Usage::default() }
+        Self { text: String::new(), message, usage: Usage::default(), models: BTreeMap::new() }
     }
 
     pub(crate) fn add(&mut self, event: &Event) {
@@ -191,7 +205,12 @@ impl Tally {
                     self.text.truncate(kept.len());
                 }
             }
-            Event::Usage { usage } => self.usage += *usage,
+            Event::Usage { usage, model } => {
+                self.usage += *usage;
+                if !model.is_empty() {
+                    *self.models.entry(model.clone()).or_default() += *usage;
+                }
+            }
             _ => {}
         }
     }
@@ -211,6 +230,7 @@ impl Tally {
             tool_calls: self.message.tool_calls().cloned().collect(),
             message: self.message,
             usage: self.usage,
+            models: self.models,
             error,
             sent,
             value: None,

@@ -153,7 +153,7 @@ fn check_steps(line: &str) -> Result<()> {
     Ok(())
 }
 
-fn time_zone(name: &str) -> Result<TimeZone> {
+pub(super) fn time_zone(name: &str) -> Result<TimeZone> {
     TimeZone::get(name).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
         Error::invalid_input(format!(
             "{name:?} is not a time zone; use an IANA name such as \"Europe/Paris\" or \"UTC\""
@@ -162,7 +162,7 @@ fn time_zone(name: &str) -> Result<TimeZone> {
 }
 
 /// To the second, as cron lines are.
-fn local(time: SystemTime, zone: &str) -> Result<ZonedDateTime> {
+pub(super) fn local(time: SystemTime, zone: &str) -> Result<ZonedDateTime> {
     let second =
         Timestamp::try_from(time).and_then(|time| Timestamp::from_second(time.as_second()));
     let second =

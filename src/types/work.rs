@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{interaction::Origin, outcome::Outcome};
+use super::{interaction::Origin, message::Message, outcome::Outcome};
 
 /// An outcome on its way to a consumer of the [`Outbox`](crate::Outbox).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -15,12 +15,47 @@ pub struct Delivery {
     /// The turn's agent, tenant, conversation, key and context.
     #[serde(flatten)]
     pub origin: Origin,
+    /// What caused the turn.
+    #[serde(default)]
+    pub cause: TurnCause,
+    /// What the turn was sent: the user's message, or the text of an [event](crate::Input::event)
+    /// or a reminder. A follow-up has none.
+    #[serde(default)]
+    pub input: Option<Message>,
     /// The keys of the inputs that were [merged](crate::Inbox::merging) into the turn, if any.
     pub merged: Vec<String>,
     /// How the turn ended.
     pub outcome: Outcome,
     /// How often the consumer has failed to take it.
     pub failures: u32,
+}
+
+/// What caused a turn.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum TurnCause {
+    /// [`Conversation::send`](crate::Conversation::send), or a round of
+    /// [`run_until`](crate::Conversation::run_until).
+    Send,
+    /// A user's message in an [inbox](crate::Inbox).
+    Inbox,
+    /// An [event](crate::Input::event) in an inbox.
+    Event,
+    /// A [schedule](crate::Inbox::schedule).
+    Schedule,
+    /// A [reminder](crate::AgentDefinitionBuilder::reminders) that the model set.
+    Reminder,
+    /// A parked call was decided, or expired.
+    Decision,
+    /// A [long call](crate::Tool::completes_later) got its result, or passed its deadline.
+    Completion,
+    /// Another agent handed over a [task](crate::Tool::agent).
+    Task,
+    /// An earlier release didn't record the cause, or it is one of a newer release.
+    #[default]
+    #[serde(other)]
+    Other,
 }
 
 /// One page of an inventory.
@@ -61,10 +96,14 @@ pub struct OpenWork {
     pub due: Option<SystemTime>,
     /// The consumer that has yet to get it.
     pub consumer: Option<String>,
-    /// How often in a row it has failed to be delivered, or its conversation's inbox to start a turn.
+    /// How often in a row it has been held up: by its model, its hook, its consumer, or whatever
+    /// keeps its conversation's inbox from starting a turn.
     pub failures: u32,
-    /// Why that last failed, or what is damaged.
+    /// Why it was last held up, or what is damaged.
     pub error: Option<String>,
+    /// When it was first held up.
+    #[serde(default, with = "crate::types::time::option")]
+    pub since: Option<SystemTime>,
 }
 
 /// What a piece of [`OpenWork`] waits for.
@@ -78,6 +117,8 @@ pub enum WorkKind {
     Scheduled,
     /// The end of its turn, which may have been cut off. Its id is its key.
     Running,
+    /// A model that is down or limited, or a hook that fails. Its id is its key.
+    Waiting,
     /// A decision, or the follow-up of one. Its id is the approval's.
     Parked,
     /// A [long tool](crate::Tool::completes_later)'s result. Its id is the one to complete it by.

@@ -40,6 +40,10 @@ impl<K: Clone + Eq + Hash, V> Registry<K, V> {
             .collect()
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        lock(&self.0).values().all(|value| value.strong_count() == 0)
+    }
+
     pub(crate) fn insert(&self, key: &K, value: &Arc<V>) {
         Self::put(&mut lock(&self.0), key, value);
     }

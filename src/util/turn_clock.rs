@@ -41,13 +41,15 @@ impl Clock {
     }
 
     /// Waits for the turn's first slot, and then starts the clock.
-    pub(crate) async fn start(&self) {
-        self.run_in(self.slots.take().await);
+    pub(crate) async fn start(&self, tenant: String) {
+        self.run_in(self.slots.take(tenant).await);
     }
 
     /// The same after a pause.
     pub(crate) async fn run(&self) {
-        self.run_in(self.slots.take_again().await);
+        if self.is_paused() {
+            self.run_in(self.slots.take_again().await);
+        }
     }
 
     fn run_in(&self, slot: Option<OwnedSemaphorePermit>) {
@@ -58,7 +60,7 @@ impl Clock {
         }
     }
 
-    /// Stops the clock and gives up the slot, so that the wait for a person holds up nobody.
+    /// Stops the clock and gives up the slot, so that a long wait holds up nobody.
     pub(crate) fn pause(&self) {
         let mut times = lock(&self.times);
         if let Some((_, since)) = times.running.take() {
@@ -66,7 +68,7 @@ impl Clock {
         }
     }
 
-    pub(crate) fn is_paused(&self) -> bool {
+    fn is_paused(&self) -> bool {
         lock(&self.times).running.is_none()
     }
 

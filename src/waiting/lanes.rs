@@ -7,16 +7,14 @@ use std::{
 };
 
 use futures::future::BoxFuture;
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 
+use super::room::Room;
 use crate::{
     definition::AgentDefinition,
     types::{error::Result, ids::AgentAddress, work::Delivery},
     util::sync::{Registry, lock},
 };
-
-/// How many of a lane's conversations are seen to at once.
-pub(crate) const ROOM: usize = 512;
 
 /// A host's consumer. Its error is the reason to show in the inventory.
 pub(crate) type Consume =
@@ -31,7 +29,9 @@ pub(crate) enum Handler {
 #[derive(Clone, Debug)]
 pub(crate) struct Lane {
     pub handler: Handler,
-    pub room: Arc<Semaphore>,
+    pub room: Arc<Room>,
+    /// For the conversations of agents that have yet to be created, which takes long.
+    pub room_for_new: Arc<Room>,
 }
 
 /// The definition that an agent was last opened with. It lasts while the agent has a handle or a
@@ -74,11 +74,16 @@ impl Lanes {
     /// Opens a lane, or gives it another handler.
     pub(super) fn open(&self, name: &str, handler: Handler) {
         let mut lanes = lock(&self.lanes);
-        let room = lanes.get(name).map(|lane| Arc::clone(&lane.room));
-        let room = room.unwrap_or_else(|| Arc::new(Semaphore::new(ROOM)));
-        let _old = lanes.insert(name.to_owned(), Lane { handler, room });
+        let rooms = lanes.get(name).map(|it| (Arc::clone(&it.room), Arc::clone(&it.room_for_new)));
+        let (room, room_for_new) = rooms.unwrap_or_default();
+        let _old = lanes.insert(name.to_owned(), Lane { handler, room, room_for_new });
         drop(lanes);
         self.opened.notify_one();
+        self.wake_all();
+    }
+
+    /// Has every agent's alarms that are due answered now.
+    pub(crate) fn wake_all(&self) {
         lock(&self.wanted).everyone = true;
         self.has_wanted.notify_one();
     }
@@ -114,11 +119,7 @@ impl Lanes {
 
     /// Whether there is no alarm that this runtime could answer.
     pub(crate) fn is_empty(&self) -> bool {
-        self.names().is_empty() && self.agents.keys().is_empty()
-    }
-
-    pub(crate) fn consumes(&self) -> bool {
-        lock(&self.lanes).values().any(|lane| matches!(lane.handler, Handler::Consume(_)))
+        lock(&self.lanes).is_empty() && self.agents.is_empty()
     }
 
     pub(crate) async fn until_opened(&self) {

@@ -14,6 +14,7 @@ pub(crate) mod mailbox;
 pub(crate) mod migration;
 pub(crate) mod outbox;
 pub(crate) mod pick;
+pub(crate) mod room;
 pub(crate) mod slot;
 
 use std::{
@@ -21,7 +22,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use tokio::sync::{OwnedSemaphorePermit, mpsc::UnboundedSender};
+use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 
 use self::{
@@ -63,7 +64,6 @@ pub(crate) struct Due {
     pub is_news: bool,
     /// The host may have dropped its handles of the agent by the time that the alarm is due.
     _agent: Option<Arc<OpenAgent>>,
-    _room: Option<OwnedSemaphorePermit>,
 }
 
 impl Backlog {
@@ -122,22 +122,21 @@ impl Backlog {
 
     /// An alarm that is left out here stays in the store, for a later poll or another runtime.
     pub(crate) fn schedule(&self, time: SystemTime, alarm: Alarm, is_news: bool) {
-        let (mut _agent, mut _room) = (None, None);
+        let mut _agent = None;
         let is_ours = if alarm.lane == AGENTS_LANE {
             _agent = self.lanes.open_agent(alarm.agent());
             // The poll finds the later alarms of a served agent, and those of an open one only for
             // as long as something keeps it open.
             match self.lanes.served(definition_in(&alarm.path)) {
                 Some(_) => until(time) <= self.state.lease_ttl().max(RETRY_PAUSE),
-                None => _agent.is_some() || alarm.name == WHOLE && self.lanes.consumes(),
+                // Some journals can be concluded with no definition.
+                None => _agent.is_some() || alarm.name == WHOLE && !self.lanes.is_empty(),
             }
         } else {
-            let lane = self.lanes.get(&alarm.lane).filter(|_| until(time) <= HORIZON);
-            _room = lane.and_then(|lane| lane.room.try_acquire_owned().ok());
-            _room.is_some()
+            until(time) <= HORIZON && self.lanes.get(&alarm.lane).is_some()
         };
         if let Some(scheduler) = self.scheduler.as_ref().filter(|_| is_ours) {
-            let _ = scheduler.send(Due { alarm, time, is_news, _agent, _room });
+            let _ = scheduler.send(Due { alarm, time, is_news, _agent });
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::{
         LeaseGuard, State,
         keys::{CONSUMERS, Key, OUTBOX},
         records::Settled,
-        waiting::Undelivered,
+        waiting::{Asked, Undelivered},
     },
     types::{
         error::Result,
@@ -96,7 +96,7 @@ pub(crate) async fn post(
     address: &ConversationAddress,
     lease: &LeaseGuard,
     context: &Value,
-    merged: &[String],
+    asked: impl Fn() -> Asked,
     settled: &Settled,
 ) -> Result<()> {
     for consumer in backlog.consumers.names(&backlog.state).await? {
@@ -111,7 +111,7 @@ pub(crate) async fn post(
         if known.is_none() {
             let delivery = Undelivered {
                 origin: address.origin(&settled.outcome.key, context.clone()),
-                merged: merged.to_vec(),
+                asked: asked(),
                 outcome: settled.outcome.clone(),
                 backoff: None,
             };

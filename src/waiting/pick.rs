@@ -69,8 +69,12 @@ impl LockedInbox {
     }
 
     async fn occurrence(&self, slot: &Slot, time: SystemTime) -> Result<Next> {
-        let (waiting, request) = self.read(slot).await?;
-        let kind = if slot.kind == SlotKind::Reminder { "reminder" } else { "schedule" };
+        let (waiting, mut request) = self.read(slot).await?;
+        let kind;
+        (kind, request.cause) = match slot.kind {
+            SlotKind::Reminder => ("reminder", Cause::Reminder),
+            _ => ("schedule", Cause::Schedule),
+        };
         let key = format!("{kind}:{}:{}", waiting.key, time::format(time));
         pick(waiting, &key, request, &[slot], Some(time))
     }
@@ -131,6 +135,7 @@ impl TurnRequest {
         let mut merge_key = Self { key: None, ..self.clone() };
         merge_key.content.pieces.clear();
         (merge_key.bounds.max_steps, merge_key.bounds.max_tokens) = (None, None);
+        merge_key.bounds.allowances.clear();
         merge_key.to_stored()
     }
 
@@ -139,6 +144,7 @@ impl TurnRequest {
         merged.content.pieces.extend(other.content.pieces.iter().cloned());
         merged.bounds.max_steps = own.max_steps.into_iter().chain(others.max_steps).min();
         merged.bounds.max_tokens = own.max_tokens.into_iter().chain(others.max_tokens).min();
+        others.allowances.iter().for_each(|it| merged.bounds.draw_on(it.clone()));
         merged
     }
 }

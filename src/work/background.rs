@@ -29,7 +29,8 @@ use crate::{
     waiting::{
         Backlog, Due, HORIZON,
         alarm::{AGENTS_LANE, Alarm},
-        lanes::{Handler, ROOM, Wanted},
+        lanes::{Handler, Wanted},
+        room::SEATS,
     },
 };
 
@@ -71,21 +72,15 @@ async fn poll_lanes(backlog: &Backlog) {
 
 /// It goes on after `cursor`, so that alarms which others are answering hide none behind them.
 async fn poll_lane(backlog: &Backlog, lane: &str, cursor: &mut String) -> Result<()> {
-    let has_room = || backlog.lanes.get(lane).is_some_and(|it| it.room.available_permits() > 0);
-    if !has_room() {
+    if backlog.lanes.get(lane).is_none_or(|lane| lane.room.is_full()) {
         return Ok(());
     }
     let keys = due_after(backlog, lane, cursor, HORIZON).await?;
     for key in &keys {
-        if !has_room() {
-            return Ok(());
-        }
         Alarm::read(key).into_iter().for_each(|alarm| backlog.schedule(alarm.due(), alarm, false));
         key.as_str().clone_into(cursor);
-        // The scheduler gives the room back if it has that alarm already.
-        tokio::task::yield_now().await;
     }
-    if keys.len() < ROOM {
+    if keys.len() < SEATS {
         cursor.clear();
     }
     Ok(())
@@ -115,7 +110,7 @@ async fn poll_agents(backlog: &Backlog) {
                         backlog.schedule(alarm.due(), alarm, is_news);
                     }
                 }
-                match keys.get(ROOM - 1) {
+                match keys.get(SEATS - 1) {
                     Some(last) => last.as_str().clone_into(&mut cursor),
                     None => break,
                 }
@@ -140,7 +135,7 @@ async fn due_after(
     horizon: Duration,
 ) -> Result<Vec<Key<AlarmRecord>>> {
     let (all, end) = (ALARMS.at(&format!("{lane}/")), Alarm::bound(lane, time::now() + horizon));
-    backlog.state.list_range(&all, cursor, Some(end.as_str()), ROOM).await
+    backlog.state.list_range(&all, cursor, Some(end.as_str()), SEATS).await
 }
 
 impl Answer {
@@ -151,9 +146,16 @@ impl Answer {
         if !runtime.state().has(&alarm.key()).await? {
             return Ok(());
         }
-        match runtime.services.backlog.lanes.get(&alarm.lane).map(|lane| lane.handler) {
-            Some(Handler::Serve(definition)) => serving::answer(&runtime, &definition, alarm).await,
-            Some(Handler::Consume(_)) => delivering::answer(&runtime.services, alarm).await,
+        match runtime.services.backlog.lanes.get(&alarm.lane) {
+            Some(lane) => match &lane.handler {
+                Handler::Serve(definition) => {
+                    serving::answer(&runtime, definition, &lane, alarm).await
+                }
+                Handler::Consume(_) => match lane.room.enter(alarm.agent()) {
+                    Some(_seat) => delivering::answer(&runtime.services, alarm).await,
+                    None => Ok(()),
+                },
+            },
             None if alarm.lane == AGENTS_LANE => continuing::answer(&runtime, alarm).await,
             None => Ok(()),
         }

@@ -87,9 +87,10 @@ async fn recover(runtime: &Arc<RuntimeInner>, journals: &[Key<Entry>]) -> Result
         }
         return conversation.exclusive(Mode::NoWait, |_, _| async { Ok(()) }).await;
     }
-    // Putting a recorded outcome in the outbox takes no definition, and nobody may have this one.
+    // It takes no definition to put a recorded outcome in the outbox, or to end a task whose caller
+    // has gone. Nobody may have this one.
     for key in journals {
-        if state.has(&SETTLED.at(key.path())).await? {
+        if state.has(&SETTLED.at(key.path())).await? || queued.is_abandoned(state).await? {
             let queue = runtime.services.queue(&queued.address);
             let recover = async move { queue.exclusive(Mode::NoWait, |_| async { Ok(()) }).await };
             return runtime.services.tasks.finish(recover).await;

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use crate::{
     store::state::{
         keys::Key,
-        waiting::{Backoff, Undelivered},
+        waiting::{Asked, Backoff, Undelivered},
     },
     tool::run::cut,
     turn::Services,
@@ -65,8 +65,9 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
     Ok(())
 }
 
-fn describe(id: String, Undelivered { origin, merged, outcome, backoff }: Undelivered) -> Delivery {
-    Delivery { id, origin, merged, outcome, failures: backoff.map_or(0, |it| it.failures) }
+fn describe(id: String, Undelivered { origin, asked, outcome, backoff }: Undelivered) -> Delivery {
+    let (Asked { cause, input, merged }, failures) = (asked, backoff.map_or(0, |it| it.failures));
+    Delivery { id, origin, cause, input, merged, outcome, failures }
 }
 
 async fn deliver(consume: Consume, delivery: Delivery, limit: Duration) -> Result<(), String> {

@@ -14,7 +14,7 @@ use crate::{
         waiting::{Progress, Refusal, Taken},
     },
     tool::run::cut,
-    turn::{Exclusive, Mode, Turn, archived},
+    turn::{Exclusive, Job, Mode, Turn, archived},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnKey},
@@ -23,6 +23,7 @@ use crate::{
     waiting::{
         mailbox::{self, LockedInbox},
         pick::{Next, Pick},
+        room::Seat,
     },
 };
 
@@ -31,9 +32,10 @@ impl Conversation {
     pub(crate) async fn run_from_inbox(
         inner: &Arc<AgentInner>,
         address: &ConversationAddress,
+        seat: Seat,
     ) -> Result<()> {
         let this = Self::new(inner, address);
-        let begin = |this: Self, owner| async move { this.begin_from_inbox(owner).await };
+        let begin = |this: Self, owner| async move { this.begin_from_inbox(owner, seat).await };
         let unsent = match this.exclusive(Mode::Wait, begin).await? {
             None => return Ok(()),
             Some(Err(error)) => error,
@@ -59,7 +61,7 @@ impl Conversation {
     }
 
     /// `None` if nothing is due. The inner error means that requests were taken, but no turn began.
-    async fn begin_from_inbox(&self, owner: Exclusive) -> Result<Option<Result<Turn>>> {
+    async fn begin_from_inbox(&self, owner: Exclusive, seat: Seat) -> Result<Option<Result<Turn>>> {
         // The conversation may have been forgotten meanwhile, and must not be created again for nothing.
         if mailbox::slots(self.inner.state(), &self.queue.address.path()).await?.is_empty() {
             let mut mailbox = self.mailbox().await?;
@@ -87,7 +89,7 @@ impl Conversation {
         if !is_open {
             return Ok(running.map(Ok));
         }
-        Ok(self.submit_taken(owner, &key, request).await.transpose())
+        Ok(self.submit_taken(owner, &key, request, seat).await.transpose())
     }
 
     async fn submit_taken(
@@ -95,6 +97,7 @@ impl Conversation {
         owner: Exclusive,
         key: &TurnKey,
         mut request: TurnRequest,
+        seat: Seat,
     ) -> Result<Option<Turn>> {
         if let Cause::Completion(call) = &mut request.cause {
             let limit = self.inner.definition.0.limits.tool_output_chars;
@@ -102,7 +105,8 @@ impl Conversation {
             self.queue.note_result(&owner, call).await?;
         }
         let Some(why) = self.reason_to_refuse(&request, owner.record().await?.archived) else {
-            return owner.submit(self.job(request)).await.map(Some);
+            let job = Job { seat: Some(Arc::new(seat)), ..self.job(request) };
+            return owner.submit(job).await.map(Some);
         };
         let mut mailbox = self.mailbox().await?;
         let mut progress = mailbox.progress.clone();

@@ -1,13 +1,8 @@
 //! Gives an outcome to an accepted request that can never be sent.
 
 use crate::{
-    definition::request::TurnRequest,
-    store::state::{
-        journal::TurnState,
-        keys::SETTLED,
-        records::{Health, Settled},
-        waiting::Refusal,
-    },
+    definition::request::{self, TurnRequest},
+    store::state::{journal::TurnState, keys::SETTLED, records::Settled, waiting::Refusal},
     turn::{ConversationLease, TurnQueue},
     types::{
         error::{Error, Result},
@@ -20,18 +15,13 @@ use crate::{
 
 impl Refusal {
     pub(crate) fn new(key: &TurnKey, request: TurnRequest, why: Error) -> Self {
-        let time = time::now();
-        let settled = Settled {
-            left_out: Vec::new(),
-            id: TurnId::of_refusal(key),
-            digest: request.digest(&request.message()),
-            time,
-            health: Health::Ready,
-            call_ids: Vec::new(),
-            told: Vec::new(),
-            outcome: TurnState::new(time).outcome(key, Ending::Failed(why)),
-        };
-        Self { merged: request.cause.merged().to_vec(), context: request.context, settled }
+        let (time, message) = (time::now(), request.message());
+        let outcome = TurnState::new(time).outcome(key, Ending::Failed(why));
+        Self {
+            settled: Settled::new(TurnId::of_refusal(key), request.digest(&message), time, outcome),
+            asked: request::asked(&request.cause, &message, request.content.event()),
+            context: request.context,
+        }
     }
 }
 
@@ -42,14 +32,14 @@ impl TurnQueue {
         &self,
         owner: &ConversationLease,
         key: &TurnKey,
-        Refusal { context, merged, settled }: &Refusal,
+        Refusal { context, asked, settled }: &Refusal,
     ) -> Result<()> {
         outbox::post(
             &self.services.backlog,
             &self.address,
             owner.lease(),
             context,
-            merged,
+            || asked.clone(),
             settled,
         )
         .await?;

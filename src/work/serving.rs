@@ -10,17 +10,18 @@ use crate::{
     conversation::{Conversation, inner::RuntimeInner},
     definition::AgentDefinition,
     store::state::{
-        keys::{self, PROGRESS},
+        keys::{self, AGENTS, PROGRESS},
         waiting::{Backoff, Progress},
     },
     turn::Services,
     types::{
         error::{Error, Result},
         ids::ConversationAddress,
-        time,
+        time::{self, from_micros},
     },
     waiting::{
         alarm::Alarm,
+        lanes::Lane,
         mailbox::{self, LockedInbox},
         pick::Next,
     },
@@ -35,10 +36,16 @@ const LONG_PAUSE: Duration = Duration::from_secs(60);
 pub(crate) async fn answer(
     runtime: &Arc<RuntimeInner>,
     definition: &AgentDefinition,
+    lane: &Lane,
     alarm: &Alarm,
 ) -> Result<()> {
     let (services, path) = (&runtime.services, &alarm.path);
     cancel_if_replaced(services, path).await?;
+    let is_new = !services.state.has(&AGENTS.at(alarm.agent())).await?;
+    let mut seat = if is_new { &lane.room_for_new } else { &lane.room }.enter(alarm.agent());
+    if seat.is_none() {
+        return Ok(());
+    }
     // This lease only avoids duplicate effort. Two workers would be safe too, because of turn keys
     // and the conversation's lease.
     let Some(worker) = services.state.try_lease(format!("worker/{path}")).await? else {
@@ -61,9 +68,15 @@ pub(crate) async fn answer(
             }
         };
         mailbox.release().await;
+        let Some(seat) = seat.take().or_else(|| lane.room.enter(alarm.agent())) else {
+            worker.release().await;
+            return Ok(());
+        };
         let create = Create::ForInbox(path.clone());
         failure = match registry::open(runtime, &address.agent, definition, create).await {
-            Ok(opened) => Conversation::run_from_inbox(_agent.insert(opened), &address).await.err(),
+            Ok(opened) => {
+                Conversation::run_from_inbox(_agent.insert(opened), &address, seat).await.err()
+            }
             Err(error) => Some(error),
         };
     }
@@ -104,7 +117,8 @@ async fn next_step(
     Ok(Err(Some(retry_at)))
 }
 
-/// Cancels the conversation's running turn, if this runtime has it and an input is to replace it.
+/// Cancels the conversation's running turn, if this runtime has it and it was running when a
+/// replacing input came due.
 async fn cancel_if_replaced(services: &Services, path: &str) -> Result<()> {
     let (state, now) = (&services.state, time::now());
     let newest = async || {
@@ -115,18 +129,21 @@ async fn cancel_if_replaced(services: &Services, path: &str) -> Result<()> {
         return Ok(());
     }
     let record = state.get(&keys::conversation_at(path)).await?;
-    let queue = record.and_then(|record| services.queues.get(&record.address));
-    let Some(running) = queue.and_then(|queue| queue.live_turns().into_iter().next()) else {
+    let Some(queue) = record.and_then(|record| services.queues.get(&record.address)) else {
         return Ok(());
     };
+    let Some(running) = queue.live_turns().into_iter().next() else { return Ok(()) };
     // The progress and the inbox are read after the running turn was found. So an input that is later
     // than `last_due` arrived after that turn began, and replaces it.
     let taken = state.get(&PROGRESS.at(path)).await?.and_then(|progress| progress.taken);
     let own = taken.filter(|taken| taken.turn.as_str() == running.key());
-    if let Some(slot) = newest().await?
-        && own.is_none_or(|taken| slot.to_string() > taken.last_due)
-    {
-        drop(running.cancel());
+    let Some(slot) = newest().await?.filter(|slot| queue.may_replace(slot)) else { return Ok(()) };
+    let was_running = match own {
+        Some(taken) => slot.to_string() > taken.last_due,
+        None => running.had_begun_at(from_micros(slot.time)),
+    };
+    if was_running {
+        running.replace();
     }
     Ok(())
 }

@@ -51,6 +51,8 @@ struct State {
     refused: Vec<String>,
     /// How many tokens the provider counted in the last prompt, for each hundred of the estimate.
     counted_percent: u64,
+    /// What the last directive said of that.
+    fails_fast: bool,
 }
 
 impl Tickets {
@@ -84,6 +86,14 @@ impl Tickets {
 impl Ticket {
     pub(crate) fn failures(&self) -> u32 {
         lock(&self.state).failures
+    }
+
+    pub(crate) fn fails_fast(&self) -> bool {
+        lock(&self.state).fails_fast
+    }
+
+    pub(crate) fn set_fails_fast(&self, fails_fast: bool) {
+        lock(&self.state).fails_fast = fails_fast;
     }
 
     pub(crate) fn has_asked_compaction(&self) -> bool {

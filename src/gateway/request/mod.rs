@@ -99,6 +99,8 @@ pub(super) struct Repaired {
     pub is_crowded: bool,
     pub has_pictures: bool,
     pub follows_failure: bool,
+    /// Whether the host sees to an outage itself.
+    pub fails_fast: bool,
     pub summary: Option<Summary>,
     pub expected: Expected,
     pub makeup: Makeup,
@@ -160,6 +162,7 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
         is_crowded: false,
         has_pictures: false,
         follows_failure: is_summary,
+        fails_fast: directive.as_ref().is_some_and(|directive| directive.fails_fast),
         summary: None,
         expected: Expected::default(),
         makeup: Makeup::default(),
@@ -169,6 +172,9 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
     let (mut sizes, mut left_out) = (Sizes::default(), HashSet::new());
     if is_summary {
         repaired.summary = transcript::repair(&mut request, format, variant, &mut repaired.makeup);
+        // It has no directive, so it goes by the conversation's last step.
+        let ticket = repaired.summary.as_ref().and_then(|summary| summary.ticket.as_deref());
+        repaired.fails_fast = memory.tickets.get(ticket).fails_fast();
     } else if let Some(history) = request.items_mut(list_name(format)) {
         (sizes, left_out) =
             repaired.repair_history(history, original, memory, directive.as_ref(), variant);

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, time::SystemTime};
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use super::{Tagged, entries, field, large::SHRINK, refusal::Subject};
 use crate::{
@@ -33,7 +33,7 @@ pub(crate) struct LettaConversation {
     /// A model of its own, which wins over the agent's.
     pub model: Option<String>,
     #[serde(default)]
-    pub(super) model_settings: serde_json::Value,
+    pub model_settings: Value,
     pub(super) context_window_limit: Option<u64>,
     archived: Option<bool>,
     tags: Option<Vec<String>>,
@@ -46,6 +46,9 @@ pub(crate) enum ConversationChange {
     Archived(bool),
     /// Drops a model of the conversation's own, which would win over the agent's.
     UseAgentsModel,
+    /// Gives it a model of its own. A setting that this leaves out is the model's default, or else
+    /// the agent's.
+    UseModel(String, Map<String, Value>),
 }
 
 impl LettaConversation {
@@ -168,7 +171,7 @@ impl Connection {
         self.fork(from, fork).await
     }
 
-    async fn fork(&self, from: &Scope, command: serde_json::Value) -> Result<LettaConversation> {
+    async fn fork(&self, from: &Scope, command: Value) -> Result<LettaConversation> {
         let forked = self.request(command).await?;
         // The answer holds only the id.
         let id = field::<LettaConversation>(forked, "conversation")?.id;
@@ -202,6 +205,9 @@ impl Connection {
             ConversationChange::Title(title) => json!({"summary": title}),
             ConversationChange::Archived(archived) => json!({"archived": archived}),
             ConversationChange::UseAgentsModel => json!({"model": null, "model_settings": null}),
+            ConversationChange::UseModel(model, settings) => {
+                json!({"model": model, "model_settings": settings})
+            }
         };
         let update = json!({"type": "conversation_update", "conversation_id": id, "body": body});
         self.request(update).await.map(drop)
@@ -214,7 +220,7 @@ fn too_many() -> Error {
 }
 
 /// A command about one conversation. It names the agent too, since every agent has a `default`.
-fn scoped(kind: &str, scope: &Scope) -> serde_json::Value {
+fn scoped(kind: &str, scope: &Scope) -> Value {
     let body = json!({"agent_id": scope.agent_id});
     json!({"type": kind, "conversation_id": scope.conversation_id, "body": body})
 }

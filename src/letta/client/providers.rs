@@ -28,6 +28,11 @@ impl Connection {
         lock(&self.models).iter().any(|listed| listed == model)
     }
 
+    /// Whether any model of the same provider was.
+    pub(crate) fn has_listed_provider_of(&self, model: &str) -> bool {
+        lock(&self.models).iter().any(|listed| listed.split('/').next() == model.split('/').next())
+    }
+
     /// Stores a provider in Letta, unless the runtime's own gateway has taken it. Says whether it did.
     pub(crate) async fn connect_provider(&self, provider: &Provider) -> Result<bool> {
         let Some(known) = provider.known() else {

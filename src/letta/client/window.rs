@@ -13,6 +13,13 @@ use crate::{letta::connection::Connection, types::error::Result};
 const SETTING: &str = "context_window_limit";
 const WIDE: u64 = 100_000_000;
 
+impl LettaConversation {
+    /// The window of its own model, unless the wide one has taken its place.
+    pub(crate) fn own_window(&self) -> Option<u64> {
+        self.model_settings[SETTING].as_u64().filter(|window| *window != WIDE)
+    }
+}
+
 impl Connection {
     pub(crate) fn needs_wide_window(&self, model: &str) -> bool {
         self.peer.version.loads_only_the_end() && self.detour_for(model).is_some()

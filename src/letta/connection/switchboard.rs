@@ -87,6 +87,8 @@ pub(crate) struct Attachment {
     /// A digest of its tools. `None` if it has yet to be started.
     pub tools: Option<String>,
     pub directory: Option<std::path::PathBuf>,
+    /// The model that it was given in place of its agent's.
+    pub model: Option<String>,
     /// What the gateway is told with its requests, if its model is guarded.
     pub directive: Option<crate::letta::protocol::mark::Directive>,
 }
@@ -301,7 +303,7 @@ impl Attachment {
     /// The attachment of a conversation that is known to have no replay queued, but hasn't been
     /// started on this connection.
     pub(crate) fn unstarted(scope: Scope) -> Self {
-        Self { scope, tools: None, directory: None, directive: None }
+        Self { scope, tools: None, directory: None, model: None, directive: None }
     }
 }
 

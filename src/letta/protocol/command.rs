@@ -20,6 +20,7 @@ pub(crate) struct Scope {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Outbound {
+    /// With no content, Letta asks the model again and stores no message.
     /// `tools` are all that the model may see; `builtins` are those among them that are Letta's.
     Input {
         client_id: String,
@@ -76,7 +77,9 @@ impl Outbound {
                 "runtime": runtime,
                 "payload": {
                     "kind": "create_message",
-                    "messages": [{"role": "user", "content": content, id_field(may_queue): client_id}],
+                    "messages": Vec::from_iter((!content.is_empty()).then(|| {
+                        json!({"role": "user", "content": content, id_field(may_queue): client_id})
+                    })),
                     "exclude_interactive_tools": true,
                     "client_toolset": {"base": "none", "include": builtins},
                     "client_tool_allowlist": tools,

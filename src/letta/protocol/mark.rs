@@ -38,6 +38,9 @@ pub(crate) struct Directive {
     pub ticket: String,
     /// Whether the model is to see Letta's reminders about the machine.
     pub shows_machine: bool,
+    /// Whether the host sees to an outage itself, so that a refused request isn't made again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fails_fast: bool,
     pub output_limit: Option<u32>,
     pub context_window: Option<u32>,
     /// The agent's window, if Letta has been given a wider one and so never compacts by itself.

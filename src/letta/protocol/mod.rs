@@ -51,6 +51,11 @@ pub(crate) trait Channel: Send + Sync {
         false
     }
 
+    /// The model that will answer, if that is known.
+    fn model(&self) -> Option<String> {
+        None
+    }
+
     /// Finds out whether that is still so, unless calls may run without a gateway.
     fn check_guard(&self) -> Option<BoxFuture<'static, Guard>> {
         None

@@ -80,6 +80,7 @@ pub(crate) fn is_hidden_tool(name: &str) -> bool {
 // How the crate's notes begin.
 pub(crate) const SENT_AT: &str = "Sent at ";
 pub(crate) const EVENT: &str = "This turn begins with an event from the application.";
+pub(crate) const FROM_HOST: &str = "A note from the application for this turn.";
 pub(crate) const COMPLETION: &str = "The work of an earlier call is over:";
 pub(crate) const UNTOLD: &str = "An earlier turn was cut short or taken back.";
 pub(crate) const RECAP: &str =
@@ -109,8 +110,9 @@ pub(crate) enum Purpose {
 }
 
 /// The gateway takes a reminder that begins otherwise for one of Letta's, and leaves it out.
-const NOTES: [(&str, Purpose); 16] = [
+const NOTES: [(&str, Purpose); 17] = [
     (SENT_AT, Purpose::Aside),
+    (FROM_HOST, Purpose::Aside),
     (EVENT, Purpose::Input),
     (COMPLETION, Purpose::Result),
     (account::DECIDED, Purpose::Result),

@@ -50,6 +50,8 @@ const EXTENSION: &str = ".jsonl";
 /// | `inbox/`, `progress/` | waiting inputs, schedules and long calls, and which of them has its turn |
 /// | `consumers/`, `outbox/` | the outbox's consumers, and what waits for each |
 /// | `due/` | when each conversation next has work: an input, a delivery, a follow-up or a turn to recover |
+/// | `budgets/` | what each budget has spent |
+/// | `outages/` | the models that are down or limited, and when each is asked again |
 /// | `runs/` | the rounds of `run_until` |
 /// | `format.jsonl` | that the store has been migrated to this format |
 /// | `swept.jsonl` | when expired keys were last removed |

@@ -9,15 +9,15 @@ use std::{sync::Arc, time::SystemTime};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::Value;
 
-pub(crate) use self::state::{Mark, ResultSeen, TurnState};
+pub(crate) use self::state::{HookDecision, Mark, ResultSeen, TurnState};
 use super::{
     State,
     cause::Cause,
-    keys::Key,
+    keys::{Key, PENDING},
     records::{Health, Settled, Unfinished},
 };
 use crate::types::{
-    budget::Bounds,
+    budget::{Allowance, Bounds},
     error::{Error, ErrorKind, Result},
     event::Event,
     ids::{ConversationAddress, TurnId, TurnKey},
@@ -69,7 +69,7 @@ pub(crate) struct Queued {
     pub content: String,
     /// Rises within a conversation's queue, even if the clock is set back.
     pub position: u64,
-    /// How often it may go on after it was cut off.
+    /// How often it may go on after a cut that it may have caused. With zero, it never resumes.
     pub max_resumes: u32,
     #[serde(with = "crate::types::time")]
     pub resume_until: SystemTime,
@@ -82,12 +82,30 @@ impl Queued {
     }
 
     pub(crate) fn has_attempts_left(&self, state: &TurnState, now: SystemTime) -> bool {
-        state.resumes < self.max_resumes && now < self.resume_until
+        let is_allowed = state.is_resting || state.used_resumes < self.max_resumes;
+        self.can_resume() && is_allowed && now < self.resume_until
+    }
+
+    /// The budgets that the store counts its tokens in.
+    pub(crate) fn allowances(&self, state: &TurnState) -> Vec<Allowance> {
+        let mut bounds = self.bounds.clone();
+        state.hook.iter().flat_map(|hook| hook.allowance.clone()).for_each(|it| bounds.draw_on(it));
+        bounds.allowances
     }
 
     /// Whether it would go on, if it were cut off now.
     pub(crate) fn may_resume(&self, state: &TurnState, now: SystemTime) -> bool {
         !state.is_cancelled && self.has_attempts_left(state, now)
+    }
+
+    /// Whether it is a task whose caller has ended, so that nobody will take its answer.
+    pub(crate) async fn is_abandoned(&self, state: &State) -> Result<bool> {
+        let Some(caller) = self.cause.callers().last() else { return Ok(false) };
+        Ok(!state.has(&PENDING.at(caller)).await?)
+    }
+
+    pub(crate) fn journal_path(&self) -> String {
+        PENDING.of_turn(&self.address, &self.key).path().to_owned()
     }
 
     pub(crate) fn origin(&self) -> Origin {
@@ -140,7 +158,9 @@ pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queu
 
 pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
     let mut state = TurnState::of(queued, entries);
-    if !state.is_committed() && !state.is_cancelled {
+    // A background turn whose key is free is begun afresh, which would give it new attempts.
+    let has_given_up = queued.cause.is_background() && state.used_resumes > 0;
+    if !state.is_committed() && !state.is_cancelled && !has_given_up {
         return Recovery::NeverSent;
     }
     let cut_off = state.cut_off_calls();
@@ -155,14 +175,11 @@ pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Re
     };
     let outcome = state.outcome(&queued.key, ending);
     let settled = Settled {
-        left_out: Vec::new(),
-        id: queued.id.clone(),
-        digest: queued.digest.clone(),
-        time: now,
         health: if state.is_sent { Health::Unconfirmed } else { Health::Ready },
-        told: Vec::new(),
         call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
-        outcome,
+        is_replaced: state.is_replaced,
+        allowances: queued.allowances(&state),
+        ..Settled::new(queued.id.clone(), queued.digest.clone(), now, outcome)
     };
     Recovery::Interrupted { settled: Box::new(settled), cut_off }
 }

@@ -6,9 +6,9 @@ use super::{
     journal::Entry,
     records::{
         AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
-        Settled, Swept, Unfinished,
+        Settled, Spending, Swept, Unfinished,
     },
-    waiting::{AlarmRecord, Consumer, Progress, Undelivered, Waiting},
+    waiting::{AlarmRecord, Consumer, Progress, ProviderHealth, Undelivered, Waiting},
 };
 use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash};
 
@@ -61,6 +61,9 @@ pub(crate) const OUTBOX: Table<Undelivered> = Table("outbox", PhantomData);
 pub(crate) const CONSUMERS: Table<Consumer> = Table("consumers", PhantomData);
 /// Kept per definition or consumer, and below that by time.
 pub(crate) const ALARMS: Table<AlarmRecord> = Table("due", PhantomData);
+pub(crate) const BUDGETS: Table<Spending> = Table("budgets", PhantomData);
+/// Kept per provider.
+pub(crate) const OUTAGES: Table<ProviderHealth> = Table("outages", PhantomData);
 
 pub(crate) const INTENT_NAME: &str = "intent";
 

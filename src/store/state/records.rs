@@ -1,19 +1,19 @@
 //! The stored schemas. A field may be added with a default; any other change needs a new version.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{collections::BTreeMap, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::types::{
     approval::Resolution,
-    budget::Bounds,
+    budget::{Allowance, Bounds},
     ids::{
         AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId, TurnId, TurnKey,
         short_hash,
     },
     interaction::Origin,
-    message::ToolCall,
+    message::{CallStatus, ToolCall},
     outcome::{Outcome, RunEnd},
     time,
 };
@@ -28,6 +28,9 @@ pub(crate) struct AgentRecord {
     pub backend: String,
     /// A digest of what was last applied to the agent.
     pub applied: String,
+    /// Its model in Letta. An earlier release didn't note it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     /// The model settings that were last applied, so that one that the definition drops can be
     /// reset.
     pub settings: Map<String, Value>,
@@ -96,7 +99,14 @@ pub(crate) struct ConversationRecord {
     pub applied: String,
     /// The newest commit of its memory at that time, if it dreams.
     pub memory_commit: Option<String>,
+    /// The model that Letta may have for it in place of the agent's: a fallback, or a hook's choice.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     pub health: Health,
+    /// The inputs that were replaced before the model answered them, oldest first. The inbox's next
+    /// turn brings them along.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub replaced: Vec<Replaced>,
     /// Calls of turns that didn't complete, which the model has yet to be told of.
     pub untold: Vec<ToolCall>,
     /// Fingerprints of calls whose effect is unknown.
@@ -141,6 +151,14 @@ pub(crate) struct ConversationRecord {
     /// The latest long calls with their results, for a rewind that drops the turn that told of one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub completed: Vec<ToolCall>,
+}
+
+/// The input of a turn that a [replacing](crate::Inbox::replacing) input cancelled.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Replaced {
+    pub turn: TurnId,
+    /// As its journal had it.
+    pub content: String,
 }
 
 /// What a rewind drops.
@@ -195,7 +213,9 @@ impl ConversationRecord {
             compiled: None,
             applied: String::new(),
             memory_commit: None,
+            model: None,
             health: Health::Ready,
+            replaced: Vec::new(),
             untold: Vec::new(),
             unknown: Vec::new(),
             call_ids: Vec::new(),
@@ -244,7 +264,53 @@ pub(crate) struct Settled {
     /// What it adds to the conversation's `left_out`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
+    /// Whether a replacing input cancelled it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_replaced: bool,
+    /// The budgets that its tokens are taken from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub allowances: Vec<Allowance>,
     pub outcome: Outcome,
+}
+
+impl Settled {
+    /// For a turn that hands nothing on to the next.
+    pub(crate) fn new(id: TurnId, digest: String, time: SystemTime, outcome: Outcome) -> Self {
+        Self {
+            id,
+            digest,
+            time,
+            health: Health::Ready,
+            call_ids: Vec::new(),
+            told: Vec::new(),
+            left_out: Vec::new(),
+            is_replaced: false,
+            allowances: Vec::new(),
+            outcome,
+        }
+    }
+}
+
+/// The use of one budget.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spending {
+    /// The day or month that `tokens` is of.
+    pub period: String,
+    pub tokens: u64,
+    /// What has been counted of each turn that may still have a journal, by the turn's id.
+    pub turns: BTreeMap<String, Charge>,
+    #[serde(with = "crate::types::time")]
+    pub time: SystemTime,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Charge {
+    pub tokens: u64,
+    /// The path of the turn's journal.
+    pub journal: String,
+    /// From when it is worth looking whether that has gone.
+    #[serde(with = "crate::types::time")]
+    pub check_at: SystemTime,
 }
 
 /// A turn that was interrupted or never sent.
@@ -312,6 +378,12 @@ impl Decided {
     pub(crate) fn resolution(&self) -> Resolution {
         let Self { approved, by, reason, time, .. } = self.clone();
         Resolution { approved, by, reason, time }
+    }
+
+    /// Its call, as the model is told of it if it was denied.
+    pub(crate) fn denied_call(&self) -> ToolCall {
+        let output = Some("It was denied.".to_owned());
+        ToolCall { status: CallStatus::Denied, output, ..self.parked.call.clone() }
     }
 
     /// Whether its follow-up turn runs the call.

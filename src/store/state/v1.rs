@@ -91,13 +91,15 @@ impl Request {
             Kind::Reminder => Cause::Reminder,
             Kind::Completion(call) => Cause::Completion(call),
             _ if self.is_posted => Cause::Inbox { merged: self.merged },
-            _ if levels_left.is_some() => Cause::Task { is_unattended },
+            _ if levels_left.is_some() => {
+                Cause::Task { is_unattended, is_background: is_unattended, callers: Vec::new() }
+            }
             _ => Cause::Send,
         };
         let inherited = || cause.decided()?.parked.bounds.only_tools.clone();
         let only_tools = self.only_tools.or_else(inherited);
         let Caps { steps: max_steps, tokens: max_tokens } = self.caps;
-        let bounds = Bounds { only_tools, max_steps, max_tokens, levels_left, budget: None };
+        let bounds = Bounds { only_tools, max_steps, max_tokens, levels_left, ..Bounds::default() };
         let content = json!({
             "pieces": pieces, "is_event": is_event, "result": result, "ends_at_result": ends_at_result,
         });

@@ -1,17 +1,23 @@
 //! The stored schemas of work that waits. The rules of [`records`](super::records) hold.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::records::Settled;
 use crate::types::{
-    ids::{ConversationAddress, TurnKey},
+    error::Error,
+    ids::{ConversationAddress, TurnId, TurnKey},
     interaction::Origin,
+    message::Message,
     outcome::Outcome,
     schedule::Rule,
     time,
+    work::TurnCause,
 };
 
 /// A turn request in an inbox. Its record's name says when it is due, unless it recurs.
@@ -66,8 +72,43 @@ pub(crate) struct Taken {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Refusal {
     pub context: Value,
-    pub merged: Vec<String>,
+    #[serde(flatten)]
+    pub asked: Asked,
     pub settled: Settled,
+}
+
+/// What a turn was asked, as its delivery tells it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Asked {
+    #[serde(default)]
+    pub cause: TurnCause,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input: Option<Message>,
+    pub merged: Vec<String>,
+}
+
+/// The models of one provider that are down or limited. There is no record while none is.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct ProviderHealth {
+    pub outages: BTreeMap<String, Outage>,
+    /// The turn that is asking one of them, and when that no longer keeps others from asking.
+    pub probe: Option<Probe>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Outage {
+    pub error: Error,
+    #[serde(with = "crate::types::time")]
+    pub retry_at: SystemTime,
+    /// The first few turns whose probes have failed.
+    pub failed_probes: Vec<TurnId>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Probe {
+    pub turn: TurnId,
+    #[serde(with = "crate::types::time")]
+    pub until: SystemTime,
 }
 
 /// The failures in a row of something that is tried again.
@@ -77,6 +118,9 @@ pub(crate) struct Backoff {
     pub error: String,
     #[serde(with = "crate::types::time")]
     pub retry_at: SystemTime,
+    /// When the first of them was.
+    #[serde(default, with = "crate::types::time::option")]
+    pub since: Option<SystemTime>,
 }
 
 impl Backoff {
@@ -84,7 +128,8 @@ impl Backoff {
     pub(crate) fn after(last: Option<&Self>, error: String, longest: Duration) -> Self {
         let before = last.map_or(0, |last| last.failures);
         let pause = Duration::from_secs(1 << before.min(30)).min(longest);
-        Self { failures: before.saturating_add(1), error, retry_at: time::now() + pause }
+        let since = last.and_then(|last| last.since).or_else(|| Some(time::now()));
+        Self { failures: before.saturating_add(1), error, retry_at: time::now() + pause, since }
     }
 
     /// When to try again, unless that is now. A longer wait than `longest` means that the clock was
@@ -99,7 +144,8 @@ impl Backoff {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Undelivered {
     pub origin: Origin,
-    pub merged: Vec<String>,
+    #[serde(flatten)]
+    pub asked: Asked,
     pub outcome: Outcome,
     #[serde(rename = "setback")]
     pub backoff: Option<Backoff>,

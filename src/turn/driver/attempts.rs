@@ -3,7 +3,7 @@
 use futures::FutureExt;
 use tokio::sync::oneshot;
 
-use super::{Driver, stop_signal};
+use super::{Driver, stop_signal, unless};
 use crate::{
     store::state::{cause::Cause, journal::Mark, records::Health},
     turn::{
@@ -25,27 +25,27 @@ impl Driver {
         previous: &mut Option<oneshot::Receiver<()>>,
     ) -> Result<(), Ending> {
         let (queue, clock) = (&self.queue, &self.reviewer.clock);
+        let (mut seat, feed) = (self.job.seat.take(), self.recorder.guard.feed.feed());
         let wait = async {
             if let Some(ahead) = previous {
-                let _ = ahead.await;
+                if ahead.now_or_never().is_none() {
+                    // That turn may wait for a person.
+                    seat = None;
+                    let _ = ahead.await;
+                }
                 *previous = None;
             }
-            clock.start().await;
+            feed.began.get_or_init(time::now);
+            let agent = &queue.address.agent;
+            clock.start(agent.tenant_key().unwrap_or_else(|| agent.id.clone())).await;
         };
-        tokio::select! {
-            biased;
-            ending = &mut self.stop => return Err(ending),
-            () = wait => {}
-        }
+        unless(&mut self.stop, wait).await?;
+        drop(seat);
         let owner = &self.recorder.owner;
         if owner.has_orphans() {
             // Recovery needs the admission lock, but its holder may have cancelled this turn and be
             // waiting for it to end. So the wait gives way to a stop, or the two would deadlock.
-            let mut admission = tokio::select! {
-                biased;
-                ending = &mut self.stop => return Err(ending),
-                admission = queue.admission() => admission,
-            };
+            let mut admission = unless(&mut self.stop, queue.admission()).await?;
             Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
         if !self.machine.is_recovered() {
@@ -62,16 +62,17 @@ impl Driver {
     pub(super) async fn try_again(&mut self, cause: Error) -> Result<(), Ending> {
         let Self { queue, reviewer, recorder, .. } = self;
         self.stop = stop_signal(queue, &recorder.guard, &reviewer.clock, &recorder.owner);
-        (self.channel, self.abort_again_at) = (None, None);
+        self.abort_again_at = None;
         for (_, held) in std::mem::take(&mut self.names) {
             held.lease.release().await;
         }
         (&mut self.stop).now_or_never().map_or(Ok(()), Err)?;
-        self.resume_clock().await?;
+        self.await_task().await?;
         self.resume(cause.to_string()).await
     }
 
     async fn resume(&mut self, reason: String) -> Result<(), Ending> {
+        self.go_on().await?;
         if self.machine.left_unconfirmed() {
             let doubt = self.recorder.owner.update_record(|record| {
                 if record.health == Health::Ready {
@@ -88,13 +89,14 @@ impl Driver {
     }
 
     async fn begin(&mut self) -> Result<(), Ending> {
-        self.job.tools = tokio::select! {
-            biased;
-            ending = &mut self.stop => return Err(ending),
-            tools = self.job.tools.current() => tools,
-        };
+        Box::pin(self.ask_hook()).await?;
+        self.job.tools = unless(&mut self.stop, self.job.tools.current()).await?;
         self.reviewer.tools = self.job.tools.clone();
-        self.reviewer.caller.iter_mut().for_each(|caller| caller.will_resume = Default::default());
+        if let Some(caller) = &mut self.reviewer.caller {
+            let hook = self.machine.state().hook.as_ref();
+            caller.hooks_allowance = hook.and_then(|hook| hook.allowance.clone());
+            caller.will_resume = Default::default();
+        }
         if let Cause::Completion(call) = &self.job.request.cause {
             // The turn that made the call may have ended since, and noted it as a success.
             let guard = self.recorder.owner.update_record(|it| it.note_completed(call));
@@ -111,6 +113,8 @@ impl Driver {
 
     /// Returns the outcome, and whether the journal is gone.
     pub(super) async fn settle(&mut self, ending: Ending) -> (Outcome, bool) {
+        self.note_if_replaced();
+        self.task.take().into_iter().for_each(|task| (task.cancel)());
         let (outcome, concluded) = match self.record_outcome(ending).await {
             Ok(recorded) => recorded,
             Err(error) if self.machine.has_attempts_left(time::now()) => {
@@ -126,10 +130,20 @@ impl Driver {
 
     /// Leaves the turn to its journal, and suspends the lease so that no turn runs before it.
     pub(super) async fn suspend(&mut self, cause: &Error) -> Outcome {
+        self.excuse(&Ending::Interrupted(cause.clone()));
+        self.note_if_replaced();
         if self.is_cancelled() {
             self.machine.note(Mark::Cancelled);
-            lock(&self.queue.services.cancelled).insert(self.recorder.queued.id.clone());
         }
+        let (state, id) = (self.machine.state(), &self.recorder.queued.id);
+        let left = [
+            (state.is_replaced, Mark::Replaced),
+            (state.is_cancelled, Mark::Cancelled),
+            (state.is_resting, Mark::Rests),
+        ];
+        let mark =
+            left.into_iter().find(|(applies, _)| *applies).map_or(Mark::GoesOn, |(_, mark)| mark);
+        lock(&self.queue.services.unwritten).insert(id.clone(), mark);
         self.recorder.owner.suspend();
         // What this fails to write, the next attempt does without.
         let _ = self.flush(None).await;

@@ -16,7 +16,7 @@ use crate::{
     tool::{
         ToolContext,
         effect_name::HeldName,
-        execute::StartedCall,
+        execute::{Ran, StartedCall},
         parking,
         review::{Case, Ruling, Verdict},
         run::WIND_UP,
@@ -229,6 +229,18 @@ impl Driver {
         let (reviewer, call) = (self.reviewer.clone(), self.started(call));
         let running = async move { (index, Ok(reviewer.run_call(call, first_start).await)) };
         self.tools.push(running.instrument(span).boxed());
+    }
+
+    pub(super) async fn on_ran(&mut self, index: CallIndex, ran: Result<Ran>) {
+        match ran {
+            Ok(Ran::Ended(end)) => self.machine.ran(index, end),
+            Ok(Ran::NoEffect) => self.machine.had_no_effect(index),
+            Err(error) => self.stop_for(Ending::Interrupted(error)),
+        }
+        // The call may have timed out in the middle of a pause.
+        if self.machine.ending().is_none() && self.review.is_none() {
+            self.go_on().await.unwrap_or_else(|ending| self.stop_for(ending));
+        }
     }
 
     pub(super) fn reconcile(&mut self, index: CallIndex, call: ToolCall) {

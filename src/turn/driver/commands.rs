@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 use super::Driver;
 use crate::{
     letta::protocol::command::Outbound,
+    store::state::journal::Mark,
     turn::machine::Command,
     types::{error::Result, outcome::Ending, time},
 };
@@ -35,11 +36,14 @@ impl Driver {
             Command::Emit(event) => self.recorder.show(event),
             Command::Mark(_) => {}
             Command::Flush => self.flush(None).await?,
+            Command::CheckBudgets => {
+                self.check_budgets().await.unwrap_or_else(|ending| self.stop_for(ending));
+            }
             Command::Review(review) => Box::pin(self.begin_review(review)).await?,
             Command::DropReview => {
                 // Another client answered the prompt, and the turn goes on.
                 if self.review.take().is_some() && self.machine.ending().is_none() {
-                    self.resume_clock().await.unwrap_or_else(|ending| self.stop_for(ending));
+                    Box::pin(self.go_on()).await.unwrap_or_else(|ending| self.stop_for(ending));
                 }
             }
             Command::MarkStarted(call) => Box::pin(self.mark_started(call)).await?,
@@ -74,22 +78,17 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) async fn resume_clock(&mut self) -> Result<(), Ending> {
-        // The wait for a slot can be long, and the watchers should know that the prompt is closed.
-        self.recorder.publish();
-        if self.reviewer.clock.is_paused() {
-            tokio::select! {
-                biased;
-                ending = &mut self.stop => return Err(ending),
-                () = self.reviewer.clock.run() => {}
-            }
+    pub(super) fn note_if_replaced(&mut self) {
+        let is_replaced = self.recorder.guard.feed.feed().is_replaced.load(Ordering::SeqCst);
+        if is_replaced && self.is_cancelled() && !self.machine.state().is_replaced {
+            self.machine.note(Mark::Replaced);
         }
-        Ok(())
     }
 
     /// Makes the journal durable as far as it goes, with the key of a call that is about to start.
     pub(super) async fn flush(&mut self, starting: Option<String>) -> Result<()> {
         self.recorder.checkpoint_at = None;
+        self.note_if_replaced();
         match self.machine.take_entry(starting) {
             Some(entry) => self.recorder.write(&mut self.machine, entry).await,
             None => Ok(()),

@@ -2,12 +2,16 @@
 
 use std::time::Duration;
 
-use super::Driver;
+use super::{Driver, unless};
 use crate::{
+    definition::request::Content,
     letta::protocol::command::Outbound,
     store::state::{journal::Entry, records::Health},
     tool::set::RegisteredTool,
-    turn::machine::{Delivery, Prepared},
+    turn::{
+        ModelChoice,
+        machine::{Delivery, Prepared},
+    },
     types::{
         error::{ErrorKind, Result},
         outcome::Ending,
@@ -29,13 +33,21 @@ impl Driver {
             let stuck = self.recorder.owner.update_record(|record| record.health = Health::Stuck);
             stuck.await.map_err(Ending::Interrupted)?;
         }
-        let has_input = what != Delivery::Nudge && self.prepare().await?;
+        let choice = match what {
+            Delivery::Nudge => None,
+            _ => Some(self.choose_model().await?),
+        };
+        self.check_budgets().await?;
+        let (has_input, replaced) = match choice {
+            Some(choice) => self.prepare(&choice).await?,
+            None => Default::default(),
+        };
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
         // Recorded again, since getting ready may have moved the conversation to a fork.
         tracing::Span::current().record("gen_ai.conversation.id", record.letta_id.as_str());
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
         let ticket = self.channel.as_ref().and_then(|channel| channel.ticket());
-        let prepared = Prepared { record, has_input, recap, ticket, now: time::now() };
+        let prepared = Prepared { record, has_input, replaced, recap, ticket, now: time::now() };
         let content = self.machine.compose(&what, &prepared);
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
         self.recorder
@@ -43,6 +55,7 @@ impl Driver {
             .await
             .map_err(Ending::Interrupted)?;
         if what == Delivery::Input
+            && !content.is_empty()
             && let Err(error) =
                 self.queue.mark_in_flight(&self.recorder.owner, &self.recorder.queued).await
         {
@@ -78,9 +91,12 @@ impl Driver {
     }
 
     /// Opens a channel to Letta. It tries again after each disconnect, until it succeeds or the
-    /// turn is stopped. Returns whether Letta has the turn's input from an earlier attempt.
-    async fn prepare(&mut self) -> Result<bool, Ending> {
-        (self.channel, self.step_guard) = Default::default();
+    /// turn is stopped. Returns whether Letta has the turn's input from an earlier attempt, and the
+    /// replaced inputs that it lacks.
+    async fn prepare(&mut self, choice: &ModelChoice) -> Result<(bool, Vec<Content>), Ending> {
+        // The last attempt's channel has kept the conversation's ticket from expiring.
+        let _last = self.channel.take();
+        self.step_guard = Default::default();
         let (job, owner) = (&self.job, &self.recorder.owner);
         let (id, state) = (&self.recorder.queued.id, self.machine.state());
         let is_resumed = state.resumes > 0;
@@ -89,11 +105,21 @@ impl Driver {
             self.reviewer.clock.progress(true);
         }
         let once = async || {
-            let channel = job.transport.prepare(owner, &job.tools, &job.limits).await?;
+            let channel = job.transport.prepare(owner, &job.tools, &job.limits, choice).await?;
             let may_have_it = is_resumed && state.is_sent;
             let has_input =
                 may_have_it && job.transport.has_input(owner, id, state.was_answered()).await?;
-            Result::<_>::Ok((channel, has_input))
+            let mut replaced = Vec::new();
+            if job.request.cause.brings_replaced() && !has_input {
+                for input in owner.record().await?.replaced.iter().rev() {
+                    // If Letta has it, it has the earlier ones that it brought along.
+                    if job.transport.has_input(owner, &input.turn, false).await? {
+                        break;
+                    }
+                    replaced.splice(..0, serde_json::from_str(&input.content).ok());
+                }
+            }
+            Result::<_>::Ok((channel, (has_input, replaced)))
         };
         let prepare = async {
             loop {
@@ -105,19 +131,16 @@ impl Driver {
                 }
             }
         };
-        let prepared = tokio::select! {
-            biased;
-            ending = &mut self.stop => return Err(ending),
-            prepared = prepare => prepared,
-        };
+        let prepared = unless(&mut self.stop, prepare).await?;
         if is_resumed {
             self.reviewer.clock.progress(false);
         }
         match prepared {
-            Ok((channel, has_input)) => {
+            Ok((channel, found)) => {
+                self.machine.set_answering(channel.model());
                 self.machine.note_last_run(channel.last_run());
                 self.machine.set_guarded(self.channel.insert(channel).is_guarded());
-                Ok(has_input)
+                Ok(found)
             }
             Err(error) => Err(self.machine.not_prepared(error)),
         }

@@ -9,6 +9,8 @@ mod delivery;
 mod guard;
 mod outcome_guard;
 mod recorder;
+mod start;
+mod waits;
 
 use std::{collections::HashMap, future::pending, sync::Arc, time::Duration};
 
@@ -22,6 +24,7 @@ use self::{outcome_guard::OutcomeGuard, recorder::Recorder};
 use super::{
     ConversationLease, Job, TurnQueue,
     feed::FeedWriter,
+    last_attempts::LastAttempt,
     machine::{CallIndex, Machine, Next, Plan, shutting_down},
 };
 use crate::{
@@ -38,10 +41,11 @@ use crate::{
         context::Caller,
         effect_name::HeldName,
         execute::Ran,
+        pauses::{Pause, Pauses, WaitingTask},
         review::{Case, Reviewer, Ruling},
     },
     types::{
-        error::Result,
+        error::{ErrorKind, Result},
         message::Status,
         outcome::{Ending, Outcome},
         time::{self, after},
@@ -89,6 +93,14 @@ struct Driver {
     names: HashMap<String, HeldName>,
     began: Instant,
     abort_again_at: Option<Instant>,
+    pauses: mpsc::UnboundedReceiver<Pause>,
+    /// The task that the turn waits for between two attempts.
+    task: Option<Box<WaitingTask>>,
+    last_attempt: Option<LastAttempt>,
+    /// The model that is down, if this turn is the one that asks it again.
+    probed: Option<String>,
+    /// The tokens that this driver has charged to the turn's stored budgets.
+    charged: u64,
 }
 
 pub(super) async fn run(turn: Box<AdmittedTurn>) {
@@ -100,6 +112,8 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
     let (outcome, journal_is_gone) = loop {
         begun.unwrap_or_else(|ending| driver.stop_for(ending));
         driver.drive().await;
+        driver.report_ending().await;
+        driver.machine.ending().cloned().inspect(|ending| driver.excuse(ending));
         let next = driver.machine.after_attempt(driver.is_cancelled(), time::now());
         if !matches!(next, Next::TryAgain(_)) {
             driver.reviewer.clock.pause();
@@ -111,6 +125,7 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
             Next::Settle(ending) => break Box::pin(driver.settle(ending)).await,
         }
     };
+    driver.last_attempt = None;
     driver.recorder.guard.retire(journal_is_gone);
     record_in_span(&outcome);
 
@@ -140,7 +155,8 @@ impl Driver {
         recovered: Option<TurnState>,
         guard: OutcomeGuard,
     ) -> Self {
-        let (prompts, prompt_events) = mpsc::unbounded_channel();
+        let (events, side_events) = mpsc::unbounded_channel();
+        let (pauses, asked_pauses) = mpsc::unbounded_channel();
         let slots = match queued.cause {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
             Cause::Task { .. } => Slots::new(1),
@@ -150,7 +166,7 @@ impl Driver {
         let is_recovered = recovered.is_some();
         let is_served = || queue.services.backlog.lanes.served(&queue.address.agent.id).is_some();
         let is_unattended = match queued.cause {
-            Cause::Task { is_unattended: true } => true,
+            Cause::Task { is_unattended: true, .. } => true,
             Cause::Decision(_) => is_served(),
             _ => queued.cause.is_posted() || is_recovered && is_served(),
         };
@@ -161,8 +177,12 @@ impl Driver {
             Caller {
                 address: queue.address.clone(),
                 bounds: job.request.bounds.clone(),
+                hooks_allowance: None,
                 limits: job.limits.clone(),
                 is_unattended,
+                is_background: queued.cause.is_background(),
+                journals: [queued.cause.callers(), &[queued.journal_path()]].concat(),
+                pauses: Pauses(pauses.clone()),
                 will_resume: Arc::default(),
             }
         });
@@ -173,6 +193,8 @@ impl Driver {
             limits: job.limits.clone(),
             bounds: job.request.bounds.clone(),
             output_limit: job.output_limit,
+            model: job.model.clone(),
+            fallbacks: job.definition.iter().flat_map(|it| it.0.fallbacks.clone()).collect(),
         };
         let origin = Arc::new(queued.origin());
         Self {
@@ -184,7 +206,8 @@ impl Driver {
                 reach: Arc::clone(&queue.services.bounds),
                 closing: queue.services.tasks.closing.clone(),
                 can_park: job.definition.is_some(),
-                prompts,
+                events,
+                pauses: Pauses(pauses),
                 clock,
                 origin,
                 tools: job.tools.clone(),
@@ -194,7 +217,7 @@ impl Driver {
                 caller,
                 parked: queued.cause.decided().map(|decided| Arc::new(decided.parked.clone())),
             },
-            recorder: Recorder::new(owner, queued, guard, prompt_events),
+            recorder: Recorder::new(owner, queued, guard, side_events),
             machine: Machine::new(plan, recovered),
             job,
             channel: None,
@@ -207,6 +230,11 @@ impl Driver {
             names: HashMap::new(),
             began: Instant::now(),
             abort_again_at: None,
+            pauses: asked_pauses,
+            task: None,
+            last_attempt: None,
+            probed: None,
+            charged: 0,
         }
     }
 
@@ -221,6 +249,7 @@ impl Driver {
         let mut give_up = None;
         loop {
             self.carry_out_commands().await;
+            self.report_answer().await;
             if self.tools.is_empty() {
                 self.machine.tools_are_idle();
                 self.carry_out_commands().await;
@@ -246,14 +275,13 @@ impl Driver {
             channel.as_mut().filter(|_| check.is_none()).map(|channel| channel.frames().recv());
         tokio::select! {
             biased;
-            Some((index, ran)) = self.tools.next() => match ran {
-                Ok(Ran::Ended(end)) => self.machine.ran(index, end),
-                Ok(Ran::NoEffect) => self.machine.had_no_effect(index),
-                Err(error) => self.stop_for(Ending::Interrupted(error)),
-            },
+            Some((index, ran)) = self.tools.next() => Box::pin(self.on_ran(index, ran)).await,
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
-            Some(event) = self.recorder.prompts.recv() => self.recorder.show_prompt(*event),
+            Some(event) = self.recorder.side_events.recv() => self.recorder.show_side_event(*event),
+            Some(pause) = self.pauses.recv() => {
+                Box::pin(self.on_pause(pause)).await.unwrap_or_else(|ending| self.stop_for(ending));
+            }
             (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
                 Box::pin(self.apply_ruling(index, case, ruling)).await;
@@ -326,9 +354,22 @@ impl Driver {
         if let Err(lost) = self.recorder.owner.lease().check() {
             self.machine.lost(lost);
         }
+        self.excuse(&ending);
         match ending {
             Ending::Cancelled => self.machine.cancel(),
             ending => self.machine.stop(ending),
+        }
+    }
+
+    /// A cut that the turn can't have caused uses up none of its attempts.
+    fn excuse(&mut self, ending: &Ending) {
+        if let Ending::Interrupted(cause) = ending
+            && self.recorder.queued.can_resume()
+            && (matches!(cause.kind(), ErrorKind::LeaseLost | ErrorKind::StoreUnavailable)
+                || self.queue.services.tasks.closing.is_cancelled()
+                || self.recorder.owner.check_not_suspended().is_err())
+        {
+            self.machine.rest();
         }
     }
 
@@ -385,6 +426,18 @@ fn record_in_span(outcome: &Outcome) {
     span.record("letta_agent.status", tracing::field::debug(outcome.status));
     if let Some(error) = outcome.error.as_ref().filter(|_| outcome.status != Status::Completed) {
         span.record("error.type", error.kind().code());
+    }
+}
+
+/// Runs `work`, unless the turn has to stop first.
+async fn unless<T>(
+    stop: &mut BoxFuture<'static, Ending>,
+    work: impl Future<Output = T>,
+) -> Result<T, Ending> {
+    tokio::select! {
+        biased;
+        ending = stop => Err(ending),
+        done = work => Ok(done),
     }
 }
 

@@ -27,9 +27,9 @@ pub(super) struct Recorder {
     /// When to write what the machine has for the journal, if nothing else does first.
     pub checkpoint_at: Option<Instant>,
     pub guard: OutcomeGuard,
-    /// The openings and closings of prompts, which the reviewer reports. They aren't journalled.
-    /// They are boxed because a channel makes room for 32 items up front.
-    pub prompts: UnboundedReceiver<Box<Event>>,
+    /// The events that reviews and tools report, which aren't journalled. They are boxed because a
+    /// channel makes room for 32 items up front.
+    pub side_events: UnboundedReceiver<Box<Event>>,
     unpublished: Vec<Event>,
     journal: Journal,
 }
@@ -48,30 +48,30 @@ impl Recorder {
         owner: ConversationLease,
         queued: Arc<Queued>,
         guard: OutcomeGuard,
-        prompts: UnboundedReceiver<Box<Event>>,
+        side_events: UnboundedReceiver<Box<Event>>,
     ) -> Self {
         let (unpublished, journal) = (Vec::new(), Journal::Open);
-        Self { owner, queued, checkpoint_at: None, guard, prompts, unpublished, journal }
+        Self { owner, queued, checkpoint_at: None, guard, side_events, unpublished, journal }
     }
 
-    /// Adds to what the watchers get next, behind the events of prompts that happened before.
+    /// Adds to what the watchers get next, behind the side events that happened before.
     pub(super) fn show(&mut self, event: Event) {
-        self.take_prompts();
+        self.take_side_events();
         self.unpublished.push(event);
     }
 
-    /// The same for an event that was taken from [`prompts`](Self::prompts).
-    pub(super) fn show_prompt(&mut self, event: Event) {
+    /// The same for an event that was taken from [`side_events`](Self::side_events).
+    pub(super) fn show_side_event(&mut self, event: Event) {
         self.unpublished.push(event);
     }
 
-    fn take_prompts(&mut self) {
+    fn take_side_events(&mut self) {
         self.unpublished
-            .extend(std::iter::from_fn(|| self.prompts.try_recv().ok().map(|event| *event)));
+            .extend(std::iter::from_fn(|| self.side_events.try_recv().ok().map(|event| *event)));
     }
 
     pub(super) fn publish(&mut self) {
-        self.take_prompts();
+        self.take_side_events();
         if !self.unpublished.is_empty() {
             self.guard.feed.push(self.unpublished.drain(..));
         }

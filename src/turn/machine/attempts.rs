@@ -2,14 +2,18 @@
 //!
 //! | The attempt ended | The turn has attempts left | It has none |
 //! |---|---|---|
+//! | since its model is down, and it may wait or has another | tries again | tries again |
+//! | to wait for its task | tries again | tries again |
 //! | since Letta lost its tools or its input | tries again | tries again, a few times |
 //! | since the link to Letta was lost | tries again | settles as interrupted |
 //! | with a shutdown, a lost lease or a failed write | is suspended | settles as interrupted |
 //! | in any other way, or with a cancel | settles | settles |
+//!
+//! A turn that was resting when it was cut off always has an attempt left.
 
 use std::time::SystemTime;
 
-use super::{Command, Machine};
+use super::{Command, Machine, models::Models};
 use crate::{
     store::state::{
         journal::Mark,
@@ -34,6 +38,13 @@ pub(super) struct Attempts {
     pub told: Vec<String>,
     /// Whether the input went into a conversation that is being restored from its transcript.
     pub is_rebuilt: bool,
+    /// Whether the last request failed before its reply began, and the model has nothing new to be told.
+    pub is_intact: bool,
+    /// What the gateway knew the last input by.
+    pub ticket: Option<String>,
+    /// Whether the turn has failed in a way that sending it again wouldn't mend.
+    pub has_failed_for_good: bool,
+    pub models: Models,
 }
 
 #[derive(Debug, PartialEq)]
@@ -61,7 +72,41 @@ impl Machine {
 
     /// Whether the turn has been cut off, and is to go on.
     pub(crate) fn will_resume(&self, now: SystemTime) -> bool {
-        matches!(self.ending, Some(Ending::Interrupted(_))) && self.may_resume(now)
+        matches!(self.ending, Some(Ending::Interrupted(_)))
+            && (self.awaits_task || self.may_resume(now))
+    }
+
+    /// Whether a crash in this attempt would make the turn give up.
+    pub(crate) fn is_last_attempt(&self) -> bool {
+        let (state, queued) = (self.state(), &self.plan.queued);
+        let is_to_be_counted = !self.is_counted && !state.is_resting;
+        queued.can_resume()
+            && state.used_resumes.saturating_add(is_to_be_counted.into()) >= queued.max_resumes
+    }
+
+    /// Nothing of the turn's runs from now on. Says whether the journal has yet to be told.
+    pub(crate) fn rest(&mut self) -> bool {
+        // An earlier crash that has yet to be counted stays the turn's.
+        let is_news = self.is_counted && !self.state().is_resting;
+        is_news.then(|| self.note(Mark::Rests)).is_some()
+    }
+
+    pub(crate) fn go_on(&mut self) {
+        if self.is_counted && self.state().is_resting {
+            self.note(Mark::GoesOn);
+        }
+    }
+
+    /// Ends the attempt, so that the turn can wait for its task for longer than Letta would.
+    pub(crate) fn stop_for_task(&mut self, reason: &str) {
+        self.stop(Ending::Interrupted(Error::new(ErrorKind::Interrupted, reason)));
+        self.awaits_task = true;
+    }
+
+    /// A background turn that fails so has an outcome, even if it was never sent.
+    pub(crate) fn fail_for_good(&mut self, error: Error) -> Ending {
+        self.attempts.has_failed_for_good = true;
+        Ending::Failed(error)
     }
 
     fn may_resume(&self, now: SystemTime) -> bool {
@@ -104,7 +149,9 @@ impl Machine {
             error.kind(),
             ErrorKind::Store | ErrorKind::StoreUnavailable | ErrorKind::LeaseLost
         );
-        if is_resumed && error.is_retryable() {
+        if error.is_outage() {
+            Ending::Failed(error)
+        } else if is_resumed && error.is_retryable() {
             self.lost_link = Some(error.clone());
             Ending::Interrupted(error)
         } else if is_of_store && (is_resumed || self.state().is_committed()) {
@@ -121,12 +168,17 @@ impl Machine {
         let cause = match self.ending.clone().unwrap_or_else(shutting_down) {
             Ending::Interrupted(_) if is_cancelled => return Next::Settle(Ending::Cancelled),
             Ending::Interrupted(cause) => cause,
+            Ending::Failed(error) if !is_cancelled && self.outlasts(&error, now) => {
+                self.rest();
+                return self.try_again(error);
+            }
             ending => return Next::Settle(ending),
         };
         let may_resume = self.may_resume(now);
         let tries_again = match self.starts_over {
+            _ if self.awaits_task => true,
             // Nothing crashed and nothing is in doubt, so this is for every turn.
-            true => self.state().resumes < self.plan.limits.resumes,
+            true => self.state().used_resumes < self.plan.limits.resumes,
             false => may_resume && self.lost_link.as_ref() == Some(&cause),
         };
         if !tries_again {
@@ -136,9 +188,15 @@ impl Machine {
                 Next::Settle(Ending::Interrupted(cause))
             };
         }
+        self.attempts.is_intact = false;
+        self.try_again(cause)
+    }
+
+    fn try_again(&mut self, cause: Error) -> Next {
         self.attempts.left_unconfirmed |= self.health() != Some(Health::Ready);
         let last = std::mem::replace(self, Self::new(self.plan.clone(), None));
         (self.journal, self.attempts) = (last.journal, last.attempts);
+        (self.is_counted, self.refused) = (false, last.refused);
         Next::TryAgain(cause)
     }
 
@@ -146,11 +204,11 @@ impl Machine {
     /// counted too. The conversation's record must say by now what was
     /// [left unconfirmed](Self::left_unconfirmed).
     pub(crate) fn count_attempt(&mut self, reason: String) {
-        self.attempts.left_unconfirmed = false;
+        (self.attempts.left_unconfirmed, self.is_counted) = (false, true);
         self.end_cut_off_calls();
         let attempt = self.state().resumes.saturating_add(1);
         let discarded = self.state().unfinished_text().to_owned();
-        self.mark(Mark::Resumed);
+        self.mark(if self.state().is_resting { Mark::Continued } else { Mark::Resumed });
         self.emit(Event::Retry { attempt, reason, discarded });
         self.commands.push_back(Command::Flush);
     }
@@ -177,9 +235,11 @@ impl Machine {
 
     /// What is recorded of the turn. `None` if it never left the host, and so its key is free.
     pub(crate) fn settled(&self, ending: Ending, now: SystemTime) -> Option<Settled> {
-        if !self.state().is_committed() && ending != Ending::Cancelled {
+        let is_final = self.attempts.has_failed_for_good && self.waits_out_failures();
+        if !self.state().is_committed() && ending != Ending::Cancelled && !is_final {
             return None;
         }
+        let is_replaced = ending == Ending::Cancelled && self.state().is_replaced;
         let mut outcome = self.outcome(ending);
         outcome.rebuilt = self.attempts.is_rebuilt;
         outcome.value = self.value.clone().or(outcome.value);
@@ -192,6 +252,8 @@ impl Machine {
             call_ids: self.calls.all.iter().map(|call| call.call.id.clone()).collect(),
             told: self.attempts.told.clone(),
             left_out: self.left_out(),
+            is_replaced,
+            allowances: self.allowances(),
             outcome,
         })
     }

@@ -27,6 +27,8 @@ pub(crate) enum Command {
     Mark(Mark),
     /// Write what the machine has for the journal.
     Flush,
+    /// Charge the turn's tokens to its stored budgets, and stop it if one is used up.
+    CheckBudgets,
     /// Decide whether the call may run, and answer with `Machine::reviewed`.
     Review(Review),
     DropReview,

@@ -101,6 +101,8 @@ impl Machine {
 
     fn on_delta(&mut self, delta: Delta) {
         let stopping = self.ending.is_some();
+        self.has_partial_reply |=
+            matches!(delta, Delta::Text(_) | Delta::Reasoning(_) | Delta::CallFragment { .. });
         match delta {
             Delta::Usage(usage) => {
                 self.step.output_tokens = usage.output_tokens;
@@ -141,7 +143,9 @@ impl Machine {
                 self.enter_step();
                 self.step.ended = true;
                 self.steps += 1;
-                self.has_replied |= !matches!(reason, StopReason::Failed { .. });
+                if !matches!(reason, StopReason::Failed { .. }) {
+                    (self.has_replied, self.has_partial_reply) = (true, false);
+                }
                 if reason == StopReason::AwaitsApproval {
                     (self.has_new_calls, self.results_had_images) = (true, false);
                     self.announce_calls();
@@ -174,7 +178,7 @@ impl Machine {
     fn count(&mut self, usage: Usage) {
         self.tokens = self.tokens.saturating_add(usage.total_tokens());
         self.plan.bounds.budget.iter().for_each(|budget| budget.spend(usage.total_tokens()));
-        self.emit(Event::Usage { usage });
+        self.emit(Event::Usage { usage, model: self.answering.clone() });
     }
 
     fn enter_step(&mut self) {
@@ -220,8 +224,8 @@ impl Machine {
     fn may_show_unread_again(&self) -> bool {
         self.report.as_ref().is_some_and(|report| report.lost_unread)
             && !self.results_had_images
-            && self.state().resumes < self.plan.limits.resumes
-            && (self.state().resumes == 0 || self.has_new_calls)
+            && self.state().used_resumes < self.plan.limits.resumes
+            && (self.state().used_resumes == 0 || self.has_new_calls)
     }
 
     fn on_finished(&mut self, ran: bool, stop_reason: StopReason, error: Option<String>) {
@@ -251,6 +255,7 @@ impl Machine {
                 self.starts_over = true;
             }
             StopReason::Failed { name, may_pass } => {
+                self.attempts.is_intact = !self.has_partial_reply;
                 let transient = self.model_error_is_transient || may_pass;
                 let error = match self.report.take() {
                     Some(report) => failure::reported(report),

@@ -1,12 +1,18 @@
 //! Decides what the model is told in each input of a turn.
 
-use std::time::SystemTime;
+use std::{
+    mem::{replace, take},
+    time::SystemTime,
+};
 
 use serde_json::Value;
 
 use super::{Delivery, Machine};
 use crate::{
-    definition::notes::{self, Note},
+    definition::{
+        notes::{self, Note},
+        request::Content,
+    },
     letta::protocol::seal::Seal,
     store::state::{cause::Cause, journal::ResultSeen, records::ConversationRecord},
     types::message::ToolCall,
@@ -17,6 +23,8 @@ pub(crate) struct Prepared {
     pub record: ConversationRecord,
     /// Whether Letta has the turn's input from an earlier attempt.
     pub has_input: bool,
+    /// The inputs that this one or an earlier one replaced, and that Letta doesn't have.
+    pub replaced: Vec<Content>,
     /// The latest turns of a conversation that Letta had lost.
     pub recap: Option<Vec<String>>,
     /// What the gateway knows the conversation by.
@@ -25,9 +33,16 @@ pub(crate) struct Prepared {
 }
 
 impl Machine {
-    /// The content of the message that Letta is sent.
+    /// The content of the message that Letta is sent. There is none if the model only has to be asked
+    /// again, so that it gets the same request however long an outage lasts.
     pub(crate) fn compose(&mut self, what: &Delivery, prepared: &Prepared) -> Vec<Value> {
         let record = &prepared.record;
+        // The gateway finds pictures and summarised inputs by the ticket in the last input.
+        let has_same_ticket =
+            replace(&mut self.attempts.ticket, prepared.ticket.clone()) == prepared.ticket;
+        if take(&mut self.attempts.is_intact) && has_same_ticket && prepared.has_input {
+            return Vec::new();
+        }
         if *what != Delivery::Nudge {
             self.attempts.told = record.untold.iter().map(|call| call.key().to_owned()).collect();
             self.attempts.is_rebuilt |= record.restoring;
@@ -70,11 +85,17 @@ impl Machine {
         if content.pieces.is_empty() {
             notes.push(self.unsent_images());
         }
+        let hook = self.state().hook.as_ref();
+        notes.extend(hook.and_then(|hook| hook.note.as_deref()).map(Note::FromHost));
         notes.extend(content.result.as_ref().map(|_| Note::ResultWanted));
-        match cause {
-            Cause::Completion(call) => notes.push(Note::Completion(call)),
-            _ if content.is_event => notes.push(Note::Event(content.joined_text())),
-            _ => notes.extend(content.visible().map(Note::Said)),
+        if let Cause::Completion(call) = cause {
+            notes.push(Note::Completion(call));
+        }
+        for content in prepared.replaced.iter().chain([content]) {
+            match content.event() {
+                Some(text) => notes.push(Note::Event(text)),
+                None => notes.extend(content.visible().map(Note::Said)),
+            }
         }
         notes
     }

@@ -11,6 +11,7 @@ mod command;
 mod frames;
 mod input;
 mod journal;
+mod models;
 mod refusals;
 mod resume;
 #[cfg(test)]
@@ -43,7 +44,7 @@ use crate::{
         set::Toolset,
     },
     types::{
-        budget::Bounds,
+        budget::{Allowance, Bounds},
         error::{Error, ErrorKind},
         event::Event,
         limits::Limits,
@@ -60,6 +61,9 @@ pub(crate) struct Plan {
     pub limits: Limits,
     pub bounds: Bounds,
     pub output_limit: Option<u32>,
+    /// The definition's.
+    pub model: String,
+    pub fallbacks: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -81,6 +85,15 @@ pub(crate) struct Machine {
     /// It follows the commands that the driver has taken, and not those that are still queued.
     journal: Journal,
     attempts: Attempts,
+    /// Whether the journal knows of this attempt. It always does of the first.
+    is_counted: bool,
+    /// The model that the attempt was to ask, and the one that Letta then had for it.
+    asked: Option<String>,
+    answering: String,
+    /// Whether the stop is only to wait for a task outside Letta.
+    awaits_task: bool,
+    /// Whether the model has begun a reply that never ended. Letta may keep that.
+    has_partial_reply: bool,
     tools: Toolset,
     /// Whether a valid typed result ends the turn, with no further request to the model.
     ends_at_result: bool,
@@ -158,6 +171,11 @@ impl Machine {
                 ..Attempts::default()
             },
             journal: Journal::new(state),
+            is_counted: !is_recovered,
+            asked: None,
+            answering: String::new(),
+            awaits_task: false,
+            has_partial_reply: false,
             tools: Toolset::default(),
             ends_at_result: plan.content.ends_at_result,
             lost_link: None,
@@ -199,6 +217,15 @@ impl Machine {
 
     pub(crate) fn set_guarded(&mut self, is_guarded: bool) {
         self.is_guarded = is_guarded;
+    }
+
+    pub(crate) fn set_answering(&mut self, model: Option<String>) {
+        self.answering = model.unwrap_or_default();
+    }
+
+    /// The budgets that the store counts the turn's tokens in.
+    pub(crate) fn allowances(&self) -> Vec<Allowance> {
+        self.plan.queued.allowances(self.state())
     }
 
     pub(crate) fn next_command(&mut self) -> Option<Command> {
@@ -277,6 +304,7 @@ impl Machine {
     pub(crate) fn stop(&mut self, ending: Ending) {
         if self.ending.is_some() {
             self.starts_over &= !matches!(ending, Ending::Interrupted(_));
+            self.awaits_task &= !matches!(ending, Ending::Interrupted(_));
             return;
         }
         self.ending = Some(ending);
@@ -286,6 +314,7 @@ impl Machine {
             !matches!(
                 command,
                 Command::Review(_)
+                    | Command::CheckBudgets
                     | Command::MarkStarted(_)
                     | Command::Run(..)
                     | Command::Reconcile(..)
@@ -350,15 +379,21 @@ impl Machine {
     }
 
     fn stop_at_caps(&mut self) {
-        if let Err(reached) = self.plan.bounds.check(self.steps, self.tokens) {
-            // The step that passes a cap may be the one that brings the result.
-            self.take_result_from_step();
-            self.stop(if self.value.is_some() {
-                Ending::Completed
-            } else {
-                Ending::Failed(reached)
-            });
+        match self.plan.bounds.check(self.steps, self.tokens) {
+            Err(reached) => {
+                let ending = self.ending_at_cap(reached);
+                self.stop(ending);
+            }
+            Ok(()) if self.allowances().is_empty() => {}
+            Ok(()) => self.commands.push_back(Command::CheckBudgets),
         }
+    }
+
+    /// How the turn ends if it may take no further step.
+    pub(crate) fn ending_at_cap(&mut self, reached: Error) -> Ending {
+        // The step that passes a cap may be the one that brings the result.
+        self.take_result_from_step();
+        if self.value.is_some() { Ending::Completed } else { self.fail_for_good(reached) }
     }
 
     fn finish(&mut self, ending: Ending) {

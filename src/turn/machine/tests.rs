@@ -163,6 +163,8 @@ impl Bench {
             limits: Limits::default(),
             bounds: Bounds::default(),
             output_limit: None,
+            model: "provider/model".into(),
+            fallbacks: Vec::new(),
         };
         let mut machine = Machine::new(plan, None);
         machine.begin(Start { tools: TOOLS.clone(), ..Start::default() });

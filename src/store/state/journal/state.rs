@@ -8,8 +8,9 @@ use serde_json::Value;
 
 use super::{CUT_OFF, Entry, Queued};
 use crate::{
-    store::state::records::Grant,
+    store::state::{records::Grant, waiting::Backoff},
     types::{
+        budget::Allowance,
         event::Event,
         ids::TurnKey,
         message::{CallStatus, ToolCall},
@@ -21,8 +22,18 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Mark {
-    /// Another attempt begins.
+    /// What the definition's hook decided.
+    Decided(Box<HookDecision>),
+    /// Another attempt begins, after a cut that the turn may have caused.
     Resumed,
+    /// Another attempt begins, which uses up none of those that the turn is allowed.
+    Continued,
+    /// Nothing of the turn's runs from now on, so a crash is not its fault.
+    Rests,
+    /// The same while it waits out a failure.
+    Waits(Backoff),
+    /// The rest is over.
+    GoesOn,
     /// The model ended a step with calls, so its text so far is kept if the turn resumes.
     /// `token_cap` is what its budget allows by then.
     Stepped {
@@ -58,6 +69,15 @@ pub(crate) enum Mark {
         value: Value,
     },
     Cancelled,
+    /// The cancel is that of a replacing input.
+    Replaced,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct HookDecision {
+    pub note: Option<String>,
+    pub model: Option<String>,
+    pub allowance: Option<Allowance>,
 }
 
 /// Whether the model has seen a call's result.
@@ -91,7 +111,16 @@ pub(crate) struct TurnState {
     /// Whether an input may have left the host.
     pub is_sent: bool,
     pub is_cancelled: bool,
+    pub is_replaced: bool,
+    pub hook: Option<HookDecision>,
+    /// How many attempts have followed the first.
     pub resumes: u32,
+    /// How many of those count against its limit.
+    pub used_resumes: u32,
+    /// Whether nothing of the turn's is running, which is also so before it begins.
+    pub is_resting: bool,
+    /// The failures that it has waited out since it last got on.
+    pub setback: Option<Backoff>,
     /// The steps that ended with calls.
     pub steps: u64,
     /// The cap that stands in for its budget if it goes on in another process.
@@ -134,7 +163,12 @@ impl TurnState {
             tally: Tally::new(time),
             is_sent: false,
             is_cancelled: false,
+            is_replaced: false,
+            hook: None,
             resumes: 0,
+            used_resumes: 0,
+            is_resting: true,
+            setback: None,
             steps: 0,
             token_cap: None,
             value: None,
@@ -158,10 +192,17 @@ impl TurnState {
 
     pub(crate) fn mark(&mut self, mark: &Mark) {
         match mark {
-            Mark::Resumed => {
+            Mark::Decided(decision) => (self.hook, self.setback) = (Some(*decision.clone()), None),
+            Mark::Resumed | Mark::Continued => {
                 self.resumes = self.resumes.saturating_add(1);
+                self.used_resumes =
+                    self.used_resumes.saturating_add((*mark == Mark::Resumed).into());
+                self.is_resting = false;
                 self.allow_asking_again();
             }
+            Mark::Rests => self.is_resting = true,
+            Mark::Waits(setback) => (self.is_resting, self.setback) = (true, Some(setback.clone())),
+            Mark::GoesOn => self.is_resting = false,
             Mark::Stepped { token_cap } => {
                 self.note_model_went_on();
                 self.steps = self.steps.saturating_add(1);
@@ -179,6 +220,7 @@ impl TurnState {
             Mark::Repeated { key } => self.facts_mut(key).seen = ResultSeen::Maybe,
             Mark::Value { value } => self.value = Some(value.clone()),
             Mark::Cancelled => self.is_cancelled = true,
+            Mark::Replaced => (self.is_cancelled, self.is_replaced) = (true, true),
         }
     }
 
@@ -186,14 +228,14 @@ impl TurnState {
     pub(crate) fn note_written(&mut self, entry: &Entry) {
         match entry {
             Entry::Sending => {
-                self.is_sent = true;
+                (self.is_sent, self.is_resting) = (true, false);
                 if self.resumes > 0 {
                     // These results travel in a note, and not as answers to the calls.
                     self.allow_asking_again();
                 }
             }
             Entry::Progress { starting: Some(key), .. } => {
-                self.has_started_tool = true;
+                (self.has_started_tool, self.is_resting) = (true, false);
                 self.facts_mut(key).has_started = true;
             }
             _ => {}
@@ -265,6 +307,7 @@ impl TurnState {
 
     /// The model has acted on what it was told of the calls so far, so none of them may start now.
     fn note_model_went_on(&mut self) {
+        self.setback = None;
         if std::mem::take(&mut self.has_open_calls) {
             let in_doubt = self.calls.values_mut().filter(|facts| facts.seen == ResultSeen::Maybe);
             in_doubt.for_each(|facts| facts.seen = ResultSeen::Yes);

@@ -1,15 +1,31 @@
-//! Checks that a definition's model is on offer.
+//! Checks that a model is on offer.
 
 use std::time::Duration;
 
-use crate::{
-    letta::{Link, connection::http_client, provider::Provider},
-    types::error::{Error, ErrorKind, Result},
-};
+use super::{Link, connection::http_client, provider::Provider};
+use crate::types::error::{Error, ErrorKind, Result};
+
+/// Fails unless Letta offers one of the models, and each of the others or else nothing at all of its
+/// provider's, which is then taken to be down.
+pub(crate) async fn check_models(link: &Link, models: impl Iterator<Item = &String>) -> Result<()> {
+    let (mut has_one, mut down) = (false, None);
+    for model in models {
+        match check_model(link, model).await {
+            Ok(()) => has_one = true,
+            Err(error)
+                if error.is_outage() && !link.connection().await?.has_listed_provider_of(model) =>
+            {
+                down = down.or(Some(error));
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    down.filter(|_| !has_one).map_or(Ok(()), Err)
+}
 
 /// Fails unless Letta offers the model. Letta itself accepts an agent with an unknown model, and
 /// only fails its first turn.
-pub(super) async fn check_model(link: &Link, model: &str) -> Result<()> {
+pub(crate) async fn check_model(link: &Link, model: &str) -> Result<()> {
     const SHOWN: usize = 40;
     let connection = link.connection().await?;
     if connection.has_listed(model) {
