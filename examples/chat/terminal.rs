@@ -82,6 +82,8 @@ impl Terminal {
                 self.note(&format!("  {} {}", call.name, brief(&call.arguments.to_string())));
             }
             Event::ToolResult { call, .. } => self.show_result(call),
+            Event::Progress { text, .. } => self.note(&format!("  {text}")),
+            Event::Waiting { reason, .. } => self.note(&format!("  waiting: {reason}")),
             Event::Retry { reason, .. } => self.note(&format!("  retrying: {reason}")),
             _ => {}
         }

@@ -87,7 +87,7 @@ async fn for_page(chat: &Conversation, mut update: Update) -> letta_agent::Resul
         Update::Event { event, .. } => match event {
             Event::ToolResult { call, .. } => call.error = None,
             Event::PromptOpened { request, .. } => request.origin.context = Value::Null,
-            Event::Retry { reason, .. } => reason.clear(),
+            Event::Retry { reason, .. } | Event::Waiting { reason, .. } => reason.clear(),
             _ => {}
         },
         Update::Ended { outcome, .. } => {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use letta_agent::{
-    AgentDefinition, Delivery, Input, Permission, Result, Runtime, Schedule, Tool, ToolContext,
+    AgentDefinition, Budget, Delivery, ErrorKind, Input, NewTurn, Permission, Result, Runtime,
+    Schedule, Start, Status, Tool, ToolContext, TurnCause,
 };
 use serde_json::json;
 
@@ -21,8 +22,23 @@ pub struct Message {
     pub text: String,
 }
 
+pub struct Settings {
+    pub model: String,
+    pub fallback_models: Vec<String>,
+    /// What each customer may use in a month of this time zone.
+    pub monthly_tokens: u64,
+    pub time_zone: String,
+}
+
 /// From here on, this host answers messages and delivers replies, whichever replica took them.
-pub async fn start(runtime: &Runtime, model: &str, outside: Outside) -> Result<()> {
+pub async fn start(runtime: &Runtime, settings: Settings, outside: Outside) -> Result<()> {
+    let Settings { model, fallback_models, monthly_tokens, time_zone } = settings;
+    let shop = outside.clone();
+    let before_turn = move |turn: NewTurn| {
+        let (shop, customer) = (shop.clone(), turn.origin.tenant.unwrap_or_default());
+        let budget = Budget::monthly(&customer, monthly_tokens, &time_zone);
+        async move { Ok(Start::new().note(shop.account_of(&customer).await?).budget(budget?)) }
+    };
     let start_export = |outside: Outside, (), cx: ToolContext| async move {
         outside.start_export(cx.completion_id());
         Ok("started")
@@ -33,16 +49,36 @@ pub async fn start(runtime: &Runtime, model: &str, outside: Outside) -> Result<(
         .instructions("You help the customers of a shop. Be brief.")
         .tool(export.completes_later(Duration::from_secs(600)), Permission::Allow)
         .reminders()
-        .resume_after_crash()
-        .build()?;
+        .before_turn(before_turn);
+    let bot =
+        fallback_models.into_iter().fold(bot, |bot, model| bot.fallback_model(model)).build()?;
 
     // The consumer comes first, so that no outcome is missed.
-    let reply = move |Delivery { id, origin, outcome, .. }| {
-        let (customer, status, text) = (origin.tenant, outcome.status, outcome.text);
-        outside.post(json!({"id": id, "customer": customer, "status": status, "text": text}))
+    let reply = move |delivery: Delivery| {
+        let outside = outside.clone();
+        async move {
+            let Some(text) = words_for(&delivery) else { return Ok(()) };
+            let Delivery { id, origin, .. } = delivery;
+            outside.post(json!({"id": id, "customer": origin.tenant, "text": text})).await
+        }
     };
     runtime.outbox("replies")?.consume(reply).await?;
     runtime.serve(bot).await
+}
+
+/// What the customer is told of a turn, if anything.
+fn words_for(Delivery { cause, outcome, .. }: &Delivery) -> Option<&str> {
+    if let Some(error) = &outcome.error {
+        eprintln!("The turn {} failed: {error}", outcome.key);
+    }
+    let reply = Some(outcome.text.trim()).filter(|text| !text.is_empty());
+    match outcome.error.as_ref().map(|error| error.kind()) {
+        None if outcome.status == Status::Completed => reply,
+        // Nobody is waiting for a digest.
+        _ if *cause == TurnCause::Schedule => None,
+        Some(ErrorKind::BudgetExhausted) => Some("You have reached this month's limit."),
+        _ => Some("Sorry, something went wrong, and I couldn't finish that."),
+    }
 }
 
 /// Returns once the message is stored. `digest` is when each customer gets theirs.

@@ -41,6 +41,12 @@ struct Options {
     digest: String,
     #[arg(long, default_value = "UTC")]
     time_zone: String,
+    /// The tokens that each customer may use in a month.
+    #[arg(long, default_value_t = 1_000_000)]
+    monthly_tokens: u64,
+    /// A model that answers while the first is down, as provider/model. It can be repeated.
+    #[arg(long)]
+    fallback_model: Vec<String>,
     /// The PostgreSQL database that replicas share. Without it, state is kept in files.
     #[arg(long, requires = "letta_url")]
     database_url: Option<String>,
@@ -75,7 +81,13 @@ async fn main() -> anyhow::Result<()> {
     let client = reqwest::Client::new();
     let outside =
         outside::Outside { client, reply_url: options.reply_url, own_url: own_url.clone() };
-    bot::start(&runtime, &model, outside).await?;
+    let settings = bot::Settings {
+        model,
+        fallback_models: options.fallback_model,
+        monthly_tokens: options.monthly_tokens,
+        time_zone: options.time_zone,
+    };
+    bot::start(&runtime, settings, outside).await?;
 
     let accept = |State(runtime): State<Runtime>, Json(message)| async move {
         answer(bot::accept(&runtime, message, digest).await)

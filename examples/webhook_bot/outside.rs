@@ -1,4 +1,4 @@
-//! The services around the bot: where replies go, and a stand-in for a slow export.
+//! The services around the bot: where replies go, and stand-ins for the accounts and a slow export.
 
 use std::{error::Error, time::Duration};
 
@@ -15,21 +15,19 @@ pub struct Outside {
 }
 
 impl Outside {
-    pub fn post(
-        &self,
-        reply: Value,
-    ) -> impl Future<Output = Result<(), Box<dyn Error + Send + Sync>>> + use<> {
-        let request = self.reply_url.clone().map(|url| self.client.post(url));
-        async move {
-            match request {
-                Some(request) => {
-                    let request = request.header(CONTENT_TYPE, "application/json");
-                    request.body(reply.to_string()).send().await?.error_for_status()?;
-                }
-                None => println!("{reply}"),
-            }
-            Ok(())
-        }
+    pub async fn post(&self, reply: Value) -> Result<(), Box<dyn Error + Send + Sync>> {
+        let Some(url) = self.reply_url.clone() else {
+            println!("{reply}");
+            return Ok(());
+        };
+        let request = self.client.post(url).header(CONTENT_TYPE, "application/json");
+        request.body(reply.to_string()).send().await?.error_for_status()?;
+        Ok(())
+    }
+
+    /// A real bot would ask the shop's database.
+    pub async fn account_of(&self, customer: &str) -> std::io::Result<String> {
+        Ok(format!("The customer is {customer:?}. They have 2 orders, and no open ticket."))
     }
 
     /// A real service would outlive the bot. If this one dies with it, the call's deadline ends it.

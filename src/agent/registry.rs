@@ -118,6 +118,7 @@ fn supply_handler(runtime: &Arc<RuntimeInner>, kind: &RuntimeTool, tool: &mut Re
                 move |task, cx| tasks::hand_over(runtime.clone(), definition.clone(), task, cx);
             let again = run.clone();
             // Asking again joins the same task, so the tool is its own check.
+            tool.effect.joins_when_run_again = tool.effect.reconcile.is_none();
             tool.effect
                 .reconcile
                 .get_or_insert(callback(move |task, cx| again(task, cx).map_ok(Some)));

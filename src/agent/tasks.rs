@@ -18,7 +18,7 @@ use crate::{
         request::{Content, TurnRequest},
         runtime_tools::Task,
     },
-    store::state::cause::Cause,
+    store::state::{cause::Cause, keys},
     tool::{ToolContext, ToolError, context::Caller, pauses::WaitingTask},
     turn::Turn,
     types::{
@@ -95,7 +95,7 @@ async fn await_task(
     while !cx.is_cancelled() || cancel_tries > 0 && !caller.will_resume.load(Ordering::SeqCst) {
         cancel_tries =
             if cx.is_cancelled() { cancel_tries.saturating_sub(1) } else { CANCEL_TRIES };
-        match submit(&runtime, &definition, &address, request.clone()).await {
+        match submit(&runtime, &definition, &address, request.clone(), &caller).await {
             Ok(turn) => tokio::select! {
                 outcome = follow(turn.clone(), &caller) => if !outcome.will_resume {
                     return Ok(outcome);
@@ -128,6 +128,9 @@ async fn follow(mut task: Turn, caller: &Caller) -> Outcome {
             }
             Event::Waiting { .. } | Event::PromptOpened { .. } => {
                 is_resting = true;
+                // That also has the caller's own caller rest.
+                let reason = "its task waits for a person, or for another call".to_owned();
+                let _ = caller.events.send(Box::new(Event::Waiting { reason }));
                 caller.pauses.begin().await;
             }
             _ if std::mem::take(&mut is_resting) => caller.pauses.end().await,
@@ -142,9 +145,18 @@ async fn submit(
     definition: &AgentDefinition,
     address: &ConversationAddress,
     request: TurnRequest,
+    caller: &Caller,
 ) -> Result<Turn> {
     let runtime = runtime.upgrade().ok_or_else(Error::shut_down)?;
-    let agent = registry::open(&runtime, &address.agent, definition, Create::ForTask).await?;
-    let chat = Conversation::open(&agent, address.key.as_str(), Source::New).await?;
+    // Many other agents may be waiting to be created.
+    let is_new = !runtime.state().has(&keys::agent(&address.agent)).await?;
+    if is_new {
+        caller.pauses.begin().await;
+    }
+    let agent = registry::open(&runtime, &address.agent, definition, Create::ForTask).await;
+    if is_new {
+        caller.pauses.end().await;
+    }
+    let chat = Conversation::open(&agent?, address.key.as_str(), Source::New).await?;
     chat.queue.submit(chat.job(request)).await
 }

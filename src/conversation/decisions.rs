@@ -16,7 +16,7 @@ use crate::{
         approval::{Approval, Decision, Resolution},
         budget::Budget,
         error::{Error, ErrorKind, Result},
-        ids::TurnKey,
+        ids::{ConversationAddress, TurnKey},
         message::{CallStatus, ToolCall},
         outcome::Outcome,
         time::{self, until},
@@ -242,14 +242,17 @@ pub(crate) async fn follow_up_if_due(inner: &Arc<AgentInner>, parked: Parked) ->
         None => parked.is_due(inner.state()).await?.then_some(Decider::Own(None)),
     };
     let Some(decider) = decider else { return Ok(()) };
-    ended(follow_up(inner, parked, decider).await?).await.map(drop)
+    let address = parked.address.clone();
+    ended(inner.state(), &address, follow_up(inner, parked, decider).await?).await.map(drop)
 }
 
-async fn ended(turn: Turn) -> Result<Outcome> {
+/// The turn's outcome, if that is recorded.
+async fn ended(state: &State, address: &ConversationAddress, turn: Turn) -> Result<Outcome> {
     let outcome = turn.outcome().await;
+    let recorded = SETTLED.of_turn(address, &TurnKey::new(&outcome.key)?);
     match outcome.error.clone() {
         Some(error) if outcome.will_resume => Err(error.retryable(true)),
-        Some(error) if !outcome.sent => Err(error),
+        Some(error) if !outcome.sent && !state.has(&recorded).await? => Err(error),
         _ => Ok(outcome),
     }
 }
@@ -267,7 +270,8 @@ async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Opt
     if !first.is_due(inner.state()).await? {
         return Ok(None);
     }
-    let outcome = ended(resolve(inner, &first.id, None).await?).await?;
+    let outcome =
+        ended(inner.state(), &first.address, resolve(inner, &first.id, None).await?).await?;
     let Some(decided) = inner.state().get(&first.decision_key()).await? else {
         return Ok(Some(lapsed));
     };

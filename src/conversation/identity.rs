@@ -4,7 +4,7 @@
 //! again. It can also lose or tear a conversation's messages and say nothing. Neither can happen to
 //! a server while it runs, so each proof is made once for each connection.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures::{
@@ -212,20 +212,25 @@ fn judge(turn: &TranscriptTurn, reply: &[Record]) -> Trace {
     }
 }
 
-/// Whether the newest input that Letta has stored is this turn's.
+/// Whether this turn is among the newest `depth` whose inputs Letta has stored.
 pub(super) async fn has_input(
     connection: &Arc<Connection>,
     record: &ConversationRecord,
     turn: &TurnId,
+    depth: usize,
     was_answered: bool,
 ) -> Result<bool> {
     let history = history_of(connection, record);
-    let mut records = newest_first(&history);
+    let (mut records, mut others) = (newest_first(&history), HashSet::new());
     while let Some(record) = records.try_next().await? {
         match &record.body {
             _ if record.is_unknown_input() => return Ok(was_answered),
             Body::User(user) if user.sent_by_crate() => {
-                return Ok(user.turn_id() == Some(turn.as_str()));
+                let is_it = user.turn_id() == Some(turn.as_str());
+                others.insert(user.turn_id().map(str::to_owned));
+                if is_it || others.len() >= depth {
+                    return Ok(is_it);
+                }
             }
             // Compaction has erased the ids. An input that the model never answered is sent again,
             // since a summary can't stand in for it.

@@ -64,7 +64,20 @@ impl Transport for AppServer {
     ) -> Result<Box<dyn Channel>> {
         let connection = self.0.link.connection().await?;
         let definition = &self.0.definition.0;
-        let model = choice.other.as_ref().unwrap_or(&definition.model);
+        let mut agent = self.0.record().await?;
+        if agent.applied.is_empty() {
+            // Its model may be changing, and a turn has to begin after that.
+            Box::pin(self.0.state().identity_lease(&self.0.address)).await?.release().await;
+            agent = self.0.record().await?;
+        }
+        // An adopted agent, or one that a later definition has changed, has a model of its own.
+        let own = agent.model.as_ref().unwrap_or(&definition.model);
+        let other =
+            choice.other.clone().or_else(|| choice.own.clone().filter(|first| first != own));
+        let (model, choice) = (
+            &other.clone().unwrap_or_else(|| own.clone()),
+            &ModelChoice { other, own: None, ..*choice },
+        );
         if choice.was_unknown {
             connection.list_models(true).await?;
         }
@@ -73,12 +86,6 @@ impl Transport for AppServer {
         }
         if definition.runs_tools() || !tools.is_empty() {
             self.0.link.require_guard(&connection, model).await?;
-        }
-        let mut agent = self.0.record().await?;
-        if agent.applied.is_empty() {
-            // Its model may be changing, and a turn has to begin after that.
-            Box::pin(self.0.state().identity_lease(&self.0.address)).await?.release().await;
-            agent = self.0.record().await?;
         }
         let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
         let mut socket = self.open_socket(connection, &record, model)?;
@@ -94,8 +101,6 @@ impl Transport for AppServer {
             .await?;
         self.refresh_prompt(&socket, owner, &record, &agent).await?;
         self.attach(&socket, &record, tools, choice, ticket).await?;
-        // An adopted agent, or one that a later definition has changed, has a model of its own.
-        socket.model = choice.other.clone().or(agent.model).unwrap_or(socket.model);
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
         {
@@ -122,10 +127,11 @@ impl Transport for AppServer {
         &self,
         owner: &ConversationLease,
         turn: &TurnId,
+        depth: usize,
         was_answered: bool,
     ) -> Result<bool> {
         let (connection, record) = (self.0.connection().await?, owner.record().await?);
-        identity::has_input(&connection, &record, turn, was_answered).await
+        identity::has_input(&connection, &record, turn, depth, was_answered).await
     }
 
     async fn check_disk(&self) -> Result<()> {

@@ -88,7 +88,7 @@ impl AgentDefinitionBuilder {
     /// turn that was cut off before then, so it should have no effects.
     ///
     /// If it fails, panics or passes the [tool timeout](Limits::tool_timeout), a
-    /// [background turn](crate::guide::background) waits and asks again, for up to
+    /// [background turn](crate::guide::background) or one that has resumed waits and asks again, for up to
     /// [`resume_within`](Limits::resume_within). Any other turn fails with
     /// [`HookFailed`](ErrorKind::HookFailed), and its key stays free.
     ///

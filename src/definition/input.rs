@@ -7,7 +7,7 @@ use super::request::{Piece, TurnRequest};
 use crate::{
     tool::schema::ResultSchema,
     types::{
-        budget::Budget,
+        budget::{Bounds, Budget},
         error::{Error, Result},
         limits::Limits,
         nesting::{MAX_DEPTH, depth},
@@ -186,6 +186,11 @@ impl Input {
     /// Draws the turn's tokens from a shared budget.
     pub fn budget(mut self, budget: &Budget) -> Self {
         self.request.bounds.budget = Some(budget.clone());
+        self
+    }
+
+    pub(crate) fn with_bounds(mut self, bounds: Bounds) -> Self {
+        self.request.bounds = bounds;
         self
     }
 

@@ -347,6 +347,7 @@ impl RegisteredTool {
                 once_per: tool.once_per,
                 long: tool.long,
                 needs_caller: tool.runtime_tool.is_some(),
+                joins_when_run_again: false,
             },
             revision: None,
         })

@@ -117,6 +117,10 @@ impl Fault {
     /// provider's own words are only in the report.
     pub(super) fn into_text(self, keys: &[Secret]) -> String {
         let Self { mut failure, nature, next, usage, refused, lost_unread, compaction, .. } = self;
+        // No wait would make it fit the limit.
+        if failure.kind == Kind::RateLimit && self.blame == Blame::Size {
+            failure.kind = Kind::InputTooLong;
+        }
         redact_all(keys, &mut failure.message);
         failure.message = sanitize(failure.message.trim());
         failure.message.truncate(floor_char_boundary(&failure.message, MAX_MESSAGE_BYTES));

@@ -93,7 +93,9 @@ fn with_finding(mut fault: Fault, finding: Finding, ticket: &Ticket) -> Fault {
         Finding::TooMuchHistory => Next::Compact,
         // The trial met a passing failure.
         Finding::Nothing
-            if fault.nature != Nature::Lasting && fault.failure.retry_after.is_none() =>
+            if fault.nature != Nature::Lasting
+                && fault.failure.retry_after.is_none()
+                && !ticket.fails_fast() =>
         {
             again
         }
@@ -174,9 +176,12 @@ impl Stream {
             let examined = trial::examine(&exchange, &usual, &mut fault, reply.has_begun());
             let finding = ticket.cancelled.run_until_cancelled(examined).await;
             fault = with_finding(fault, finding.unwrap_or(Finding::Nothing), &ticket);
-        } else if fault.failure.kind != ModelFailureKind::EmptyReply
-            || ticket.failures() < EMPTY_REPLY_RETRIES
-        {
+        } else if match fault.failure.kind {
+            ModelFailureKind::EmptyReply => ticket.failures() < EMPTY_REPLY_RETRIES,
+            ModelFailureKind::RateLimit => !ticket.fails_fast(),
+            // A reply that broke off is no sign yet that the provider is down.
+            _ => !ticket.fails_fast() || reply.has_begun(),
+        } {
             fault.next = Next::TryAgain;
         }
         ticket.settle(Some(fault.next));

@@ -33,8 +33,13 @@ use crate::{
 /// # use letta_agent::{Delivery, Runtime};
 /// # async fn post(_: &str, _: &str) -> std::io::Result<()> { Ok(()) }
 /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
-/// let reply = |delivery: Delivery| async move {
-///     Ok(post(&delivery.origin.conversation, &delivery.outcome.text).await?)
+/// let reply = |Delivery { origin, outcome, .. }| async move {
+///     match outcome.error {
+///         Some(_) => post(&origin.conversation, "Sorry, that went wrong.").await?,
+///         None if outcome.text.trim().is_empty() => {}
+///         None => post(&origin.conversation, &outcome.text).await?,
+///     }
+///     Ok(())
 /// };
 /// runtime.outbox("replies")?.consume(reply).await?;
 /// # Ok(()) }
@@ -71,6 +76,7 @@ impl Outbox {
     /// and no others.
     ///
     /// A turn that was never sent, or that will resume, has no recorded outcome and so no delivery.
+    /// Nor has a [task](crate::Tool::agent), whose answer goes to its caller.
     /// A delivery doesn't expire with its turn's key. On a database, adding or removing a consumer
     /// takes a second, because replicas read the list of consumers only that often.
     pub async fn consume<F, Fut>(&self, deliver: F) -> Result<()>

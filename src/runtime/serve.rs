@@ -13,7 +13,8 @@ impl Runtime {
     /// That is its [inboxes](crate::Inbox), schedules and reminders, the follow-ups of its parked
     /// and long calls, and its turns that were cut off. An agent is opened, or created, only when
     /// it has work due. Replicas that serve the same definition share the work. Serving an id
-    /// again replaces its definition.
+    /// again replaces its definition, also in a turn that waits for its hook or for its first answer
+    /// from a model.
     ///
     /// An input starts at once on the replica that took it if that one serves it, and otherwise
     /// within about a second. One that can't be sent is tried again within 4 s if the cause is

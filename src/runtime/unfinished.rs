@@ -47,18 +47,15 @@ pub struct UnfinishedTurn {
 }
 
 impl UnfinishedTurn {
-    /// The input to send for a turn that never left the host, with its key, context, tool subset
-    /// and caps.
+    /// The input to send for a turn that never left the host, with its key, context, tool subset,
+    /// caps and named budget.
     ///
     /// It is `None` for any other turn, and for one that can't be made again from what is stored:
     /// a follow-up, a round of a run, or an input with images or a typed result.
     pub fn input(&self) -> Option<Input> {
-        let Bounds { only_tools, max_steps, max_tokens, .. } =
-            self.bounds.clone().filter(|_| !self.sent)?;
+        let bounds = Bounds { levels_left: None, ..self.bounds.clone().filter(|_| !self.sent)? };
         let input = Input::text(&self.text).key(&self.origin.turn).context(&self.origin.context);
-        let input = only_tools.into_iter().fold(input, Input::only_tools);
-        let input = max_steps.into_iter().fold(input, Input::max_steps);
-        Some(max_tokens.into_iter().fold(input, Input::max_tokens))
+        Some(input.with_bounds(bounds))
     }
 
     fn new(Unfinished { origin, text, sent, time, bounds }: Unfinished) -> Self {

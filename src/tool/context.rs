@@ -39,6 +39,7 @@ pub(crate) struct Caller {
     /// The paths of the journals of the turns that wait for it, and then of its own.
     pub journals: Vec<String>,
     pub pauses: Pauses,
+    pub events: UnboundedSender<Box<Event>>,
     /// Set when the turn stops its tools only because it is to resume.
     pub will_resume: Arc<AtomicBool>,
 }

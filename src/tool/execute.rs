@@ -107,6 +107,18 @@ impl Reviewer {
         let unknown = CallEnd::new(CallStatus::Unknown, "crash", CUT_OFF);
         let unknown = CallEnd { error: call.error.clone(), ..unknown };
         let Some(tool) = self.tools.get(&call.name) else { return Ok(Ran::Ended(unknown)) };
+        if let Action::Host { handler, .. } = &tool.action
+            && tool.effect.joins_when_run_again
+            && tool.effect.once_per.is_none()
+        {
+            let limit = tool.timeout(&self.limits);
+            let again = run::call(Arc::clone(handler), call.arguments, cx.afresh(), limit);
+            return Ok(Ran::Ended(match self.off_the_clock(again).await {
+                // Only an error that is meant for the model says how the work ended.
+                Err(Failure::Error(error)) if error.for_model.is_none() => unknown,
+                ended => CallEnd { code: "reconciled", ..CallEnd::from(ended) },
+            }));
+        }
         // A call writes its name's record before it starts, so that record knows all that there is.
         let name = self.name_of(&call).await;
         let Some(name) = name.filter(|name| name.idempotency_key() == call.tool_key()) else {

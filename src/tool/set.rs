@@ -46,6 +46,8 @@ pub(crate) struct EffectRules {
     pub long: Option<Long>,
     /// Whether it is one of the crate's own that start other turns in its caller's name.
     pub needs_caller: bool,
+    /// Whether a second run of a call gives the result of the first, with no effect of its own.
+    pub joins_when_run_again: bool,
 }
 
 /// The terms of a tool whose result comes after it has returned.

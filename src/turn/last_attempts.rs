@@ -1,7 +1,8 @@
 //! Lets only one turn at a time make its last attempt.
 //!
 //! A turn that kills its host takes all running turns with it, and each loses an attempt. By their
-//! last, none of them runs beside it, so it alone gives up.
+//! last, none of them runs beside it, so it alone gives up. Its conversation's later turns wait
+//! here too, until one has completed.
 
 use std::sync::Arc;
 

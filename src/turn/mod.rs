@@ -116,6 +116,8 @@ impl TurnQueue {
 pub(crate) struct ModelChoice {
     /// The one to ask in place of the agent's own.
     pub other: Option<String>,
+    /// The agent's own when the turn first asked that. The turn keeps it.
+    pub own: Option<String>,
     /// Whether the turn sees to an outage itself, by waiting or with another model.
     pub fails_fast: bool,
     /// Whether Letta has said that it doesn't know the model, whatever it had listed.
@@ -141,12 +143,13 @@ pub(crate) trait Transport: Send + Sync {
     /// Where the conversation's built-in tools work, if that is known.
     async fn directory(&self, owner: &ConversationLease) -> Result<Option<PathBuf>>;
 
-    /// Whether Letta has the input of this turn, from an earlier attempt. `was_answered` if the
-    /// model is known to have seen it.
+    /// Whether the input of this turn is among the newest `depth` turns' that Letta has.
+    /// `was_answered` if the model is known to have seen it.
     async fn has_input(
         &self,
         _owner: &ConversationLease,
         _turn: &TurnId,
+        _depth: usize,
         _was_answered: bool,
     ) -> Result<bool> {
         Ok(false)

@@ -30,9 +30,10 @@ use crate::{
     util::sync::lock,
 };
 
-/// The longest pause between two probes, unless the provider asks for more. It is also how long a probe
-/// that gets no answer keeps others back.
+/// The longest pause between two probes, unless the provider asks for more.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(25);
+/// How long a probe that gets no answer keeps others back. The gateway gives up on a connection sooner.
+const PROBE_LIMIT: Duration = Duration::from_secs(35);
 /// The longest `Retry-After` that is obeyed in full.
 const LONGEST_TOLD: Duration = Duration::from_secs(24 * 60 * 60);
 /// How long a record is remembered.
@@ -98,8 +99,7 @@ impl Outages {
         let claim = |health: &mut ProviderHealth| {
             let access = health.access(model, turn);
             if let Access::Probe = access {
-                health.probe =
-                    Some(Probe { turn: turn.clone(), until: time::now() + LONGEST_PAUSE });
+                health.probe = Some(Probe { turn: turn.clone(), until: time::now() + PROBE_LIMIT });
             }
             access
         };
@@ -154,7 +154,7 @@ impl ProviderHealth {
         // A time that is much further off than any pause means that the clock was set back.
         let is_ahead =
             |time, longest: Duration| !until(time).is_zero() && until(time) <= longest * 2;
-        let is_taken = |probe: &Probe| probe.turn != *turn && is_ahead(probe.until, LONGEST_PAUSE);
+        let is_taken = |probe: &Probe| probe.turn != *turn && is_ahead(probe.until, PROBE_LIMIT);
         if is_ahead(outage.retry_at, LONGEST_TOLD) {
             Access::Wait(outage.retry_at, outage.error.clone())
         } else if self.probe.as_ref().is_some_and(is_taken) {

@@ -30,11 +30,12 @@ impl ConversationRecord {
             (self.has_failed, self.left_out) = (false, Vec::new());
         }
         self.has_failed |= outcome.status == Status::Failed && outcome.sent;
+        self.has_given_up |= outcome.status == Status::Interrupted && queued.can_resume();
         self.left_out.retain(|name| !settled.left_out.contains(name));
         self.left_out.extend_from_slice(&settled.left_out);
         keep_newest(&mut self.left_out, MAX_LEFT_OUT);
         if outcome.status == Status::Completed {
-            (self.has_history, self.restoring) = (true, false);
+            (self.has_history, self.restoring, self.has_given_up) = (true, false, false);
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
         }
         for call in &outcome.tool_calls {
@@ -69,8 +70,11 @@ impl ConversationRecord {
         let is_unanswered = settled.is_replaced && !outcome.was_answered();
         if is_unanswered && queued.asked().input.is_some() {
             self.replaced.retain(|earlier| earlier.turn != queued.id);
-            self.replaced
-                .push(Replaced { turn: queued.id.clone(), content: queued.content.clone() });
+            self.replaced.push(Replaced {
+                turn: queued.id.clone(),
+                content: queued.content.clone(),
+                has_earlier: queued.cause.brings_replaced(),
+            });
             let mut bytes = 0;
             let fits = |input: &&Replaced| {
                 bytes += input.content.len();

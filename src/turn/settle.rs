@@ -247,6 +247,7 @@ impl TurnQueue {
 
     /// Ends a turn that never left the host.
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
+        lock(&self.services.unwritten).remove(&queued.id);
         // The scheduler starts a follow-up turn again from its decision, which also gets it listed.
         // An inbox does the same.
         if queued.cause.approval().is_none() && !queued.cause.is_posted() {

@@ -76,7 +76,8 @@ impl Budget {
     }
 
     /// A budget that lives in the store, across restarts and replicas. All budgets with this name
-    /// count together, and each holds that count to its own limit.
+    /// count together, and each holds that count to its own limit. A [daily](Self::daily) and a
+    /// [monthly](Self::monthly) one each have a count of their own.
     ///
     /// A turn's tokens are taken from it once, through any crash. So are those of the turn's
     /// compactions, tasks, follow-ups and reminders. Only a request that a crash or a cancel cuts
@@ -106,7 +107,12 @@ impl Budget {
     }
 
     fn renewing(name: &str, limit: u64, renewal: Option<Renewal>) -> Self {
-        Self::new(Allowance { id: format!("named/{}", short_hash(name)), limit, renewal })
+        let kind = match renewal {
+            None => "named",
+            Some(Renewal::Daily(_)) => "daily",
+            Some(Renewal::Monthly(_)) => "monthly",
+        };
+        Self::new(Allowance { id: format!("{kind}/{}", short_hash(name)), limit, renewal })
     }
 
     fn new(terms: Allowance) -> Self {
@@ -214,10 +220,18 @@ impl Bounds {
         Self { max_tokens: self.tokens_without_budget(0), ..self.without_budget() }
     }
 
-    /// Adds a budget that the store counts, in place of one with its name.
+    /// Adds a budget that the store counts. Of two with one count, the lower limit holds.
     pub(crate) fn draw_on(&mut self, allowance: Allowance) {
-        self.allowances.retain(|known| known.id != allowance.id);
-        self.allowances.push(allowance);
+        match self.allowances.iter_mut().find(|known| known.id == allowance.id) {
+            Some(known) => known.limit = known.limit.min(allowance.limit),
+            None => self.allowances.push(allowance),
+        }
+    }
+
+    /// Whether the turn's tokens are taken from this budget in memory.
+    pub(crate) fn spends(&self, budget: &Budget) -> bool {
+        std::iter::successors(self.budget.as_ref(), |inner| inner.outer.as_deref())
+            .any(|own| Arc::ptr_eq(&own.counter, &budget.counter))
     }
 
     /// For a later turn that this one causes, which has no share in a budget that lives in memory.

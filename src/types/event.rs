@@ -84,7 +84,7 @@ pub enum Event {
         /// What it said.
         text: String,
     },
-    /// The turn waits: for its model, for the definition's
+    /// The turn waits: for its model, for its [task](crate::Tool::agent), for the definition's
     /// [hook](crate::AgentDefinitionBuilder::before_turn), or for another conversation's call with
     /// the same [named effect](crate::Tool::once_per). The wait is over at the next event.
     #[non_exhaustive]

@@ -164,7 +164,8 @@ impl Limits {
         Self { idle, ..self }
     }
 
-    /// How long a turn may take in all, 6 hours by default.
+    /// How long a turn may take in all, 6 hours by default. It counts from zero again after the
+    /// turn has waited out a failure of its model or its hook.
     pub fn total_timeout(self, total: Duration) -> Self {
         Self { total, ..self }
     }

@@ -18,7 +18,7 @@ use crate::types::{
 
 #[derive(Debug)]
 pub(crate) struct Clock {
-    slots: Arc<Slots>,
+    slots: Mutex<Arc<Slots>>,
     idle: Duration,
     total: Duration,
     times: Mutex<Times>,
@@ -37,19 +37,34 @@ struct Times {
 
 impl Clock {
     pub(crate) fn new(slots: Arc<Slots>, limits: &Limits) -> Self {
-        Self { slots, idle: limits.idle, total: limits.total, times: Mutex::default() }
+        Self {
+            slots: Mutex::new(slots),
+            idle: limits.idle,
+            total: limits.total,
+            times: Mutex::default(),
+        }
     }
 
     /// Waits for the turn's first slot, and then starts the clock.
     pub(crate) async fn start(&self, tenant: String) {
-        self.run_in(self.slots.take(tenant).await);
+        self.run_in(self.slots().take(tenant).await);
     }
 
     /// The same after a pause.
     pub(crate) async fn run(&self) {
         if self.is_paused() {
-            self.run_in(self.slots.take_again().await);
+            self.run_in(self.slots().take_again().await);
         }
+    }
+
+    /// While it is paused: counts from zero again, and takes its next slot from these.
+    pub(crate) fn reset(&self, slots: Arc<Slots>) {
+        *lock(&self.slots) = slots;
+        lock(&self.times).used_before = Duration::ZERO;
+    }
+
+    fn slots(&self) -> Arc<Slots> {
+        Arc::clone(&lock(&self.slots))
     }
 
     fn run_in(&self, slot: Option<OwnedSemaphorePermit>) {

@@ -76,7 +76,10 @@ async fn is_due(state: &State, parked: &Parked) -> Result<bool> {
 async fn recover(runtime: &Arc<RuntimeInner>, journals: &[Key<Entry>]) -> Result<()> {
     let (state, Some(first)) = (runtime.state(), journals.first()) else { return Ok(()) };
     let Some((queued, _)) = journal::read(state, first).await? else { return Ok(()) };
-    if let Some(agent) = agent(runtime, &queued.address.agent).await? {
+    // A task goes on where its caller does, which has to follow it.
+    let is_awaited = !queued.cause.callers().is_empty();
+    let agent = if is_awaited { None } else { agent(runtime, &queued.address.agent).await? };
+    if let Some(agent) = agent {
         // A turn that resumes may run a call before it needs Letta, and so before it would notice
         // that its agent is being deleted.
         agent.record().await?;

@@ -10,7 +10,7 @@ use crate::{
     definition::request::TurnRequest,
     store::state::{
         cause::Cause,
-        keys::PENDING,
+        keys::{PENDING, SETTLED},
         waiting::{Progress, Refusal, Taken},
     },
     tool::run::cut,
@@ -43,7 +43,14 @@ impl Conversation {
                 Outcome { error: Some(error), will_resume: true, .. } => {
                     return Err(error.retryable(true));
                 }
-                Outcome { error: Some(error), sent: false, .. } => error,
+                Outcome { error: Some(error), sent: false, key, .. }
+                    if !inner
+                        .state()
+                        .has(&SETTLED.of_turn(address, &TurnKey::new(&key)?))
+                        .await? =>
+                {
+                    error
+                }
                 _ => return Ok(()),
             },
         };

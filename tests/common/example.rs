@@ -34,6 +34,8 @@ pub async fn build(name: &str) -> Vec<serde_json::Value> {
             build.env_remove(name);
         }
     }
+    // The same goes for this one, with which the test harness reports each test's time.
+    build.env_remove("RUSTC_BOOTSTRAP");
     let built = build.output().await.unwrap();
     assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
     serde_json::Deserializer::from_slice(&built.stdout).into_iter().map_while(Result::ok).collect()

@@ -11,6 +11,11 @@ const MATRIX: &str = "LETTA_AGENT_TEST_MATRIX";
 const SEED: &str = "LETTA_AGENT_TEST_SEED";
 const DEFAULT_SEED: u64 = 1;
 
+/// Whether every case is asked for. A test of scale then runs at its full size.
+pub fn is_whole() -> bool {
+    env::var(MATRIX).is_ok_and(|value| value == "all")
+}
+
 /// `count` of the cases, or all of them if that is asked for, in their own order.
 ///
 /// It prints the seed, and each case as it is taken, so the output of a failed test has both. A case

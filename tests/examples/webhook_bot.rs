@@ -1,6 +1,7 @@
 //! `examples/webhook_bot`, with a receiver of its replies that is down at first.
 
 use axum::{Json, Router, http::StatusCode, routing::post};
+use letta_agent::testing::{Reply, ScriptedModel};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -51,4 +52,31 @@ async fn the_webhook_bot_answers_202_and_delivers_replies_exports_and_digests() 
         }
     }
     assert_eq!(answers, ["I have started your export.", "Your export is ready: /files/orders.csv"]);
+}
+
+#[tokio::test]
+async fn the_webhook_bot_falls_back_and_tells_a_customer_what_failed() {
+    let model = ScriptedModel::start(|request| match request.user_text().as_str() {
+        _ if request.json()["model"] == "scripted" => Reply::error(503, "down"),
+        "rude" => Reply::refusal("No."),
+        _ if request.reminders().contains("2 orders") => {
+            Reply::text("Two orders.").usage(5_000, 0, 0)
+        }
+        _ => Reply::text("I don't know."),
+    });
+    let (model, home) = (model.await.unwrap(), tempfile::tempdir().unwrap());
+    let mut bot = command("webhook_bot", home.path()).await;
+    bot.args(["--listen", "127.0.0.1:0", "--model", "scripted", "--base-url", &model.base_url()]);
+    bot.args(["--fallback-model", ScriptedModel::OTHER_MODEL, "--monthly-tokens", "5000"]);
+    let mut bot = bot.spawn().unwrap();
+    let mut lines = BufReader::new(bot.stdout.take().unwrap()).lines();
+    let line = within(lines.next_line()).await.unwrap().unwrap();
+    let url = format!("{}/messages", line.strip_prefix("Listening on ").unwrap());
+    for (said, told) in [("rude", "Sorry"), ("orders?", "Two orders."), ("more", "month's limit")] {
+        let body = json!({"id": said, "customer": "ann", "text": said}).to_string();
+        let request = reqwest::Client::new().post(&url).header("content-type", "application/json");
+        request.body(body).send().await.unwrap().error_for_status().unwrap();
+        let reply = within(lines.next_line()).await.unwrap().unwrap();
+        assert!(reply.contains(told), "{reply}");
+    }
 }

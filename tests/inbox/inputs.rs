@@ -163,7 +163,7 @@ async fn an_input_that_cannot_run_fails_or_says_why_it_waits() {
     mail.send(message("bad").only_tools(["none"])).await.unwrap();
     mail.send(message("good")).await.unwrap();
     assert_error(&mail.send("full").await.unwrap_err(), ErrorKind::Busy, "max_waiting_inputs");
-    let error = eventually(async || open_work(&runtime).await.remove(0).error).await;
+    let error = eventually(async || open_work(&runtime).await.pop()?.error).await;
     assert!(error.contains("none"), "{error}");
 
     runtime.serve(define("desk").build().unwrap()).await.unwrap();

@@ -33,7 +33,7 @@ const KEYS: [&str; 2] = ["first", "second"];
 const STEPS: usize = 96;
 
 /// A database's URL and schema.
-type Database = Option<(String, String)>;
+pub type Database = Option<(String, String)>;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Config {
@@ -67,7 +67,7 @@ impl Hook for Fuse {
     }
 }
 
-fn note(file: &Path, line: &str) {
+pub fn note(file: &Path, line: &str) {
     let mut file = File::options().create(true).append(true).open(file).unwrap();
     file.write_all(format!("{line}\n").as_bytes()).unwrap();
 }
@@ -107,7 +107,7 @@ async fn start(config: &Config) -> Runtime {
     };
     runtime.outbox("replies").unwrap().consume(consume).await.unwrap();
     // A turn may be cut off again by each of the hosts after its own.
-    let desk = define("desk").resume_after_crash().limits(Limits::default().max_resumes(100));
+    let desk = define("desk").limits(Limits::default().max_resumes(100));
     runtime.serve(desk.build().unwrap()).await.unwrap();
     runtime
 }

@@ -1,16 +1,24 @@
 //! Work that waits, against real Letta.
 
 mod agents;
+mod attempts;
+mod budgets;
 #[path = "../common/mod.rs"]
 mod common;
+mod fairness;
+mod fallback;
+mod hook;
 mod inputs;
 mod kills;
 mod long_tools;
+mod outages;
 mod outbox;
+mod replacing;
 mod schedules;
+mod soak;
 mod stored;
 
-use letta_agent::{Delivery, Inbox, Input, OpenWork, Runtime, WorkKind};
+use letta_agent::{Delivery, Inbox, Input, OpenWork, Runtime, Status, WorkKind};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::common::{eventually, within};
@@ -22,6 +30,11 @@ async fn a_kill_at_any_step_leaves_each_message_one_turn_and_a_delivery() {
         async || ((), None),
     )
     .await;
+}
+
+#[tokio::test]
+async fn every_message_is_answered_through_outages_and_kills() {
+    soak::run("every_message_is_answered_through_outages_and_kills", async || ((), None)).await;
 }
 
 struct Deliveries(UnboundedReceiver<Delivery>);
@@ -43,6 +56,13 @@ impl Deliveries {
 
     async fn next(&mut self) -> Delivery {
         within(self.0.recv()).await.unwrap()
+    }
+
+    /// The next one, which has to be of a turn that completed.
+    async fn completed(&mut self) -> Delivery {
+        let delivery = self.next().await;
+        assert_eq!(delivery.outcome.status, Status::Completed, "{delivery:?}");
+        delivery
     }
 
     async fn next_key(&mut self) -> String {
@@ -73,4 +93,18 @@ async fn open_work(runtime: &Runtime) -> Vec<OpenWork> {
 async fn until_open(runtime: &Runtime, kinds: &[WorkKind]) -> Vec<OpenWork> {
     let is_it = |all: &Vec<OpenWork>| all.iter().map(|work| &work.kind).eq(kinds);
     eventually(async || Some(open_work(runtime).await).filter(is_it)).await
+}
+
+/// The work with this id, once it waits for its model, its hook or its task.
+async fn until_waiting(runtime: &Runtime, id: &str) -> OpenWork {
+    let is_it = |work: &OpenWork| work.kind == WorkKind::Waiting && work.id == id;
+    eventually(async || runtime.open_work(None, 1_000).await.unwrap().items.into_iter().find(is_it))
+        .await
+}
+
+/// Serves the definition, and returns its deliveries.
+async fn serve(runtime: &Runtime, definition: letta_agent::AgentDefinitionBuilder) -> Deliveries {
+    let deliveries = Deliveries::of(runtime).await;
+    runtime.serve(definition.build().unwrap()).await.unwrap();
+    deliveries
 }

@@ -12,20 +12,24 @@ use crate::{
     common::{define, within},
     database::Database,
     fleet::Fleet,
-    kills,
+    kills, soak,
 };
+
+async fn database() -> (Database, kills::Database) {
+    let database = Database::start().await;
+    let access = (database.url.clone(), database.schema.clone());
+    (database, Some(access))
+}
 
 #[tokio::test]
 async fn a_kill_at_any_step_leaves_the_rest_to_another_replica() {
-    kills::at_each_step(
-        "inbox::a_kill_at_any_step_leaves_the_rest_to_another_replica",
-        async || {
-            let database = Database::start().await;
-            let access = (database.url.clone(), database.schema.clone());
-            (database, Some(access))
-        },
-    )
-    .await;
+    kills::at_each_step("inbox::a_kill_at_any_step_leaves_the_rest_to_another_replica", database)
+        .await;
+}
+
+#[tokio::test]
+async fn two_replicas_answer_every_message_through_outages_and_kills() {
+    soak::run("inbox::two_replicas_answer_every_message_through_outages_and_kills", database).await;
 }
 
 async fn replica(fleet: &Fleet) -> TestRuntime {

@@ -20,6 +20,8 @@ mod own_server;
 mod replica;
 mod resuming;
 mod sharing;
+#[path = "../inbox/soak.rs"]
+mod soak;
 mod spread;
 mod store;
 #[path = "../load/tap.rs"]

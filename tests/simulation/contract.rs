@@ -21,7 +21,7 @@ use crate::{
 const PACE: Duration = Duration::from_millis(100);
 
 /// The model of these tests, which does as the last message says.
-fn script(system: &str, said: &str, results: &[String]) -> Step {
+fn script(model: &str, system: &str, said: &str, results: &[String]) -> Step {
     let say = |text: String| Step { chunks: vec![text], ..Step::default() };
     let pay = |cents| ("pay".to_owned(), json!({"cents": cents}));
     match said {
@@ -30,6 +30,7 @@ fn script(system: &str, said: &str, results: &[String]) -> Step {
         "pay twice" => Step { calls: vec![pay(1), pay(2)], ..Step::default() },
         "ramble" => Step { chunks: vec!["On. ".to_owned(); 600], pace: PACE, ..Step::default() },
         "fail" => Step { fails: true, ..Step::default() },
+        "fail over" if model.ends_with("scripted") => Step { fails: true, ..Step::default() },
         "recall" => say(format!("knows: {}", system.contains("the secret"))),
         _ => say("ok".to_owned()),
     }
@@ -38,15 +39,15 @@ fn script(system: &str, said: &str, results: &[String]) -> Step {
 struct Scripted;
 
 impl Surroundings for Scripted {
-    fn model(&self, Request { system, messages }: &Request<'_>) -> Step {
+    fn model(&self, Request { model, system, messages }: &Request<'_>) -> Step {
         let results = messages.iter().rev().map_while(|message| match message {
             Body::Result { output, .. } => Some(output.clone()),
             _ => None,
         });
         let results = Vec::from_iter(Vec::from_iter(results).into_iter().rev());
         match messages.last() {
-            Some(Body::User { parts, .. }) => script(system, &parts[0], &results),
-            _ => script(system, "", &results),
+            Some(Body::User { parts, .. }) => script(model, system, &parts[0], &results),
+            _ => script(model, system, "", &results),
         }
     }
 }
@@ -66,7 +67,9 @@ struct Client {
 impl Letta {
     async fn real() -> Self {
         let model = ScriptedModel::start(|request| {
-            let step = script(&request.system(), &request.user_text(), &request.tool_results());
+            let model = request.json()["model"].as_str().unwrap();
+            let step =
+                script(model, &request.system(), &request.user_text(), &request.tool_results());
             let chunk = |reply: Reply, text| reply.and_text(text).and_delay(step.pace);
             let reply = step.chunks.iter().fold(Reply::new(), chunk);
             let reply = step.calls.into_iter().fold(reply, |reply, it| reply.and_call(it.0, it.1));
@@ -515,10 +518,31 @@ async fn restarts(letta: &mut Letta) {
     assert_eq!(client.history().await.is_empty(), !is_pinned);
 }
 
+/// After a failure, an input with no message has the model asked again, and that can be another.
+async fn asking_again(letta: &Letta) {
+    let (mut client, _) = letta.set_up().await;
+    client.new_conversation().await;
+    client.say("fail over").await;
+    assert_ne!(client.end().await, "end_turn");
+    let change = json!({"body": {"model": ScriptedModel::OTHER_MODEL}});
+    client.must("conversation_update", client.about(change)).await;
+    let payload =
+        json!({"kind": "create_message", "messages": [], "client_toolset": {"base": "none"}});
+    let accepted = client.ask("input", json!({"runtime": client.scope, "payload": payload})).await;
+    assert_eq!(accepted["disposition"], "started");
+    assert_eq!(client.end().await, "end_turn");
+    assert_eq!(client.history().await, ["fail over", "ok"]);
+
+    // A fork has its source's model.
+    client.fork(json!({})).await;
+    client.turn("fail over").await;
+}
+
 /// They share a server, since the real one takes seconds to start.
 async fn contract(mut letta: Letta) {
     agents_conversations_and_memory(&letta).await;
     turns_calls_and_aborts(&letta).await;
+    asking_again(&letta).await;
     disconnects(&letta).await;
     restarts(&mut letta).await;
 }

@@ -26,10 +26,14 @@ pub enum Fault {
     FailedWrite,
     /// The write gets no answer. It has landed, or lands later, or never does.
     DoubtedWrite,
+    /// One of the models is down for a while, or both are.
+    ModelDown,
+    /// The hook before each turn fails for a while.
+    HookDown,
 }
 
 impl Fault {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 11] = [
         Self::Kill,
         Self::Freeze,
         Self::Deploy,
@@ -39,7 +43,11 @@ impl Fault {
         Self::Stall,
         Self::FailedWrite,
         Self::DoubtedWrite,
+        Self::ModelDown,
+        Self::HookDown,
     ];
+    /// Those that use up none of a turn's attempts.
+    pub const HARMLESS: [Self; 3] = [Self::Deploy, Self::ModelDown, Self::HookDown];
 
     fn can_strike(self, work: Work) -> bool {
         match self {
@@ -90,8 +98,8 @@ pub struct Faults {
 }
 
 impl Faults {
-    pub fn draw(mut rng: Rng) -> Self {
-        let mut menu = Fault::ALL.to_vec();
+    pub fn draw(mut rng: Rng, kinds: &[Fault]) -> Self {
+        let mut menu = kinds.to_vec();
         rng.shuffle(&mut menu);
         menu.truncate(rng.usize(1..=menu.len()));
         let longest_gap = [250, 500, 1_000][rng.usize(..3)];

@@ -1,6 +1,7 @@
 //! The program that each replica runs, written as the manual says. It uses only the public API.
 
 use std::{
+    error::Error,
     path::PathBuf,
     sync::{Arc, Mutex},
     time::Duration,
@@ -8,9 +9,9 @@ use std::{
 
 use futures::{StreamExt, future::BoxFuture};
 use letta_agent::{
-    Agent, AgentDefinition, Audit, Conversation, Decision, Inbox, InteractionKind, Limits,
-    Permission, Prompt, Provider, Result, Runtime, Server, Tool, ToolContext, ToolError,
-    testing::ScriptedModel,
+    Agent, AgentDefinition, AgentDefinitionBuilder, Audit, Conversation, Decision, Inbox,
+    InteractionKind, Limits, NewTurn, Permission, Prompt, Provider, Result, Runtime, Server, Start,
+    Tool, ToolContext, ToolError, testing::ScriptedModel,
 };
 use serde_json::{Value, json};
 use tokio::{
@@ -80,24 +81,30 @@ impl Program {
         let define = |id| {
             let builder = AgentDefinition::builder(id).model(ScriptedModel::MODEL);
             let builder = builder.instructions("Help.").tool(tool("pay"), Permission::Allow);
-            builder.tool(refund.clone(), Permission::Allow)
+            let builder = builder.tool(refund.clone(), Permission::Allow);
+            let fallback = world.plan.has_fallback.then_some(ScriptedModel::OTHER_MODEL);
+            fallback.into_iter().fold(builder, AgentDefinitionBuilder::fallback_model)
         };
         let limits = || match world.plan.parked_calls_expire {
             true => Limits::default().parked_expiry(Duration::from_secs(5)),
             false => Limits::default(),
         };
-        // A life has more faults than a turn's three attempts would survive.
-        let patient = || limits().max_resumes(1_000);
+        // A life has more crashes than a turn's three attempts would survive.
+        let patient = || limits().max_resumes(if world.plan.has_crashes { 1_000 } else { 1 });
         let researcher = define(RESEARCHER).resume_after_crash().limits(patient()).build().unwrap();
         let front = |id| {
-            define(id)
-                .tool(tool("wire"), Permission::Ask)
-                .tool(tool("ship"), Permission::Defer)
-                .tool(tool("export").completes_later(EXPORT_DEADLINE), Permission::Allow)
-                .tool(Tool::agent("research", "Finds out", researcher.clone()), Permission::Allow)
+            let world = world.clone();
+            match world.plan.has_hook {
+                true => define(id).before_turn(move |turn| before_turn(world.clone(), turn)),
+                false => define(id),
+            }
+            .tool(tool("wire"), Permission::Ask)
+            .tool(tool("ship"), Permission::Defer)
+            .tool(tool("export").completes_later(EXPORT_DEADLINE), Permission::Allow)
+            .tool(Tool::agent("research", "Finds out", researcher.clone()), Permission::Allow)
         };
         let desk = front(DESK).resume_after_crash().limits(patient()).build().unwrap();
-        let definitions = [desk, front(KIOSK).limits(limits()).build().unwrap(), researcher];
+        let definitions = [desk, front(KIOSK).limits(patient()).build().unwrap(), researcher];
         Arc::new(Self { world: world.clone(), state_dir, definitions })
     }
 
@@ -166,6 +173,18 @@ impl Program {
     }
 }
 
+async fn before_turn(
+    world: Arc<World>,
+    turn: NewTurn,
+) -> Result<Start, Box<dyn Error + Send + Sync>> {
+    sleep(Duration::from_millis(3)).await;
+    if now() < world.state().hook_down_until {
+        return Err("the customers' database is down".into());
+    }
+    let budget = plan::budget(&turn.origin.tenant.unwrap());
+    Ok(Start::new().note(plan::briefing(&turn.origin.turn)).budget(budget))
+}
+
 /// Every tool but `research`.
 async fn act(
     world: Arc<World>,
@@ -173,6 +192,7 @@ async fn act(
     cx: ToolContext,
 ) -> Result<String, ToolError> {
     let (number, began) = (arguments.call, now());
+    cx.report(plan::PROGRESS);
     let (call, replica) = (&world.plan.calls[number], world.state().running);
     world.log(format_args!("{replica} TOOL starts call {number} as {}", cx.idempotency_key()));
     world.book().tool_starts(&world.plan, &arguments, &cx);

@@ -18,7 +18,8 @@ pub fn current_job<'a>(plan: &'a Plan, request: &Request<'_>) -> Option<&'a Job>
     });
     let (turn, _) = inputs.clone().next_back()?;
     let parts = inputs.filter(|(other, _)| *other == turn).flat_map(|(_, parts)| parts);
-    parts.into_iter().find_map(|part| plan.job_in(part))
+    // Any before the last are inputs that were replaced.
+    parts.rev().find_map(|part| plan.job_in(part))
 }
 
 pub fn step(plan: &Plan, job: Option<&Job>, request: &Request<'_>) -> Step {

@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use letta_agent::Budget;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Its turns resume after a crash.
 pub const DESK: &str = "desk";
-/// It has the default settings, so its turns don't.
+/// Only its background turns do.
 pub const KIOSK: &str = "kiosk";
 /// The agent that the other two hand tasks to.
 pub const RESEARCHER: &str = "researcher";
@@ -167,6 +168,11 @@ pub struct Plan {
     pub keeps_handles: bool,
     /// Whether a parked call is soon denied if nobody decides.
     pub parked_calls_expire: bool,
+    /// Whether faults strike that use up attempts. If not, a turn is allowed only one more.
+    pub has_crashes: bool,
+    pub has_fallback: bool,
+    /// Whether a hook gives each turn a note and its tenant's budget.
+    pub has_hook: bool,
     pub lease_ttl: Duration,
     /// A call of the store takes fewer milliseconds than this.
     pub store_latency: u64,
@@ -193,6 +199,9 @@ impl Plan {
             servers: [1, 2, 2][rng.usize(..3)],
             keeps_handles: rng.bool(),
             parked_calls_expire: rng.u8(..4) == 0,
+            has_crashes: rng.u8(..6) > 0,
+            has_fallback: rng.bool(),
+            has_hook: rng.bool(),
             lease_ttl: Duration::from_secs([3, 3, 15][rng.usize(..3)]),
             store_latency: [3, 4, 60][rng.usize(..3)],
             ..Self::default()
@@ -307,6 +316,11 @@ impl Job {
         format!("{} {AWKWARD}", self.tag())
     }
 
+    /// Whether a caller holds its turn.
+    pub fn is_held(&self) -> bool {
+        matches!(self.way, Way::Send | Way::Cancel(_))
+    }
+
     /// The model's last words, in the chunks that it streams.
     pub fn answer(&self) -> [String; 2] {
         [format!("Job {} ", self.number), "is done.".to_owned()]
@@ -333,6 +347,8 @@ impl Call {
     }
 }
 
+/// What every tool reports.
+pub const PROGRESS: &str = "[progress]";
 /// The text of a schedule's input.
 pub const TICK: &str = "[tick]";
 
@@ -350,4 +366,13 @@ pub fn fact(call: usize) -> String {
 
 pub fn note(number: usize) -> String {
     format!("[note {number}]")
+}
+
+/// What the hook tells the model in the turn with this key.
+pub fn briefing(key: &str) -> String {
+    format!("[briefing {key}]")
+}
+
+pub fn budget(tenant: &str) -> Budget {
+    Budget::monthly(tenant, u64::MAX, "UTC").unwrap()
 }

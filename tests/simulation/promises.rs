@@ -9,16 +9,16 @@ use std::{
 };
 
 use letta_agent::{
-    CallStatus, Delivery, Outcome, Rewound, Status, ToolCall, ToolContext, Transcript,
-    UnfinishedTurn, WorkKind,
+    CallStatus, Delivery, ErrorKind, Outcome, Rewound, Status, ToolCall, ToolContext, Transcript,
+    TurnCause, UnfinishedTurn, WorkKind,
 };
 
 use self::Promise::{Finished, Kept, NeverTwice, Right};
 use crate::{
     letta::{Body, Request},
     plan::{
-        Arguments, Call, DOOMED, Job, KIOSK, Place, Plan, TICK, Tool, Verdict, Way, export_link,
-        fact, note, receipt,
+        Arguments, Call, DOOMED, Job, KIOSK, PROGRESS, Place, Plan, TICK, Tool, Verdict, Way,
+        briefing, export_link, fact, note, receipt,
     },
 };
 
@@ -58,6 +58,8 @@ pub struct Book {
     pub open_work: Vec<(WorkKind, String)>,
     /// In the order of their first arrival.
     deliveries: Vec<Delivery>,
+    /// The outcomes of the tasks, each with its tenant.
+    tasks: Vec<(&'static str, Outcome)>,
     starts: Vec<Start>,
     /// The call that had its effect under each idempotency key.
     effects: BTreeMap<String, usize>,
@@ -187,6 +189,14 @@ impl Book {
             let has_leaked = job.is_some_and(is_foreign) && request.system.contains(&note(number));
             self.require(Kept, !has_leaked, format_args!("note {number} is in another's memory"));
         }
+        let count = |words: &str| request.messages.iter().filter(|it| it.mentions(words)).count();
+        self.require(Right, count(PROGRESS) == 0, "the model has a tool's report");
+        if let Some(job) =
+            job.filter(|job| plan.has_hook && !matches!(job.way, Way::Task | Way::Burst))
+        {
+            let has_one = count(&briefing(&job.key())) == 1;
+            self.require(Kept, has_one, format_args!("job {} hasn't one briefing", job.number));
+        }
         let Some(last) = request.messages.last() else { return };
         let calls = 0..plan.calls.len();
         self.links_shown.extend(calls.filter(|call| last.mentions(&export_link(*call))));
@@ -222,15 +232,56 @@ impl Book {
         for call in &delivery.outcome.tool_calls {
             self.check_report(plan, key, call);
         }
+        let is_background = delivery.cause != TurnCause::Send;
+        let kind = delivery.outcome.error.as_ref().map(letta_agent::Error::kind);
+        let is_outage =
+            delivery.outcome.error.as_ref().is_some_and(|it| it.to_string().contains("503"));
+        let has_given_up =
+            is_outage || matches!(kind, Some(ErrorKind::Interrupted | ErrorKind::HookFailed));
+        self.require(
+            Finished,
+            !(is_background && has_given_up),
+            format_args!("{key} gave up: {kind:?}"),
+        );
+        self.require(
+            Right,
+            delivery.cause != TurnCause::Task,
+            format_args!("{key} is in the outbox"),
+        );
         for job in plan.jobs.iter().filter(|job| answers(&delivery, &job.key())) {
             let is_first = self.outcome(&job.key()).is_none();
             self.require(NeverTwice, is_first, format_args!("{} had two turns", job.key()));
             let is_home = is_in(&delivery, job.place);
             self.require(Kept, is_home, format_args!("{key} ended in {:?}", delivery.origin));
-            self.check_ending(plan, job, &delivery.outcome);
+            let has_input =
+                delivery.input.as_ref().is_some_and(|it| it.text().contains(&job.text()));
+            let is_told = has_input && is_background != job.is_held();
+            self.require(Kept, is_told, format_args!("{key} is delivered as {delivery:?}"));
+            if !is_outage {
+                self.check_ending(plan, job, &delivery.outcome);
+            }
             self.check_order(plan, job);
         }
         self.deliveries.push(delivery);
+    }
+
+    pub fn task_has_ended(&mut self, plan: &Plan, tenant: &'static str, outcome: Outcome) {
+        outcome.tool_calls.iter().for_each(|call| self.check_report(plan, &outcome.key, call));
+        self.tasks.push((tenant, outcome));
+    }
+
+    /// A tenant's budget has counted the tokens of all their turns once.
+    pub fn check_spending(&mut self, tenant: &str, spent: u64) {
+        let delivered =
+            self.deliveries.iter().filter(|it| it.origin.tenant.as_deref() == Some(tenant));
+        let tasks = self.tasks.iter().filter(|(of, _)| *of == tenant).map(|(_, outcome)| outcome);
+        let used: u64 =
+            delivered.map(|it| &it.outcome).chain(tasks).map(|it| it.usage.total_tokens()).sum();
+        self.require(
+            NeverTwice,
+            spent == used,
+            format_args!("{tenant} used {used}, but spent {spent}"),
+        );
     }
 
     /// What an outcome says of a call is true.
@@ -261,7 +312,7 @@ impl Book {
             Status::Completed if job.way == Way::Burst => true,
             Status::Completed => !job.fails && outcome.text == job.answer().concat(),
             Status::Cancelled => matches!(job.way, Way::Cancel(_)) || plan.may_cancel(job.place),
-            Status::Interrupted => job.place.agent == KIOSK,
+            Status::Interrupted => job.place.agent == KIOSK && job.is_held(),
             _ => job.fails || job.place == DOOMED,
         };
         let Outcome { key, status, text, error, .. } = outcome;
@@ -392,6 +443,20 @@ impl Book {
                 format_args!("fact {number} and the prompt of {place:?}: {system:?}"),
             );
         }
+        for job in
+            plan.jobs.iter().filter(|job| job.place == place && !matches!(job.way, Way::Cancel(_)))
+        {
+            let was_replaced =
+                self.outcome(&job.key()).is_some_and(|it| it.status == Status::Cancelled);
+            // An input that brought it along can have been rewound.
+            let may_be_gone = plan.rewinds.iter().any(|it| it.1 == place);
+            let is_shown = shown.iter().any(|(other, _)| other.number == job.number);
+            self.require(
+                Kept,
+                is_shown || !was_replaced || may_be_gone,
+                format_args!("job {} was replaced unseen", job.number),
+            );
+        }
         let ticks = messages.iter().filter(|message| message.mentions(TICK)).count();
         self.require(
             NeverTwice,
@@ -431,7 +496,7 @@ impl Book {
         }
         let is_seen_through = |call: usize| {
             let place = plan.jobs[plan.calls[call].job].place;
-            place.agent != KIOSK && !plan.may_cancel(place)
+            !plan.may_cancel(place)
         };
         for call in std::mem::take(&mut self.completed) {
             let is_told = self.links_shown.contains(&call) || !is_seen_through(call);
@@ -441,7 +506,9 @@ impl Book {
                 format_args!("the model never got the result of call {call}"),
             );
         }
-        let reported = self.deliveries.iter().flat_map(|it| &it.outcome.tool_calls);
+        let reported = self.deliveries.iter().map(|it| &it.outcome);
+        let reported =
+            reported.chain(self.tasks.iter().map(|(_, it)| it)).flat_map(|it| &it.tool_calls);
         let reported =
             BTreeSet::from_iter(reported.filter(|it| it.status.started()).filter_map(number_of));
         for call in Vec::from_iter(self.starts.iter().map(|start| start.call)) {

@@ -14,7 +14,10 @@ use crate::{
     host::{Host, decide},
     letta::StandIn,
     machine::{now, time_of_day},
-    plan::{DAY, DOOMED, Erasure, Job, KIOSK, PLACES, Place, TICK, Way, export_link, note},
+    plan::{
+        DAY, DOOMED, Erasure, Job, KIOSK, PLACES, Place, RESEARCHER, TICK, Way, budget,
+        export_link, note,
+    },
     promises::{PROBE, Promise},
     world::World,
 };
@@ -52,6 +55,10 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     world.state().faults.budget = 0;
     for place in PLACES.into_iter().filter(|at| plan.jobs.iter().any(|job| job.place == *at)) {
         audit(world, place).await;
+    }
+    settle(world).await;
+    for tenant in ["ann", "bob"] {
+        audit_tasks_and_spending(world, tenant).await;
     }
     let list = async |host: Host| host.runtime.unfinished_turns().await;
     let unfinished = insist(world, "list unfinished turns", list).await;
@@ -290,6 +297,24 @@ async fn audit(world: &World, place: Place) {
     let read = async move |host: Host| host.chat(place).await?.transcript().await;
     let transcript = insist(world, "read the transcript", read).await.unwrap_or_default();
     world.book().audit(&world.plan, place, &outcome, &transcript);
+}
+
+async fn audit_tasks_and_spending(world: &World, tenant: &'static str) {
+    let read = async move |host: Host| {
+        let (researcher, mut outcomes) = (host.agent(RESEARCHER, tenant).await?, Vec::new());
+        for task in researcher.conversations().await? {
+            if let Some(turn) = researcher.conversation(&task.key).await?.turn(&task.key).await? {
+                outcomes.push(turn.outcome().await);
+            }
+        }
+        Ok((outcomes, host.runtime.spent(&budget(tenant)).await?))
+    };
+    let (outcomes, spent) = insist(world, "read the tasks and the budget", read).await;
+    let mut book = world.book();
+    outcomes.into_iter().for_each(|outcome| book.task_has_ended(&world.plan, tenant, outcome));
+    if world.plan.has_hook {
+        book.check_spending(tenant, spent);
+    }
 }
 
 /// Fills an inbox, and erases its conversation or its agent while the turns run.

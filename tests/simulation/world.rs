@@ -8,7 +8,7 @@ use std::{
 };
 
 use fastrand::Rng;
-use letta_agent::InMemoryTranscriptStore;
+use letta_agent::{InMemoryTranscriptStore, testing::ScriptedModel};
 use tokio::{runtime::Handle, sync::Notify};
 
 use crate::{
@@ -47,6 +47,9 @@ pub struct State {
     /// The way into each replica that takes requests.
     pub doors: [Option<Door>; REPLICAS],
     pub outage_until: [Duration; REPLICAS],
+    /// For the first model and for its fallback.
+    pub model_down_until: [Duration; 2],
+    pub hook_down_until: Duration,
     /// When a machine last did something that another can see.
     pub last_active: Duration,
     /// Whether the machines are taking long strides, since nothing has happened of late.
@@ -56,18 +59,24 @@ pub struct State {
 impl World {
     pub fn new(seed: u64, outside: Handle) -> Arc<Self> {
         let mut rng = Rng::with_seed(seed);
+        let (dice, plan) = (rng.fork(), Plan::draw(&mut rng));
         let state = State {
-            faults: Faults::draw(rng.fork()),
+            faults: Faults::draw(
+                dice,
+                if plan.has_crashes { &Fault::ALL } else { &Fault::HARMLESS },
+            ),
             struck: Vec::new(),
             running: 0,
             doors: Default::default(),
             outage_until: Default::default(),
+            model_down_until: Default::default(),
+            hook_down_until: Duration::ZERO,
             last_active: Duration::ZERO,
             is_dozing: false,
         };
         Arc::new(Self {
             seed,
-            plan: Plan::draw(&mut rng),
+            plan,
             store: MemoryStore::default(),
             transcripts: InMemoryTranscriptStore::new(),
             outside,
@@ -135,6 +144,11 @@ impl World {
             Fault::Outage => {
                 state.outage_until[replica] = now() + self.span(fault);
             }
+            Fault::ModelDown => {
+                let count = self.dice("models").usize(1..=2);
+                state.model_down_until[..count].fill(now() + self.span(fault));
+            }
+            Fault::HookDown => state.hook_down_until = now() + self.span(fault),
             _ => {
                 state.struck.push((replica, fault));
                 self.halt.notify_waiters();
@@ -146,6 +160,10 @@ impl World {
 
 impl Surroundings for World {
     fn model(&self, request: &Request<'_>) -> Step {
+        let is_fallback = request.model == ScriptedModel::OTHER_MODEL;
+        if now() < self.state().model_down_until[usize::from(is_fallback)] {
+            return Step { is_down: true, pace: Duration::from_millis(5), ..Step::default() };
+        }
         let job = model::current_job(&self.plan, request);
         self.book().model_is_asked(&self.plan, job, request);
         model::step(&self.plan, job, request)

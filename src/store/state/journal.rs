@@ -159,7 +159,9 @@ pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queu
 pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
     let mut state = TurnState::of(queued, entries);
     // A background turn whose key is free is begun afresh, which would give it new attempts.
-    let has_given_up = queued.cause.is_background() && state.used_resumes > 0;
+    let has_given_up = queued.cause.is_background()
+        && !state.is_resting
+        && state.used_resumes >= queued.max_resumes;
     if !state.is_committed() && !state.is_cancelled && !has_given_up {
         return Recovery::NeverSent;
     }

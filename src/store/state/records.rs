@@ -136,6 +136,9 @@ pub(crate) struct ConversationRecord {
     /// Whether a turn has failed since the last one that completed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_failed: bool,
+    /// Whether one that could resume has been interrupted since then.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_given_up: bool,
     /// What the next input's seal has to keep from the model.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left_out: Vec<String>,
@@ -159,6 +162,8 @@ pub(crate) struct Replaced {
     pub turn: TurnId,
     /// As its journal had it.
     pub content: String,
+    /// Whether its turn brought along those before it.
+    pub has_earlier: bool,
 }
 
 /// What a rewind drops.
@@ -227,6 +232,7 @@ impl ConversationRecord {
             has_pictures: false,
             restoring: false,
             has_failed: false,
+            has_given_up: false,
             left_out: Vec::new(),
             rewinding: None,
             rewinds: 0,

@@ -48,10 +48,14 @@ impl Driver {
             let mut admission = unless(&mut self.stop, queue.admission()).await?;
             Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
         }
+        self.is_suspect = owner.find_record().await.is_some_and(|record| record.has_given_up);
         if !self.machine.is_recovered() {
+            if self.is_suspect {
+                Box::pin(self.go_on()).await?;
+            }
             self.job.request.bounds.check(0, 0).map_err(Ending::Failed)?;
             self.begin().await
-        } else if queue.services.tasks.closing.is_cancelled() {
+        } else if self.queue.services.tasks.closing.is_cancelled() {
             Err(shutting_down())
         } else {
             Box::pin(self.resume("the turn was cut off".to_owned())).await
@@ -85,6 +89,7 @@ impl Driver {
         self.machine.count_attempt(reason);
         self.carry_out_commands().await;
         self.machine.ending().cloned().map_or(Ok(()), Err)?;
+        lock(&self.queue.services.unwritten).remove(&self.recorder.queued.id);
         self.begin().await
     }
 
@@ -141,9 +146,8 @@ impl Driver {
             (state.is_cancelled, Mark::Cancelled),
             (state.is_resting, Mark::Rests),
         ];
-        let mark =
-            left.into_iter().find(|(applies, _)| *applies).map_or(Mark::GoesOn, |(_, mark)| mark);
-        lock(&self.queue.services.unwritten).insert(id.clone(), mark);
+        let mark = left.into_iter().find(|(applies, _)| *applies);
+        lock(&self.queue.services.unwritten).extend(mark.map(|(_, mark)| (id.clone(), mark)));
         self.recorder.owner.suspend();
         // What this fails to write, the next attempt does without.
         let _ = self.flush(None).await;

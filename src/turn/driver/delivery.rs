@@ -19,6 +19,9 @@ use crate::{
     },
 };
 
+/// How many turns back a replaced input is looked for. Follow-ups can come between it and the next.
+const REPLACED_DEPTH: usize = 10;
+
 impl Driver {
     pub(super) async fn deliver(
         &mut self,
@@ -108,15 +111,18 @@ impl Driver {
             let channel = job.transport.prepare(owner, &job.tools, &job.limits, choice).await?;
             let may_have_it = is_resumed && state.is_sent;
             let has_input =
-                may_have_it && job.transport.has_input(owner, id, state.was_answered()).await?;
+                may_have_it && job.transport.has_input(owner, id, 1, state.was_answered()).await?;
             let mut replaced = Vec::new();
             if job.request.cause.brings_replaced() && !has_input {
                 for input in owner.record().await?.replaced.iter().rev() {
-                    // If Letta has it, it has the earlier ones that it brought along.
-                    if job.transport.has_input(owner, &input.turn, false).await? {
-                        break;
+                    match job.transport.has_input(owner, &input.turn, REPLACED_DEPTH, false).await?
+                    {
+                        true if input.has_earlier => break,
+                        true => {}
+                        false => {
+                            drop(replaced.splice(..0, serde_json::from_str(&input.content).ok()))
+                        }
                     }
-                    replaced.splice(..0, serde_json::from_str(&input.content).ok());
                 }
             }
             Result::<_>::Ok((channel, (has_input, replaced)))

@@ -97,6 +97,8 @@ struct Driver {
     /// The task that the turn waits for between two attempts.
     task: Option<Box<WaitingTask>>,
     last_attempt: Option<LastAttempt>,
+    /// Whether the turn before it gave up after crashes, so that it may kill the host too.
+    is_suspect: bool,
     /// The model that is down, if this turn is the one that asks it again.
     probed: Option<String>,
     /// The tokens that this driver has charged to the turn's stored budgets.
@@ -183,6 +185,7 @@ impl Driver {
                 is_background: queued.cause.is_background(),
                 journals: [queued.cause.callers(), &[queued.journal_path()]].concat(),
                 pauses: Pauses(pauses.clone()),
+                events: events.clone(),
                 will_resume: Arc::default(),
             }
         });
@@ -233,6 +236,7 @@ impl Driver {
             pauses: asked_pauses,
             task: None,
             last_attempt: None,
+            is_suspect: false,
             probed: None,
             charged: 0,
         }

@@ -6,7 +6,10 @@ use tokio::time::{sleep, timeout};
 
 use super::{Driver, unless};
 use crate::{
-    definition::hook::{NewTurn, Start},
+    definition::{
+        Definition,
+        hook::{NewTurn, Start},
+    },
     store::state::{
         journal::{HookDecision, Mark},
         waiting::Asked,
@@ -32,6 +35,10 @@ impl Driver {
         };
         let Asked { cause, input, .. } = queued.asked();
         let turn = NewTurn { origin: queued.origin(), cause, input };
+        if self.machine.has_no_caller() && !queued.can_resume() {
+            // A hook that kills the host must leave a trace, or the turn would be begun afresh for ever.
+            self.wake().await?;
+        }
         let Start { note, model, budget, refusal } = loop {
             // The hook has a deadline of its own.
             self.reviewer.clock.progress(true);
@@ -39,21 +46,21 @@ impl Driver {
             self.reviewer.clock.progress(false);
             match asked {
                 Ok(start) => break start,
-                Err(error) if !self.machine.waits_out_failures() => {
+                Err(error) if !self.machine.has_no_caller() => {
                     return Err(Ending::Failed(error));
                 }
                 Err(error) => {
                     let retry_at = self.begin_wait(&error, None).await?;
                     self.wait(&error, sleep(until(retry_at))).await?;
-                    self.go_on().await?;
-                    // Or a hook that kills the host would find the turn resting each time.
-                    self.flush(None).await.map_err(Ending::Interrupted)?;
+                    self.give_way_if(|own, new| !Arc::ptr_eq(own, new), &error)?;
+                    self.wake().await?;
                 }
             }
         };
         if let Some(reason) = refusal {
             return Err(self.machine.fail_for_good(Error::new(ErrorKind::Refused, reason)));
         }
+        let budget = budget.filter(|budget| !self.job.request.bounds.spends(budget));
         let allowance = budget.map(|budget| self.queue.services.allowance(&budget));
         self.machine.note(Mark::Decided(Box::new(HookDecision { note, model, allowance })));
         self.flush(None).await.map_err(Ending::Interrupted)
@@ -80,10 +87,31 @@ impl Driver {
                         self.begin_wait(&error, Some(retry_at)).await?;
                     }
                     self.wait(&error, timeout(LONGEST_PAUSE.min(until(retry_at)), changed)).await?;
+                    self.give_way_if(|own, new| !own.models().eq(new.models()), &error)?;
                 }
             }
         };
         Ok(self.machine.ask(model))
+    }
+
+    /// Leaves a turn that no model has answered yet to its journal, if its agent has a new definition
+    /// that `may_mend` what it waits for. It then resumes under that one.
+    fn give_way_if(
+        &self,
+        may_mend: fn(&Arc<Definition>, &Arc<Definition>) -> bool,
+        error: &Error,
+    ) -> Result<(), Ending> {
+        let new = self.queue.recovery_job.get().and_then(|job| job.definition);
+        match self.job.definition.as_ref().zip(new) {
+            Some((own, new))
+                if may_mend(&own.0, &new.0)
+                    && !self.machine.state().was_answered()
+                    && self.machine.has_attempts_left(time::now()) =>
+            {
+                Err(Ending::Interrupted(error.clone()))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// The inner error says when one of the models may next be asked, and why the first can't be now.

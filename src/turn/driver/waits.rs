@@ -24,7 +24,7 @@ impl Driver {
             // Whoever asked has been dropped, and will never end it.
             Pause::Begin(done) if done.is_closed() => Ok(()),
             Pause::Begin(_done) => self.rest().await,
-            Pause::End(_done) => self.go_on().await,
+            Pause::End(_done) => self.wake().await,
             Pause::UntilTaskEnds(task) => {
                 self.machine.stop_for_task(&task.reason);
                 self.task = Some(task);
@@ -43,11 +43,21 @@ impl Driver {
         Ok(())
     }
 
+    /// Goes on, and has the journal say so before any of the host's code runs.
+    pub(super) async fn wake(&mut self) -> Result<(), Ending> {
+        let was_resting = self.machine.state().is_resting;
+        self.go_on().await?;
+        match was_resting {
+            true => self.flush(None).await.map_err(Ending::Interrupted),
+            false => Ok(()),
+        }
+    }
+
     /// Gets the places that the turn needs to run, unless it has them.
     pub(super) async fn go_on(&mut self) -> Result<(), Ending> {
         // The wait can be long, and the watchers should know that a prompt is closed.
         self.recorder.publish();
-        if self.last_attempt.is_none() && self.machine.is_last_attempt() {
+        if self.last_attempt.is_none() && (self.is_suspect || self.machine.is_last_attempt()) {
             // With a slot in hand, it could keep the turn that is ahead of it from getting one.
             self.reviewer.clock.pause();
             let queued = &self.recorder.queued;
@@ -75,7 +85,10 @@ impl Driver {
         self.flush(None).await.map_err(Ending::Interrupted)?;
         self.recorder.show(Event::Waiting { reason: error.to_string() });
         self.recorder.publish();
-        self.rest().await.map(|()| retry_at)
+        self.rest().await?;
+        // A task's caller now gives up the slot that the task has run in.
+        self.reviewer.clock.reset(self.job.transport.slots());
+        Ok(retry_at)
     }
 
     /// Waits for `over`. If the turn has waited for as long as it may, it fails with `error`. A
@@ -84,11 +97,12 @@ impl Driver {
         let give_up_at = self.machine.give_up_at(time::now());
         let over = timeout(until(give_up_at), over);
         let closing = &self.queue.services.tasks.closing;
-        match unless(&mut self.stop, closing.run_until_cancelled(over)).await? {
-            None => Err(shutting_down()),
-            Some(Ok(_)) if time::now() < give_up_at => Ok(()),
-            Some(_) => Err(self.machine.fail_for_good(error.clone())),
+        let waited = unless(&mut self.stop, closing.run_until_cancelled(over)).await?;
+        if waited.ok_or_else(shutting_down)?.is_err() || time::now() >= give_up_at {
+            return Err(self.machine.fail_for_good(error.clone()));
         }
+        let is_abandoned = self.recorder.queued.is_abandoned(&self.queue.services.state).await;
+        if is_abandoned.map_err(Ending::Interrupted)? { Err(Ending::Cancelled) } else { Ok(()) }
     }
 
     /// Waits for the task that the last attempt ended for, if it did.

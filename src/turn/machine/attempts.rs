@@ -38,8 +38,9 @@ pub(super) struct Attempts {
     pub told: Vec<String>,
     /// Whether the input went into a conversation that is being restored from its transcript.
     pub is_rebuilt: bool,
-    /// Whether the last request failed before its reply began, and the model has nothing new to be told.
-    pub is_intact: bool,
+    /// Set if the last request failed before its reply began, and the model has nothing new to be told.
+    /// It has the keys of the calls whose results that request had only in a note.
+    pub intact: Option<Vec<String>>,
     /// What the gateway knew the last input by.
     pub ticket: Option<String>,
     /// Whether the turn has failed in a way that sending it again wouldn't mend.
@@ -59,6 +60,11 @@ pub(crate) enum Next {
 impl Machine {
     pub(crate) fn is_recovered(&self) -> bool {
         self.attempts.is_recovered
+    }
+
+    /// Whether nobody would send the turn again if it ended unsent.
+    pub(crate) fn has_no_caller(&self) -> bool {
+        self.plan.queued.cause.is_background() || self.attempts.is_recovered
     }
 
     pub(crate) fn left_unconfirmed(&self) -> bool {
@@ -103,7 +109,7 @@ impl Machine {
         self.awaits_task = true;
     }
 
-    /// A background turn that fails so has an outcome, even if it was never sent.
+    /// A turn with no caller that fails so has an outcome, even if it was never sent.
     pub(crate) fn fail_for_good(&mut self, error: Error) -> Ending {
         self.attempts.has_failed_for_good = true;
         Ending::Failed(error)
@@ -188,7 +194,7 @@ impl Machine {
                 Next::Settle(Ending::Interrupted(cause))
             };
         }
-        self.attempts.is_intact = false;
+        self.attempts.intact = None;
         self.try_again(cause)
     }
 
@@ -235,7 +241,7 @@ impl Machine {
 
     /// What is recorded of the turn. `None` if it never left the host, and so its key is free.
     pub(crate) fn settled(&self, ending: Ending, now: SystemTime) -> Option<Settled> {
-        let is_final = self.attempts.has_failed_for_good && self.waits_out_failures();
+        let is_final = self.attempts.has_failed_for_good && self.has_no_caller();
         if !self.state().is_committed() && ending != Ending::Cancelled && !is_final {
             return None;
         }

@@ -255,7 +255,9 @@ impl Machine {
                 self.starts_over = true;
             }
             StopReason::Failed { name, may_pass } => {
-                self.attempts.is_intact = !self.has_partial_reply;
+                let in_notes = self.calls.all.iter().filter(|entry| entry.repeatable_as.is_some());
+                let in_notes = in_notes.map(|entry| entry.call.key().to_owned()).collect();
+                self.attempts.intact = Some(in_notes).filter(|_| !self.has_partial_reply);
                 let transient = self.model_error_is_transient || may_pass;
                 let error = match self.report.take() {
                     Some(report) => failure::reported(report),

@@ -1,20 +1,21 @@
 //! Decides what the model is told in each input of a turn.
 
-use std::{
-    mem::{replace, take},
-    time::SystemTime,
-};
+use std::{mem::replace, time::SystemTime};
 
 use serde_json::Value;
 
-use super::{Delivery, Machine};
+use super::{Command, Delivery, Machine};
 use crate::{
     definition::{
         notes::{self, Note},
         request::Content,
     },
     letta::protocol::seal::Seal,
-    store::state::{cause::Cause, journal::ResultSeen, records::ConversationRecord},
+    store::state::{
+        cause::Cause,
+        journal::{Mark, ResultSeen},
+        records::ConversationRecord,
+    },
     types::message::ToolCall,
 };
 
@@ -40,7 +41,11 @@ impl Machine {
         // The gateway finds pictures and summarised inputs by the ticket in the last input.
         let has_same_ticket =
             replace(&mut self.attempts.ticket, prepared.ticket.clone()) == prepared.ticket;
-        if take(&mut self.attempts.is_intact) && has_same_ticket && prepared.has_input {
+        if let Some(in_notes) = self.attempts.intact.take()
+            && has_same_ticket
+            && prepared.has_input
+        {
+            self.carry_on_after_results(&in_notes);
             return Vec::new();
         }
         if *what != Delivery::Nudge {
@@ -65,6 +70,17 @@ impl Machine {
             seal.apply(&mut content);
         }
         content
+    }
+
+    /// The model gets these results as answers to its calls, as if nothing had happened. So a repeat
+    /// is a new call, and doesn't get the recorded result.
+    fn carry_on_after_results(&mut self, in_notes: &[String]) {
+        for entry in &mut self.calls.all {
+            let key = entry.call.key().to_owned();
+            if !in_notes.contains(&key) && entry.repeatable_as.take().is_some() {
+                self.commands.push_front(Command::Mark(Mark::Repeated { key }));
+            }
+        }
     }
 
     fn notes_to_begin<'a>(&'a self, prepared: &'a Prepared) -> Vec<Note<'a>> {

@@ -219,10 +219,6 @@ impl Machine {
         self.is_guarded = is_guarded;
     }
 
-    pub(crate) fn set_answering(&mut self, model: Option<String>) {
-        self.answering = model.unwrap_or_default();
-    }
-
     /// The budgets that the store counts the turn's tokens in.
     pub(crate) fn allowances(&self) -> Vec<Allowance> {
         self.plan.queued.allowances(self.state())

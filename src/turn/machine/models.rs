@@ -19,6 +19,8 @@ use crate::{
 #[derive(Debug, Default)]
 pub(super) struct Models {
     failed: HashMap<String, Failure>,
+    /// The agent's own model, as the first attempt that asked it found it.
+    own: Option<String>,
     /// When the turn stops waiting, once it has begun to.
     give_up_at: Option<SystemTime>,
 }
@@ -67,11 +69,20 @@ impl Machine {
         let failure = self.attempts.models.failed.get(&model);
         let choice = ModelChoice {
             other: Some(model.clone()).filter(|model| *model != self.plan.model),
+            own: self.attempts.models.own.clone(),
             fails_fast: self.waits_out_failures() || self.models().len() > 1,
             was_unknown: failure.is_some_and(|it| it.error.kind() == ErrorKind::UnknownModel),
         };
         self.asked = Some(model);
         choice
+    }
+
+    /// Letta has `model` ready for the attempt, if that is known.
+    pub(crate) fn set_answering(&mut self, model: Option<String>) {
+        if self.asked.as_ref() == Some(&self.plan.model) {
+            self.attempts.models.own.clone_from(&model);
+        }
+        self.answering = model.unwrap_or_default();
     }
 
     /// The model that this attempt has asked, if it has come that far.
@@ -92,7 +103,13 @@ impl Machine {
             failed.get(&model).filter(|it| it.steps == steps).map_or(0, |it| it.in_a_row) + 1;
         let retry_at = now + told_pause(error).unwrap_or(pause_after(in_a_row));
         failed.insert(model, Failure { error: error.clone(), in_a_row, steps, retry_at });
-        !self.models().is_empty()
+        // Failures can take longer than pauses, and the turn has to come to a wait all the same.
+        let models = self.models();
+        let failed = &mut self.attempts.models.failed;
+        if models.iter().all(|model| failed.get(model).is_some_and(|it| it.steps == steps)) {
+            failed.values_mut().for_each(|it| it.retry_at = it.retry_at.max(now + pause_after(1)));
+        }
+        !models.is_empty()
     }
 
     /// When the turn stops waiting for its model, its hook or its task.

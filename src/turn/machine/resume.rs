@@ -125,7 +125,7 @@ impl Machine {
     pub(super) fn leave_backlog(&mut self, index: CallIndex) {
         let (is_first_attempt, entry) = (self.state().resumes == 0, self.calls.get(index));
         // The model has yet to be told how it ended.
-        self.attempts.is_intact &= entry.call.status == CallStatus::Unknown;
+        self.attempts.intact.take_if(|_| entry.call.status != CallStatus::Unknown);
         if is_first_attempt || entry.call.status == CallStatus::Unknown {
             // The model's own arguments differ if a person changed them.
             let is_in_doubt =

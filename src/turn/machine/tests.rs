@@ -229,6 +229,7 @@ impl Bench {
                     self.running = Some(index);
                 }
                 Command::Reconcile(..) | Command::Follow(..) => panic!("no call is in doubt"),
+                Command::CheckBudgets => panic!("it has no budget"),
                 Command::Mark(_) | Command::Flush | Command::DropReview | Command::SignalTools => {}
             }
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use letta_agent::testing::ScriptedModel;
 use serde_json::{Value, json};
 
 use super::{list, text};
@@ -148,6 +149,12 @@ impl Data {
         files.any(|file| file.contains(words)) || records.any(|it| it.body.mentions(words))
     }
 
+    /// The conversation's own model, or else its agent's.
+    pub fn model_of<'a>(&'a self, conversation: &'a Conversation) -> &'a str {
+        let agents = || text(&self.agents[text(conversation.agent_id())].fields["model"]);
+        conversation.fields["model"].as_str().unwrap_or_else(agents)
+    }
+
     fn agent(&mut self, id: &Value) -> Result<&mut Agent, String> {
         self.agents.get_mut(text(id)).ok_or_else(|| format!("Agent {id} not found"))
     }
@@ -192,7 +199,7 @@ impl Data {
         let (body, query, path) = (&command["body"], &command["query"], text(&command["path"]));
         Ok(match text(&command["type"]) {
             "list_models" => {
-                json!({"available_handles": [letta_agent::testing::ScriptedModel::MODEL]})
+                json!({"available_handles": [ScriptedModel::MODEL, ScriptedModel::OTHER_MODEL]})
             }
             "connect_provider" => {
                 let url = command["fields"]["baseUrl"].clone();
@@ -265,8 +272,10 @@ impl Data {
                     Some(id) => source.position(id).ok_or("Message not found")? + 1,
                     None => source.records.len(),
                 };
-                let (records, body) =
-                    (source.records[..end].to_vec(), json!({"agent_id": source.agent_id()}));
+                let (records, body) = (
+                    source.records[..end].to_vec(),
+                    json!({"agent_id": source.agent_id(), "model": source.fields["model"]}),
+                );
                 let made = self.create_conversation(&body, records)?;
                 json!({"conversation": {"id": made["conversation"]["id"]}})
             }

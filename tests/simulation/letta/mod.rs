@@ -30,6 +30,7 @@ use tokio_tungstenite::{
 
 /// What the model is shown.
 pub struct Request<'a> {
+    pub model: &'a str,
     pub system: &'a str,
     pub messages: Vec<&'a Body>,
 }
@@ -43,6 +44,8 @@ pub struct Step {
     pub pace: Duration,
     /// The provider refuses the request.
     pub fails: bool,
+    /// The provider is down.
+    pub is_down: bool,
 }
 
 /// Whatever is around the server: the model, and someone who watches the wire.

@@ -229,7 +229,7 @@ impl Server {
             ledger.push((input.clone(), false));
         }
         if is_free {
-            self.start(id, vec![input], Some(from));
+            self.start(id, Vec::from_iter((!message.is_null()).then_some(input)), Some(from));
         } else if may_queue.is_some() {
             self.loaded(id).queue.push((input, Some(from)));
             self.report_queue(id);
@@ -301,11 +301,14 @@ impl Server {
     }
 
     fn ask_model(&mut self, id: &str) {
-        let Some(Conversation { prompt, records, .. }) = self.data.conversations.get(id) else {
+        let Some(conversation @ Conversation { prompt, records, .. }) =
+            self.data.conversations.get(id)
+        else {
             return self.finish(id, "error", Some("Conversation not found"));
         };
         let messages = records.iter().map(|record| &record.body).collect();
-        let step = self.surroundings.model(&Request { system: prompt, messages });
+        let model = self.data.model_of(conversation);
+        let step = self.surroundings.model(&Request { model, system: prompt, messages });
         let run = format!("local-run-{}", self.next_id());
         let (turn, pace) = (self.turn(id), step.pace);
         (turn.run, turn.last_seq) = (Some(run), 0);
@@ -313,6 +316,9 @@ impl Server {
     }
 
     fn go_on_streaming(&mut self, id: &str, step: Step, sent: usize) {
+        if step.is_down {
+            return self.finish(id, "llm_api_error", Some("503 the provider is down"));
+        }
         if step.fails {
             return self.finish(id, "error", Some("400 the provider refused"));
         }

@@ -60,7 +60,7 @@ pub(crate) enum Mark {
     },
     /// A call is about to be parked.
     Parking,
-    /// The model asked for the call again, and is given its recorded result.
+    /// The model is given the recorded result as the answer to a call, and not in a note.
     Repeated {
         key: String,
     },
