@@ -58,7 +58,7 @@ pub async fn start(runtime: &Runtime, settings: Settings, outside: Outside) -> R
         let outside = outside.clone();
         async move {
             let Some(text) = words_for(&delivery) else { return Ok(()) };
-            let Delivery { id, origin, .. } = delivery;
+            let Delivery { id, origin, .. } = &delivery;
             outside.post(json!({"id": id, "customer": origin.tenant, "text": text})).await
         }
     };

@@ -6,7 +6,7 @@ use super::{Conversation, inner::AgentInner};
 use crate::{
     definition::request::TurnRequest,
     store::state::{
-        State,
+        State, journal,
         keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
@@ -290,9 +290,10 @@ pub(crate) async fn approved_but_waiting(state: &State) -> Result<Vec<Decided>> 
         };
         let Some(parked) = parked else { continue };
         let key = TurnKey::new(&parking::follow_up_key(&parked.id))?;
+        let journal = PENDING.of_turn(&parked.address, &key);
         if let Some(decided) =
             state.get_unless_damaged(&parked.decision_key()).await?.filter(Decided::runs_call)
-            && !state.has(&PENDING.of_turn(&parked.address, &key)).await?
+            && !journal::has_begun(state, &journal).await?
             && !state.has(&SETTLED.of_turn(&parked.address, &key)).await?
         {
             waiting.push(decided);

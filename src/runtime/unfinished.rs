@@ -66,7 +66,7 @@ impl UnfinishedTurn {
 
 impl Runtime {
     /// The turns of all agents that were interrupted or never sent, and the follow-ups whose
-    /// approved call hasn't run, oldest first. A turn that will resume isn't among them.
+    /// approved call hasn't run, oldest first. No other turn that will resume is among them.
     ///
     /// A turn stays on the list until it is [dismissed](Self::dismiss), its key expires or, if it
     /// was never sent, its key is sent again.

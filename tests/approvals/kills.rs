@@ -230,17 +230,14 @@ async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tell
             request.json().to_string().matches("approved by the manager").count() <= 1,
             "step {key}"
         );
-        seen.push((outcome.status, outcome.tool_calls[0].status, runs));
+        assert_eq!(outcome.status, Status::Completed, "step {key}");
+        seen.push((outcome.tool_calls[0].status, runs));
         if survived {
             break;
         }
     }
-    for expected in [
-        (Status::Completed, CallStatus::Succeeded, 1),
-        (Status::Interrupted, CallStatus::Unknown, 0),
-        (Status::Interrupted, CallStatus::Unknown, 1),
-        (Status::Interrupted, CallStatus::Succeeded, 1),
-    ] {
+    for expected in [(CallStatus::Succeeded, 1), (CallStatus::Unknown, 0), (CallStatus::Unknown, 1)]
+    {
         assert!(seen.contains(&expected), "no kill gave {expected:?}: {seen:?}");
     }
     runtime.shutdown().await.unwrap();

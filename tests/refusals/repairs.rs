@@ -490,7 +490,7 @@ async fn one_conversations_size_costs_no_other_its_output_and_no_history_is_summ
     model.push([Reply::text("ok")]);
     run(&chat, "one").await;
     for text in ["two".to_owned(), "long ".repeat(500)] {
-        assert_eq!(kind(&run(&chat, text).await), Kind::RateLimit);
+        assert_eq!(kind(&run(&chat, text).await), Kind::InputTooLong);
     }
     assert!(!model.requests().iter().any(is_summary));
     runtime.shutdown().await.unwrap();

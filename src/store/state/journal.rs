@@ -156,6 +156,11 @@ pub(crate) async fn read(state: &State, key: &Key<Entry>) -> Result<Option<(Queu
     }
 }
 
+/// Whether there is such a journal, and its turn has got further than the queue.
+pub(crate) async fn has_begun(state: &State, key: &Key<Entry>) -> Result<bool> {
+    Ok(state.entries(key).await?.len() > 1)
+}
+
 pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Recovery {
     let mut state = TurnState::of(queued, entries);
     // A background turn whose key is free is begun afresh, which would give it new attempts.

@@ -67,6 +67,7 @@ impl Driver {
         let Self { queue, reviewer, recorder, .. } = self;
         self.stop = stop_signal(queue, &recorder.guard, &reviewer.clock, &recorder.owner);
         self.abort_again_at = None;
+        self.last_channel = self.channel.take().or(self.last_channel.take());
         for (_, held) in std::mem::take(&mut self.names) {
             held.lease.release().await;
         }

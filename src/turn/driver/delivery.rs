@@ -97,8 +97,7 @@ impl Driver {
     /// turn is stopped. Returns whether Letta has the turn's input from an earlier attempt, and the
     /// replaced inputs that it lacks.
     async fn prepare(&mut self, choice: &ModelChoice) -> Result<(bool, Vec<Content>), Ending> {
-        // The last attempt's channel has kept the conversation's ticket from expiring.
-        let _last = self.channel.take();
+        let _kept_until_prepared = (self.channel.take(), self.last_channel.take());
         self.step_guard = Default::default();
         let (job, owner) = (&self.job, &self.recorder.owner);
         let (id, state) = (&self.recorder.queued.id, self.machine.state());

@@ -80,6 +80,8 @@ struct Driver {
     recorder: Recorder,
     machine: Machine,
     channel: Option<Box<dyn Channel>>,
+    /// The last attempt's channel. It is never read, and keeps the conversation's ticket from expiring.
+    last_channel: Option<Box<dyn Channel>>,
     step_guard: guard::StepGuard,
     /// The last input, for as long as it may have to be sent again for Letta's queue.
     input: Option<Outbound>,
@@ -224,6 +226,7 @@ impl Driver {
             machine: Machine::new(plan, recovered),
             job,
             channel: None,
+            last_channel: None,
             step_guard: Default::default(),
             input: None,
             stop,
