@@ -206,7 +206,7 @@ export class Turns {
       const [turn, { event }] = [this.#all.get(item.turn), item];
       if (event.type.startsWith("prompt_")) turn.ask(event.request);
       apply(turn.parts, event);
-      turn.show("running");
+      turn.show("running", event.type === "waiting" ? TURN_NOTE.paused : undefined);
     } else if (item.type === "ended") {
       const { key, message, status, error, will_resume } = item.outcome;
       if (will_resume) this.#set(this.#all.get(key), message.parts, "paused");
