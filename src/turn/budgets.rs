@@ -77,7 +77,15 @@ impl Services {
             if current > period {
                 (period, spent) = (current, 0);
             }
-            let counted = turns.remove(queued.id.as_str()).map_or(0, |charge| charge.tokens);
+            let counted = match turns.remove(queued.id.as_str()) {
+                Some(charge) => charge.tokens,
+                None if state.has(&PENDING.at(&queued.journal_path())).await? => 0,
+                // This replica was frozen, and another has charged and settled the turn meanwhile.
+                None => {
+                    lease.release().await;
+                    continue;
+                }
+            };
             for (turn, charge) in std::mem::take(&mut turns) {
                 if charge.check_at > now || state.has(&PENDING.at(&charge.journal)).await? {
                     turns.insert(turn, charge);

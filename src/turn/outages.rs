@@ -151,9 +151,6 @@ impl Outages {
 impl ProviderHealth {
     fn access(&self, model: &str, turn: &TurnId) -> Access {
         let Some(outage) = self.outages.get(model) else { return Access::Free };
-        // A time that is much further off than any pause means that the clock was set back.
-        let is_ahead =
-            |time, longest: Duration| !until(time).is_zero() && until(time) <= longest * 2;
         let is_taken = |probe: &Probe| probe.turn != *turn && is_ahead(probe.until, PROBE_LIMIT);
         if is_ahead(outage.retry_at, LONGEST_TOLD) {
             Access::Wait(outage.retry_at, outage.error.clone())
@@ -167,10 +164,16 @@ impl ProviderHealth {
     fn note(&mut self, model: &str, turn: &TurnId, finding: Finding<'_>) {
         let is_probe = self.probe.take_if(|probe| probe.turn == *turn).is_some();
         let (now, known) = (time::now(), self.outages.remove(model));
+        // A request that was under way when the provider named a pause doesn't shorten that.
+        let told_until = known
+            .as_ref()
+            .filter(|it| told_pause(&it.error).is_some() && is_ahead(it.retry_at, LONGEST_TOLD))
+            .map(|it| it.retry_at);
+        let outlasts = |error| told_until > Some(now + told_pause(error).unwrap_or_default());
         let outage = match finding {
-            // A request that was under way when the provider named a pause doesn't end that.
-            Finding::Up => known.filter(|it| it.retry_at > now && told_pause(&it.error).is_some()),
+            Finding::Up => known.filter(|_| told_until.is_some()),
             Finding::Nothing => known,
+            Finding::Down(error) if outlasts(error) => known,
             Finding::Down(error) => {
                 let (earlier, mut failed_probes) =
                     known.map_or((now, Vec::new()), |it| (it.retry_at, it.failed_probes));
@@ -192,6 +195,11 @@ impl ProviderHealth {
     }
 }
 
+/// A time that is much further off than the `longest` pause means that the clock was set back.
+fn is_ahead(time: SystemTime, longest: Duration) -> bool {
+    !until(time).is_zero() && until(time) <= longest * 2
+}
+
 /// The error without words that may quote the request, since other tenants' turns show it.
 fn for_others(error: &Error) -> Error {
     let mut failure = match error.model_failure() {
@@ -203,4 +211,29 @@ fn for_others(error: &Error) -> Error {
     };
     "it has just failed another request".clone_into(&mut failure.message);
     failure::of_failure(failure, true)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn down(retry_after: Option<Duration>) -> Error {
+        let failure = ModelFailure::new(ModelFailureKind::RateLimit, "slow down");
+        failure::of_failure(ModelFailure { retry_after, ..failure }, true)
+    }
+
+    #[test]
+    fn no_request_that_was_under_way_shortens_a_pause_that_the_provider_named() {
+        let (prober, other) = (TurnId::random(), TurnId::random());
+        let probe = Probe { turn: prober.clone(), until: time::now() + PROBE_LIMIT };
+        let mut health = ProviderHealth { probe: Some(probe), ..Default::default() };
+        health.note("m", &other, Finding::Down(&down(Some(Duration::from_secs(600)))));
+        let named = health.outages.clone();
+        health.note("m", &prober, Finding::Down(&down(None)));
+        health.note("m", &other, Finding::Down(&down(Some(Duration::from_secs(5)))));
+        health.note("m", &other, Finding::Up);
+        assert_eq!(health.outages, named);
+        health.note("m", &other, Finding::Down(&down(Some(Duration::from_secs(900)))));
+        assert!(health.outages["m"].retry_at > named["m"].retry_at);
+    }
 }

@@ -29,7 +29,6 @@ use crate::{
     },
     tool::{parking, set::Toolset},
     types::{
-        budget::Budget,
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, TurnId, TurnKey, random_id},
         limits::Limits,
@@ -168,7 +167,7 @@ impl TurnQueue {
             parking::check_not_reserved(key.as_str())?;
         }
         job.tools = job.request.tools(&job.tools)?;
-        if job.request.bounds.budget.as_ref().is_some_and(Budget::is_named) {
+        if job.request.bounds.has_stored_budget() {
             self.services.store_budget(&mut job.request.bounds);
         }
         let (span, has_key) = (self.span(&job), job.request.key.is_some());

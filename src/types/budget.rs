@@ -228,6 +228,14 @@ impl Bounds {
         }
     }
 
+    /// Whether the store counts the budget: it has a name, or these bounds draw on it there already.
+    pub(crate) fn has_stored_budget(&self) -> bool {
+        self.budget.as_ref().is_some_and(|budget| {
+            let id = budget.counter.allowance().id;
+            budget.is_named() || self.allowances.iter().any(|allowance| allowance.id == id)
+        })
+    }
+
     /// Whether the turn's tokens are taken from this budget in memory.
     pub(crate) fn spends(&self, budget: &Budget) -> bool {
         std::iter::successors(self.budget.as_ref(), |inner| inner.outer.as_deref())

@@ -195,8 +195,8 @@ impl Limits {
         Self { resumes, ..self }
     }
 
-    /// How long after it was queued a turn may still resume, or wait for its model or its hook. The
-    /// default is a day.
+    /// How long after it was queued a turn may still resume, and how long a background turn waits at
+    /// one step for its model or its hook. The default is a day.
     pub fn resume_within(self, resume_within: Duration) -> Self {
         Self { resume_within, ..self }
     }

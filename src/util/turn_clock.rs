@@ -1,7 +1,7 @@
 //! A turn's idle and total limits, and its place among the turns in flight.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -19,6 +19,7 @@ use crate::types::{
 #[derive(Debug)]
 pub(crate) struct Clock {
     slots: Mutex<Arc<Slots>>,
+    tenant: OnceLock<String>,
     idle: Duration,
     total: Duration,
     times: Mutex<Times>,
@@ -30,6 +31,8 @@ struct Times {
     /// started.
     running: Option<(OwnedSemaphorePermit, Instant)>,
     used_before: Duration,
+    /// Whether the next slot is waited for in the tenant's line, and not ahead of new turns.
+    lines_up: bool,
     /// When the turn last made progress. It is `None` while a tool runs, since a tool has a
     /// deadline of its own.
     quiet_since: Option<Instant>,
@@ -39,6 +42,7 @@ impl Clock {
     pub(crate) fn new(slots: Arc<Slots>, limits: &Limits) -> Self {
         Self {
             slots: Mutex::new(slots),
+            tenant: OnceLock::new(),
             idle: limits.idle,
             total: limits.total,
             times: Mutex::default(),
@@ -47,20 +51,26 @@ impl Clock {
 
     /// Waits for the turn's first slot, and then starts the clock.
     pub(crate) async fn start(&self, tenant: String) {
-        self.run_in(self.slots().take(tenant).await);
+        self.run_in(self.slots().take(self.tenant.get_or_init(|| tenant).clone()).await);
     }
 
     /// The same after a pause.
     pub(crate) async fn run(&self) {
         if self.is_paused() {
-            self.run_in(self.slots().take_again().await);
+            let (slots, lines_up) = (self.slots(), lock(&self.times).lines_up);
+            self.run_in(match self.tenant.get().filter(|_| lines_up) {
+                Some(tenant) => slots.take(tenant.clone()).await,
+                None => slots.take_again().await,
+            });
         }
     }
 
-    /// While it is paused: counts from zero again, and takes its next slot from these.
+    /// While it is paused: counts from zero again, and lines up for one of these slots as a new turn
+    /// does. Otherwise all that one tenant has piled up in an outage would go first.
     pub(crate) fn reset(&self, slots: Arc<Slots>) {
         *lock(&self.slots) = slots;
-        lock(&self.times).used_before = Duration::ZERO;
+        let mut times = lock(&self.times);
+        (times.used_before, times.lines_up) = (Duration::ZERO, true);
     }
 
     fn slots(&self) -> Arc<Slots> {
@@ -70,7 +80,7 @@ impl Clock {
     fn run_in(&self, slot: Option<OwnedSemaphorePermit>) {
         if let Some(slot) = slot {
             let mut times = lock(&self.times);
-            times.running = Some((slot, Instant::now()));
+            (times.running, times.lines_up) = (Some((slot, Instant::now())), false);
             times.quiet_since = Some(Instant::now());
         }
     }
@@ -115,5 +125,38 @@ impl Clock {
             };
             return Error::new(ErrorKind::Timeout, message);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::{FutureExt, StreamExt, stream::FuturesUnordered};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn turns_that_piled_up_in_an_outage_take_turns_with_another_tenants() {
+        let slots = Slots::new(1);
+        let new = || Clock::new(Arc::clone(&slots), &Limits::default());
+        let (waited, running, other) = ([(); 10].map(|()| new()), new(), new());
+        for clock in &waited {
+            clock.start("ann".into()).await;
+            clock.pause();
+            clock.reset(Arc::clone(&slots));
+        }
+        running.start("ann".into()).await;
+        let mut line: FuturesUnordered<_> =
+            waited.iter().map(|clock| clock.run().map(move |()| clock).boxed()).collect();
+        line.push(other.start("bob".into()).map(|()| &other).boxed());
+        assert!(line.next().now_or_never().is_none());
+        running.pause();
+        for _ in 0..2 {
+            let next = line.next().await.unwrap();
+            if std::ptr::eq(next, &other) {
+                return;
+            }
+            next.pause();
+        }
+        panic!("bob waits behind ann's whole backlog");
     }
 }

@@ -82,6 +82,22 @@ async fn a_budget_that_both_the_input_and_the_hook_name_is_charged_once() {
 }
 
 #[tokio::test]
+async fn so_is_one_that_both_the_input_and_the_decision_name() {
+    let (model, ledger, budget) = (costly().await, Ledger::default(), Budget::tokens(10_000));
+    let runtime = pool::start_with(&model, |builder| builder).await;
+    let desk = || define("desk").tool(ledger.tool(), Permission::Defer);
+    let mut deliveries = serve(&runtime, desk()).await;
+    model.push([pay(5).usage(100, 0, 0)]);
+    inbox(&runtime, "main").send(message("pay").budget(&budget)).await.unwrap();
+    let id = deliveries.completed().await.outcome.tool_calls.remove(0).approval_id.unwrap();
+    let agent = runtime.open_for(desk().build().unwrap(), "ann").await.unwrap();
+    agent.resolve(&id, Decision::approved_by("Dana").budget(&budget)).await.unwrap();
+    deliveries.completed().await;
+    assert_eq!(budget.spent(), 2_300);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn turns_that_run_at_once_overshoot_by_a_step_each() {
     let (gate, ledger) = (Gate::new(), Ledger::default());
     let held = gate.clone();

@@ -69,10 +69,30 @@ async fn fallbacks_go_in_order_and_a_limited_model_is_left_alone() {
     }
     assert_eq!(asked(&model), ["scripted", "scripted-2", "claude-haiku-4-5", "claude-haiku-4-5"]);
 
-    // With every model down, a turn that a caller holds asks each once, and fails.
-    model.push([(); 3].map(|()| Reply::error(401, "bad key")));
-    let outcome = run(&chat(&runtime, desk()).await, "hello").await;
-    assert_eq!((outcome.status, asked(&model).len()), (Status::Failed, 3));
+    // A turn that a caller holds fails with the last model. Once all are known to be down, it asks
+    // each of them once.
+    let bad_key = || Reply::error(401, "bad key").retry_after(Duration::from_secs(3_600));
+    let chat = chat(&runtime, desk()).await;
+    for requests in [1, 3] {
+        model.push((0..requests).map(|_| bad_key()));
+        let outcome = run(&chat, "hello").await;
+        assert_eq!((outcome.status, asked(&model).len()), (Status::Failed, requests));
+    }
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_send_that_skips_a_limited_model_gives_the_last_its_retries() {
+    let (model, runtime) = pool::start().await;
+    let chat = chat(&runtime, define("desk").fallback_model(SPARE)).await;
+    model.push([Reply::error(429, "slow down").retry_after(Duration::from_secs(3_600))]);
+    assert_eq!(used(&run(&chat, "one").await), [(SPARE, 15)]);
+    model.take_requests();
+    model.push([Reply::error(503, "down")]);
+    assert_eq!(used(&run(&chat, "two").await), [(SPARE, 15)]);
+    model.push([Reply::error(401, "bad key")]);
+    assert_eq!(run(&chat, "three").await.status, Status::Failed);
+    assert_eq!(asked(&model), ["claude-haiku-4-5"; 3]);
     runtime.shutdown().await.unwrap();
 }
 

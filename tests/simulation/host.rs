@@ -179,6 +179,7 @@ async fn before_turn(
 ) -> Result<Start, Box<dyn Error + Send + Sync>> {
     sleep(Duration::from_millis(3)).await;
     if now() < world.state().hook_down_until {
+        world.book().failed_hooks.insert(turn.origin.turn);
         return Err("the customers' database is down".into());
     }
     let budget = plan::budget(&turn.origin.tenant.unwrap());

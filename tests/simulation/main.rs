@@ -38,9 +38,8 @@ const REPLAYS: usize = 3;
 /// Lives that have found a fault in the crate. A change to the order of the crate's writes, or to
 /// what a seed draws, sends them another way.
 const REGRESSIONS: [u64; 2] = [
-    // A write fails while a resumed turn gets Letta ready.
-    4, // The same while a first attempt moves to a fork, after its input was sent.
-    1139,
+    4,    // A write fails while a resumed turn gets Letta ready.
+    1139, // The same while a first attempt moves to a fork, after its input was sent.
 ];
 
 #[derive(Default)]

@@ -44,6 +44,8 @@ pub struct Book {
     /// When each job was first offered, and when it was accepted.
     pub offered: BTreeMap<usize, Duration>,
     pub accepted: BTreeMap<usize, Duration>,
+    /// The keys of the turns whose hook has failed since their sender last tried.
+    pub failed_hooks: BTreeSet<String>,
     /// The jobs that an inbox said it had taken out.
     pub withdrawn_jobs: Vec<usize>,
     /// The last outcome that the sender of each job got from its handle.
@@ -198,8 +200,12 @@ impl Book {
             self.require(Kept, has_one, format_args!("job {} hasn't one briefing", job.number));
         }
         let Some(last) = request.messages.last() else { return };
-        let calls = 0..plan.calls.len();
-        self.links_shown.extend(calls.filter(|call| last.mentions(&export_link(*call))));
+        // After a request that failed, several inputs are new to the model.
+        let is_input = |message: &&&Body| matches!(message, Body::User { .. });
+        for new in request.messages.iter().rev().take_while(is_input).chain([last]) {
+            let calls = 0..plan.calls.len();
+            self.links_shown.extend(calls.filter(|call| new.mentions(&export_link(*call))));
+        }
         if let Body::Result { call_id, output } = last
             && output == "Saved."
         {

@@ -169,14 +169,16 @@ async fn send(world: &Arc<World>, what: &str, job: &Job, input: Input) {
         witness.book().answered(number, outcome);
         Ok(())
     };
-    // A turn that resumes needs no sender once it is accepted. Any other is its sender's to follow.
+    // A turn that resumes needs no sender once it is accepted, unless its hook fails, which frees its
+    // key. Any other is its sender's to follow.
     loop {
         ask(world, what, send.clone()).await;
         {
-            let book = world.book();
+            let mut book = world.book();
+            let resumes = place.agent != KIOSK && !book.failed_hooks.remove(&job.key());
             let is_final = |it: &Outcome| it.sent || it.status == Status::Cancelled;
             let has_ended = book.answers.get(&number).is_some_and(is_final);
-            if has_ended || place.agent != KIOSK && book.accepted.contains_key(&number) {
+            if has_ended || resumes && book.accepted.contains_key(&number) {
                 return;
             }
         }

@@ -35,8 +35,8 @@ impl Driver {
         };
         let Asked { cause, input, .. } = queued.asked();
         let turn = NewTurn { origin: queued.origin(), cause, input };
-        if self.machine.has_no_caller() && !queued.can_resume() {
-            // A hook that kills the host must leave a trace, or the turn would be begun afresh for ever.
+        if self.machine.has_no_caller() || queued.can_resume() {
+            // A hook that kills the host has to use up the turn's attempts, as a tool does.
             self.wake().await?;
         }
         let Start { note, model, budget, refusal } = loop {

@@ -21,8 +21,8 @@ pub(super) struct Models {
     failed: HashMap<String, Failure>,
     /// The agent's own model, as the first attempt that asked it found it.
     own: Option<String>,
-    /// When the turn stops waiting, once it has begun to.
-    give_up_at: Option<SystemTime>,
+    /// The step at which the turn last waited, and when it stops waiting there.
+    give_up_at: Option<(u64, SystemTime)>,
 }
 
 #[derive(Debug)]
@@ -70,11 +70,16 @@ impl Machine {
         let choice = ModelChoice {
             other: Some(model.clone()).filter(|model| *model != self.plan.model),
             own: self.attempts.models.own.clone(),
-            fails_fast: self.waits_out_failures() || self.models().len() > 1,
+            fails_fast: !self.is_last_resort(&model),
             was_unknown: failure.is_some_and(|it| it.error.kind() == ErrorKind::UnknownModel),
         };
         self.asked = Some(model);
         choice
+    }
+
+    /// Whether the turn fails if this model does. Those before it have failed, or are known to be down.
+    fn is_last_resort(&self, model: &str) -> bool {
+        !self.waits_out_failures() && self.models().last().is_none_or(|last| last == model)
     }
 
     /// Letta has `model` ready for the attempt, if that is known.
@@ -98,6 +103,9 @@ impl Machine {
     /// Takes note of the attempt's error, and says whether another attempt is to follow.
     pub(super) fn outlasts(&mut self, error: &Error, now: SystemTime) -> bool {
         let Some(model) = self.asked.clone().filter(|_| error.is_outage()) else { return false };
+        if self.is_last_resort(&model) {
+            return false;
+        }
         let (steps, failed) = (self.journal.state.steps, &mut self.attempts.models.failed);
         let in_a_row =
             failed.get(&model).filter(|it| it.steps == steps).map_or(0, |it| it.in_a_row) + 1;
@@ -109,14 +117,16 @@ impl Machine {
         if models.iter().all(|model| failed.get(model).is_some_and(|it| it.steps == steps)) {
             failed.values_mut().for_each(|it| it.retry_at = it.retry_at.max(now + pause_after(1)));
         }
-        !models.is_empty()
+        true
     }
 
     /// When the turn stops waiting for its model, its hook or its task.
     pub(crate) fn give_up_at(&mut self, now: SystemTime) -> SystemTime {
         let since = self.state().setback.as_ref().and_then(|setback| setback.since).unwrap_or(now);
         let limit = self.plan.limits.resume_within.min(FOREVER);
-        *self.attempts.models.give_up_at.get_or_insert(since + limit)
+        let (step, known) = (self.state().steps, &mut self.attempts.models.give_up_at);
+        known.take_if(|(waited_at, _)| *waited_at != step);
+        known.get_or_insert((step, since + limit)).1
     }
 
     /// What the journal is to say of a wait that begins now.

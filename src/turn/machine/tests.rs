@@ -444,3 +444,12 @@ fn a_turn_with_no_attempts_left_journals_its_cancel_before_it_aborts() {
     let entry = Entry::Progress { events: Vec::new(), starting: None, marks };
     assert_eq!(bench.machine.take_entry(None), Some(entry));
 }
+
+#[test]
+fn the_time_that_a_turn_may_wait_starts_again_at_each_step() {
+    let (mut machine, day) = (Bench::new().machine, Limits::default().resume_within);
+    assert_eq!(machine.give_up_at(UNIX_EPOCH), UNIX_EPOCH + day);
+    assert_eq!(machine.give_up_at(UNIX_EPOCH + day / 2), UNIX_EPOCH + day);
+    machine.journal.state.steps += 1;
+    assert_eq!(machine.give_up_at(UNIX_EPOCH + day * 2), UNIX_EPOCH + day * 3);
+}
