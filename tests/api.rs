@@ -81,6 +81,7 @@ send! {
     Runtime::open(_, _);
     Runtime::open_for(_, _, "");
     Runtime::open_work(_, _, _);
+    Runtime::spent(_, _);
     Runtime::pending_approvals(_);
     Runtime::request(_, _);
     Runtime::serve(_, _);

@@ -32,12 +32,12 @@ struct Details {
 }
 
 macro_rules! error_kinds {
-    ($($(#[$attribute:meta])* $kind:ident = $code:literal,)*) => {
+    ($($(#[$attribute:meta])* $kind:ident = $code:literal $(as $number:literal)?,)*) => {
         /// What kind of thing went wrong.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
         #[non_exhaustive]
         pub enum ErrorKind {
-            $(#[serde(rename = $code)] $(#[$attribute])* $kind,)*
+            $(#[serde(rename = $code)] $(#[$attribute])* $kind $(= $number)?,)*
         }
 
         impl ErrorKind {
@@ -131,10 +131,6 @@ error_kinds! {
     ToolCallLimit = "tool_call_limit",
     /// A shared token budget is used up.
     BudgetExhausted = "budget_exhausted",
-    /// The definition's [hook](crate::AgentDefinitionBuilder::before_turn) refused the turn.
-    Refused = "refused",
-    /// That hook failed, panicked or took too long.
-    HookFailed = "hook_failed",
     /// The model handed in no valid typed result.
     InvalidResult = "invalid_result",
     /// The host's check of a run returned an error.
@@ -145,9 +141,14 @@ error_kinds! {
     Interrupted = "interrupted",
     /// The runtime is shut down.
     ShutDown = "shut_down",
+    /// The definition's [hook](crate::AgentDefinitionBuilder::before_turn) refused the turn.
+    Refused = "refused" as 46,
+    /// That hook failed, panicked or took too long.
+    HookFailed = "hook_failed",
+    // Serde wants it last, and hosts can read its number with `as`.
     /// A kind from a newer release.
     #[serde(other)]
-    Other = "other",
+    Other = "other" as 45,
 }
 
 impl ErrorKind {

@@ -117,8 +117,6 @@ pub enum WorkKind {
     Scheduled,
     /// The end of its turn, which may have been cut off. Its id is its key.
     Running,
-    /// A model that is down or limited, or a hook that fails. Its id is its key.
-    Waiting,
     /// A decision, or the follow-up of one. Its id is the approval's.
     Parked,
     /// A [long tool](crate::Tool::completes_later)'s result. Its id is the one to complete it by.
@@ -128,4 +126,6 @@ pub enum WorkKind {
     /// An operator, since its record can't be read. Its id is the record's key, and its error says
     /// where that is. Its origin has at most the agent and the tenant. Deleting the agent removes it.
     Damaged,
+    /// A model that is down or limited, or a hook that fails. Its id is its key.
+    Waiting,
 }
