@@ -178,8 +178,8 @@ impl RuntimeBuilder {
     }
 
     /// How many turns each server works on at once, 100 by default. Others wait, and their tenants
-    /// take turns. One that waits for a person or for its model doesn't count, and afterwards goes
-    /// ahead of those that have not begun.
+    /// take turns. One that waits for a person or for its model doesn't count. After a person's
+    /// answer it goes ahead of those that have not begun, and after an outage it lines up again.
     pub fn max_turns_in_flight(self, turns_in_flight: usize) -> Self {
         Self { turns_in_flight, ..self }
     }
