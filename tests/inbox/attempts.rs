@@ -4,8 +4,8 @@ use std::{path::Path, process::Stdio, sync::Arc, time::Duration};
 
 use futures::StreamExt;
 use letta_agent::{
-    AgentDefinitionBuilder, Audit, Limits, Permission, Provider, Runtime, Server, Status, Tool,
-    ToolContext, TurnCause,
+    AgentDefinitionBuilder, Audit, Limits, NewTurn, Permission, Provider, Runtime, Server, Start,
+    Status, Tool, ToolContext, TurnCause,
     testing::{Gate, ModelRequest, Reply, ScriptedModel, TestServer},
 };
 
@@ -52,8 +52,8 @@ async fn start(letta_url: &str, token: &str, model_url: &str, dir: &Path) -> Run
     builder.provider(Provider::openai_compatible(model_url)).start().await.unwrap()
 }
 
-/// Eve's tool kills its host, the first time only once the others' are running too. Theirs take a
-/// second, and Dan's waits for a person.
+/// Eve's tool or hook kills its host, the first time only once the others' tools are running. Theirs
+/// take a second, and Dan's waits for a person.
 async fn be_host(config: &[String]) {
     let dir = Path::new(&config[3]).to_owned();
     let is_first = !dir.join("has-run").exists();
@@ -61,6 +61,17 @@ async fn be_host(config: &[String]) {
     let runtime = start(&config[0], &config[1], &config[2], &dir).await;
     let all = Arc::new(tokio::sync::Barrier::new(if is_first { 5 } else { 1 }));
     let (mut prompts, asked) = (runtime.interactions().connect().unwrap(), all.clone());
+    let deadly = (config[4] == "hook").then(|| all.clone());
+    let hook = move |turn: NewTurn| {
+        let deadly = deadly.clone().filter(|_| turn.origin.tenant.as_deref() == Some("eve"));
+        async move {
+            if let Some(all) = deadly {
+                all.wait().await;
+                std::process::exit(9);
+            }
+            Ok(Start::new())
+        }
+    };
     let work = Tool::with_state("pay", "Pay", all, async |all, _: Payment, cx: ToolContext| {
         all.wait().await;
         if cx.tenant_key() == Some("eve") {
@@ -72,7 +83,7 @@ async fn be_host(config: &[String]) {
     let permission = async |_: Payment, cx: ToolContext| {
         Ok(if cx.tenant_key() == Some("dan") { Permission::Ask } else { Permission::Allow })
     };
-    let desk = define("desk").tool_when(work.idempotent(), permission);
+    let desk = define("desk").tool_when(work.idempotent(), permission).before_turn(hook);
     runtime.serve(desk.limits(Limits::default().max_resumes(2)).build().unwrap()).await.unwrap();
     let prompt = prompts.next().await.unwrap();
     asked.wait().await;
@@ -90,6 +101,12 @@ async fn a_turn_that_kills_its_host_is_the_only_one_to_give_up() {
     if let Ok(config) = std::env::var(HOST_VARIABLE) {
         return be_host(&serde_json::from_str::<Vec<String>>(&config).unwrap()).await;
     }
+    for killer in ["tool", "hook"] {
+        kill_hosts_by(killer).await;
+    }
+}
+
+async fn kill_hosts_by(killer: &str) {
     let script = |request: &ModelRequest| {
         if request.mentions("paid") { Reply::text("Done.") } else { pay(5) }
     };
@@ -103,12 +120,13 @@ async fn a_turn_that_kills_its_host_is_the_only_one_to_give_up() {
     }
     runtime.shutdown().await.unwrap();
 
-    let config = serde_json::json!([letta.url(), letta.token(), model_url, dir.path()]).to_string();
+    let config =
+        serde_json::json!([letta.url(), letta.token(), model_url, dir.path(), killer]).to_string();
     for code in [9, 9, 9, 0] {
         let mut host = tokio::process::Command::new(std::env::current_exe().unwrap());
         host.args(["attempts::a_turn_that_kills_its_host_is_the_only_one_to_give_up", "--exact"]);
         host.env(HOST_VARIABLE, &config).stdout(Stdio::null()).kill_on_drop(true);
-        assert_eq!(within(host.status()).await.unwrap().code(), Some(code));
+        assert_eq!(within(host.status()).await.unwrap().code(), Some(code), "{killer}");
     }
     let runtime = start(letta.url(), letta.token(), &model_url, dir.path()).await;
     for tenant in tenants {
@@ -120,7 +138,7 @@ async fn a_turn_that_kills_its_host_is_the_only_one_to_give_up() {
             .unwrap()
             .unwrap();
         let wanted = if tenant == "eve" { Status::Interrupted } else { Status::Completed };
-        assert_eq!(outcome.status, wanted, "{tenant}: {outcome:?}");
+        assert_eq!(outcome.status, wanted, "{killer}, {tenant}: {outcome:?}");
     }
     runtime.shutdown().await.unwrap();
 }
