@@ -216,7 +216,7 @@ impl RuntimeBuilder {
         Self { lease_ttl: ttl.min(FOREVER), ..self }
     }
 
-    /// How long [`Runtime::shutdown`] lets turns finish, 10 s by default.
+    /// How long [`Runtime::shutdown`] lets turns and deliveries finish, 10 s by default.
     pub fn shutdown_grace(self, grace: Duration) -> Self {
         Self { grace, ..self }
     }

@@ -152,7 +152,12 @@ impl Answer {
                     serving::answer(&runtime, definition, &lane, alarm).await
                 }
                 Handler::Consume(_) => match lane.room.enter(alarm.agent()) {
-                    Some(_seat) => delivering::answer(&runtime.services, alarm).await,
+                    // Dropped at a shutdown, a delivery that is under way would be made again.
+                    Some(_seat) => {
+                        let (services, alarm) = (Arc::clone(&runtime.services), alarm.clone());
+                        let deliver = async move { delivering::answer(&services, &alarm).await };
+                        runtime.services.tasks.finish(deliver).await
+                    }
                     None => Ok(()),
                 },
             },
@@ -179,8 +184,8 @@ impl Task for Answer {
 
     async fn attempt(&self) -> Attempt {
         let Err(error) = self.run().await else { return Attempt::Done };
-        // These last for as long as a turn runs or a conversation is archived, and are no fault.
-        if !matches!(error.kind(), ErrorKind::Busy | ErrorKind::Archived) {
+        // These last while a turn runs, a conversation is archived or the host stops, and are no fault.
+        if !matches!(error.kind(), ErrorKind::Busy | ErrorKind::Archived | ErrorKind::ShutDown) {
             tracing::warn!(%error, "work that is due has to wait");
         }
         // The alarm is still stored, so a later poll finds it. Only the slow one is not waited for.

@@ -45,7 +45,16 @@ pub(crate) async fn answer(services: &Services, alarm: &Alarm) -> Result<()> {
         };
         let (place, turn) = outbox::split_name(key.name());
         worker.check()?;
-        match deliver(consume, describe(located_id(path, turn), waiting), state.timeout()).await {
+        let deliver = deliver(consume, describe(located_id(path, turn), waiting), state.timeout());
+        let delivered = match services.tasks.closing.is_cancelled() {
+            true => None,
+            false => services.tasks.aborting.run_until_cancelled(deliver).await,
+        };
+        let Some(delivered) = delivered else {
+            worker.release().await;
+            return Ok(());
+        };
+        match delivered {
             Ok(()) => {
                 // Without the lease, a retry that has read the delivery could write it back.
                 let lease = outbox::lease(state, path).await?;

@@ -236,3 +236,27 @@ async fn a_retry_does_not_bring_back_a_delivery_that_is_acknowledged_meanwhile()
     assert_eq!(taken.load(SeqCst), 1);
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_shutdown_lets_a_delivery_finish_and_it_is_not_repeated() {
+    let (_model, mut runtime) = pool::start().await;
+    let (begun, mut has_begun) = unbounded_channel();
+    let may_end = Arc::new(tokio::sync::Notify::new());
+    let wait = may_end.clone();
+    let consume = move |_| {
+        let (begun, wait) = (begun.clone(), wait.clone());
+        async move {
+            begun.send(())?;
+            wait.notified().await;
+            Ok(())
+        }
+    };
+    runtime.outbox("test").unwrap().consume(consume).await.unwrap();
+    runtime.serve(define("desk").build().unwrap()).await.unwrap();
+    inbox(&runtime, "main").send(message("hello")).await.unwrap();
+    within(has_begun.recv()).await;
+    let (restarted, ()) = futures::join!(runtime.restart(), async { may_end.notify_one() });
+    restarted.unwrap();
+    assert!(open_work(&runtime).await.iter().all(|work| work.kind != Undelivered));
+    runtime.shutdown().await.unwrap();
+}
