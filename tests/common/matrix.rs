@@ -1,7 +1,7 @@
 //! Samples of the matrices that are too slow to run whole in every `cargo test`.
 //!
-//! `LETTA_AGENT_TEST_MATRIX=all` runs every case, as `.ci/run` does. Otherwise
-//! `LETTA_AGENT_TEST_SEED` decides which ones run. Its default is fixed, so a run can be repeated.
+//! `LETTA_AGENT_TEST_MATRIX=all` runs every case. Otherwise `LETTA_AGENT_TEST_SEED` decides which
+//! ones run. Its default is fixed, so a run can be repeated.
 
 use std::{env, fmt::Debug};
 
