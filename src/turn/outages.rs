@@ -203,9 +203,7 @@ fn is_ahead(time: SystemTime, longest: Duration) -> bool {
 /// The error without words that may quote the request, since other tenants' turns show it.
 fn for_others(error: &Error) -> Error {
     let mut failure = match error.model_failure() {
-        Some(it) if it.kind == ModelFailureKind::Other && it.status.is_none_or(|it| it == 500) => {
-            it.clone()
-        }
+        Some(it) if it.kind == ModelFailureKind::Other => it.clone(),
         None if error.kind() == ErrorKind::Model => ModelFailure::new(ModelFailureKind::Other, ""),
         _ => return error.clone(),
     };
