@@ -10,8 +10,11 @@
 mod agent;
 #[cfg(feature = "ai-sdk")]
 pub mod ai_sdk;
+mod archive;
 mod conversation;
+mod copies;
 mod definition;
+mod erasure;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gateway;
@@ -50,7 +53,7 @@ pub use definition::{
 };
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
-pub use memory::{Memory, MemoryChange, MemoryFile};
+pub use memory::Memory;
 pub use runtime::{Inbox, Outbox, Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use store::{
     state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore},
@@ -68,6 +71,7 @@ pub use turn::Turn;
 pub use types::{
     approval::{Approval, Decision, Resolution},
     budget::Budget,
+    erased::Erased,
     error::{Error, ErrorKind, Result},
     event::{Event, Usage},
     failure::{ModelFailure, ModelFailureKind},
@@ -76,6 +80,7 @@ pub use types::{
         Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
     },
     limits::Limits,
+    memory::{Author, MemoryChange, MemoryFile},
     message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall},
     outcome::{Outcome, RunEnd, RunOutcome},
     sanitize::sanitize,

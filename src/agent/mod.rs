@@ -1,13 +1,12 @@
-//! The handle of one agent, and the binding of a definition to its Letta agent.
+//! The handle of one agent, and the binding of a definition to it.
 //!
-//! A definition's id and tenant name one Letta agent. It is created, updated and deleted under the
-//! identity lease, and each of those is marked in the store first, so the next open finishes one
-//! that was cut short. An agent that is missing from Letta is an error, and is never made again
-//! silently. It stays on the server that it was placed on, which the store has before that is asked.
+//! A definition's id and tenant name one agent in the store. It is created, updated and deleted under
+//! the identity lease. A creation or a deletion is marked in the store first, so the next open finishes
+//! one that was cut short.
 
 pub(crate) mod binding;
 pub(crate) mod deletion;
-mod durability;
+
 mod feed;
 mod placement;
 pub(crate) mod registry;
@@ -16,6 +15,7 @@ mod tasks;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
+use futures::FutureExt;
 use serde_json::Value;
 
 use crate::{
@@ -36,7 +36,7 @@ use crate::{
     },
 };
 
-/// A definition bound to its Letta agent. It is cheap to clone.
+/// A definition bound to its agent. It is cheap to clone.
 ///
 /// Its memory is shared by all its conversations. Where users must not see each other's, give each
 /// an agent of their own with [`Runtime::open_for`](crate::Runtime::open_for).
@@ -158,7 +158,7 @@ impl Agent {
         }
     }
 
-    /// The name of the [added server](crate::RuntimeBuilder::add_server) that it lives on, or
+    /// The name of the [added server](crate::RuntimeBuilder::add_server) that its turns run on, or
     /// `None` for the first.
     ///
     /// ```
@@ -167,7 +167,8 @@ impl Agent {
     /// # }
     /// ```
     pub fn server_name(&self) -> Option<&str> {
-        self.inner.link.name()
+        let server = self.inner.server();
+        self.inner.runtime.copies.links.all().find(|link| Arc::ptr_eq(link, &server))?.name()
     }
 
     /// Whether the link to its server is up just now. While it isn't, its turns wait.
@@ -178,10 +179,11 @@ impl Agent {
     /// # }
     /// ```
     pub fn is_connected(&self) -> bool {
-        self.inner.link.is_up()
+        self.inner.server().is_up()
     }
 
-    /// [`Runtime::request`](crate::Runtime::request), on the server that this agent lives on.
+    /// [`Runtime::request`](crate::Runtime::request), on this agent's server. If the agent has been
+    /// restored since it was opened, [`letta_id`](Self::letta_id) in the command is replaced by the new id.
     ///
     /// ```
     /// # async fn example(agent: letta_agent::Agent) -> letta_agent::Result<()> {
@@ -193,8 +195,14 @@ impl Agent {
     /// # Errors
     ///
     /// Those of [`Runtime::request`](crate::Runtime::request).
-    pub async fn request(&self, command: Value) -> Result<Value> {
-        self.inner.link.request(command).await
+    pub async fn request(&self, mut command: Value) -> Result<Value> {
+        let copy = self.inner.copy().await?;
+        for pointer in ["/agent_id", "/body/agent_id", "/query/agent_id", "/runtime/agent_id"] {
+            if let Some(id) = command.pointer_mut(pointer).filter(|id| **id == self.letta_id()) {
+                *id = copy.id().as_str().into();
+            }
+        }
+        copy.link.request(command).await
     }
 
     fn address_of(&self, key: &str) -> Result<ConversationAddress> {
@@ -236,12 +244,15 @@ impl Agent {
     pub async fn conversations(&self) -> Result<Vec<ConversationInfo>> {
         let records =
             self.inner.state().get_all(&CONVERSATIONS.of_agent(&self.inner.address)).await?;
-        let listed =
-            self.inner.connection().await?.list_conversations(&self.inner.letta_id).await?;
+        // The store's times are coarser, and lack the turns of other clients.
+        let listed = match self.inner.runtime.copies.existing(&self.inner.reference, false).await? {
+            Some(copy) => copy.connection.list_conversations(copy.id()).await.unwrap_or_default(),
+            None => Vec::new(),
+        };
         let in_letta: HashMap<_, _> =
             listed.iter().map(|found| (found.id.as_str(), found)).collect();
         let mut all: Vec<_> = (records.into_iter())
-            .filter(|record| record.lives_in(&self.inner.letta_id))
+            .filter(|record| record.lives_in(&self.inner.identity))
             .map(|record| {
                 let found = in_letta.get(record.letta_id.as_str()).copied();
                 ConversationInfo::new(record, found)
@@ -251,7 +262,8 @@ impl Agent {
         Ok(all)
     }
 
-    /// Finds literal text, in any case, in what users and the agent said. A plain string is a query.
+    /// Finds literal text, in any case, in what users and the agent said. A plain string is a query. It
+    /// reads transcripts, so it needs no Letta and covers what has been compacted.
     ///
     /// ```
     /// # use letta_agent::Agent;
@@ -275,7 +287,7 @@ impl Agent {
             targets.push(Target {
                 key,
                 title,
-                history: Conversation::new(&self.inner, &address).history(),
+                messages: Conversation::new(&self.inner, &address).searchable().boxed(),
             });
         }
         history::search(search, targets).await
@@ -365,9 +377,10 @@ impl Agent {
         self.inner.address.tenant.as_ref().map(TenantKey::as_str)
     }
 
-    /// Letta's id for it.
+    /// The id that its server had for it when it was opened. An agent gets another when it is restored,
+    /// and has one of its own on each replica. If Letta wasn't asked, this is the id that it first had.
     pub fn letta_id(&self) -> &str {
-        self.inner.letta_id.as_str()
+        self.inner.opened_as.get().unwrap_or(&self.inner.identity).as_str()
     }
 
     /// Letta's ids of unused copies, if a crash made its creation happen more than once.

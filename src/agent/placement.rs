@@ -1,4 +1,4 @@
-//! Finds the server of an agent, or chooses one for an agent that is new.
+//! Chooses the server of an agent that is new, and checks that a server can serve a definition.
 
 use std::sync::Arc;
 
@@ -6,28 +6,12 @@ use crate::{
     conversation::inner::RuntimeInner,
     definition::Definition,
     letta::{Link, model::check_models},
-    store::state::{keys, records::Intent},
+    store::state::records::AgentRecord,
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, LettaAgentId},
+        ids::LettaAgentId,
     },
 };
-
-/// The server that the store has for the agent: in its record, or in the intent of a creation that
-/// may have reached that server. It can change unless the identity lease is held.
-pub(super) async fn stored<'a>(
-    runtime: &'a RuntimeInner,
-    address: &AgentAddress,
-) -> Result<Option<&'a Arc<Link>>> {
-    let name = match runtime.state().get(&keys::agent(address)).await? {
-        Some(record) => record.server,
-        None => match runtime.state().get(&keys::agent_intent(address)).await? {
-            Some(Intent::Create { server, .. }) => server,
-            _ => return Ok(None),
-        },
-    };
-    runtime.links.named(name.as_deref()).map(Some)
-}
 
 /// The next server that is up and can serve the definition. Unless it `needs_model`, one whose
 /// provider is down will do if there is no other.
@@ -37,7 +21,7 @@ pub(super) async fn choose<'a>(
     needs_model: bool,
 ) -> Result<&'a Arc<Link>> {
     let (mut refusal, mut will_do) = (None, None);
-    for link in runtime.links.in_turn() {
+    for link in runtime.copies.links.in_turn() {
         match check(link, definition, true).await {
             Ok(()) => return Ok(link),
             Err(error) if error.is_outage() && !needs_model => will_do = will_do.or(Some(link)),
@@ -52,7 +36,7 @@ pub(super) async fn find<'a>(
     runtime: &'a RuntimeInner,
     agent: &LettaAgentId,
 ) -> Result<&'a Arc<Link>> {
-    let (up, down): (Vec<_>, Vec<_>) = runtime.links.all().partition(|link| link.is_up());
+    let (up, down): (Vec<_>, Vec<_>) = runtime.copies.links.all().partition(|link| link.is_up());
     let mut failure: Option<Error> = None;
     for link in up.into_iter().chain(down) {
         match async { link.connection().await?.retrieve_agent(agent).await }.await {
@@ -68,9 +52,7 @@ pub(super) async fn find<'a>(
 
 /// Fails unless the server can serve the definition.
 pub(super) async fn check(link: &Link, definition: &Definition, needs_model: bool) -> Result<()> {
-    if definition.tools.iter().any(|tool| tool.is_builtin()) {
-        link.require_trusted_settings("built-in tools")?;
-    }
+    check_builtins(link, definition)?;
     if needs_model {
         check_models(link, definition.models()).await?;
     }
@@ -78,4 +60,32 @@ pub(super) async fn check(link: &Link, definition: &Definition, needs_model: boo
         link.require_guard(&*link.connection().await?, model).await?;
     }
     Ok(())
+}
+
+/// The same for an agent that the store has, which opens while its server or its provider is down.
+pub(super) async fn check_stored(
+    link: &Link,
+    definition: &Definition,
+    record: &AgentRecord,
+    needs_model: bool,
+) -> Result<()> {
+    let Some(connection) = link.open_connection() else { return check_builtins(link, definition) };
+    let is_provider_down = || {
+        record.model.as_ref() == Some(&definition.model)
+            && !connection.has_listed_provider_of(&definition.model)
+    };
+    match check(link, definition, needs_model).await {
+        Err(error) if error.kind() == ErrorKind::Disconnected => Ok(()),
+        Err(error) if error.is_outage() && is_provider_down() => {
+            check(link, definition, false).await
+        }
+        checked => checked,
+    }
+}
+
+fn check_builtins(link: &Link, definition: &Definition) -> Result<()> {
+    match definition.tools.iter().any(|tool| tool.is_builtin()) {
+        true => link.require_trusted_settings("built-in tools"),
+        false => Ok(()),
+    }
 }

@@ -65,8 +65,7 @@ pub(crate) async fn open(
 ) -> Result<Arc<AgentInner>> {
     let record = runtime.state().get(&keys::agent(address)).await?;
     let find = || find(runtime, record.as_ref().filter(|record| !record.deleting)?, definition);
-    let require_up =
-        || record.iter().try_for_each(|it| runtime.links.require_up(it.server.as_deref()));
+    let require_up = || record.iter().try_for_each(|it| runtime.copies.require_up(it));
     require_up()?;
     if let Some(open) = find() {
         return Ok(open);
@@ -89,7 +88,7 @@ fn find(
 ) -> Option<Arc<AgentInner>> {
     runtime.agents.get(&record.address).filter(|open| {
         Arc::ptr_eq(&open.definition.0, &definition.0)
-            && open.letta_id == record.letta_id
+            && open.identity == record.identity
             && open.is_outdated == (definition.0.revision < record.revision)
     })
 }

@@ -12,6 +12,7 @@ use crate::{
     store::state::{cause::Cause, waiting::Waiting},
     tool::{ToolContext, ToolError},
     types::{
+        budget::Bounds,
         error::{Error, ErrorKind, Result},
         schedule::{Rule, Schedule},
         time::{self, until},
@@ -37,7 +38,7 @@ pub(super) async fn set(
         cause: Cause::Reminder,
         key: None,
         context: cx.context().clone(),
-        bounds: caller.bounds.without_budget(),
+        bounds: Bounds { is_in_doubt: false, ..caller.bounds.without_budget() },
         content: Content { is_event: true, ..Content::text(said) },
     };
     let waiting = Waiting::new(&caller.address, name, &request)?;
@@ -72,7 +73,12 @@ pub(super) async fn cancel(
 ) -> Result<String, ToolError> {
     let caller = cx.caller()?;
     let mut mailbox = LockedInbox::lock(&backlog, &caller.address.path()).await?;
-    let was_set = mailbox.unschedule(SlotKind::Reminder, name.trim()).await?;
+    // An erasure may have changed a name since its slot was made from it.
+    let mut named = Vec::new();
+    for slot in mailbox.slots.iter().filter(|slot| slot.kind == SlotKind::Reminder) {
+        named.extend((mailbox.read(slot).await?.0.key == name.trim()).then(|| slot.clone()));
+    }
+    let was_set = mailbox.remove(|slot| named.contains(slot)).await?;
     mailbox.release().await;
     was_set
         .then(|| "Cancelled.".to_owned())

@@ -1,19 +1,23 @@
 //! Creating, adopting and forking Letta conversations, each behind a pending intent.
 
-use super::inner::AgentInner;
+use super::{inner::AgentInner, restore};
 use crate::{
+    copies::AgentCopy,
     letta::{
-        client::{ConversationChange, LettaConversation, Tagged},
-        connection::{Connection, Proof},
+        client::{ConversationChange, LettaConversation, Tagged, new_creation_tag},
+        connection::Proof,
     },
-    store::state::{
-        keys,
-        records::{ConversationRecord, Health, Intent},
+    store::{
+        context,
+        state::{
+            keys::{self, CONTEXTS},
+            records::{Context, ConversationRecord, Intent},
+        },
     },
     turn::ConversationLease,
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{ConversationAddress, LettaConversationId, random_id},
+        ids::{ConversationAddress, LettaConversationId},
     },
 };
 
@@ -22,27 +26,34 @@ pub(super) async fn create(
     owner: &ConversationLease,
     address: &ConversationAddress,
 ) -> Result<()> {
-    let (agent, key) = (inner.record().await?, keys::conversation_intent(address));
-    let new_record = |made: LettaConversation| new_record(inner, address, &made);
-    let tag = match inner.state().get(&key).await? {
+    let (copy, key) = (inner.copy().await?, keys::conversation_intent(address));
+    let (tag, found) = match inner.state().get(&key).await? {
         Some(Intent::Create { tag, .. }) => {
-            let found = inner.connection().await?.find_conversation(&inner.letta_id, &tag).await?;
-            if let Some(Tagged { oldest, duplicates }) = found {
-                let record = ConversationRecord { duplicates, ..new_record(oldest) };
-                return save_record(owner, record).await;
-            }
-            tag
+            let found = copy.connection.find_conversation(copy.id(), &tag).await?;
+            (tag, found)
         }
         _ => {
-            let tag = format!("letta-agent:{}", random_id());
+            let tag = new_creation_tag();
             owner.lease().put(&key, &Intent::Create { tag: tag.clone(), server: None }).await?;
-            tag
+            (tag, None)
         }
     };
-    let connection = inner.link.connection().await?;
-    let mut record = new_record(connection.create_conversation(&inner.letta_id, &tag).await?);
-    record.note_compiled(&agent, None);
-    note_new(&connection, &record);
+    let mut record = match found {
+        Some(Tagged { oldest, duplicates }) => {
+            ConversationRecord { duplicates, ..new_record(inner, address, &oldest) }
+        }
+        None => {
+            let made = copy.connection.create_conversation(copy.id(), &tag).await?;
+            let mut record = new_record(inner, address, &made);
+            (record.prompt, record.applied) = (Some(copy.prompt()), copy.agent.applied.clone());
+            note_new(&copy, &record);
+            record
+        }
+    };
+    let (copies, held) = (&inner.runtime.copies, keys::INBOX.of_conversation(address).held());
+    record.may_have_held_work = !inner.state().list(&held).await?.is_empty();
+    copies.note_named(&copy, &record).await?;
+    record.context = copies.new_context(&copy, owner.lease(), address, Vec::new()).await?;
     save_record(owner, record).await
 }
 
@@ -51,14 +62,14 @@ fn new_record(
     address: &ConversationAddress,
     made: &LettaConversation,
 ) -> ConversationRecord {
-    let record = ConversationRecord::new(address.clone(), inner.letta_id.clone(), made.id.clone());
+    let record = ConversationRecord::new(address.clone(), inner.identity.clone(), made.id.clone());
     ConversationRecord { letta_created: made.created(), ..record }
 }
 
 /// A conversation that was made on this connection needs no proof on it. Its queue still has to be
 /// looked at, since Letta may hold an unfinished input of a lost conversation that had its id.
-pub(super) fn note_new(connection: &Connection, record: &ConversationRecord) {
-    connection.note_proof(record.proof_key(), Proof::Content);
+pub(super) fn note_new(copy: &AgentCopy, record: &ConversationRecord) {
+    copy.connection.note_proof(record.proof_key(), Proof::Content);
 }
 
 /// Takes over a conversation that the crate didn't create.
@@ -68,15 +79,16 @@ pub(super) async fn adopt(
     address: &ConversationAddress,
     id: &LettaConversationId,
 ) -> Result<()> {
-    let (agent, connection) = (inner.record().await?, inner.link.connection().await?);
+    let copy = inner.copy().await?;
     let adopted_from = Some(id.clone());
     // Letta has one run lock for the `default` conversations of all agents, so turns there would
     // wait for each other. That conversation is therefore adopted as a copy.
     let (made, title) = if id.as_str() == "default" {
-        (fork(inner, owner, address, &connection, id).await?, None)
+        announce_fork(owner, address, id).await?;
+        (copy.connection.fork_conversation(&copy.scope(id)).await?, None)
     } else {
-        let found = connection.retrieve_conversation(&inner.letta_id, id).await?;
-        if found.agent_id.as_ref() != Some(&inner.letta_id) {
+        let found = copy.connection.retrieve_conversation(copy.id(), id).await?;
+        if found.agent_id.as_ref() != Some(copy.id()) {
             let message =
                 format!("the conversation {id} is another agent's; adopt that agent first");
             return Err(Error::invalid_input(message));
@@ -98,34 +110,73 @@ pub(super) async fn adopt(
     let record = ConversationRecord {
         has_history: made.last_active().is_some(),
         has_pictures: made.last_active().is_some(),
+        last_active: made.last_active(),
         ..new_record(inner, address, &made)
     };
-    save_record(owner, ConversationRecord { title, adopted_from, applied: agent.applied, ..record })
-        .await
+    save_record(
+        owner,
+        ConversationRecord { title, adopted_from, applied: copy.agent.applied, ..record },
+    )
+    .await?;
+    if copy.link.files().is_some() {
+        restore::take_in(&inner.runtime, &inner.reference, owner, true).await?;
+    }
+    Ok(())
 }
 
-/// Copies the Letta conversation `from` for use at `address`, after storing an intent. If the host
-/// stops before the copy is recorded, the copy is left unused in Letta.
-pub(super) async fn fork(
-    inner: &AgentInner,
+/// Stores the intent to copy the conversation `from` for use at `address`.
+pub(super) async fn announce_fork(
     owner: &ConversationLease,
     address: &ConversationAddress,
-    connection: &Connection,
     from: &LettaConversationId,
-) -> Result<LettaConversation> {
+) -> Result<()> {
     owner
         .lease()
         .put(&keys::conversation_intent(address), &Intent::Fork { from: from.clone() })
-        .await?;
-    connection.fork_conversation(&inner.scope(from)).await
+        .await
 }
 
-/// Cleans up after a fork that stopped before it was recorded: it may have copied a transcript to
-/// this key, which a new conversation must not inherit.
-pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddress) -> Result<()> {
+/// Copies the Letta conversation `from` for use at `address`, up to and including the record `last`.
+/// Nothing names the copy or its context yet.
+pub(super) async fn fork(
+    inner: &AgentInner,
+    copy: &AgentCopy,
+    owner: &ConversationLease,
+    address: &ConversationAddress,
+    from: &LettaConversationId,
+    last: Option<&str>,
+) -> Result<(LettaConversation, Context)> {
+    let Some(log) = copy.read_log(from).await? else {
+        let made = match last {
+            Some(last) => copy.connection.fork_conversation_at(&copy.scope(from), last).await?,
+            None => copy.connection.fork_conversation(&copy.scope(from)).await?,
+        };
+        return Ok((made, Context::InCopy));
+    };
+    let mut messages = log.context;
+    if let Some(last) = last {
+        let kept = messages.iter().position(|message| message.has_record(last));
+        messages.truncate(
+            1 + kept.ok_or_else(|| {
+                Error::new(ErrorKind::Server, "Letta's history and its files differ; try again")
+            })?,
+        );
+    }
+    let made = inner.runtime.copies.make_conversation(copy, address, messages.clone()).await?;
+    Ok((made, context::create(owner.lease(), address, messages).await?))
+}
+
+/// Cleans up after a fork that stopped before it was recorded: it may have copied a transcript and
+/// a context to this key, which a new conversation must not inherit.
+pub(super) async fn abandon_fork(
+    inner: &AgentInner,
+    owner: &ConversationLease,
+    address: &ConversationAddress,
+) -> Result<()> {
     match inner.state().get(&keys::conversation_intent(address)).await? {
         // Adopting `default` forks too, but copies no transcript.
         Some(Intent::Fork { from }) if from.as_str() != "default" => {
+            owner.lease().delete_all(&CONTEXTS.of_conversation(address)).await?;
             inner.transcript(address).empty().await
         }
         _ => Ok(()),
@@ -136,21 +187,35 @@ pub(super) async fn abandon_fork(inner: &AgentInner, address: &ConversationAddre
 pub(super) async fn continue_in_fork(
     inner: &AgentInner,
     owner: &ConversationLease,
-    connection: &Connection,
+    copy: &AgentCopy,
 ) -> Result<ConversationRecord> {
     let stuck = owner.record().await?;
-    let copy = fork(inner, owner, &stuck.address, connection, &stuck.letta_id).await?;
-    tracing::info!(from = %stuck.letta_id, to = %copy.id, "a stuck conversation goes on in a fork");
+    announce_fork(owner, &stuck.address, &stuck.letta_id).await?;
+    let (made, place) = fork(inner, copy, owner, &stuck.address, &stuck.letta_id, None).await?;
+    tracing::info!(from = %stuck.letta_id, to = %made.id, "a stuck conversation goes on in a fork");
     owner
         .update_record(|record| {
-            record.move_to(copy.id.clone(), copy.created());
-            record.health = Health::Ready;
+            record.move_to(made.id.clone(), made.created());
+            record.context = place;
         })
         .await?;
     owner.lease().delete(&keys::conversation_intent(&stuck.address)).await?;
-    let _ =
-        connection.update_conversation(&stuck.letta_id, &ConversationChange::Archived(true)).await;
-    owner.record().await.inspect(|record| note_new(connection, record))
+    let record = owner.record().await?;
+    context::delete_others(inner.state(), owner.lease(), &record).await?;
+    retire(inner, copy, &stuck.letta_id, &record).await;
+    Ok(record)
+}
+
+/// After the record has moved from the Letta conversation `old` to a new one.
+pub(super) async fn retire(
+    inner: &AgentInner,
+    copy: &AgentCopy,
+    old: &LettaConversationId,
+    record: &ConversationRecord,
+) {
+    note_new(copy, record);
+    let _ = copy.connection.update_conversation(old, &ConversationChange::Archived(true)).await;
+    restore::drop_stale(&inner.runtime, record).await;
 }
 
 pub(super) async fn save_record(

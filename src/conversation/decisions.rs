@@ -203,8 +203,8 @@ async fn decide(
             Error::invalid_input(format!("the decision's arguments don't fit ({why}); mend them"))
         })?;
         asked = Some(std::mem::replace(&mut parked.call.arguments, changed));
-        // The warning was about the model's arguments.
-        parked.warning = None;
+        // The warning was about the model's arguments, unless it holds for all imported work.
+        parked.warning.take_if(|_| !parked.bounds.is_in_doubt);
     }
     Ok(Decided {
         approved: decision.as_ref().is_some_and(|decision| decision.approved),

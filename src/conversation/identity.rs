@@ -12,8 +12,9 @@ use futures::{
     stream::{self, BoxStream},
 };
 
-use super::inner::AgentInner;
+use super::{inner::RuntimeInner, pager};
 use crate::{
+    copies::AgentCopy,
     history::{History, Pager},
     letta::{
         client::LettaConversation,
@@ -52,46 +53,54 @@ enum Trace {
 
 /// Letta's conversation of this record, or `None` if the id is gone or is now another's.
 pub(super) async fn find(
-    inner: &AgentInner,
-    connection: &Arc<Connection>,
+    runtime: &RuntimeInner,
+    copy: &AgentCopy,
     record: &ConversationRecord,
 ) -> Result<Option<LettaConversation>> {
-    let found = match connection.retrieve_conversation(&record.letta_agent, &record.letta_id).await
-    {
+    if !record.has_copy() {
+        return Ok(None);
+    }
+    let found = match copy.connection.retrieve_conversation(copy.id(), &record.letta_id).await {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
         found => found?,
     };
-    let is_own = found.agent_id.as_ref() == Some(&record.letta_agent)
+    let is_own = found.agent_id.as_ref() == Some(copy.id())
         && match record.letta_created {
-            Some(created) => found.created() == Some(created),
-            None => is_plausible(inner, connection, record, &found).await?,
+            Some(created) => {
+                found.created() == Some(created)
+                    && !runtime.copies.is_anothers(copy, record).await?
+            }
+            None => copy.is_original() && is_plausible(runtime, copy, record, &found).await?,
         };
     if is_own {
-        connection.fit_window(&found, &inner.definition.0.model).await?;
-        connection.note_proof(record.proof_key(), Proof::Identity);
+        if let Some(model) = &copy.agent.model {
+            copy.connection.fit_window(&found, model).await?;
+        }
+        copy.connection.note_proof(record.proof_key(), Proof::Identity);
     }
     Ok(is_own.then_some(found))
 }
 
 /// Whether the record's id is safe to use on this connection.
 pub(super) async fn is_own(
-    inner: &AgentInner,
-    connection: &Arc<Connection>,
+    runtime: &RuntimeInner,
+    copy: &AgentCopy,
     record: &ConversationRecord,
 ) -> Result<bool> {
-    Ok(connection.proof(&record.proof_key()).is_some()
-        || find(inner, connection, record).await?.is_some())
+    Ok(copy.connection.proof(&record.proof_key()).is_some()
+        || find(runtime, copy, record).await?.is_some())
 }
 
 /// For a record of an earlier release, which lacks Letta's time of creation. A conversation that
 /// Letta made before the record can't have taken its id since. A later one is either a fork that
 /// the key went on in, or another key's.
 async fn is_plausible(
-    inner: &AgentInner,
-    connection: &Arc<Connection>,
+    runtime: &RuntimeInner,
+    copy: &AgentCopy,
     record: &ConversationRecord,
     found: &LettaConversation,
 ) -> Result<bool> {
+    let connection = &copy.connection;
     let is_as_old_as = |record: &ConversationRecord| {
         let slack = if connection.peer.is_local { Duration::ZERO } else { USUAL_SKEW };
         found.created().is_some_and(|made| made <= record.created + slack)
@@ -99,18 +108,18 @@ async fn is_plausible(
     if is_as_old_as(record) && connection.peer.is_local {
         return Ok(true);
     }
-    let newest = match newest_turn(&history_of(connection, record)).await {
+    let newest = match newest_turn(&history_of(copy, record)).await {
         Err(error) if is_unreadable(&error) => None,
         newest => newest?,
     };
-    let turns = recorded_turns(inner, record).await?;
+    let turns = recorded_turns(runtime, record).await?;
     let has_own_turn = turns.iter().any(|turn| Some(&turn.id) == newest.as_ref());
     if is_as_old_as(record) && (has_own_turn || newest.is_none()) {
         return Ok(true);
     }
     // A turn of this key's proves little now, since forks share turns. The id belongs to the key
     // that was given it last.
-    let others = inner.state().get_all(&CONVERSATIONS.of_agent(&inner.address)).await?;
+    let others = runtime.state().get_all(&CONVERSATIONS.of_agent(&record.address.agent)).await?;
     let is_taken = others.iter().any(|other| {
         let was_given_it = match other.letta_created {
             Some(created) => found.created() == Some(created),
@@ -126,10 +135,10 @@ async fn is_plausible(
 /// The transcript's turns. A transcript that is damaged must not stop a conversation that Letta has
 /// whole, so it counts as none.
 pub(super) async fn recorded_turns(
-    inner: &AgentInner,
+    runtime: &RuntimeInner,
     record: &ConversationRecord,
 ) -> Result<Vec<TranscriptTurn>> {
-    match inner.transcript(&record.address).read().await {
+    match runtime.transcript(record).read().await {
         Err(error) if error.kind() == ErrorKind::Corrupt => {
             tracing::warn!(%error, "a conversation can't be checked against its transcript");
             Ok(Vec::new())
@@ -138,27 +147,46 @@ pub(super) async fn recorded_turns(
     }
 }
 
+/// Those of them that were sent to Letta, and not imported.
+pub(super) async fn turns_in_letta(
+    runtime: &RuntimeInner,
+    record: &ConversationRecord,
+) -> Result<Vec<TranscriptTurn>> {
+    let turns = recorded_turns(runtime, record).await?.into_iter();
+    Ok(turns.filter(|turn| turn.key.is_some()).collect())
+}
+
 /// Whether Letta can read the conversation, and has it up to the transcript's last completed turn.
 pub(super) async fn is_whole(
-    connection: &Arc<Connection>,
+    copy: &AgentCopy,
+    record: &ConversationRecord,
+    turns: &[TranscriptTurn],
+) -> Result<bool> {
+    match copy.connection.records(&record.letta_id, record.has_pictures).any().await {
+        Err(error) if is_unreadable(&error) => Ok(false),
+        read => read.and(has_turns(&history_of(copy, record), copy, record, turns).await),
+    }
+}
+
+/// Whether a history goes up to the transcript's last completed turn.
+pub(super) async fn has_turns(
+    history: &History,
+    copy: &AgentCopy,
     record: &ConversationRecord,
     turns: &[TranscriptTurn],
 ) -> Result<bool> {
     // The turns from before a rebuild are in Letta only as a recap.
     let last = turns.iter().rposition(|turn| turn.status == Some(Status::Completed));
-    let completed = last.filter(|_| !record.restoring).and_then(|last| turns.get(..=last));
-    let history = history_of(connection, record);
-    let (has_records, trace) = futures::join!(
-        connection.records(&record.letta_id, record.has_pictures).any(),
-        trace(&history, completed.unwrap_or_default(), skew(connection)),
-    );
-    let has_records = match has_records {
-        Err(error) if is_unreadable(&error) => return Ok(false),
-        has_records => has_records?,
-    };
-    Ok(match completed {
-        Some(_) => matches!(trace?, Trace::Whole | Trace::Unknown),
-        None => has_records || record.restoring || !record.has_history,
+    Ok(match last.filter(|_| !record.restoring).and_then(|last| turns.get(..=last)) {
+        Some(completed) => matches!(
+            trace(history, completed, skew(&copy.connection)).await?,
+            Trace::Whole | Trace::Unknown
+        ),
+        None => {
+            record.restoring
+                || !record.has_history
+                || !history.page(None, 1).await?.records.is_empty()
+        }
     })
 }
 
@@ -214,13 +242,20 @@ fn judge(turn: &TranscriptTurn, reply: &[Record]) -> Trace {
 
 /// Whether this turn is among the newest `depth` whose inputs Letta has stored.
 pub(super) async fn has_input(
-    connection: &Arc<Connection>,
+    copy: &AgentCopy,
     record: &ConversationRecord,
     turn: &TurnId,
     depth: usize,
     was_answered: bool,
 ) -> Result<bool> {
-    let history = history_of(connection, record);
+    // Letta's history hides the turn of an input with large pictures, and its log doesn't.
+    let log = match record.has_pictures {
+        true => copy.read_log(&record.letta_id).await?,
+        false => None,
+    };
+    let history =
+        log.map_or_else(|| history_of(copy, record), |log| pager::history_of(log.context));
+    let restored_with = record.restored_with.as_deref();
     let (mut records, mut others) = (newest_first(&history), HashSet::new());
     while let Some(record) = records.try_next().await? {
         match &record.body {
@@ -233,8 +268,8 @@ pub(super) async fn has_input(
                 }
             }
             // Compaction has erased the ids. An input that the model never answered is sent again,
-            // since a summary can't stand in for it.
-            Body::Summary(_) => return Ok(was_answered),
+            // since a summary can't stand in for it. Nor can one from the store, which may lack the turn.
+            Body::Summary(_) => return Ok(was_answered && restored_with != Some(record.id())),
             _ => {}
         }
     }
@@ -277,17 +312,16 @@ struct Unproven {
     has_pictures: bool,
 }
 
-pub(super) fn history_of(connection: &Arc<Connection>, record: &ConversationRecord) -> History {
-    let scope =
-        Scope { agent_id: record.letta_agent.clone(), conversation_id: record.letta_id.clone() };
-    let (connection, has_pictures) = (Arc::clone(connection), record.has_pictures);
+pub(super) fn history_of(copy: &AgentCopy, record: &ConversationRecord) -> History {
+    let (connection, scope, has_pictures) =
+        (Arc::clone(&copy.connection), copy.scope(&record.letta_id), record.has_pictures);
     History::new(Arc::new(Unproven { connection, scope, has_pictures }))
 }
 
 #[async_trait]
 impl Pager for Unproven {
-    fn agent_id(&self) -> &str {
-        self.scope.agent_id.as_str()
+    fn agent_id(&self) -> String {
+        self.scope.agent_id.to_string()
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {

@@ -1,39 +1,43 @@
 //! What the handles share: a runtime's parts, and an agent bound to them.
 
 use std::{
-    collections::HashSet,
     path::{Path, PathBuf},
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, OnceLock},
 };
 
 use tokio::sync::Semaphore;
 
 use super::transport::AppServer;
 use crate::{
+    copies::{AgentCopy, AgentRef, Copies},
     definition::{AgentDefinition, request::TurnRequest},
-    letta::{Link, Links, connection::Connection, protocol::command::Scope},
+    letta::Link,
     memory::{self, Memory},
     store::{
-        state::{State, keys, records::AgentRecord},
+        state::{
+            State,
+            records::{AgentRecord, ConversationRecord},
+        },
         transcript::TranscriptHandle,
     },
     tool::set::Toolset,
     turn::{Job, Services},
     types::{
-        error::{Error, ErrorKind, Result},
+        error::Result,
         ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
     },
-    util::{sync::Registry, workspace::Allowlist},
+    util::{
+        sync::{Registry, lock},
+        workspace::Allowlist,
+    },
     waiting::lanes::OpenAgent,
 };
 
 #[derive(Debug)]
 pub(crate) struct RuntimeInner {
     pub services: Arc<Services>,
-    pub links: Links,
+    pub copies: Arc<Copies>,
     pub directories: Allowlist,
-    /// The agents whose memory this runtime has found sound, or has mended.
-    pub checked_memories: Mutex<HashSet<LettaAgentId>>,
     /// It keeps no agent open, so a runtime with many tenants holds only those that are in use.
     pub agents: Registry<AgentAddress, AgentInner>,
     /// Limits how many agents the background opens at once, or a backlog would time Letta out.
@@ -43,23 +47,30 @@ pub(crate) struct RuntimeInner {
 }
 
 impl RuntimeInner {
-    pub(crate) fn new(services: Arc<Services>, links: Links, directories: Allowlist) -> Self {
+    pub(crate) fn new(
+        services: Arc<Services>,
+        copies: Arc<Copies>,
+        directories: Allowlist,
+    ) -> Self {
         const OPENING: usize = 16;
         const CREATING_PER_SERVER: usize = 4;
-        let (checked_memories, agents) = Default::default();
+
         Self {
-            creating: Semaphore::new(CREATING_PER_SERVER * links.all().count()),
+            creating: Semaphore::new(CREATING_PER_SERVER * copies.links.all().count()),
             services,
-            links,
+            copies,
             directories,
-            checked_memories,
-            agents,
+            agents: Registry::default(),
             opening: Semaphore::new(OPENING),
         }
     }
 
     pub(crate) fn state(&self) -> &State {
         &self.services.state
+    }
+
+    pub(crate) fn transcript<'a>(&'a self, record: &'a ConversationRecord) -> TranscriptHandle<'a> {
+        self.services.transcripts.of(record.address.path(), &record.letta_agent)
     }
 }
 
@@ -70,15 +81,18 @@ impl Drop for RuntimeInner {
     }
 }
 
-/// A definition together with its Letta agent.
+/// A definition together with its agent.
 #[derive(Debug)]
 pub(crate) struct AgentInner {
     pub runtime: Arc<RuntimeInner>,
-    /// The way to the server that it lives on.
-    pub link: Arc<Link>,
+    /// The server that it was last found on.
+    server: Mutex<Arc<Link>>,
     pub definition: AgentDefinition,
     pub address: AgentAddress,
-    pub letta_id: LettaAgentId,
+    pub identity: LettaAgentId,
+    pub reference: AgentRef,
+    /// The id of its copy when it was opened, if Letta was asked then.
+    pub opened_as: OnceLock<LettaAgentId>,
     pub duplicates: Vec<String>,
     /// Whether a later revision of the definition has been applied to the agent.
     pub is_outdated: bool,
@@ -96,18 +110,25 @@ impl AgentInner {
         record: &AgentRecord,
     ) -> Result<Arc<Self>> {
         let services = &runtime.services;
-        let link = Arc::clone(runtime.links.named(record.server.as_deref())?);
-        let memory =
-            Memory::new(Arc::clone(&link), services.state.clone(), services.tasks.clone(), record);
+        let server = Mutex::new(Arc::clone(runtime.copies.server_of(record)?));
+        let reference = AgentRef { dreaming: definition.0.dreaming, ..AgentRef::of(record) };
+        let memory = Memory::new(
+            Arc::clone(&runtime.copies),
+            services.state.clone(),
+            services.tasks.clone(),
+            reference.clone(),
+        );
         Ok(Arc::new(Self {
             tools: tools.with(memory::tools::tools(&memory, definition.0.memory)?),
             open: services.backlog.lanes.hold_agent(&record.address, &definition),
             is_outdated: definition.0.revision < record.revision,
             address: record.address.clone(),
-            letta_id: record.letta_id.clone(),
+            identity: record.identity.clone(),
+            reference,
+            opened_as: OnceLock::new(),
             duplicates: record.duplicates.clone(),
             runtime,
-            link,
+            server,
             definition,
             memory,
         }))
@@ -145,57 +166,42 @@ impl AgentInner {
         self.runtime.services.backlog.lanes.wake(&self.open);
     }
 
-    pub(crate) async fn connection(&self) -> Result<Arc<Connection>> {
-        self.link.connection().await
+    pub(crate) fn server(&self) -> Arc<Link> {
+        Arc::clone(&lock(&self.server))
+    }
+
+    /// Its copy in Letta, equal to the store.
+    pub(crate) async fn copy(&self) -> Result<AgentCopy> {
+        let copy = self.runtime.copies.current(&self.reference).await?;
+        *lock(&self.server) = Arc::clone(&copy.link);
+        Ok(copy)
     }
 
     /// The real path of a directory that conversations may work in, created if it is missing.
     pub(crate) async fn admit_directory(&self, dir: &Path) -> Result<PathBuf> {
-        self.link.require_trusted_settings("working directories")?;
+        self.server().require_trusted_settings("working directories")?;
         self.runtime.directories.admit(dir).await
     }
 
     pub(crate) fn transcript(&self, address: &ConversationAddress) -> TranscriptHandle<'_> {
-        self.runtime.services.transcripts.of(address.path(), &self.letta_id)
-    }
-
-    pub(crate) fn scope(&self, conversation: &LettaConversationId) -> Scope {
-        Scope { agent_id: self.letta_id.clone(), conversation_id: conversation.clone() }
-    }
-
-    pub(crate) fn missing_in_letta(&self) -> Error {
-        missing_in_letta(&self.address, &self.letta_id)
+        self.runtime.services.transcripts.of(address.path(), &self.identity)
     }
 
     /// The agent's record as it is now.
     pub(crate) async fn record(&self) -> Result<AgentRecord> {
-        let record = self.state().get(&keys::agent(&self.address)).await?;
-        record.filter(|record| record.letta_id == self.letta_id && !record.deleting).ok_or_else(
-            || {
-                let message = format!(
-                    "the agent {:?} was deleted; open it again for a new one",
-                    self.address.id
-                );
-                Error::new(ErrorKind::AgentMissing, message)
-            },
-        )
+        self.reference.record(self.state()).await
     }
 
     /// Makes Letta dream as the definition says in this conversation, unless it does already.
-    pub(crate) async fn enforce_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
-        let (wanted, scope) = (self.definition.0.dreaming, self.scope(conversation));
-        if self.is_outdated || self.connection().await?.dreams_as(&scope, wanted).await? {
+    pub(crate) async fn enforce_dreaming(
+        &self,
+        copy: &AgentCopy,
+        conversation: &LettaConversationId,
+    ) -> Result<()> {
+        let (wanted, scope) = (self.definition.0.dreaming, copy.scope(conversation));
+        if self.is_outdated || copy.connection.dreams_as(&scope, wanted).await? {
             return Ok(());
         }
-        self.link.set_dreaming(&scope, wanted).await
+        copy.link.set_dreaming(&scope, wanted).await
     }
-}
-
-pub(crate) fn missing_in_letta(address: &AgentAddress, id: &LettaAgentId) -> Error {
-    let message = format!(
-        "this server doesn't have the agent {id} of {:?}: it was deleted, or belongs to another \
-         backend; connect to that one, or call `Runtime::delete_agent` to start afresh",
-        address.id
-    );
-    Error::new(ErrorKind::AgentMissing, message)
 }

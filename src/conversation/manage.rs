@@ -1,33 +1,23 @@
-//! Titles, archiving, forking, compacting and forgetting.
+//! Titles, archiving, forking and compacting.
 
 use std::{cmp::Ordering, path::PathBuf, time::SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Conversation, creation, identity, rebuild, replay};
+use super::{Conversation, creation, identity, replay, restore};
 use crate::{
+    copies::AgentCopy,
     letta::{
-        Link,
         client::{ConversationChange, LettaConversation},
-        connection::Connection,
-        process::repair::Repair,
         protocol::seal::Seal,
     },
-    store::state::{
-        keys::{DECIDED, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
-        records::{ConversationRecord, Health},
-    },
-    turn::{ConversationLease, Exclusive, Mode, TurnQueue},
+    store::state::records::{ConversationRecord, Health},
+    turn::{ConversationLease, Exclusive, Mode},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey},
         sanitize::sanitize,
         time,
-    },
-    waiting::{
-        alarm::Alarm,
-        mailbox, outbox,
-        slot::{Slot, SlotKind},
     },
 };
 
@@ -51,7 +41,8 @@ pub struct ConversationInfo {
     pub last_active: SystemTime,
     /// Its working directory, if it has one.
     pub directory: Option<PathBuf>,
-    /// Letta's id for it, which changes if it gets stuck and goes on in a fork.
+    /// The id of its copy in Letta, which changes when it is restored, rewound or stuck. It is empty
+    /// from an erasure or an import until the next turn.
     pub letta_id: String,
     /// Letta's ids of unused copies, if a crash made its creation happen more than once.
     pub duplicates: Vec<String>,
@@ -70,6 +61,7 @@ impl ConversationInfo {
             created: record.created,
             last_active: in_letta
                 .and_then(LettaConversation::last_active)
+                .max(record.last_active)
                 .unwrap_or(record.created),
             directory: record.directory,
             letta_id: record.letta_id.to_string(),
@@ -82,8 +74,11 @@ impl Conversation {
     /// Its title, times and state.
     pub async fn info(&self) -> Result<ConversationInfo> {
         let record = self.stored_record().await?;
-        let in_letta =
-            identity::find(&self.inner, &self.inner.connection().await?, &record).await?;
+        let runtime = &self.inner.runtime;
+        let in_letta = match runtime.copies.existing(&self.inner.reference, false).await? {
+            Some(copy) => identity::find(runtime, &copy, &record).await?,
+            None => None,
+        };
         Ok(ConversationInfo::new(record, in_letta.as_ref()))
     }
 
@@ -168,13 +163,13 @@ impl Conversation {
             return Err(copy.already_exists());
         }
         let (inner, address) = (&self.inner, copy.queue.address.clone());
-        inner.record().await?;
-        let connection = inner.connection().await?;
-        rebuild::ensure_whole(inner, &owner, &connection).await?;
-        self.settle_in_letta(&owner, &connection).await?;
+        let agent = inner.copy().await?;
+        restore::ensure_whole(&inner.runtime, &agent, &owner).await?;
+        self.settle_in_letta(&owner, &agent).await?;
         let source = owner.record().await?;
-        let made =
-            creation::fork(inner, &copy_owner, &address, &connection, &source.letta_id).await?;
+        creation::announce_fork(&copy_owner, &address, &source.letta_id).await?;
+        let (made, context) =
+            creation::fork(inner, &agent, &copy_owner, &address, &source.letta_id, None).await?;
         let transcript = address.path();
         inner.transcript(&source.address).copy_to(&transcript).await?;
         let record = ConversationRecord {
@@ -185,12 +180,15 @@ impl Conversation {
             adopted_from: None,
             created: time::now(),
             archived: false,
-            compiled: None,
+            context,
+            prompt: None,
+            last_active: None,
+            may_have_held_work: false,
             health: Health::Ready,
             duplicates: Vec::new(),
             ..source
         };
-        creation::note_new(&connection, &record);
+        creation::note_new(&agent, &record);
         creation::save_record(&copy_owner, record).await?;
         inner.runtime.services.transcripts.keep(&transcript);
         copy.queue.hub.touch();
@@ -210,8 +208,9 @@ impl Conversation {
     ///   timeout](crate::RuntimeBuilder::request_timeout). The next turn then goes on in a fork.
     pub async fn compact(&self) -> Result<()> {
         self.exclusive(Mode::Idle, |this, owner| async move {
-            let connection = this.inner.connection().await?;
-            let record = rebuild::ensure_whole(&this.inner, &owner, &connection).await?;
+            let (runtime, copy) = (&this.inner.runtime, this.inner.copy().await?);
+            let (connection, record) =
+                (&copy.connection, restore::ensure_whole(runtime, &copy, &owner).await?);
             // A summary of nothing would take the place of the recap that the next turn brings.
             if record.restoring
                 && !connection.records(&record.letta_id, record.has_pictures).any().await?
@@ -221,7 +220,7 @@ impl Conversation {
             // Mark the conversation as stuck until Letta answers. A compaction that finishes after
             // a timeout would erase the turns sent since, so those turns have to go to a fork.
             owner.update_record(|record| record.health = Health::Stuck).await?;
-            let scope = this.inner.scope(&record.letta_id);
+            let scope = copy.scope(&record.letta_id);
             // No seal in the history names the turns that failed last.
             let is_guarded = connection.detour_for(&this.inner.definition.0.model).is_some();
             let seal = (is_guarded && !record.left_out.is_empty())
@@ -229,6 +228,7 @@ impl Conversation {
             let compacted = connection.compact_conversation(&scope, seal).await;
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
+                restore::keep(runtime, &owner, None).await?;
             }
             // Its failure is passed on as a value, so that the lease is released in good order.
             Ok(compacted)
@@ -236,59 +236,16 @@ impl Conversation {
         .await?
     }
 
-    /// Cancels its turns, and purges its transcript, turn keys and parked approvals. Opening the
-    /// key again starts a new conversation.
-    ///
-    /// Letta can't delete one conversation, so **its messages stay there**, archived. Deleting the
-    /// agent removes them.
-    ///
-    /// Its waiting inputs, schedules and undelivered outcomes go too. If a crash cuts this short,
-    /// it is finished when the conversation is next opened.
-    pub async fn forget(&self) -> Result<()> {
-        let forget = |this: Self, owner: Exclusive| async move {
-            if let Some(record) = owner.find_record().await {
-                this.check_agent(&record).await?;
-            }
-            mailbox::clear(&this.queue.services.backlog, &this.queue.address.path(), |_| true)
-                .await?;
-            this.remove(&owner).await
-        };
-        self.exclusive(Mode::Removal, forget).await?;
-        // Calls of other conversations may have joined one that was parked here.
-        self.inner.wake();
-        Ok(())
-    }
-
-    pub(super) async fn remove(&self, owner: &ConversationLease) -> Result<()> {
-        if let Some(record) = owner.find_record().await {
-            self.check_agent(&record).await?;
-            // Mark the record before deleting anything. If the purge is cut short, some turn keys
-            // are already free, and the mark keeps the conversation from running those turns again.
-            owner.update_record(|record| record.forgetting = true).await?;
-            match self.update_in_letta(&record, &ConversationChange::Archived(true)).await {
-                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
-                _ => {}
-            }
-        }
-        purge(&self.inner.link, &self.queue, owner).await
-    }
-
     /// Suppresses Letta's replay of an unfinished turn, and aborts it if it is running.
     pub(super) async fn settle_in_letta(
         &self,
         owner: &ConversationLease,
-        connection: &Connection,
+        copy: &AgentCopy,
     ) -> Result<()> {
-        let mut route = connection.route(&self.inner.scope(&owner.record().await?.letta_id))?;
-        replay::suppress(
-            &self.inner,
-            owner,
-            connection,
-            &mut route,
-            &self.inner.definition.0.limits,
-        )
-        .await
-        .map(drop)
+        let mut route = copy.connection.route(&copy.scope(&owner.record().await?.letta_id))?;
+        replay::suppress(&self.inner, owner, copy, &mut route, &self.inner.definition.0.limits)
+            .await
+            .map(drop)
     }
 
     async fn update(
@@ -304,16 +261,18 @@ impl Conversation {
         .await
     }
 
-    /// The record is what counts, so there is nothing to do in Letta if it has lost the conversation.
+    /// The record is what counts, so there is nothing to do in Letta if that is down, or has no copy.
     async fn update_in_letta(
         &self,
         record: &ConversationRecord,
         change: &ConversationChange,
     ) -> Result<()> {
-        let connection = self.inner.connection().await?;
-        match identity::is_own(&self.inner, &connection, record).await? {
-            true => connection.update_conversation(&record.letta_id, change).await,
-            false => Ok(()),
+        let runtime = &self.inner.runtime;
+        match runtime.copies.existing(&self.inner.reference, false).await? {
+            Some(copy) if identity::is_own(runtime, &copy, record).await? => {
+                copy.connection.update_conversation(&record.letta_id, change).await
+            }
+            _ => Ok(()),
         }
     }
 
@@ -322,39 +281,4 @@ impl Conversation {
             format!("there already is a conversation {:?}; choose another key", self.key());
         Error::new(ErrorKind::AlreadyExists, message)
     }
-}
-
-/// Deletes all that the stores hold of a conversation, its record last.
-pub(crate) async fn purge(link: &Link, queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
-    let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
-    for parked in state.get_undamaged(&PARKED.of_agent(&address.agent)).await? {
-        if parked.address == *address {
-            queue.services.backlog.unpark(lease, &address.agent, &parked.id).await?;
-        }
-    }
-    for decided in state.get_undamaged(&DECIDED.of_agent(&address.agent)).await? {
-        if decided.parked.address == *address {
-            lease.delete(&DECIDED.named(&address.agent, &decided.parked.id)).await?;
-        }
-    }
-    // The host's own inputs and schedules went before the purge began. Any that are there now came
-    // since, and are for the next conversation under this key.
-    let is_a_turns = |slot: &Slot| {
-        matches!(slot.kind, SlotKind::Reminder | SlotKind::Awaited | SlotKind::Completed)
-    };
-    mailbox::clear(&queue.services.backlog, &address.path(), is_a_turns).await?;
-    outbox::clear(state, &address.path()).await?;
-    queue.services.transcripts.delete(&address.path()).await?;
-    if let Some(ConversationRecord { letta_id, former_ids, .. }) = owner.find_record().await {
-        let purge = move |repair: &Repair| {
-            former_ids.iter().chain([&letta_id]).try_for_each(|id| repair.purge_conversation(id))
-        };
-        link.repair(purge).await?;
-    }
-    lease.delete_all(&PENDING.of_conversation(address)).await?;
-    queue.services.backlog.clear_alarm(lease, &Alarm::of_journals(&address.path())).await?;
-    lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
-    lease.delete_all(&RUNS.of_conversation(address)).await?;
-    lease.delete_all(&SETTLED.of_conversation(address)).await?;
-    owner.set_record(None).await.map(|()| queue.hub.reload(None))
 }

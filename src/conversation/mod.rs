@@ -1,21 +1,24 @@
 //! The handle of one conversation, and what connects its turns to the App Server.
 //!
-//! A host's key names one Letta conversation at a time, and moves to a fork if that one gets stuck.
+//! A host's key names one copy in Letta at a time, and moves to another if that is lost or gets stuck.
 //! The conversation's record changes only under its lease, and an intent is stored before Letta is
 //! asked to create or fork. No input is sent until Letta's replay of earlier ones is suppressed.
 
 pub(crate) mod creation;
 pub(crate) mod decisions;
 mod feed;
+pub(crate) mod forget;
 mod identity;
+mod import;
 pub(crate) mod inner;
 pub(crate) mod manage;
-pub(crate) mod model;
+mod model;
 mod pager;
 mod pictures;
-mod rebuild;
+
 mod recap;
 mod replay;
+pub(crate) mod restore;
 pub(crate) mod rewind;
 pub(crate) mod run;
 mod transport;
@@ -25,7 +28,6 @@ use std::{fmt, path::Path, sync::Arc, time::Duration};
 use self::{inner::AgentInner, run::RunOptions};
 use crate::{
     definition::{input::Input, request::TurnRequest},
-    history::History,
     store::{
         state::{
             keys,
@@ -169,15 +171,12 @@ impl Conversation {
             }
             // The last turn may still be running or queued in Letta, so clear it away now. If the
             // link is down, the next turn does that instead.
-            (Some(record), _)
-                if record.health == Health::Unconfirmed
-                    && owner.is_idle()
-                    && inner.link.is_up() =>
-            {
-                let connection = inner.connection().await?;
-                // If the id is no longer this conversation's, its next turn rebuilds it.
-                if identity::is_own(inner, &connection, &record).await? {
-                    self.settle_in_letta(owner, &connection).await?;
+            (Some(record), _) if record.health == Health::Unconfirmed && owner.is_idle() => {
+                // If the id is no longer this conversation's, its next turn restores it.
+                if let Some(copy) = inner.runtime.copies.existing(&inner.reference, false).await?
+                    && identity::is_own(&inner.runtime, &copy, &record).await?
+                {
+                    self.settle_in_letta(owner, &copy).await?;
                 }
             }
             (Some(_), _) => {}
@@ -189,15 +188,18 @@ impl Conversation {
     /// away what an unfinished removal or fork has left under the key.
     async fn live_record(&self, owner: &ConversationLease) -> Result<Option<ConversationRecord>> {
         match owner.find_record().await {
-            Some(record) if record.forgetting => self.remove(owner).await?,
+            Some(record) if record.forgetting => {
+                self.check_agent(&record).await?;
+                forget::remove(&self.inner.runtime, &self.queue, owner).await?;
+            }
             Some(record) => return self.check_agent(&record).await.map(|()| Some(record)),
-            None => creation::abandon_fork(&self.inner, &self.queue.address).await?,
+            None => creation::abandon_fork(&self.inner, owner, &self.queue.address).await?,
         }
         Ok(None)
     }
 
     async fn check_agent(&self, record: &ConversationRecord) -> Result<()> {
-        if record.letta_agent == self.inner.letta_id {
+        if record.letta_agent == self.inner.identity {
             return Ok(());
         }
         // The usual cause is that this handle's agent was deleted and made again, so report that if
@@ -208,7 +210,7 @@ impl Conversation {
              restore that agent's records",
             self.key(),
             record.letta_agent,
-            self.inner.letta_id
+            self.inner.identity
         );
         Err(Error::new(ErrorKind::AgentMissing, message))
     }
@@ -218,7 +220,8 @@ impl Conversation {
     async fn confirm_creation(&self, owner: &ConversationLease) -> Result<()> {
         match self.inner.record().await {
             Err(gone) if gone.kind() == ErrorKind::AgentMissing => {
-                manage::purge(&self.inner.link, &self.queue, owner).await.and(Err(gone))
+                forget::purge(&self.queue, owner).await?;
+                forget::delete_record(&self.queue, owner).await.and(Err(gone))
             }
             found => found.map(|_| self.queue.hub.touch()),
         }
@@ -374,11 +377,6 @@ impl Conversation {
         Err(not_open())
     }
 
-    /// Letta's own record of it, which compaction shortens.
-    pub fn history(&self) -> History {
-        History::new(Arc::new(self.clone()))
-    }
-
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.
     ///
     /// ```
@@ -401,7 +399,7 @@ impl Conversation {
     async fn stored_record(&self) -> Result<ConversationRecord> {
         let record = self.inner.state().get(&keys::conversation(&self.queue.address)).await?;
         record
-            .filter(|record| record.lives_in(&self.inner.letta_id))
+            .filter(|record| record.lives_in(&self.inner.identity))
             .ok_or_else(|| forgotten(&self.queue.address))
     }
 

@@ -3,19 +3,15 @@
 //! Letta stores the pictures, but leaves them out of its requests. The gateway puts them back from
 //! its memory, which a restart empties. So they are read from Letta's history before each turn.
 
-use std::sync::Arc;
-
 use futures::{StreamExt, TryStreamExt};
 
 use super::identity;
 use crate::{
-    letta::{
-        connection::Connection,
-        protocol::{
-            detour::{Detour, picture_holder},
-            record::{Body, Content, Record},
-            seal::Seal,
-        },
+    copies::AgentCopy,
+    letta::protocol::{
+        detour::{Detour, picture_holder},
+        record::{Body, Content, Record},
+        seal::Seal,
     },
     store::state::records::ConversationRecord,
     types::error::Result,
@@ -26,12 +22,12 @@ const MAX_RECORDS: usize = 50_000;
 
 /// Returns whether the history may have any. `ticket` is the conversation's at present.
 pub(super) async fn hand_over_earlier(
-    connection: &Arc<Connection>,
+    copy: &AgentCopy,
     record: &ConversationRecord,
     detour: &Detour,
     mut ticket: String,
 ) -> Result<bool> {
-    let history = identity::history_of(connection, record);
+    let history = identity::history_of(copy, record);
     let records: Vec<_> = identity::newest_first(&history).take(MAX_RECORDS).try_collect().await?;
     let mut held: Vec<(String, &[Content])> = Vec::new();
     for record in records.iter().rev() {
@@ -50,7 +46,7 @@ pub(super) async fn hand_over_earlier(
     }
     held.retain(|(_, content)| content.iter().any(Content::is_image));
     for (holder, content) in &held {
-        if !connection.post_pictures(detour, holder, content).await {
+        if !copy.connection.post_pictures(detour, holder, content).await {
             break;
         }
     }

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 
 use super::inner::AgentInner;
 use crate::{
+    copies::AgentCopy,
     letta::{
         connection::{Attachment, Connection, Route},
         protocol::{
@@ -30,12 +31,12 @@ use crate::{
 pub(super) async fn suppress(
     inner: &AgentInner,
     owner: &ConversationLease,
-    connection: &Connection,
+    copy: &AgentCopy,
     route: &mut Route,
     limits: &Limits,
 ) -> Result<Health> {
     let record = owner.record().await?;
-    let scope = inner.scope(&record.letta_id);
+    let (connection, scope) = (&copy.connection, copy.scope(&record.letta_id));
     if record.health == Health::Ready && connection.attachment(&scope).is_some() {
         return Ok(Health::Ready);
     }
@@ -45,7 +46,7 @@ pub(super) async fn suppress(
     }
     let dial = match record.health {
         Health::Ready => None,
-        _ => Some(inner.state().dial_lease(inner.link.name()).await?),
+        _ => Some(inner.state().dial_lease(copy.link.name()).await?),
     };
     let found = clear_queue(connection, &scope, route).await;
     if let Some(dial) = dial {

@@ -4,23 +4,20 @@
 //! moves the key to that copy and says what else has to go. Whoever next claims the conversation
 //! sees to that (`turn/rewound.rs`), so a crash leaves either no rewind or a whole one.
 
-use std::{collections::HashSet, sync::Arc, time::SystemTime};
+use std::{collections::HashSet, time::SystemTime};
 
 use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
-use super::{Conversation, creation, identity, rebuild};
+use super::{Conversation, creation, identity, restore};
 use crate::{
+    copies::AgentCopy,
     definition::notes,
-    letta::{
-        client::ConversationChange,
-        connection::Connection,
-        protocol::{note::ASK_USER, record::Body},
-    },
+    letta::protocol::{note::ASK_USER, record::Body},
     store::{
         state::{
             keys::{DECIDED, INTENT_NAME, PARKED, PENDING},
-            records::{ConversationRecord, Health, Parked, Rewinding},
+            records::{ConversationRecord, Parked, Rewinding},
         },
         transcript::{Transcript, TranscriptTurn},
     },
@@ -28,7 +25,7 @@ use crate::{
     turn::{Exclusive, Mode, archived, long_calls, rewound::brief},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{TurnKey, random_id},
+        ids::TurnKey,
         message::{CallStatus, Status, ToolCall},
     },
 };
@@ -90,7 +87,7 @@ impl Conversation {
     /// | Reminders, long calls and undelivered outcomes | They still come due, and are delivered. |
     /// | What the application told the model | It forgets an [event](crate::Input::event). It is told again of decisions, and of the results of the last ten long calls. |
     /// | Audit records and spent budgets | They are kept. |
-    /// | Messages in Letta | They stay in an archived conversation until the agent is deleted. |
+    /// | Messages in Letta | A remote server keeps them, archived, until the agent is deleted. |
     ///
     /// If Letta's summary may tell of the dropped turns, the conversation is
     /// [rebuilt](Rewound::rebuilt) from the transcript. That lacks any turns that only Letta knew,
@@ -137,24 +134,24 @@ impl Conversation {
         let parked = self.parked_by(&turns).await?;
         let denied = self.denials_told_by(&turns).await?;
 
-        let connection = inner.connection().await?;
-        rebuild::ensure_whole(inner, owner, &connection).await?;
-        self.settle_in_letta(owner, &connection).await?;
+        let (agent, copies) = (inner.copy().await?, &inner.runtime.copies);
+        restore::ensure_whole(&inner.runtime, &agent, owner).await?;
+        self.settle_in_letta(owner, &agent).await?;
         let record = owner.record().await?;
         let has_completed = kept.iter().any(|turn| turn.status == Some(Status::Completed));
-        let point = find_point(&connection, &record, &dropped, has_completed).await?;
+        let point = find_point(&agent, &record, &dropped, has_completed).await?;
         // Adopted history and that of an earlier run's scratch transcript are in Letta alone.
         let may_lack_history =
             record.adopted_from.is_some() || inner.runtime.services.transcripts.is_scratch();
         let copy = match &point {
-            Point::After(last) => {
-                Some(connection.fork_conversation_at(&inner.scope(&record.letta_id), last).await?)
-            }
+            Point::After(last) => Some(
+                creation::fork(inner, &agent, owner, address, &record.letta_id, Some(last)).await?,
+            ),
             Point::End => None,
             Point::Lost if kept.is_empty() && may_lack_history => return Err(lost_point(key)),
             Point::Start | Point::Lost => {
-                let tag = format!("letta-agent:{}", random_id());
-                Some(connection.create_conversation(&inner.letta_id, &tag).await?)
+                let made = copies.make_conversation(&agent, address, Vec::new()).await?;
+                Some((made, copies.new_context(&agent, owner.lease(), address, Vec::new()).await?))
             }
         };
         let is_empty = matches!(point, Point::Start | Point::Lost);
@@ -182,9 +179,12 @@ impl Conversation {
         let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
         let incomplete = kept.get(incomplete.map_or(0, |last| last + 1)..).unwrap_or_default();
         let commit = |record: &mut ConversationRecord| {
-            if let Some(copy) = &copy {
-                record.move_to(copy.id.clone(), copy.created());
-                record.health = Health::Ready;
+            // The first dropped turn told the model of the imported ones before it.
+            let imported = kept.iter().rev().take_while(|turn| turn.key.is_none()).last();
+            record.untold_from = imported.map(|turn| turn.id.clone()).or(record.untold_from.take());
+            if let Some((made, context)) = &copy {
+                record.move_to(made.id.clone(), made.created());
+                record.context = context.clone();
                 // The seals that left these out are dropped, and the inputs may be kept.
                 let unanswered = incomplete.iter().filter(|turn| turn.failed_unanswered());
                 record.left_out.extend(unanswered.map(|turn| turn.id.clone()));
@@ -203,9 +203,7 @@ impl Conversation {
         };
         owner.update_record(commit).await?;
         if copy.is_some() {
-            creation::note_new(&connection, &owner.record().await?);
-            let archive = ConversationChange::Archived(true);
-            let _ = connection.update_conversation(&record.letta_id, &archive).await;
+            creation::retire(inner, &agent, &record.letta_id, &owner.record().await?).await;
         }
         self.queue.finish_rewind(owner).await?;
         // Calls of other conversations may have joined one that is withdrawn.
@@ -290,7 +288,7 @@ fn approved_but_not_run(turns: &[TranscriptTurn]) -> impl Iterator<Item = &ToolC
 
 /// Reads back from Letta's newest record until it is past the dropped turns.
 async fn find_point(
-    connection: &Arc<Connection>,
+    copy: &AgentCopy,
     record: &ConversationRecord,
     dropped: &[TranscriptTurn],
     has_completed: bool,
@@ -298,9 +296,9 @@ async fn find_point(
     let ids: HashSet<_> = dropped.iter().map(|turn| turn.id.as_str()).collect();
     let began = dropped.iter().flat_map(|turn| &turn.messages).filter_map(|it| it.time).min();
     let is_before_them = |time: Option<SystemTime>| {
-        time.zip(began).is_some_and(|(time, began)| time + identity::skew(connection) < began)
+        time.zip(began).is_some_and(|(time, began)| time + identity::skew(&copy.connection) < began)
     };
-    let history = identity::history_of(connection, record);
+    let history = identity::history_of(copy, record);
     let (mut records, mut point) = (history.stream(), Point::End);
     let mut has_met_first = false;
     while let Some(found) = records.try_next().await? {

@@ -7,8 +7,9 @@ use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, identity, inner::AgentInner, model, pictures, rebuild, replay};
+use super::{creation, identity, inner::AgentInner, model, pictures, replay, restore};
 use crate::{
+    copies::AgentCopy,
     letta::{
         connection::{Attachment, Connection, Route},
         model::check_model,
@@ -20,14 +21,13 @@ use crate::{
             mark::{Directive, GATEWAY_TOOL},
         },
     },
-    store::state::records::{AgentRecord, ConversationRecord, Health},
+    store::state::records::{ConversationRecord, Health},
     tool::set::Toolset,
     turn::{ConversationLease, ModelChoice, Transport},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{TurnId, random_id},
         limits::Limits,
-        settings::Dreaming,
     },
     util::slots::Slots,
 };
@@ -52,7 +52,7 @@ struct Socket {
 #[async_trait]
 impl Transport for AppServer {
     fn slots(&self) -> Arc<Slots> {
-        Arc::clone(self.0.link.slots())
+        Arc::clone(self.0.server().slots())
     }
 
     async fn prepare(
@@ -62,13 +62,74 @@ impl Transport for AppServer {
         limits: &Limits,
         choice: &ModelChoice,
     ) -> Result<Box<dyn Channel>> {
-        let connection = self.0.link.connection().await?;
-        let definition = &self.0.definition.0;
-        let mut agent = self.0.record().await?;
-        if agent.applied.is_empty() {
-            // Its model may be changing, and a turn has to begin after that.
-            Box::pin(self.0.state().identity_lease(&self.0.address)).await?.release().await;
-            agent = self.0.record().await?;
+        let copy = self.0.copy().await?;
+        match self.prepare_in(&copy, owner, tools, limits, choice).await {
+            // Another client may have deleted the agent or the conversation since they were proven.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                self.0.runtime.copies.doubt(&copy);
+                copy.connection.forget_proof(&owner.record().await?.proof_key());
+                Box::pin(self.prepare_in(&self.0.copy().await?, owner, tools, limits, choice)).await
+            }
+            prepared => prepared,
+        }
+    }
+
+    async fn refresh(&self, owner: &ConversationLease) -> Result<()> {
+        let record = owner.record().await?;
+        match self.0.runtime.copies.refresh(&self.0.reference, false).await? {
+            Some(copy) if copy.connection.proof(&record.proof_key()).is_some() => {
+                refresh_prompt(&copy, owner, &record).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn keep_context(
+        &self,
+        owner: &ConversationLease,
+        completed: Option<&TurnId>,
+    ) -> Result<()> {
+        restore::keep(&self.0.runtime, owner, completed).await
+    }
+
+    async fn directory(&self, owner: &ConversationLease) -> Result<Option<PathBuf>> {
+        let workspace = || self.0.server().home().map(|home| home.workspace().to_owned());
+        Ok(owner.record().await?.directory.or_else(workspace))
+    }
+
+    async fn has_input(
+        &self,
+        owner: &ConversationLease,
+        turn: &TurnId,
+        depth: usize,
+        was_answered: bool,
+    ) -> Result<bool> {
+        let (copy, record) = (self.0.copy().await?, owner.record().await?);
+        // The server may have been replaced since the conversation was made ready.
+        if !identity::is_own(&self.0.runtime, &copy, &record).await? {
+            return Err(Error::new(ErrorKind::Disconnected, "Letta was lost meanwhile"));
+        }
+        identity::has_input(&copy, &record, turn, depth, was_answered).await
+    }
+
+    async fn check_disk(&self) -> Result<()> {
+        self.0.server().check_disk().await
+    }
+}
+
+impl AppServer {
+    async fn prepare_in(
+        &self,
+        copy: &AgentCopy,
+        owner: &ConversationLease,
+        tools: &Toolset,
+        limits: &Limits,
+        choice: &ModelChoice,
+    ) -> Result<Box<dyn Channel>> {
+        let (AgentCopy { link, connection, agent, .. }, definition) = (copy, &self.0.definition.0);
+        // The agent may have gone on from the server that it was opened on.
+        if tools.iter().any(|tool| tool.is_builtin()) {
+            link.require_trusted_settings("built-in tools")?;
         }
         // An adopted agent, or one that a later definition has changed, has a model of its own.
         let own = agent.model.as_ref().unwrap_or(&definition.model);
@@ -82,34 +143,32 @@ impl Transport for AppServer {
             connection.list_models(true).await?;
         }
         if choice.fails_fast || choice.other.is_some() {
-            Box::pin(check_model(&self.0.link, model)).await?;
+            Box::pin(check_model(link, model)).await?;
         }
         if definition.runs_tools() || !tools.is_empty() {
-            self.0.link.require_guard(&connection, model).await?;
+            link.require_guard(connection, model).await?;
         }
-        let mut record = rebuild::ensure_whole(&self.0, owner, &connection).await?;
-        let mut socket = self.open_socket(connection, &record, model)?;
-        let health =
-            replay::suppress(&self.0, owner, &socket.connection, &mut socket.route, limits).await?;
+        let mut record = restore::ensure_whole(&self.0.runtime, copy, owner).await?;
+        let mut socket = open_socket(copy, &record, model)?;
+        let health = replay::suppress(&self.0, owner, copy, &mut socket.route, limits).await?;
         if health == Health::Stuck {
-            record =
-                Box::pin(creation::continue_in_fork(&self.0, owner, &socket.connection)).await?;
-            socket = self.open_socket(socket.connection, &record, model)?;
+            record = Box::pin(creation::continue_in_fork(&self.0, owner, copy)).await?;
+            socket = open_socket(copy, &record, model)?;
         }
         let ticket = socket.ticket();
-        Box::pin(model::choose(&self.0, owner, &socket.connection, &agent, choice.other.as_ref()))
-            .await?;
-        self.refresh_prompt(&socket, owner, &record, &agent).await?;
-        self.attach(&socket, &record, tools, choice, ticket).await?;
+        Box::pin(model::choose(&self.0, owner, copy, choice.other.as_ref())).await?;
+        owner.update_record(|record| record.applied.clone_from(&agent.applied)).await?;
+        refresh_prompt(copy, owner, &record).await?;
+        self.attach(copy, &socket, &record, tools, choice, ticket).await?;
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
         {
             let ticket = socket.ticket().unwrap_or_default();
-            let handed = pictures::hand_over_earlier(&socket.connection, &record, detour, ticket);
+            let handed = pictures::hand_over_earlier(copy, &record, detour, ticket);
             let has_pictures = Box::pin(handed).await?;
             owner.update_record(|record| record.has_pictures = has_pictures).await?;
         }
-        socket.recap = rebuild::recap(&self.0, &socket.connection, &record).await?;
+        socket.recap = restore::recap(&self.0.runtime, copy, &record).await?;
         // Frames that arrived during the preparation don't belong to the turn, so drop them.
         socket.route.discard_waiting();
         if !socket.connection.is_open() {
@@ -118,73 +177,9 @@ impl Transport for AppServer {
         Ok(Box::new(socket))
     }
 
-    async fn directory(&self, owner: &ConversationLease) -> Result<Option<PathBuf>> {
-        let workspace = || self.0.link.home().map(|home| home.workspace().to_owned());
-        Ok(owner.record().await?.directory.or_else(workspace))
-    }
-
-    async fn has_input(
-        &self,
-        owner: &ConversationLease,
-        turn: &TurnId,
-        depth: usize,
-        was_answered: bool,
-    ) -> Result<bool> {
-        let (connection, record) = (self.0.connection().await?, owner.record().await?);
-        identity::has_input(&connection, &record, turn, depth, was_answered).await
-    }
-
-    async fn check_disk(&self) -> Result<()> {
-        self.0.link.check_disk().await
-    }
-}
-
-impl AppServer {
-    fn open_socket(
-        &self,
-        connection: Arc<Connection>,
-        record: &ConversationRecord,
-        model: &str,
-    ) -> Result<Socket> {
-        let scope = self.0.scope(&record.letta_id);
-        let detour = connection.detour_for(model);
-        let needs_guard = !self.0.link.accepts_unguarded();
-        Ok(Socket {
-            route: connection.route(&scope)?,
-            model: model.to_owned(),
-            connection,
-            scope,
-            detour,
-            needs_guard,
-            recap: None,
-        })
-    }
-
-    /// Recompiles the conversation's prompt if the agent's definition or memory has changed.
-    /// Without that, Letta shows an existing conversation a change of memory only once, and then
-    /// drops it.
-    async fn refresh_prompt(
-        &self,
-        socket: &Socket,
-        owner: &ConversationLease,
-        record: &ConversationRecord,
-        agent: &AgentRecord,
-    ) -> Result<()> {
-        // Dreaming changes memory without raising `prompt_version`, so with dreaming on, the newest
-        // commit is compared as well.
-        let commit = match self.0.definition.0.dreaming {
-            Dreaming::Off => None,
-            _ => Box::pin(self.0.memory.changes(1)).await?.pop().map(|change| change.commit),
-        };
-        if record.compiled == Some(agent.prompt_version) && record.memory_commit == commit {
-            return Ok(());
-        }
-        socket.connection.recompile_conversation(&socket.scope).await?;
-        owner.update_record(|record| record.note_compiled(agent, commit)).await
-    }
-
     async fn attach(
         &self,
+        copy: &AgentCopy,
         socket: &Socket,
         record: &ConversationRecord,
         tools: &Toolset,
@@ -223,7 +218,7 @@ impl AppServer {
         {
             connection.register_tools(scope, &registration).await?;
         } else {
-            self.start(socket, record, &registration).await?;
+            self.start(copy, socket, record, &registration).await?;
         }
         connection.set_attachment(wanted);
         Ok(())
@@ -269,6 +264,7 @@ impl AppServer {
 
     async fn start(
         &self,
+        copy: &AgentCopy,
         socket: &Socket,
         record: &ConversationRecord,
         tools: &[Value],
@@ -276,18 +272,46 @@ impl AppServer {
         if let Some(directory) = &record.directory {
             self.0.admit_directory(directory).await?;
         }
-        let workspace = self.0.link.home().map(|home| home.workspace());
+        let workspace = copy.link.home().map(|home| home.workspace());
         let directory = record.directory.as_deref().or(workspace);
         let started = socket.connection.start_conversation(&socket.scope, directory, tools).await;
         started.map_err(|error| match error.kind() {
-            ErrorKind::NotFound => rebuild::lost(record),
+            ErrorKind::NotFound => restore::lost(record),
             _ => error,
         })?;
         if record.directory.is_some() {
-            Box::pin(self.0.enforce_dreaming(&record.letta_id)).await?;
+            Box::pin(self.0.enforce_dreaming(copy, &record.letta_id)).await?;
         }
         Ok(())
     }
+}
+
+fn open_socket(copy: &AgentCopy, record: &ConversationRecord, model: &str) -> Result<Socket> {
+    let (connection, scope) = (Arc::clone(&copy.connection), copy.scope(&record.letta_id));
+    Ok(Socket {
+        route: connection.route(&scope)?,
+        model: model.to_owned(),
+        detour: connection.detour_for(model),
+        needs_guard: !copy.link.accepts_unguarded(),
+        connection,
+        scope,
+        recap: None,
+    })
+}
+
+/// Recompiles the conversation's prompt if the agent's definition or memory has changed. Without that,
+/// Letta shows an existing conversation a change of memory only once, and then drops it.
+async fn refresh_prompt(
+    copy: &AgentCopy,
+    owner: &ConversationLease,
+    record: &ConversationRecord,
+) -> Result<()> {
+    let prompt = Some(copy.prompt());
+    if record.prompt != prompt {
+        copy.connection.recompile_conversation(&copy.scope(&record.letta_id)).await?;
+        owner.update_record(|record| record.prompt = prompt).await?;
+    }
+    Ok(())
 }
 
 impl Channel for Socket {

@@ -10,7 +10,7 @@ mod page;
 mod projection;
 mod reader;
 mod search;
-mod snippet;
+
 #[cfg(test)]
 mod tests;
 mod user_text;
@@ -21,6 +21,7 @@ use async_trait::async_trait;
 pub use cursor::Cursor;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 pub use page::Page;
+pub(crate) use projection::project_text;
 pub use projection::{project, project_within};
 use reader::{Growth, Reader};
 pub use search::{Match, Search, SearchProgress, SearchResults};
@@ -43,7 +44,8 @@ const MAX_INLINE_BYTES: usize = 64 * 1024;
 /// Where one conversation's pages come from.
 #[async_trait]
 pub(crate) trait Pager: Send + Sync {
-    fn agent_id(&self) -> &str;
+    /// Letta's id of the agent whose records the last page should hold.
+    fn agent_id(&self) -> String;
 
     /// The raw JSON text of the successful `conversation_messages_list_response` frame for
     /// `order:"desc"`.
@@ -52,8 +54,9 @@ pub(crate) trait Pager: Send + Sync {
 
 /// Reads one conversation's history from Letta. Cheap to clone.
 ///
-/// Reading doesn't [rebuild](crate::Outcome::rebuilt) a conversation. One that Letta has lost or
-/// emptied is `NotFound` and one that is torn is `Corrupt`, and a search skips both.
+/// Where a started server has no current copy of the conversation, the records come from the store,
+/// without a turn that is still running. If a remote server has lost it, the error is `NotFound` or
+/// `Corrupt` until a turn [rebuilds](crate::Outcome::rebuilt) it.
 ///
 /// ```
 /// # use letta_agent::Conversation;
@@ -210,7 +213,7 @@ impl History {
     async fn fetch(&self, cursor: Option<Cursor>, limit: usize) -> Result<(Page, usize)> {
         let before = cursor.as_ref().map(|cursor| cursor.before.as_str());
         let frame = self.source.fetch(before, Page::request_size(limit)).await?;
-        let (bytes, agent_id) = (frame.len(), self.source.agent_id().to_owned());
+        let (bytes, agent_id) = (frame.len(), self.source.agent_id());
         let parse = move || Page::parse(&frame, &agent_id, cursor.as_ref(), limit);
         let page = if bytes <= MAX_INLINE_BYTES { parse() } else { blocking(parse).await };
         Ok((page?, bytes))

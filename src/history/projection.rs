@@ -64,7 +64,7 @@ pub(super) fn project_last(
 }
 
 /// The projection with a placeholder for every image, which decodes nothing.
-pub(super) fn project_text(records: &[Record]) -> Vec<Message> {
+pub(crate) fn project_text(records: &[Record]) -> Vec<Message> {
     Projector::run(records).messages
 }
 

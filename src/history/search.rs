@@ -9,21 +9,21 @@ use std::{
 use futures::future::{BoxFuture, FutureExt, Shared, pending};
 use serde::{Deserialize, Serialize};
 
-use super::{Cut, History, projection::project_text, snippet::Needle};
 use crate::{
     types::{
         error::{Error, ErrorKind, Result},
-        message::Role,
+        message::{Message, Role},
         sanitize::sanitize,
     },
-    util::threads::blocking,
+    util::{needle::Needle, threads::blocking},
 };
 
 const MAX_QUERY_CHARS: usize = 200;
 
 /// What to look for in user and assistant text, and how hard. A plain `&str` converts into one.
 ///
-/// The query is literal, ignores case, and has 1 to 200 characters.
+/// The query is literal, and has 1 to 200 characters. Letter case, Unicode forms and line breaks are
+/// ignored.
 #[derive(Clone)]
 #[must_use]
 pub struct Search {
@@ -59,12 +59,12 @@ impl Search {
         Self { max_conversations, ..self }
     }
 
-    /// How many of each conversation's newest records to read. The default is 500.
+    /// How many of each conversation's newest messages to read. The default is 500.
     pub fn max_records_each(self, max_records_each: usize) -> Self {
         Self { max_records_each, ..self }
     }
 
-    /// How many records to read in all. The default is 5,000.
+    /// How many messages to read in all. The default is 5,000.
     pub fn max_records(self, max_records: usize) -> Self {
         Self { max_records, ..self }
     }
@@ -145,7 +145,7 @@ pub struct SearchProgress {
     pub conversations: usize,
     /// The conversations to read, unless another limit comes first.
     pub total_conversations: usize,
-    /// The records read so far.
+    /// The messages read so far.
     pub records: usize,
     /// The matches so far.
     pub matches: usize,
@@ -160,7 +160,7 @@ pub struct SearchResults {
     /// How much was read.
     pub progress: SearchProgress,
     /// Whether there may be more matches: a limit or cancellation cut the search short, or a
-    /// conversation changed while it was read. What compaction removed is never searched.
+    /// conversation could not be read.
     pub truncated: bool,
     /// Whether it was cancelled.
     pub cancelled: bool,
@@ -187,7 +187,8 @@ pub struct Match {
 pub(crate) struct Target {
     pub key: String,
     pub title: Option<String>,
-    pub history: History,
+    /// Oldest first.
+    pub messages: BoxFuture<'static, Result<Vec<Message>>>,
 }
 
 /// Searches `targets`, which come newest first.
@@ -207,17 +208,17 @@ pub(crate) async fn search(options: Search, targets: Vec<Target>) -> Result<Sear
 
 async fn scan(options: &Search, targets: Vec<Target>, results: &mut SearchResults) -> Result<()> {
     results.progress.total_conversations = targets.len().min(options.max_conversations);
-    for Target { key, title, history } in targets {
+    for Target { key, title, messages } in targets {
         let bound = options.max_records_each.min(options.max_records - results.progress.records);
         let room = options.max_matches - results.matches.len();
         if bound == 0 || room == 0 || results.progress.conversations == options.max_conversations {
             results.truncated = true;
             break;
         }
-        let records = match history.load_at_most(bound).await {
-            Ok(loaded) => {
-                results.truncated |= loaded.cut == Some(Cut::Bound);
-                loaded.records
+        let messages = match messages.await {
+            Ok(mut all) => {
+                results.truncated |= all.len() > bound;
+                all.split_off(all.len().saturating_sub(bound))
             }
             Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Corrupt) => {
                 results.truncated = true;
@@ -225,13 +226,13 @@ async fn scan(options: &Search, targets: Vec<Target>, results: &mut SearchResult
             }
             Err(error) => return Err(error),
         };
-        let (needle, read) = (Needle::new(&options.query), records.len());
+        let (needle, read) = (Needle::new(&options.query), messages.len());
         let width = options.snippet_chars;
         let found = blocking(move || {
             let title = title.as_deref().map(sanitize);
-            let found = project_text(&records).into_iter().rev().filter_map(|message| {
+            let found = messages.into_iter().rev().filter_map(|message| {
                 Some(Match {
-                    snippet: needle.snippet(&message.text(), width)?,
+                    snippet: needle.snippet(&sanitize(&message.text()), width)?,
                     conversation: key.clone(),
                     title: title.clone(),
                     role: message.role,

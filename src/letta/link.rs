@@ -15,7 +15,7 @@ use super::{
     Server,
     client::RawCommand,
     connection::{self, Connection, Endpoint, Timeouts},
-    process::{child::Guarded, home::Home, local::Launcher, repair::Repair, versions},
+    process::{child::Guarded, files::Files, home::Home, local::Launcher, versions},
     protocol::command::Scope,
     provider::Provider,
 };
@@ -25,7 +25,7 @@ use crate::{
         ids::random_id,
         settings::Dreaming,
     },
-    util::{fs::PrivateDir, secret::Secret, slots::Slots},
+    util::{fs::PrivateDir, secret::Secret, slots::Slots, sync::lock},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -100,8 +100,12 @@ pub(crate) struct Link {
     /// Those who wait for a connection get it in the order that they came. The channel alone would
     /// wake them in a random one.
     waiters: Mutex<()>,
+    lost_at: LostAt,
     stop: DropGuard,
 }
+
+/// When a link lost its last connection. `None` while it has one.
+type LostAt = Arc<std::sync::Mutex<Option<Instant>>>;
 
 struct Session {
     connection: Arc<Connection>,
@@ -118,8 +122,18 @@ impl Link {
         let failure = now.as_ref().err().map(|&error| error.clone());
         let (publish, current) = watch::channel(now.map_err(Error::clone));
         let stop = CancellationToken::new();
-        tokio::spawn(supervise(Arc::clone(&options), session.ok(), publish, stop.clone()));
-        (Self { options, current, waiters: Mutex::default(), stop: stop.drop_guard() }, failure)
+        let lost_at = LostAt::new(failure.as_ref().map(|_| Instant::now()).into());
+        tokio::spawn(supervise(
+            Arc::clone(&options),
+            session.ok(),
+            publish,
+            Arc::clone(&lost_at),
+            stop.clone(),
+        ));
+        (
+            Self { options, current, waiters: Mutex::default(), lost_at, stop: stop.drop_guard() },
+            failure,
+        )
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -128,6 +142,10 @@ impl Link {
 
     pub(crate) fn slots(&self) -> &Arc<Slots> {
         &self.options.slots
+    }
+
+    pub(crate) fn secrets(&self) -> &[Secret] {
+        &self.options.secrets
     }
 
     pub(crate) fn accepts_unguarded(&self) -> bool {
@@ -207,15 +225,19 @@ impl Link {
         }
     }
 
-    /// Works on Letta's files if the server is private, and otherwise does nothing.
-    pub(crate) async fn repair<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Repair) -> Result<T> + Send + 'static,
-    ) -> Result<Option<T>> {
-        match self.home() {
-            Some(home) => home.repair(work).await,
-            None => Ok(None),
-        }
+    /// The server's files, if it is private.
+    pub(crate) fn files(&self) -> Option<&Files> {
+        self.home()?.claimed_files()
+    }
+
+    /// The open connection, if there is one just now.
+    pub(crate) fn open_connection(&self) -> Option<Arc<Connection>> {
+        self.current.borrow().as_ref().ok().filter(|connection| connection.is_open()).cloned()
+    }
+
+    /// How long it has been down without a break.
+    pub(crate) fn downtime(&self) -> Duration {
+        lock(&self.lost_at).filter(|_| !self.is_up()).map_or(Duration::ZERO, |lost| lost.elapsed())
     }
 
     pub(crate) fn is_up(&self) -> bool {
@@ -320,6 +342,7 @@ async fn supervise(
     options: Arc<LinkOptions>,
     mut session: Option<Session>,
     publish: watch::Sender<Result<Arc<Connection>>>,
+    lost_at: LostAt,
     stop: CancellationToken,
 ) {
     let (server, mut backoff) = (options.name.as_deref(), FIRST_BACKOFF);
@@ -328,6 +351,7 @@ async fn supervise(
             let since = Instant::now();
             let cause = stop.run_until_cancelled(options.watch(&connection)).await;
             connection.close(Error::shut_down());
+            *lock(&lost_at) = Some(Instant::now());
             publish.send_modify(|now| *now = Err(cause.clone().unwrap_or_else(Error::shut_down)));
             // A started server is replaced even if only its link broke, which cures stuck
             // conversations.
@@ -355,6 +379,7 @@ async fn supervise(
         match attempt {
             Ok(new) => {
                 publish.send_modify(|now| *now = Ok(Arc::clone(&new.connection)));
+                *lock(&lost_at) = None;
                 session = Some(new);
             }
             Err(error) => {

@@ -62,13 +62,8 @@ impl Links {
         })
     }
 
-    /// Fails at once if one of several servers is down. Work that waited for it would take the room
-    /// of the others' work.
-    pub(crate) fn require_up(&self, name: Option<&str>) -> Result<()> {
-        match self.added.is_empty() || self.named(name)?.is_up() {
-            true => Ok(()),
-            false => Err(Error::new(ErrorKind::Disconnected, "the agent's server is unreachable")),
-        }
+    pub(crate) fn has_several(&self) -> bool {
+        !self.added.is_empty()
     }
 
     /// The links that are up. If none is, the first stands in, to be waited for.

@@ -42,6 +42,18 @@ pub(super) fn complete(content: &str, stem: &str, layout: Layout) -> String {
     }
 }
 
+/// What the frontmatter says under a key.
+pub(super) fn values<'a>(content: &'a str, key: &str) -> Vec<&'a str> {
+    let lines =
+        split(content).unwrap_or_default().0.into_iter().filter_map(|line| line.split_once(':'));
+    lines.filter(|(name, _)| name.trim_end() == key).map(|(_, value)| value.trim()).collect()
+}
+
+/// The text after the frontmatter.
+pub(super) fn body(content: &str) -> &str {
+    split(content).map_or(content, |(_, body)| body)
+}
+
 /// The lines of the frontmatter, each with its line end, and the text after it.
 fn split(content: &str) -> Option<(Vec<&str>, &str)> {
     let is_fence = |line: &str| line.trim_end() == "---";

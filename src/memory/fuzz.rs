@@ -14,8 +14,9 @@ pub fn memory(data: &[u8]) {
         path.indexes().iter().chain([&path]).for_each(check_stays_inside);
 
         let Ok(stored) = path.complete(content) else { continue };
-        assert!(["$$", "$&", "$`", "$'"].iter().all(|pattern| !stored.contains(pattern)));
-        let read = dollars::unescape(&stored);
+        let in_letta = dollars::escape(&stored);
+        assert!(["$$", "$&", "$`", "$'"].iter().all(|pattern| !in_letta.contains(pattern)));
+        let read = dollars::unescape(&in_letta);
         assert_eq!(path.complete(&read), Ok(stored));
         for line in plain_text(content).lines() {
             assert!(read.contains(line.trim()), "{line:?} is lost");

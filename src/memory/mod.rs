@@ -1,47 +1,46 @@
-//! An agent's memory, over Letta's memory commands, and the tools that let the model use it.
+//! An agent's memory, and the tools that let the model use it.
 //!
-//! A change is made under the agent's identity lease, and is marked in the agent's record while it
-//! is under way, so the next holder can settle one that was cut short. Each change raises the
-//! record's `prompt_version`, which makes conversations recompile their prompts.
+//! The store has every version, and is all that reading needs. A change is checked against Letta's
+//! rules and stored under the agent's identity lease. Letta's copies follow the store.
 
 mod change;
 mod frontmatter;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
 mod path;
+mod rules;
 pub(crate) mod tools;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-    time::{Duration, SystemTime},
-};
+use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
-
-use self::path::{INDEX, Layout, MemoryPath, SYSTEM_DIR, plain_text, refusal};
+use self::path::{Layout, MemoryPath, SYSTEM_DIR, plain_text, refusal};
 use crate::{
-    letta::{Link, protocol::dollars},
-    store::state::{State, records::AgentRecord},
+    copies::{AgentRef, Copies},
+    store::{
+        memory::Versions,
+        state::{
+            State,
+            knowledge::{MemoryIndex, Version},
+        },
+    },
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, LettaAgentId},
+        ids::sha256_hex,
+        memory::{Author, MemoryChange, MemoryFile},
+        time,
     },
-    util::{sync::Tasks, threads::blocking},
+    util::sync::Tasks,
 };
 
 /// How long a change waits for those ahead of it. A memory tool's deadline has to cover this.
 const CHANGE_WAIT: Duration = Duration::from_secs(220);
 
-/// An agent's memory: Markdown files in a git repository, shared by all its conversations.
+/// An agent's memory: Markdown files with all their versions, shared by all its conversations.
 ///
 /// Files at the top level are in the prompt of every later turn; those in directories are read on
-/// demand. Each change is committed, and changes are made one at a time across all replicas.
-///
-/// A path is relative and ends in `.md`. On a started server, links are refused; a remote one
-/// can't be checked for them.
+/// demand. A change is in the store when it returns, and changes are made one at a time across all
+/// replicas. None of this needs Letta or a model, once the store has
+/// [taken the agent in](crate::Runtime::take_in_agents).
 ///
 /// ```
 /// # use letta_agent::Agent;
@@ -56,105 +55,65 @@ const CHANGE_WAIT: Duration = Duration::from_secs(220);
 ///
 /// # Files
 ///
-/// - A path has no `..` and no dot-files.
+/// - A path is relative and ends in `.md`. It has no `..` and no dot-files, goes at most two
+///   directories deep, and can't differ from another only in letter case.
+/// - The top-level files can have 65,536 characters in all.
 /// - Letta demands `name` and `description` frontmatter, and a `MEMORY.md` in each directory. They
 ///   are added when missing. Other frontmatter, which Letta refuses, moves to the top of the text.
 /// - Line ends are stored as `\n`, and an edit finds its text with either kind.
-/// - Letta would expand `$$`, `$&` and `$` before a quote or a backtick, so on disk such a dollar
-///   sign is followed by the invisible U+2060. Reading takes it out, and so does the gateway.
+/// - Letta would expand `$$`, `$&` and `$` before a quote or a backtick, so in its copy such a
+///   dollar sign is followed by the invisible U+2060. The gateway takes that out again.
 /// - On a remote server, a file whose name isn't ASCII is in the prompt only if git's
 ///   `core.quotePath` is false there.
 /// - In an agent that an older Letta created, only the `system/` directory is in the prompt. There,
-///   top-level files are kept in `system/` and no indexes are added. Letta 0.34.12 refuses a name
-///   with a space there.
-/// - On a private server, a change is flushed to the disk before it returns. A refused one says
-///   what to mend, and leaves nothing behind.
-/// - A change that a crash cut short is settled at the agent's next open or change: a new file is
-///   committed, and any other goes back to its last commit. So it is safe to make again.
+///   top-level files are kept in `system/` and no indexes are added. A name can't have a space
+///   there.
+/// - A commit that somebody else makes in Letta's copy, as a dream does, is taken into the store. If
+///   the store has changed that file too, the commit's text is kept as an old version.
 ///
 /// # Errors
 ///
 /// Its methods share the [errors of a runtime](crate::Runtime#errors), and:
 ///
-/// - [`MemoryRefused`](ErrorKind::MemoryRefused), for a path that breaks these rules, or a change
-///   that Letta refuses.
+/// - [`MemoryRefused`](ErrorKind::MemoryRefused), for a path or a change that breaks these rules.
 /// - [`Busy`](ErrorKind::Busy), if a change has waited 220 s for the agent's
 ///   [lease](crate::Agent::identity_lease).
-/// - [`AgentMissing`](ErrorKind::AgentMissing), if a change finds that the agent was deleted.
+/// - [`AgentMissing`](ErrorKind::AgentMissing), if the agent was deleted.
 #[derive(Clone, Debug)]
-pub struct Memory(Arc<Inner>);
+pub struct Memory {
+    shared: Arc<Shared>,
+    author: Author,
+}
 
 #[derive(Debug)]
-struct Inner {
-    link: Arc<Link>,
+struct Shared {
+    copies: Arc<Copies>,
     state: State,
     tasks: Tasks,
-    address: AgentAddress,
-    agent: LettaAgentId,
-    /// Only this is remembered, since the index can also be missing while a repository is set up.
-    is_indexed: AtomicBool,
-}
-
-/// A file in an agent's [`Memory`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct MemoryFile {
-    /// Its path within the memory.
-    pub path: String,
-    /// The description in its frontmatter.
-    pub description: Option<String>,
-    /// Its length without the frontmatter, in characters.
-    pub chars: u64,
-}
-
-/// A commit in an agent's [`Memory`].
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct MemoryChange {
-    /// The commit's hash.
-    pub commit: String,
-    /// What was changed.
-    pub message: String,
-    /// When.
-    #[serde(default, with = "crate::types::time::option")]
-    pub time: Option<SystemTime>,
+    agent: AgentRef,
 }
 
 impl Memory {
-    pub(crate) fn new(link: Arc<Link>, state: State, tasks: Tasks, record: &AgentRecord) -> Self {
-        let (address, agent) = (record.address.clone(), record.letta_id.clone());
-        Self(Arc::new(Inner {
-            link,
-            state,
-            tasks,
-            address,
-            agent,
-            is_indexed: AtomicBool::new(false),
-        }))
+    pub(crate) fn new(copies: Arc<Copies>, state: State, tasks: Tasks, agent: AgentRef) -> Self {
+        Self { shared: Arc::new(Shared { copies, state, tasks, agent }), author: Author::Host }
     }
 
     /// The Markdown files, by path.
     pub async fn list(&self) -> Result<Vec<MemoryFile>> {
-        let entries = self.0.link.connection().await?.list_memory(&self.0.agent).await?;
-        let (layout, mut files) = (self.layout().await?, Vec::new());
-        for entry in entries {
-            if self.checked(&entry.path, layout).await.is_ok() {
-                files.push(MemoryFile {
-                    path: entry.path,
-                    description: entry.description.as_deref().map(dollars::unescape),
-                    chars: entry.chars.unwrap_or(0),
-                });
-            }
-        }
-        if layout == Layout::System {
-            let taken: Vec<_> = files.iter().map(|file| file.path.clone()).collect();
-            for file in &mut files {
-                let name = file.path.strip_prefix(SYSTEM_DIR).map(str::to_owned);
-                if let Some(name) = name.filter(|name| !name.contains('/') && !taken.contains(name))
-                {
-                    file.path = name;
-                }
-            }
+        let (index, mut files) = (self.index().await?, Vec::new());
+        let layout = Layout::of(&index);
+        for path in index.files.keys().filter(|path| MemoryPath::new(path, layout).is_ok()) {
+            let content = self.versions().content(&index, path).await?.unwrap_or_default();
+            let is_plain = |name: &&str| {
+                layout == Layout::System && !name.contains('/') && !index.files.contains_key(*name)
+            };
+            files.push(MemoryFile {
+                path: path.strip_prefix(SYSTEM_DIR).filter(is_plain).unwrap_or(path).to_owned(),
+                description: frontmatter::values(&content, "description")
+                    .first()
+                    .map(ToString::to_string),
+                chars: frontmatter::body(&content).chars().count() as u64,
+            });
         }
         files.sort_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
@@ -166,8 +125,9 @@ impl Memory {
     ///
     /// [`NotFound`](ErrorKind::NotFound), if there is no such file.
     pub async fn read(&self, path: &str) -> Result<String> {
-        let path = self.locate(path).await?;
-        self.fetch(&path).await?.as_deref().map(dollars::unescape).ok_or_else(|| missing(&path))
+        let index = self.index().await?;
+        let path = MemoryPath::locate(path, &index)?;
+        self.versions().content(&index, path.as_str()).await?.ok_or_else(|| missing(&path))
     }
 
     /// Creates or replaces a file of up to 20,000 characters.
@@ -186,9 +146,8 @@ impl Memory {
     /// [`MemoryRefused`](ErrorKind::MemoryRefused), if the file would be too long, counting its
     /// frontmatter.
     pub async fn write(&self, path: &str, content: &str) -> Result<()> {
-        let path = self.locate(path).await?;
-        let content = path.complete(content)?;
-        self.change(path, |_, _| Ok(Some(content))).await
+        let content = content.to_owned();
+        self.change(locate(path), move |path, _| path.complete(&content).map(Some)).await
     }
 
     /// Replaces `old`, which must occur exactly once in the file, by `new`.
@@ -207,8 +166,8 @@ impl Memory {
     ///   once, or the file would be too long.
     pub async fn edit(&self, path: &str, old: &str, new: &str) -> Result<()> {
         let (old, new) = (plain_text(old), new.to_owned());
-        self.change(self.locate(path).await?, move |path, content| {
-            let content = plain_text(&dollars::unescape(content.ok_or_else(|| missing(path))?));
+        self.change(locate(path), move |path, content| {
+            let content = plain_text(content.ok_or_else(|| missing(path))?);
             match content.matches(&old).count() {
                 1 if !old.is_empty() => path.complete(&content.replacen(&old, &new, 1)).map(Some),
                 times => Err(refusal(format!(
@@ -225,13 +184,10 @@ impl Memory {
     /// # Errors
     ///
     /// - [`NotFound`](ErrorKind::NotFound), if there is no such file.
-    /// - [`MemoryRefused`](ErrorKind::MemoryRefused), for the top-level `MEMORY.md`, which must
-    ///   exist.
+    /// - [`MemoryRefused`](ErrorKind::MemoryRefused), for the top-level `MEMORY.md`, or that of a
+    ///   directory with other files.
     pub async fn delete(&self, path: &str) -> Result<()> {
-        self.change(self.locate(path).await?, |path, content| match content {
-            Some(_) if path.as_str() == INDEX => {
-                Err(refusal(format!("{INDEX} must exist; write to it instead")))
-            }
+        self.change(locate(path), |path, content| match content {
             Some(_) => Ok(None),
             None => Err(missing(path)),
         })
@@ -240,47 +196,80 @@ impl Memory {
 
     /// The latest changes, newest first.
     pub async fn changes(&self, limit: usize) -> Result<Vec<MemoryChange>> {
-        let commits = self.0.link.connection().await?.memory_history(&self.0.agent, limit).await?;
-        let changes = commits.into_iter().map(|commit| MemoryChange {
-            time: commit.time(),
-            commit: commit.hash,
-            message: commit.message,
-        });
-        Ok(changes.collect())
+        let (newest, mut changes) = (self.index().await?.version, Vec::new());
+        for number in (1..=newest).rev().take(limit) {
+            changes.push(describe(number, self.versions().get(number).await?));
+        }
+        Ok(changes)
     }
 
-    /// Where the file at `path` is kept. A top-level one goes where it will be in the prompt.
-    async fn locate(&self, path: &str) -> Result<MemoryPath> {
-        let as_given = self.checked(path, Layout::Indexed).await?;
-        if self.layout().await? == Layout::Indexed {
-            return Ok(as_given);
-        }
-        let moves = !path.contains('/') && self.fetch(&as_given).await?.is_none();
-        self.checked(&format!("{}{path}", if moves { SYSTEM_DIR } else { "" }), Layout::System)
+    /// The content that a [change](MemoryChange::version) gave its file, or `None` if it deleted that.
+    ///
+    /// ```
+    /// # use letta_agent::Memory;
+    /// # async fn example(memory: Memory) -> letta_agent::Result<()> {
+    /// for change in memory.changes(10).await? {
+    ///     println!("{:?} wrote {:?}", change.author, memory.read_version(change.version).await?);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), if there is no such version.
+    pub async fn read_version(&self, version: u64) -> Result<Option<String>> {
+        Ok(self.version(version).await?.content)
+    }
+
+    /// Puts one file back to what that version made it. This is a new change, so no version is lost.
+    ///
+    /// # Errors
+    ///
+    /// [`NotFound`](ErrorKind::NotFound), if there is no such version.
+    pub async fn go_back_to(&self, version: u64) -> Result<()> {
+        let Version { path, content, .. } = self.version(version).await?;
+        let locate = move |index: &MemoryIndex| MemoryPath::new(&path, Layout::of(index));
+        self.change(locate, |path, _| content.map(|content| path.complete(&content)).transpose())
             .await
     }
 
-    async fn layout(&self) -> Result<Layout> {
-        if !self.0.is_indexed.load(Ordering::Relaxed) {
-            if self.fetch(&MemoryPath::new(INDEX, Layout::Indexed)?).await?.is_none() {
-                return Ok(Layout::System);
-            }
-            self.0.is_indexed.store(true, Ordering::Relaxed);
-        }
-        Ok(Layout::Indexed)
+    async fn version(&self, number: u64) -> Result<Version> {
+        self.catch_up().await?;
+        self.versions().find(number).await?.ok_or_else(|| {
+            let message =
+                format!("the memory has no version {number}; take one from `Memory::changes`");
+            Error::new(ErrorKind::NotFound, message)
+        })
     }
 
-    async fn checked(&self, path: &str, layout: Layout) -> Result<MemoryPath> {
-        let path = MemoryPath::new(path, layout)?;
-        let Some(dir) = self.0.link.home().map(|home| home.memory_dir(&self.0.agent)) else {
-            return Ok(path);
-        };
-        blocking(move || path.refuse_links(&dir).map(|()| path)).await
+    async fn index(&self) -> Result<MemoryIndex> {
+        self.catch_up().await?;
+        self.versions().index().await
     }
 
-    async fn fetch(&self, path: &MemoryPath) -> Result<Option<String>> {
-        self.0.link.connection().await?.read_memory_file(&self.0.agent, path.as_str()).await
+    fn versions(&self) -> Versions<'_> {
+        Versions { state: &self.shared.state, agent: &self.shared.agent.address }
     }
+}
+
+fn locate(path: &str) -> impl FnOnce(&MemoryIndex) -> Result<MemoryPath> + Send + use<> {
+    let path = path.to_owned();
+    move |index| MemoryPath::locate(&path, index)
+}
+
+fn describe(
+    number: u64,
+    Version { path, content, time, author, commit, is_superseded }: Version,
+) -> MemoryChange {
+    let (commit, mut message) = commit.unwrap_or_else(|| {
+        let mut digest = sha256_hex(format!("{number} {}", time::format(time)));
+        digest.truncate(40);
+        (digest, format!("{} {path}", if content.is_some() { "Write" } else { "Delete" }))
+    });
+    if is_superseded {
+        message += " (not applied, since the file had another change)";
+    }
+    MemoryChange { commit, message, time: Some(time), version: number, path, author }
 }
 
 fn missing(path: &MemoryPath) -> Error {

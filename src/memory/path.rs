@@ -1,14 +1,13 @@
-//! Letta's rules for memory files.
-
-use std::path::Path;
+//! Letta's rules for one memory file.
 
 use super::frontmatter;
 use crate::{
     letta::protocol::dollars,
+    store::state::knowledge::MemoryIndex,
     types::error::{Error, ErrorKind, Result},
 };
 
-pub(super) const INDEX: &str = "MEMORY.md";
+pub(super) use crate::letta::protocol::memory::INDEX;
 pub(super) const SYSTEM_DIR: &str = "system/";
 const MAX_FILE_CHARS: usize = 20_000;
 
@@ -23,6 +22,16 @@ pub(super) enum Layout {
     Indexed,
     /// There is no top-level index, and only the files below [`SYSTEM_DIR`] are in the prompt.
     System,
+}
+
+impl Layout {
+    pub(super) fn of(index: &MemoryIndex) -> Self {
+        if index.files.contains_key(INDEX) || index.version == 0 {
+            Self::Indexed
+        } else {
+            Self::System
+        }
+    }
 }
 
 pub(super) fn refusal(message: impl Into<String>) -> Error {
@@ -63,9 +72,14 @@ impl MemoryPath {
         &self.0
     }
 
-    /// Whether the commit hook of Letta 0.34.12 splits it, as it does at a space in the older layout.
-    pub(super) fn is_split_by_hook(&self) -> bool {
-        self.1 == Layout::System && self.0.contains(' ')
+    /// Where the file at `path` is kept. A top-level one goes where it will be in the prompt.
+    pub(super) fn locate(path: &str, index: &MemoryIndex) -> Result<Self> {
+        let layout = Layout::of(index);
+        let as_given = Self::new(path, layout)?;
+        match layout == Layout::System && !path.contains('/') && !index.files.contains_key(path) {
+            true => Self::new(&format!("{SYSTEM_DIR}{path}"), layout),
+            false => Ok(as_given),
+        }
     }
 
     /// The index that each directory above the file needs, outermost first.
@@ -77,16 +91,14 @@ impl MemoryPath {
             .collect()
     }
 
-    /// `content` as it is stored: with the frontmatter that Letta demands of all files but an index,
-    /// and with dollar signs that survive the way into the prompt.
+    /// `content` as it is stored: with the frontmatter that Letta demands of all files but an index.
     pub(super) fn complete(&self, content: &str) -> Result<String> {
         let mut content = plain_text(content);
         let name = self.0.rsplit('/').next().unwrap_or_default();
         if name != INDEX || self.1 != Layout::Indexed {
             content = frontmatter::complete(&content, name.trim_end_matches(".md"), self.1);
         }
-        let content = dollars::escape(&content);
-        if content.encode_utf16().count() > MAX_FILE_CHARS {
+        if dollars::escape(&content).encode_utf16().count() > MAX_FILE_CHARS {
             let message = format!(
                 "{} would be over {MAX_FILE_CHARS} characters; shorten or split it",
                 self.0
@@ -94,27 +106,6 @@ impl MemoryPath {
             return Err(refusal(message));
         }
         Ok(content)
-    }
-
-    /// Letta follows links, so one could lead it out of the memory. This blocks.
-    pub(super) fn refuse_links(&self, memory_dir: &Path) -> Result<()> {
-        let mut path = memory_dir.to_owned();
-        for part in self.0.split('/') {
-            path.push(part);
-            let Ok(metadata) = path.symlink_metadata() else { break };
-            #[cfg(unix)]
-            let is_hard_link =
-                metadata.is_file() && std::os::unix::fs::MetadataExt::nlink(&metadata) > 1;
-            #[cfg(not(unix))]
-            let is_hard_link = false;
-            if metadata.is_symlink() || is_hard_link {
-                return Err(refusal(format!(
-                    "{} is or lies behind a link; use another path",
-                    self.0
-                )));
-            }
-        }
-        Ok(())
     }
 }
 

@@ -8,11 +8,12 @@ use crate::{
     definition::tool::Tool,
     letta::protocol::note::MEMORY_TOOLS,
     tool::{
-        Permission, ToolError,
+        Permission, ToolContext, ToolError,
         set::{RegisteredTool, Rule},
     },
     types::{
         error::{Error, ErrorKind, Result},
+        memory::Author,
         settings::MemoryAccess,
     },
 };
@@ -73,8 +74,9 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Registe
                 write,
                 "Create or replace a memory file.",
                 memory.clone(),
-                |memory, args: Write, _| async move {
+                |memory, args: Write, cx| async move {
                     memory
+                        .as_turn(&cx)
                         .write(&args.path, &args.content)
                         .await
                         .map(|()| "Saved.")
@@ -85,8 +87,9 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Registe
                 edit,
                 "Replace text in a memory file.",
                 memory.clone(),
-                |memory, args: Edit, _| async move {
+                |memory, args: Edit, cx| async move {
                     memory
+                        .as_turn(&cx)
                         .edit(&args.path, &args.old_text, &args.new_text)
                         .await
                         .map(|()| "Saved.")
@@ -97,8 +100,13 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Registe
                 delete,
                 "Delete a memory file.",
                 memory.clone(),
-                |memory, args: File, _| async move {
-                    memory.delete(&args.path).await.map(|()| "Deleted.").map_err(for_model)
+                |memory, args: File, cx| async move {
+                    memory
+                        .as_turn(&cx)
+                        .delete(&args.path)
+                        .await
+                        .map(|()| "Deleted.")
+                        .map_err(for_model)
                 },
             ),
         ]);
@@ -109,6 +117,13 @@ pub(crate) fn tools(memory: &Memory, access: MemoryAccess) -> Result<Vec<Registe
         RegisteredTool::host(tool, Rule::Always(Permission::Allow))
     };
     tools.into_iter().map(expose).collect()
+}
+
+impl Memory {
+    fn as_turn(&self, cx: &ToolContext) -> Self {
+        let (conversation, turn) = (cx.conversation_key().to_owned(), cx.turn_key().to_owned());
+        Self { author: Author::Turn { conversation, turn }, ..self.clone() }
+    }
 }
 
 fn for_model(error: Error) -> ToolError {

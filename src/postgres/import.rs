@@ -31,7 +31,8 @@ impl PostgresStore {
     /// and leaves them there too. Do it before the replicas first start.
     ///
     /// It is safe to repeat, after a failure as well: it overwrites nothing, and doesn't bring back
-    /// what was deleted since. The agents themselves are Letta's, and are not copied.
+    /// what was deleted since. Agents come with their memory and their messages, once the store has
+    /// [taken them in](crate::Runtime::take_in_agents).
     ///
     /// ```
     /// # use letta_agent::postgres::PostgresStore;

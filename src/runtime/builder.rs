@@ -5,6 +5,7 @@ use tokio::sync::{Semaphore, mpsc::UnboundedSender};
 use super::{Runtime, Shutdown, sweep};
 use crate::{
     conversation::inner::RuntimeInner,
+    copies::Copies,
     gateway::private::Routes,
     letta::{Backend, LinkOptions, Links, Server, connection::Timeouts, provider::Provider},
     store::{
@@ -30,7 +31,7 @@ use crate::{
         workspace::Allowlist,
     },
     waiting::{Backlog, Due, migration},
-    work::background,
+    work::{background, erasing},
 };
 
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
@@ -56,6 +57,7 @@ pub struct RuntimeBuilder {
     lease_ttl: Duration,
     grace: Duration,
     key_retention: Duration,
+    copy_retention: Duration,
     turns_in_flight: usize,
     queued_turns: usize,
 }
@@ -84,6 +86,7 @@ impl RuntimeBuilder {
             lease_ttl: Duration::from_secs(15),
             grace: Duration::from_secs(10),
             key_retention: Duration::from_secs(30 * 24 * 60 * 60),
+            copy_retention: Duration::from_secs(6 * 60 * 60),
             turns_in_flight: 100,
             queued_turns: 50_000,
         }
@@ -105,12 +108,12 @@ impl RuntimeBuilder {
     /// Adds a server beside the [first](Self::server), since one Letta uses one core.
     ///
     /// New agents go to the servers in turn, and stay where they are put. The store remembers that
-    /// by `name`, so keep it, and use the same on every replica. It is 1 to 64 of `a-z 0-9 - _`.
+    /// by `name`, so keep it, and use the same on every replica. It is 1 to 64 of `a-z 0-9 - _`. If a
+    /// server is down for longer than the [`lease_ttl`](Self::lease_ttl), its agents go on elsewhere.
     ///
     /// A server that the runtime starts has its own home, gateway and working directory. Existing
-    /// agents stay on the first server. Opening or deleting an agent whose server wasn't added is
-    /// an error, and changes nothing. A server that can't be launched, or is not Letta, fails the
-    /// start.
+    /// agents stay on the first server, which also takes those whose server wasn't added. A server that
+    /// can't be launched, or is not Letta, fails the start.
     ///
     /// ```
     /// # use letta_agent::{Runtime, Server};
@@ -227,6 +230,13 @@ impl RuntimeBuilder {
         Self { key_retention, ..self }
     }
 
+    /// How long a replica's own Letta keeps its copy of an agent or a conversation that it doesn't use,
+    /// six hours by default. That bounds its disk, and the next use restores the copy. A runtime whose
+    /// store isn't [shared](StateStore::leases_expire) keeps its copies.
+    pub fn copy_retention(self, copy_retention: Duration) -> Self {
+        Self { copy_retention: copy_retention.min(FOREVER), ..self }
+    }
+
     /// Opens the stores, and starts or dials the servers. Of several, one that is unreachable is
     /// dialled again in the background, and is an error only if all are.
     ///
@@ -265,12 +275,17 @@ impl RuntimeBuilder {
         }
         let links = Links::start(first, added).await?;
         // Not before, so that a host whose Letta is refused can still go back to its last release.
-        if let Err(error) = migration::run(&services.backlog).await {
-            links.close().await;
-            return Err(error);
-        }
+        let store_id = match migration::run(&services.backlog).await {
+            Ok(id) => id,
+            Err(error) => {
+                links.close().await;
+                return Err(error);
+            }
+        };
+        let copies = Copies::new(links, services.state.clone(), services.tasks.clone(), store_id);
         let shutdown = self.begin(&services);
-        let inner = Arc::new(RuntimeInner::new(services, links, directories));
+        let inner = Arc::new(RuntimeInner::new(services, copies, directories));
+        erasing::start(&inner, self.copy_retention).await;
         background::start(&inner, due);
         Ok(Runtime { inner, shutdown })
     }
@@ -348,9 +363,10 @@ impl RuntimeBuilder {
             Some(store) => Transcripts::new(Arc::clone(store)),
             None => {
                 let dir = dir.clone();
-                Transcripts::new(FileTranscriptStore::new(
-                    blocking(move || dir.subdir("transcripts")).await?,
-                ))
+                Transcripts::new(
+                    blocking(move || dir.subdir("transcripts").map(FileTranscriptStore::new))
+                        .await?,
+                )
             }
         };
         let holder = self.replica.clone().unwrap_or_else(|| {
@@ -391,8 +407,13 @@ impl RuntimeBuilder {
     }
 
     fn validate(&self) -> Result<()> {
-        let spans =
-            [self.timeouts.request, self.timeouts.silence, self.lease_ttl, self.key_retention];
+        let spans = [
+            self.timeouts.request,
+            self.timeouts.silence,
+            self.lease_ttl,
+            self.key_retention,
+            self.copy_retention,
+        ];
         let is_file_name = !self.app.trim().is_empty()
             && !self.app.starts_with('.')
             && !self.app.contains(|c: char| c.is_control() || "/\\:".contains(c));

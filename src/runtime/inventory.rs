@@ -7,14 +7,14 @@ use crate::{
     store::state::{
         State,
         journal::{self, Entry, TurnState},
-        keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS, Table},
+        keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS},
         records::{AgentRecord, Parked},
         waiting::{Backoff, Undelivered, Waiting},
     },
     turn::long_calls,
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, definition_in, located_id},
+        ids::{AgentAddress, TurnKey, definition_in, located_id},
         interaction::Origin,
         time,
         work::{AgentInfo, Listing, OpenWork, WorkKind},
@@ -51,7 +51,7 @@ impl Runtime {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for a limit of zero or a damaged `after`.
     pub async fn agents(&self, after: Option<&str>, limit: usize) -> Result<Listing<AgentInfo>> {
         let mut page = Pager::new(self.inner.state(), after, limit)?;
-        for key in page.keys(&AGENTS).await? {
+        for key in page.keys(AGENTS.all()).await? {
             page.items.extend(page.state.get(&key).await?.and_then(describe_agent));
         }
         Ok(page.finish())
@@ -84,17 +84,25 @@ impl Runtime {
         let state = self.inner.state();
         // The tables are in the order of their keys, so that one key is a place in them all.
         let mut page = Pager::new(state, after, limit)?;
-        for key in page.keys(&PARKED).await? {
+        for key in page.keys(PARKED.all()).await? {
             page.items.extend(or_damaged(state, &key, parked(state, &key).await).await?);
         }
-        for key in page.keys(&INBOX).await? {
+        for key in page.keys(INBOX.all().held()).await? {
+            page.items.extend(or_damaged(state, &key, held_input(state, &key).await).await?);
+        }
+        for key in page.keys(PENDING.all().held()).await? {
+            let read =
+                running(state, &key).await.map(|it| Some(OpenWork { kind: WorkKind::Held, ..it? }));
+            page.items.extend(or_damaged(state, &key, read).await?);
+        }
+        for key in page.keys(INBOX.all()).await? {
             page.items.extend(or_damaged(state, &key, waiting(state, &key).await).await?);
         }
-        for key in page.keys(&OUTBOX).await? {
+        for key in page.keys(OUTBOX.all()).await? {
             let read = state.get(&key).await.map(|it| undelivered(&key, it?));
             page.items.extend(or_damaged(state, &key, read).await?);
         }
-        for key in page.keys(&PENDING).await?.iter().filter(|key| key.name() != INTENT_NAME) {
+        for key in page.keys(PENDING.all()).await?.iter().filter(|key| key.name() != INTENT_NAME) {
             page.items.extend(or_damaged(state, key, running(state, key).await).await?);
         }
         Ok(page.finish())
@@ -121,11 +129,11 @@ impl<'a, T> Pager<'a, T> {
         Ok(Self { state, after: after.to_owned(), room: limit.min(MAX_PAGE), items: Vec::new() })
     }
 
-    async fn keys<R>(&mut self, table: &Table<R>) -> Result<Vec<Key<R>>> {
+    async fn keys<R>(&mut self, table: Key<R>) -> Result<Vec<Key<R>>> {
         if self.room == 0 {
             return Ok(Vec::new());
         }
-        let keys = self.state.list_range(&table.all(), &self.after, None, self.room).await?;
+        let keys = self.state.list_range(&table, &self.after, None, self.room).await?;
         self.room = self.room.saturating_sub(keys.len());
         keys.last().inspect(|last| last.as_str().clone_into(&mut self.after));
         Ok(keys)
@@ -137,7 +145,7 @@ impl<'a, T> Pager<'a, T> {
 }
 
 fn describe_agent(record: AgentRecord) -> Option<AgentInfo> {
-    let AgentRecord { address, letta_id, deleting, .. } = record;
+    let AgentRecord { address, identity: letta_id, deleting, .. } = record;
     let (tenant, letta_id) = (address.tenant_key(), letta_id.to_string());
     (!deleting).then_some(AgentInfo { id: address.id, tenant, letta_id })
 }
@@ -212,6 +220,14 @@ async fn waiting(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> 
     let origin = waiting.address.origin(&waiting.key, waiting.request(state, key)?.context);
     let due = waiting.recurrence.map(|recurrence| recurrence.next).or(slot.due());
     Ok(Some(OpenWork { due, ..work(kind, id, origin, progress.backoff) }))
+}
+
+/// One whose turn had begun is listed as that turn.
+async fn held_input(state: &State, key: &Key<Waiting>) -> Result<Option<OpenWork>> {
+    let Some(waiting) = state.get(key).await? else { return Ok(None) };
+    let journal = PENDING.of_turn(&waiting.address, &TurnKey::new(&waiting.key)?).held();
+    let origin = waiting.address.origin(&waiting.key, waiting.request(state, key)?.context);
+    Ok((!state.has(&journal).await?).then(|| work(WorkKind::Held, waiting.key, origin, None)))
 }
 
 fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork> {

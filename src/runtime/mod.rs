@@ -4,6 +4,7 @@
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
 mod builder;
+mod data;
 mod inbox;
 mod inventory;
 mod outbox;
@@ -22,7 +23,7 @@ pub(crate) use shutdown::Shutdown;
 pub use unfinished::UnfinishedTurn;
 
 use crate::{
-    agent::{Agent, binding::Create, deletion, registry},
+    agent::{Agent, binding::Create, registry},
     conversation::{decisions, inner::RuntimeInner},
     definition::AgentDefinition,
     store::state::keys::PARKED,
@@ -79,7 +80,9 @@ impl Runtime {
     /// The agent of this definition: created the first time, and the same one ever after.
     ///
     /// It checks that the model is available, or a fallback if the model's provider is down. It
-    /// applies a changed name, model or instructions, though a running turn keeps its model.
+    /// applies a changed name, model or instructions, though a running turn keeps its model. If
+    /// its server lacks the agent, that is restored from the store. An agent that exists opens even
+    /// while Letta or its provider is down.
     ///
     /// ```
     /// # use letta_agent::{AgentDefinition, Runtime};
@@ -93,9 +96,10 @@ impl Runtime {
     ///
     /// - [`UnknownModel`](crate::ErrorKind::UnknownModel), with the models that there are, or
     ///   [`ModelUnreachable`](crate::ErrorKind::ModelUnreachable).
-    /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if its server doesn't have the stored agent.
+    /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if its server doesn't have an agent that the
+    ///   store has yet to [take in](Self::take_in_agents).
     /// - [`InvalidConfig`](crate::ErrorKind::InvalidConfig), if the server's settings don't fit the
-    ///   definition's memory, dreaming or built-in tools, or the agent lives on a server that
+    ///   definition's memory, dreaming or built-in tools, or such an agent is on a server that
     ///   wasn't [added](RuntimeBuilder::add_server).
     /// - [`InvalidDefinition`](crate::ErrorKind::InvalidDefinition), if an older Letta may have a
     ///   tool with the name of one of its tools.
@@ -125,6 +129,33 @@ impl Runtime {
         tenant_key: impl AsRef<str>,
     ) -> Result<Agent> {
         self.bind(definition, Some(tenant_key.as_ref()), None).await
+    }
+
+    /// The agent of this definition and tenant, or `None` if there is none. Use it to read: it creates
+    /// nothing, applies nothing of the definition, and asks neither Letta nor a model server.
+    ///
+    /// ```
+    /// # use letta_agent::{AgentDefinition, Runtime};
+    /// # async fn example(runtime: Runtime, definition: AgentDefinition) -> letta_agent::Result<()> {
+    /// if let Some(agent) = runtime.open_existing(definition, Some("customer-42")).await? {
+    ///     println!("{} notes", agent.memory().list().await?.len());
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), for the tenant's key.
+    pub async fn open_existing(
+        &self,
+        definition: AgentDefinition,
+        tenant_key: Option<&str>,
+    ) -> Result<Option<Agent>> {
+        let address = AgentAddress::new(definition.id(), tenant_key)?;
+        if self.find_agent(&address.id, tenant_key).await?.is_none() {
+            return Ok(None);
+        }
+        Ok(registry::get(&self.inner, &address, &definition).await?.map(Agent::new))
     }
 
     /// Binds the definition to a Letta agent that the crate didn't create. Adopting it again just
@@ -158,35 +189,6 @@ impl Runtime {
         let inner =
             registry::bind(&self.inner, definition, address, adopted, Create::Always).await?;
         Ok(Agent::new(inner))
-    }
-
-    /// Deletes the agent of a definition's id, and says whether there was one.
-    ///
-    /// Its turns are cancelled, and it goes from Letta and both stores. On a started server its
-    /// memory repository goes too; a remote one leaves that on its disk.
-    ///
-    /// Its waiting work goes too. If a crash cuts this short, it is finished when the agent is next
-    /// opened.
-    ///
-    /// ```
-    /// # use letta_agent::Runtime;
-    /// # async fn example(runtime: Runtime) -> letta_agent::Result<()> {
-    /// let existed = runtime.delete_agent("helper", Some("customer-42")).await?;
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    ///
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput), for the id or the tenant's key.
-    /// - [`Busy`](crate::ErrorKind::Busy), if another replica is at work in one of its
-    ///   conversations, or its [lease](Agent::identity_lease) stays taken.
-    pub async fn delete_agent(&self, id: &str, tenant_key: Option<&str>) -> Result<bool> {
-        let (runtime, address) = (Arc::clone(&self.inner), AgentAddress::new(id, tenant_key)?);
-        self.inner
-            .services
-            .tasks
-            .finish(async move { deletion::delete(&runtime, &address).await })
-            .await
     }
 
     /// The broker that hands all agents' approvals and questions to the host.
@@ -224,13 +226,13 @@ impl Runtime {
     /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
     /// wait for it. With several servers, one that is up is enough: see [`Agent::is_connected`].
     pub fn is_connected(&self) -> bool {
-        self.inner.links.all().any(|link| link.is_up())
+        self.inner.copies.links.all().any(|link| link.is_up())
     }
 
     /// The models that Letta offers now, as `provider/model`, on any server that is up.
     pub async fn models(&self) -> Result<Vec<String>> {
         let mut models = Vec::new();
-        for link in self.inner.links.reachable() {
+        for link in self.inner.copies.links.reachable() {
             let mut listed = link.connection().await?.list_models(true).await?;
             listed.retain(|model| !models.contains(model));
             models.append(&mut listed);
@@ -258,7 +260,7 @@ impl Runtime {
     /// [`Disconnected`](crate::ErrorKind::Disconnected) or [`ShutDown`](crate::ErrorKind::ShutDown),
     /// if Letta can't be asked.
     pub async fn is_guarded(&self, model: &str) -> Result<bool> {
-        for link in self.inner.links.reachable() {
+        for link in self.inner.copies.links.reachable() {
             if !link.connection().await?.is_guarded(model).await? {
                 return Ok(false);
             }
@@ -284,7 +286,7 @@ impl Runtime {
     ///   refuses it.
     /// - [`Timeout`](crate::ErrorKind::Timeout), if Letta doesn't answer.
     pub async fn request(&self, command: Value) -> Result<Value> {
-        self.inner.links.first().request(command).await
+        self.inner.copies.links.first().request(command).await
     }
 
     /// Takes no new turns, gives running ones a [grace period](RuntimeBuilder::shutdown_grace), and
@@ -299,7 +301,9 @@ impl Runtime {
     /// runtime is shut down all the same.
     pub async fn shutdown(&self) -> Result<()> {
         let runtime = Arc::clone(&self.inner);
-        self.shutdown.run(&self.inner.services, async move { runtime.links.close().await }).await
+        self.shutdown
+            .run(&self.inner.services, async move { runtime.copies.links.close().await })
+            .await
     }
 }
 

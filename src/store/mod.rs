@@ -1,9 +1,12 @@
-//! What the crate keeps: its own state, with leases and journals, and the host's transcripts.
+//! What the crate keeps: its own state, each agent's memory and contexts, and the host's transcripts.
 //!
 //! Every write of state is made under a lease, which the store checks, and is durable when it
 //! returns. A runtime's calls to a store have a time limit. A record that is damaged or from a
 //! newer release is reported and left untouched.
 
+pub(crate) mod context;
+pub(crate) mod erasures;
+pub(crate) mod memory;
 pub(crate) mod state;
 pub(crate) mod transcript;
 

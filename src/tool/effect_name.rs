@@ -48,6 +48,11 @@ impl EffectName {
     }
 
     /// It is given to outside systems, so it must never change for the same name.
+    /// That of a stored record.
+    pub(crate) fn at(agent: &AgentAddress, key: &Key<Effect>) -> Self {
+        Self { hash: key.name().to_owned(), agent: agent.clone() }
+    }
+
     pub(crate) fn idempotency_key(&self) -> String {
         format!("{KEY_PREFIX}{}", self.hash)
     }

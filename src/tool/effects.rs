@@ -109,7 +109,9 @@ impl Reviewer {
     }
 
     async fn check_effect(&self, Effect { call, origin, deadline }: &Effect) -> Finding {
-        let Some(tool) = self.tools.get(&call.name) else { return Finding::Unknown };
+        let Some(tool) = self.tools.get(&call.name).filter(|_| !call.is_erased) else {
+            return Finding::Unknown;
+        };
         let cx = context(call, Arc::new(origin.clone()), None);
         let (limits, arguments) = (&self.limits, &call.arguments);
         Doubt { tool, limits, arguments, cx, deadline: *deadline }.settle().await

@@ -43,7 +43,7 @@ use crate::{
 pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(100);
 const RENDERER_POLL: Duration = Duration::from_millis(100);
 
-const REPEAT_WARNING: &str = "An identical call was started earlier, and its effect is unknown \
+const REPEAT_WARNING: &str = "An identical call may have run earlier, and its effect is unknown \
                               or was not undone. Running it again may repeat that effect.";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,6 +15,7 @@ use crate::{
     types::{
         budget::{Allowance, Bounds, Budget, UNNAMED},
         error::{Error, Result},
+        ids::AgentAddress,
         time,
     },
 };
@@ -56,6 +57,24 @@ impl Services {
             }
         }
         Ok(None)
+    }
+
+    /// Takes a deleted agent's turns out of the budgets' records. Their tokens stay spent.
+    pub(crate) async fn drop_charges_of(&self, agent: &AgentAddress) -> Result<()> {
+        let (state, below) = (&self.state, format!("{}/", agent.path()));
+        let is_own = |charge: &Charge| charge.journal.starts_with(&below);
+        for key in state.list(&BUDGETS.all()).await? {
+            if state.get_unless_damaged(&key).await?.is_some_and(|it| it.turns.values().any(is_own))
+            {
+                let lease = state.lease(&format!("budget/{}", key.path()), "the budget").await?;
+                if let Some(mut spending) = state.get(&key).await? {
+                    spending.turns.retain(|_, charge| !is_own(charge));
+                    lease.put(&key, &spending).await?;
+                }
+                lease.release().await;
+            }
+        }
+        Ok(())
     }
 
     /// `tokens` are all that the turn has used. They have to be in its journal or its outcome.

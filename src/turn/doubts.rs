@@ -23,8 +23,11 @@ impl TurnQueue {
         state: &TurnState,
     ) -> Vec<ToolCall> {
         let mut settled = Vec::new();
-        let unknown =
-            state.tally.message.tool_calls().filter(|call| call.status == CallStatus::Unknown);
+        let unknown = state
+            .tally
+            .message
+            .tool_calls()
+            .filter(|call| call.status == CallStatus::Unknown && !call.is_erased);
         let unknown: Vec<_> = unknown.collect();
         if unknown.is_empty() {
             return settled;

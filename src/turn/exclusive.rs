@@ -10,11 +10,18 @@ use std::{
 };
 
 use super::{
-    ConversationLease, Job, Turn, TurnQueue, lease_name,
+    ConversationLease, Job, Turn, TurnQueue,
     queue::{Admission, AdmissionGuard},
 };
 use crate::{
-    types::error::{Error, Result},
+    store::state::{
+        journal::{self, TurnState},
+        keys::PENDING,
+    },
+    types::{
+        error::{Error, Result},
+        time,
+    },
     util::sync::lock,
 };
 
@@ -33,6 +40,9 @@ pub(crate) enum Mode {
     Idle,
     /// The turns are cancelled. Nothing is recovered, so the records need not be readable.
     Removal,
+    /// The turns are waited for, and it is `Busy` if they take long. Those that only wait are left to
+    /// their journals, from which they resume afterwards. Nothing is recovered.
+    Still,
 }
 
 /// What exclusive work is given. It dereferences to the lease.
@@ -74,6 +84,7 @@ impl TurnQueue {
         match mode {
             Mode::Wait | Mode::NoWait => {}
             Mode::Idle => self.wait_until_idle(admission).await?,
+            Mode::Still => Box::pin(self.bring_to_rest(admission)).await?,
             Mode::Removal => {
                 self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
                 admission.wait_for_last().await;
@@ -81,7 +92,7 @@ impl TurnQueue {
         }
         let patience = if mode == Mode::NoWait { Duration::ZERO } else { BRIEF_WAIT };
         let lease = self.take_lease(admission, patience).await?;
-        if mode != Mode::Removal {
+        if !matches!(mode, Mode::Removal | Mode::Still) {
             self.open_transcript(&lease).await?;
             self.finish_rewind(&lease).await?;
             self.recover(&lease, admission).await?;
@@ -103,6 +114,39 @@ impl TurnQueue {
         Ok(())
     }
 
+    async fn bring_to_rest(&self, admission: &mut Admission) -> Result<()> {
+        const BEFORE_SUSPENDING: Duration = Duration::from_secs(2);
+        const LIMIT: Duration = Duration::from_secs(5);
+        let began = tokio::time::Instant::now();
+        while !admission.is_idle() {
+            if began.elapsed() >= LIMIT {
+                return Err(Error::busy(&self.describe(), self.services.state.holder()));
+            }
+            if began.elapsed() >= BEFORE_SUSPENDING && self.can_all_resume_freely().await? {
+                ConversationLease::from_shared(&admission.lease)
+                    .inspect(ConversationLease::suspend);
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        Ok(())
+    }
+
+    /// Whether nothing of any turn is running, so that cutting them off loses nothing.
+    async fn can_all_resume_freely(&self) -> Result<bool> {
+        let state = &self.services.state;
+        for key in state.list(&PENDING.of_conversation(&self.address)).await? {
+            if self.is_live(key.name())
+                && let Some((queued, entries)) = journal::read(state, &key).await?
+            {
+                let turn = TurnState::of(&queued, &entries);
+                if !turn.is_resting || !queued.has_attempts_left(&turn, time::now()) {
+                    return Ok(false);
+                }
+            }
+        }
+        Ok(true)
+    }
+
     /// Shares the lease that this runtime's turns hold, or else takes it from the store.
     async fn take_lease(
         &self,
@@ -112,7 +156,7 @@ impl TurnQueue {
         let owner = match ConversationLease::from_shared(&admission.lease) {
             Some(owner) => owner,
             None => {
-                let name = lease_name(&self.address.path());
+                let name = crate::store::state::keys::conversation_lease(&self.address.path());
                 let lease =
                     self.services.state.lease_within(&name, &self.describe(), patience).await?;
                 ConversationLease::new(&self.services.backlog, &self.address, lease).await?

@@ -78,6 +78,11 @@ impl ConversationLease {
         self.0.backlog.store_alarm(&self.0.lease, &self.0.alarm()).await
     }
 
+    /// Before a journal is stored that no turn of this runtime looks after.
+    pub(crate) async fn leave_for_recovery(&self) -> Result<()> {
+        self.set_alarm().await.map(|()| self.note_orphan())
+    }
+
     pub(super) fn expect_alarm(&self) {
         self.0.has_alarm.store(true, Ordering::SeqCst);
     }
@@ -193,10 +198,6 @@ impl Owned {
     fn has_orphans(&self) -> bool {
         self.recovered.load(Ordering::SeqCst) < self.orphaned.load(Ordering::SeqCst)
     }
-}
-
-pub(crate) fn lease_name(path: &str) -> String {
-    format!("conversation/{path}")
 }
 
 fn suspension() -> Error {

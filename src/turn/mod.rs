@@ -38,7 +38,7 @@ use std::{
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
-pub(crate) use lease::{ConversationLease, forgotten, lease_name};
+pub(crate) use lease::{ConversationLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
 pub(crate) use resume::RecoveryJob;
 use tokio::sync::Semaphore;
@@ -153,6 +153,21 @@ pub(crate) trait Transport: Send + Sync {
         _was_answered: bool,
     ) -> Result<bool> {
         Ok(false)
+    }
+
+    /// Shows the model's next step the memory as it is now.
+    async fn refresh(&self, _owner: &ConversationLease) -> Result<()> {
+        Ok(())
+    }
+
+    /// Stores what the turn has added to the conversation as the model sees it. `completed` is the
+    /// turn, if it has completed.
+    async fn keep_context(
+        &self,
+        _owner: &ConversationLease,
+        _completed: Option<&TurnId>,
+    ) -> Result<()> {
+        Ok(())
     }
 
     /// An error if the disk under Letta is known to be full.

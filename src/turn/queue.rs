@@ -35,7 +35,7 @@ use crate::{
         time,
     },
     util::sync::lock,
-    waiting::{room::Seat, slot::Slot},
+    waiting::{mailbox, room::Seat, slot::Slot},
 };
 
 /// A turn to run, with all that comes from its agent's definition.
@@ -229,6 +229,17 @@ impl TurnQueue {
         if has_key && let Some(settled) = self.settled(&key).await? {
             owner.release().await;
             return replay(settled);
+        }
+        if has_key
+            && owner.record().await?.may_have_held_work
+            && (self.services.state.has(&PENDING.of_turn(&self.address, &key).held()).await?
+                || mailbox::find_held(&self.services.state, &self.address.path(), key.as_str())
+                    .await?
+                    .is_some())
+        {
+            let message =
+                "that turn was imported unfinished, and is held; call `Runtime::release_imported`";
+            return Err(Error::new(ErrorKind::Busy, message).with_turn_in_doubt(key.as_str(), true));
         }
         let place = self.accept(&owner, &job).await?;
         let now = time::now();

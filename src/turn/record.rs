@@ -10,6 +10,8 @@ use crate::{
     types::message::{CallStatus, Status, ToolCall},
 };
 
+/// A quick run of turns spares a write of the record for each.
+const ACTIVITY_STEP: std::time::Duration = std::time::Duration::from_secs(5);
 const MAX_UNTOLD: usize = 100;
 const MAX_CALL_IDS: usize = 64;
 /// Older names needn't be kept, since the seal of an earlier input has them.
@@ -29,6 +31,10 @@ impl ConversationRecord {
             // Its input's seal told the gateway of both, and stays in Letta's history.
             (self.has_failed, self.left_out) = (false, Vec::new());
         }
+        if outcome.sent && self.last_active.is_none_or(|last| last + ACTIVITY_STEP <= settled.time)
+        {
+            self.last_active = Some(settled.time);
+        }
         self.has_failed |= outcome.status == Status::Failed && outcome.sent;
         self.has_given_up |= outcome.status == Status::Interrupted && queued.can_resume();
         self.left_out.retain(|name| !settled.left_out.contains(name));
@@ -36,6 +42,7 @@ impl ConversationRecord {
         keep_newest(&mut self.left_out, MAX_LEFT_OUT);
         if outcome.status == Status::Completed {
             (self.has_history, self.restoring, self.has_given_up) = (true, false, false);
+            self.untold_from.take_if(|first| first != queued.id.as_str());
             self.untold.retain(|call| !settled.told.iter().any(|key| key == call.key()));
         }
         for call in &outcome.tool_calls {
@@ -60,7 +67,7 @@ impl ConversationRecord {
         keep_newest(&mut self.call_ids, MAX_CALL_IDS);
     }
 
-    fn tell_later(&mut self, call: &ToolCall) {
+    pub(crate) fn tell_later(&mut self, call: &ToolCall) {
         self.untold.retain(|told| told.key() != call.key());
         self.untold.push(notes::abridge(call));
     }

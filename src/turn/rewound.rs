@@ -3,7 +3,10 @@
 use super::{ConversationLease, TurnQueue};
 use crate::{
     definition::notes,
-    store::state::{keys::UNFINISHED, records::ConversationRecord},
+    store::{
+        context,
+        state::{keys::UNFINISHED, records::ConversationRecord},
+    },
     tool::run::cut,
     types::{error::Result, ids::TurnKey, message::ToolCall},
 };
@@ -33,6 +36,7 @@ impl TurnQueue {
         // A transcript store doesn't check leases, so the lease is checked here just before it writes.
         let transcript = self.services.transcripts.of(address.path(), &letta_agent);
         transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
+        context::delete_others(state, lease, &owner.record().await?).await?;
         let rewinds = rewinds + 1;
         owner.update_record(|record| (record.rewinding, record.rewinds) = (None, rewinds)).await?;
         self.hub.reload(Some(rewinds));

@@ -201,6 +201,9 @@ pub(crate) struct Bounds {
     /// The budgets whose use the store counts.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allowances: Vec<Allowance>,
+    /// Whether the work was imported, so that the original may have made any of its calls already.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_in_doubt: bool,
     /// It lives in one process, so it is neither stored nor compared.
     #[serde(skip)]
     pub budget: Option<Budget>,
@@ -210,7 +213,7 @@ impl PartialEq for Bounds {
     fn eq(&self, other: &Self) -> bool {
         (&self.only_tools, self.max_steps, self.max_tokens, self.levels_left)
             == (&other.only_tools, other.max_steps, other.max_tokens, other.levels_left)
-            && self.allowances == other.allowances
+            && (&self.allowances, self.is_in_doubt) == (&other.allowances, other.is_in_doubt)
     }
 }
 

@@ -281,6 +281,12 @@ impl Error {
         &mut self.0.message
     }
 
+    /// Its own words, and the provider's.
+    pub(crate) fn texts_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let Details { message, model_failure, .. } = &mut *self.0;
+        std::iter::once(message).chain(model_failure.as_mut().map(|failure| &mut failure.message))
+    }
+
     pub(crate) fn invalid_input(message: impl Into<String>) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
     }

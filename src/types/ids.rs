@@ -189,13 +189,20 @@ pub(crate) fn located_id(path: &str, name: &str) -> String {
 
 /// Undoes [`located_id`]. `None` for text from outside that wouldn't be safe in a store key.
 pub(crate) fn locate(id: &str) -> Option<(String, &str)> {
-    let is_segment = |part: &&str| {
-        (1..=100).contains(&part.len())
-            && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
-    };
-    let parts: Vec<_> = id.splitn(3, '.').filter(is_segment).collect();
+    let parts: Vec<_> = id.splitn(3, '.').filter(|part| is_segment(part)).collect();
     let [agent, conversation, name] = parts[..] else { return None };
     Some((format!("{agent}/{conversation}"), name))
+}
+
+/// Whether it can be one segment of a store key.
+pub(crate) fn is_segment(part: &str) -> bool {
+    (1..=100).contains(&part.len())
+        && part.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-' | b'_'))
+}
+
+/// Whether the agent at this path is the tenant's.
+pub(crate) fn is_of_tenant(agent_path: &str, tenant: &TenantKey) -> bool {
+    agent_path.split_once('_').is_some_and(|(_, hash)| hash == short_hash(tenant.as_str()))
 }
 
 /// The definition's id in the path of an agent or of a conversation.

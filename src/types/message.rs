@@ -130,6 +130,12 @@ pub struct ToolCall {
     /// What tells it from other calls, where the idempotency key is its effect's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) own_key: Option<String>,
+    /// Whether an erasure has changed its arguments or its context. It is then never run or reconciled.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_erased: bool,
+    /// Whether it was approved as the next call of its tool after an erased one whose effect is unknown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) lifts_guard: bool,
 }
 
 impl ToolCall {
@@ -144,6 +150,8 @@ impl ToolCall {
             error: None,
             approval_id: None,
             own_key: None,
+            is_erased: false,
+            lifts_guard: false,
         }
     }
 
@@ -158,19 +166,29 @@ impl ToolCall {
         format!("{}{}", if is_named { "named:" } else { "" }, self.fingerprint())
     }
 
+    /// The same for every call of its tool, since an erased call's repeat can't be told by its arguments.
+    pub(crate) fn tool_guard_entry(&self) -> String {
+        format!("tool:{}", self.name)
+    }
+
     /// Keeps a list of the calls whose effect is unknown up to date.
     pub(crate) fn track_unknown(&self, unknown: &mut Vec<String>) {
         match self.status {
             CallStatus::Unknown => {
-                let entry = self.guard_entry(self.own_key.is_some());
+                let entry = match self.is_erased {
+                    true => self.tool_guard_entry(),
+                    false => self.guard_entry(self.own_key.is_some()),
+                };
                 if !unknown.contains(&entry) {
                     unknown.push(entry);
                 }
             }
             // A repeat that failed says nothing about the first call, so only a success clears it.
             CallStatus::Succeeded if !unknown.is_empty() => {
-                let fingerprint = self.fingerprint();
-                unknown.retain(|known| !known.ends_with(&fingerprint));
+                let (fingerprint, tool) = (self.fingerprint(), self.tool_guard_entry());
+                unknown.retain(|known| {
+                    !known.ends_with(&fingerprint) && !(self.lifts_guard && *known == tool)
+                });
             }
             _ => {}
         }

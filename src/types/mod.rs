@@ -5,6 +5,7 @@
 
 pub(crate) mod approval;
 pub(crate) mod budget;
+pub(crate) mod erased;
 pub(crate) mod error;
 pub(crate) mod event;
 pub(crate) mod failure;
@@ -12,6 +13,7 @@ pub(crate) mod feed;
 pub(crate) mod ids;
 pub(crate) mod interaction;
 pub(crate) mod limits;
+pub(crate) mod memory;
 pub(crate) mod message;
 pub(crate) mod nesting;
 pub(crate) mod outcome;

@@ -128,4 +128,6 @@ pub enum WorkKind {
     Damaged,
     /// A model that is down or limited, or a hook that fails. Its id is its key.
     Waiting,
+    /// The host, to [release](crate::Runtime::release_imported) it after an import. Its id is its key.
+    Held,
 }

@@ -79,25 +79,33 @@ impl PrivateDir {
                 Drafts::OnTop => &self.0,
             };
             let mut file = tempfile::NamedTempFile::with_prefix_in(DRAFT_PREFIX, drafts)?;
+            // The lock says that its writer is alive, where the file system has locks.
+            let _ = fs2::FileExt::try_lock_exclusive(file.as_file());
             file.write_all(bytes)?;
             file.as_file().sync_all()?;
+            let _ = fs2::FileExt::unlock(file.as_file());
             file.persist(path)?;
             sync_parent(path)
         })
     }
 
-    /// For the directory's only writer: removes what its writes left when a crash cut them short.
-    pub(crate) fn for_sole_writer(self) -> Result<Self> {
-        self.attempt("clean", "", |path| {
-            for entry in fs::read_dir(path)? {
-                let entry = entry?;
-                if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX) {
-                    fs::remove_file(entry.path())?;
-                }
+    /// For a directory whose files have to be erasable, and so must leave no draft unnoticed.
+    pub(crate) fn with_drafts_on_top(self) -> Self {
+        Self(self.0, Drafts::OnTop)
+    }
+
+    /// Removes the drafts in `dir` whose writers have died. One that can't be removed is left.
+    pub(crate) fn remove_dead_drafts(&self, dir: &str) {
+        let entries =
+            self.walk(Path::new(dir), false).and_then(|()| fs::read_dir(self.0.join(dir)));
+        for entry in entries.into_iter().flatten().flatten() {
+            let is_dead = |draft: File| fs2::FileExt::try_lock_exclusive(&draft).is_ok();
+            if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX)
+                && File::open(entry.path()).is_ok_and(is_dead)
+            {
+                let _ = fs::remove_file(entry.path());
             }
-            Ok(())
-        })?;
-        Ok(Self(self.0, Drafts::OnTop))
+        }
     }
 
     /// Adds whole lines to the file, in place of a torn last line. Creates it if it is missing.
@@ -320,17 +328,6 @@ fn missing_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         Err(error) if error.kind() == Io::NotFound => Ok(None),
         other => other.map(Some),
     }
-}
-
-/// Flushes a file or folder that another process wrote below `root`, and the folders that lead to
-/// it. One that is gone is fine.
-pub(crate) fn sync(root: &Path, name: &str) -> Result<()> {
-    let path = root.join(name);
-    for path in path.ancestors().take_while(|path| path.starts_with(root) && cfg!(unix)) {
-        let synced = missing_is_none(File::open(path).and_then(|file| file.sync_all()));
-        synced.map_err(|error| Error::file("flush", path, error))?;
-    }
-    Ok(())
 }
 
 fn sync_parent(path: &Path) -> io::Result<()> {

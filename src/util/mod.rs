@@ -6,6 +6,7 @@
 
 pub(crate) mod fs;
 pub(crate) mod image;
+pub(crate) mod needle;
 pub(crate) mod secret;
 pub(crate) mod slots;
 pub(crate) mod sync;

@@ -29,7 +29,7 @@ pub(crate) const MAX_SCHEDULES: usize = 100;
 pub(crate) struct LockedInbox {
     pub(super) backlog: Arc<Backlog>,
     path: String,
-    pub(super) lease: LeaseGuard,
+    pub(crate) lease: LeaseGuard,
     /// Ordered by their times.
     pub(crate) slots: Vec<Slot>,
     pub progress: Progress,
@@ -43,6 +43,16 @@ pub(crate) fn key_of(path: &str, slot: &Slot) -> Key<Waiting> {
 pub(crate) async fn slots(state: &State, path: &str) -> Result<Vec<Slot>> {
     let keys = state.list(&INBOX.at(&format!("{path}/"))).await?;
     Ok(keys.iter().filter_map(|key| Slot::read(key.name())).collect())
+}
+
+/// The imported input with this key, while it awaits its release.
+pub(crate) async fn find_held(state: &State, path: &str, key: &str) -> Result<Option<Waiting>> {
+    let (held, hash) = (state.list(&INBOX.at(&format!("{path}/")).held()).await?, short_hash(key));
+    let is_it = |slot: Slot| !slot.recurs() && slot.hash == hash;
+    match held.iter().find(|key| Slot::read(key.name()).is_some_and(is_it)) {
+        Some(key) => state.get(key).await,
+        None => Ok(None),
+    }
 }
 
 /// Empties every inbox of an agent.
@@ -83,6 +93,7 @@ impl Waiting {
             request: request.to_stored()?,
             quiet: None,
             recurrence: None,
+            is_erased: false,
         })
     }
 
@@ -137,7 +148,12 @@ impl LockedInbox {
     ) -> Result<()> {
         let known = match self.find(&waiting.key) {
             Some(slot) => Some(self.read(&slot).await?.0.digest),
-            None => self.settled(&waiting.key).await?.map(|settled| settled.digest),
+            None => match self.settled(&waiting.key).await? {
+                Some(settled) => Some(settled.digest),
+                None => find_held(&self.backlog.state, &self.path, &waiting.key)
+                    .await?
+                    .map(|held| held.digest),
+            },
         };
         if let Some(digest) = known {
             return check_digest(&waiting.key, &digest, &waiting.digest);
@@ -181,6 +197,23 @@ impl LockedInbox {
 
     async fn wake_at(&self, time: u64) -> Result<()> {
         self.backlog.set_alarm(&self.lease, Alarm::of_inbox(&self.path, time)).await
+    }
+
+    /// Stores a request under the very name that it had, unless the inbox has its key.
+    pub(crate) async fn put_back(&mut self, slot: Slot, waiting: &Waiting) -> Result<()> {
+        let is_known = self.slots.iter().any(|other| {
+            other.hash == slot.hash
+                && other.recurs() == slot.recurs()
+                && (!slot.recurs() || other.kind == slot.kind)
+        });
+        if is_known {
+            return Ok(());
+        }
+        let time = waiting.recurrence.as_ref().map_or(slot.time, |it| to_micros(it.next));
+        if time != NEVER {
+            self.wake_at(if slot.kind.is_at_once() { 0 } else { time }).await?;
+        }
+        self.put(slot, waiting).await
     }
 
     /// Sets a schedule or a reminder. One with the same rule keeps its next time.
@@ -263,7 +296,7 @@ impl LockedInbox {
                 self.advance(slot, waiting, occurrence).await?;
                 continue;
             }
-            if waiting.key != turn.as_str() {
+            if waiting.key != turn.as_str() || waiting.is_erased {
                 let shared = Settled { digest: waiting.digest, ..settled.clone() };
                 self.lease.put(&self.settled_key(&waiting.key), &shared).await?;
             } else if waiting.digest != settled.digest {
@@ -282,6 +315,12 @@ impl LockedInbox {
         match recurrence.rule.next(ran)? {
             Some(next) => {
                 recurrence.next = next;
+                // Only an occurrence from before its release can have run where it was imported from.
+                let mut request =
+                    waiting.request(&self.backlog.state, &key_of(&self.path, &slot))?;
+                if std::mem::take(&mut request.bounds.is_in_doubt) {
+                    waiting.request = request.to_stored()?;
+                }
                 self.put(slot, &waiting).await
             }
             None => self.remove(|other| *other == slot).await.map(drop),

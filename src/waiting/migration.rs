@@ -16,31 +16,35 @@ use crate::{
         keys::{self, AGENTS, DECIDED, INTENT_NAME, Key, PARKED, PENDING},
         records::{AgentRecord, Format},
     },
-    types::error::{ErrorKind, Result},
+    types::{
+        error::{ErrorKind, Result},
+        ids::random_id,
+    },
 };
 
 /// How many records are written side by side, so that they share the wait for the disk.
 const BATCH: usize = 16;
 
-pub(crate) async fn run(backlog: &Backlog) -> Result<()> {
+/// Returns the store's id.
+pub(crate) async fn run(backlog: &Backlog) -> Result<String> {
     let state = &backlog.state;
-    if state.get(&keys::format()).await?.is_some() {
-        return Ok(());
+    if let Some(format) = state.get(&keys::format()).await? {
+        return Ok(format.id);
     }
     let lease = state.lease("migration", "the upgrade of the store").await?;
-    let migrated = match state.has(&keys::format()).await? {
-        true => Ok(()),
-        false => migrate(backlog, &lease).await,
+    let migrated = match state.get(&keys::format()).await? {
+        Some(format) => Ok(format.id),
+        None => migrate(backlog, &lease).await,
     };
     lease.release().await;
     match migrated {
         // Such a store is left as it is, and whoever uses one of its records gets the error.
-        Err(error) if error.kind() == ErrorKind::NewerFormat => Ok(()),
+        Err(error) if error.kind() == ErrorKind::NewerFormat => Ok(random_id()),
         migrated => migrated,
     }
 }
 
-async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
+async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<String> {
     let state = &backlog.state;
     // Once its record has the new version, an older release refuses the agent, and so can't give it
     // work that has no alarm.
@@ -60,7 +64,8 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<()> {
     for alarms in alarms.chunks(BATCH) {
         side_by_side(alarms.iter().map(|alarm| backlog.store_alarm(lease, alarm))).await?;
     }
-    lease.put(&keys::format(), &Format {}).await
+    let format = Format { id: random_id() };
+    lease.put(&keys::format(), &format).await.map(|()| format.id)
 }
 
 /// Waits for all of them before it returns an error, so that no write lands after a failed start.

@@ -14,6 +14,7 @@ pub(crate) mod mailbox;
 pub(crate) mod migration;
 pub(crate) mod outbox;
 pub(crate) mod pick;
+pub(crate) mod removal;
 pub(crate) mod room;
 pub(crate) mod slot;
 

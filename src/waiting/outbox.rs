@@ -128,6 +128,19 @@ pub(crate) async fn post(
     Ok(())
 }
 
+/// The keys of what a conversation has yet to deliver to anyone, and last those that are held.
+pub(crate) async fn keys_of(state: &State, path: &str) -> Result<Vec<Key<Undelivered>>> {
+    let mut keys = Vec::new();
+    for consumer in
+        BTreeSet::from_iter(names(state).await?.iter().map(|it| it.trim_end_matches(LEAVING)))
+    {
+        keys.extend(state.list(&deliveries(consumer, path)).await?);
+    }
+    let held = state.list(&OUTBOX.all().held()).await?.into_iter();
+    keys.extend(held.filter(|key| consumer_and_path(key).is_some_and(|(_, of)| of == path)));
+    Ok(keys)
+}
+
 /// Removes what a conversation has yet to deliver.
 pub(crate) async fn clear(state: &State, path: &str) -> Result<()> {
     for consumer in names(state).await? {

@@ -15,7 +15,7 @@ use crate::{
         records::Parked,
     },
     tool::parking,
-    turn::{Mode, lease_name},
+    turn::Mode,
     types::{
         error::{Error, Result},
         ids::AgentAddress,
@@ -46,7 +46,10 @@ pub(super) async fn answer(runtime: &Arc<RuntimeInner>, alarm: &Alarm) -> Result
     }
     // An alarm is stored before its record. Only the lease shows that none is about to follow.
     let busy = || Error::busy("the conversation", "a turn or other work");
-    let lease = state.try_lease(lease_name(&alarm.path)).await?.ok_or_else(busy)?;
+    let lease = state
+        .try_lease(crate::store::state::keys::conversation_lease(&alarm.path))
+        .await?
+        .ok_or_else(busy)?;
     let mut journals = state.list(&PENDING.at(&format!("{}/", alarm.path))).await?;
     journals.retain(|key| alarm.name == WHOLE && key.name() != INTENT_NAME);
     let has_come = match follow_ups::parked_call(state, alarm).await? {
@@ -85,7 +88,7 @@ async fn recover(runtime: &Arc<RuntimeInner>, journals: &[Key<Entry>]) -> Result
         agent.record().await?;
         let conversation = Conversation::new(&agent, &queued.address);
         // The host's handles may be of an agent that another replica has since deleted and made anew.
-        if runtime.agents.get(&agent.address).is_some_and(|open| open.letta_id != agent.letta_id) {
+        if runtime.agents.get(&agent.address).is_some_and(|open| open.identity != agent.identity) {
             agent.make_current();
         }
         return conversation.exclusive(Mode::NoWait, |_, _| async { Ok(()) }).await;

@@ -1,4 +1,4 @@
-//! Does the work that waits, when it is due: inputs, follow-ups, recovery and deliveries.
+//! Does the work that waits, when it is due: inputs, follow-ups, recovery, deliveries and erasures.
 //!
 //! None of it keeps an idle runtime alive.
 
@@ -6,6 +6,7 @@ pub(crate) mod background;
 pub(crate) mod completions;
 mod continuing;
 mod delivering;
+pub(crate) mod erasing;
 mod inbox_turns;
 mod refusal;
 mod scheduler;

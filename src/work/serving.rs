@@ -32,6 +32,9 @@ use crate::{
 const SHORT_PAUSE: Duration = Duration::from_secs(4);
 const LONG_PAUSE: Duration = Duration::from_secs(60);
 
+/// Long enough for another replica's next look at what is due.
+const HOLDERS_CHANCE: Duration = Duration::from_millis(1_200);
+
 /// Runs what is due in the alarm's conversation, and sets the alarm for what is left.
 pub(crate) async fn answer(
     runtime: &Arc<RuntimeInner>,
@@ -41,6 +44,9 @@ pub(crate) async fn answer(
 ) -> Result<()> {
     let (services, path) = (&runtime.services, &alarm.path);
     cancel_if_replaced(services, path).await?;
+    if is_left_to_holder(runtime, path).await? {
+        return Ok(());
+    }
     let is_new = !services.state.has(&AGENTS.at(alarm.agent())).await?;
     let mut seat = if is_new { &lane.room_for_new } else { &lane.room }.enter(alarm.agent());
     if seat.is_none() {
@@ -80,6 +86,25 @@ pub(crate) async fn answer(
             Err(error) => Some(error),
         };
     }
+}
+
+/// Whether another replica has the conversation's copy, and has yet to have its chance at the work.
+/// That spares restoring it here.
+async fn is_left_to_holder(runtime: &RuntimeInner, path: &str) -> Result<bool> {
+    let (state, copies) = (runtime.state(), &runtime.copies);
+    if !state.is_shared() || copies.links.all().all(|link| link.files().is_none()) {
+        return Ok(false);
+    }
+    let record = state.get_unless_damaged(&keys::conversation_at(path)).await?;
+    let Some(record) = record.filter(|it| it.has_copy() && it.context_key().is_some()) else {
+        return Ok(false);
+    };
+    if copies.holder_of(&record).await?.is_some() {
+        return Ok(false);
+    }
+    let first = mailbox::slots(state, path).await?.iter().find_map(|slot| slot.due());
+    Ok(first
+        .is_some_and(|due| time::since(due) < HOLDERS_CHANCE && time::until(due) < HOLDERS_CHANCE))
 }
 
 /// The conversation to run a turn in, or else when to look again.

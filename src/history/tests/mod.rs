@@ -75,8 +75,8 @@ struct Rows {
 
 #[async_trait]
 impl Pager for Rows {
-    fn agent_id(&self) -> &str {
-        AGENT
+    fn agent_id(&self) -> String {
+        AGENT.into()
     }
 
     async fn fetch(&self, before: Option<&str>, limit: usize) -> Result<String> {
@@ -105,8 +105,8 @@ struct Script(Mutex<std::vec::IntoIter<Result<String>>>);
 
 #[async_trait]
 impl Pager for Script {
-    fn agent_id(&self) -> &str {
-        AGENT
+    fn agent_id(&self) -> String {
+        AGENT.into()
     }
 
     async fn fetch(&self, _: Option<&str>, _: usize) -> Result<String> {

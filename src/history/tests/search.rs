@@ -5,11 +5,13 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     Role,
-    history::{Search, Target, search, snippet::Needle},
+    history::{Search, Target, project_text, search},
+    util::needle::Needle,
 };
 
 fn target(key: &str, history: History) -> Target {
-    Target { key: key.into(), title: Some(format!("\x1b[1m{key}")), history }
+    let messages = Box::pin(async move { Ok(project_text(&history.load().await?.records)) });
+    Target { key: key.into(), title: Some(format!("\x1b[1m{key}")), messages }
 }
 
 /// Three conversations of four records, which all match `tea`.

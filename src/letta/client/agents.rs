@@ -1,29 +1,40 @@
 //! Creating, changing and deleting agents.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::{Tagged, entries, field};
 use crate::{
     letta::{
         connection::Connection,
-        process::repair::REMADE_NAME,
+        process::files::REMADE_NAME,
         protocol::{command::Scope, settings::THINKING, summary},
     },
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{LettaAgentId, json_hash},
+        ids::{LettaAgentId, json_hash, random_id},
         settings::{Dreaming, ModelSettings},
     },
 };
 
 pub(crate) const MEMFS_TAG: &str = "git-memory-enabled";
 
-/// The fields of a Letta agent that a definition decides.
+/// Begins the tag of each agent and conversation that the crate makes.
+const CREATION_TAG: &str = "letta-agent:";
+
+pub(crate) fn new_creation_tag() -> String {
+    format!("{CREATION_TAG}{}", random_id())
+}
+
+/// All that it takes to make a Letta agent, in the form that Letta is sent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AgentSpec {
-    body: Value,
-    pub settings: Map<String, Value>,
-    sets_summary_prompt: bool,
+    name: String,
+    pub model: Option<String>,
+    system: String,
+    pub model_settings: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    compaction_settings: Value,
 }
 
 /// An agent as Letta reports it.
@@ -32,6 +43,9 @@ pub(crate) struct LettaAgent {
     pub id: LettaAgentId,
     name: Option<String>,
     pub model: Option<String>,
+    system: Option<String>,
+    #[serde(default)]
+    model_settings: Value,
     #[serde(default)]
     llm_config: Value,
     #[serde(default)]
@@ -43,42 +57,44 @@ pub(crate) struct LettaAgent {
 
 impl AgentSpec {
     pub(crate) fn new(name: &str, model: &str, system: &str, settings: &ModelSettings) -> Self {
-        let settings = settings.to_json(model);
-        let body =
-            json!({"name": name, "model": model, "system": system, "model_settings": settings});
-        Self { body, settings, sets_summary_prompt: true }
-    }
-
-    /// The digest is stored, so it must never change for the same definition: that would put the
-    /// definition's prompt over an adopted agent's own. Thinking is left out, and compared apart.
-    pub(crate) fn digest(&self) -> String {
-        let mut body = self.body.clone();
-        body["model_settings"].as_object_mut().map(|settings| settings.remove(THINKING));
-        json_hash(body)
-    }
-
-    /// What Letta is sent.
-    fn fields(&self) -> Value {
-        let mut body = self.body.clone();
-        if self.sets_summary_prompt {
-            body["compaction_settings"] = json!({"prompt": summary::PROMPT});
+        Self {
+            name: name.to_owned(),
+            model: Some(model.to_owned()),
+            system: system.to_owned(),
+            model_settings: settings.to_json(model),
+            compaction_settings: json!({"prompt": summary::PROMPT}),
         }
-        body
+    }
+
+    /// Tells one definition from another. It is stored, so it must never change for the same one: that
+    /// would put the definition's prompt over an adopted agent's own. Thinking is compared apart.
+    pub(crate) fn definition_digest(&self) -> String {
+        let (Self { name, model, system, .. }, mut settings) = (self, self.model_settings.clone());
+        settings.remove(THINKING);
+        json_hash(
+            json!({"name": name, "model": model, "system": system, "model_settings": settings}),
+        )
+    }
+
+    /// A digest of every field.
+    pub(crate) fn digest(&self) -> String {
+        json_hash(json!(self))
     }
 
     pub(crate) fn thinks_as(&self, applied: &Map<String, Value>) -> bool {
-        applied.get(THINKING) == self.settings.get(THINKING)
+        applied.get(THINKING) == self.model_settings.get(THINKING)
     }
 
-    /// What an agent with this digest may still lack, leaving its name, model, instructions and
-    /// own way of compacting as they are.
-    pub(crate) fn beyond_digest(&self, agent: &LettaAgent, applied: &Map<String, Value>) -> Self {
-        let body = match self.thinks_as(applied) {
-            true => json!({}),
-            false => json!({"model_settings": self.settings}),
-        };
-        let sets_summary_prompt = agent.compaction_settings.is_null();
-        Self { body, settings: self.settings.clone(), sets_summary_prompt }
+    /// Adds to `own` what an agent with this definition's digest may still lack, and leaves its name,
+    /// model, instructions and own way of compacting as they are.
+    pub(crate) fn complete(&self, mut own: Self, applied: &Map<String, Value>) -> Self {
+        if !self.thinks_as(applied) {
+            own.model_settings.clone_from(&self.model_settings);
+        }
+        if own.compaction_settings.is_null() {
+            own.compaction_settings.clone_from(&self.compaction_settings);
+        }
+        own
     }
 }
 
@@ -87,7 +103,25 @@ impl LettaAgent {
         self.tags.iter().flatten().any(|known| known == tag)
     }
 
-    /// Whether healing had nothing to restore it from, and so made a blank one under its id.
+    pub(crate) fn is_made_by_crate(&self) -> bool {
+        self.tags.iter().flatten().any(|tag| tag.starts_with(CREATION_TAG))
+    }
+
+    pub(crate) fn spec(&self) -> AgentSpec {
+        AgentSpec {
+            name: self.name.clone().unwrap_or_default(),
+            model: self.model.clone(),
+            system: self.system.clone().unwrap_or_default(),
+            model_settings: self.model_settings.as_object().cloned().unwrap_or_default(),
+            compaction_settings: self.compaction_settings.clone(),
+        }
+    }
+
+    pub(crate) fn has_instructions_of(&self, spec: &AgentSpec) -> bool {
+        self.system.as_ref() == Some(&spec.system)
+    }
+
+    /// Whether its record was damaged, so that a blank one was made under its id.
     pub(crate) fn was_remade(&self) -> bool {
         self.name.as_deref() == Some(REMADE_NAME)
     }
@@ -109,7 +143,7 @@ impl Connection {
 
     /// Creates an agent that has none of Letta's own tools.
     pub(crate) async fn create_agent(&self, spec: &AgentSpec, tag: &str) -> Result<LettaAgent> {
-        let mut body = spec.fields();
+        let mut body = json!(spec);
         (body["tags"], body["tools"], body["include_base_tools"]) =
             (json!([tag]), json!([]), json!(false));
         field(self.request(json!({"type": "agent_create", "body": body})).await?, "agent")
@@ -122,8 +156,8 @@ impl Connection {
         spec: &AgentSpec,
         earlier: &Map<String, Value>,
     ) -> Result<()> {
-        let mut body = spec.fields();
-        for dropped in earlier.keys().filter(|name| !spec.settings.contains_key(*name)) {
+        let mut body = json!(spec);
+        for dropped in earlier.keys().filter(|name| !spec.model_settings.contains_key(*name)) {
             body["model_settings"][dropped] = Value::Null;
         }
         self.request(json!({"type": "agent_update", "agent_id": id, "body": body})).await.map(drop)

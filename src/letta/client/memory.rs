@@ -7,18 +7,12 @@ use serde_json::{Value, json};
 
 use super::{entries, field, refusal::system_code};
 use crate::{
-    letta::connection::Connection,
+    letta::{
+        connection::Connection,
+        protocol::memory::{changed_notes, is_note_path},
+    },
     types::{error::Result, ids::LettaAgentId, time},
 };
-
-#[derive(Deserialize)]
-pub(crate) struct MemoryEntry {
-    #[serde(rename = "relative_path")]
-    pub path: String,
-    pub description: Option<String>,
-    #[serde(rename = "size")]
-    pub chars: Option<u64>,
-}
 
 #[derive(Deserialize)]
 pub(crate) struct Commit {
@@ -36,9 +30,25 @@ impl Commit {
 }
 
 impl Connection {
-    pub(crate) async fn list_memory(&self, agent: &LettaAgentId) -> Result<Vec<MemoryEntry>> {
+    /// The paths of the notes that are on disk.
+    pub(crate) async fn list_memory(&self, agent: &LettaAgentId) -> Result<Vec<String>> {
+        #[derive(Deserialize)]
+        struct Entry {
+            relative_path: String,
+        }
         let listed = self.request(json!({"type": "list_memory", "agent_id": agent})).await?;
-        Ok(entries(listed, "entries"))
+        let paths = entries(listed, "entries").into_iter().map(|entry: Entry| entry.relative_path);
+        Ok(paths.filter(|path| is_note_path(path)).collect())
+    }
+
+    /// The notes that a commit touches, each with whether it deletes it.
+    pub(crate) async fn notes_of_commit(
+        &self,
+        agent: &LettaAgentId,
+        commit: &str,
+    ) -> Result<Vec<(String, bool)>> {
+        let show = json!({"type": "memory_commit_diff", "agent_id": agent, "sha": commit});
+        Ok(changed_notes(&field::<String>(self.request(show).await?, "diff")?))
     }
 
     /// The latest commits, newest first.
@@ -66,18 +76,19 @@ impl Connection {
         // Listing runs git and reads every file, so it is for a refusal that has no code.
         let is_missing = match system_code(&refusal) {
             Some(code) => code == "ENOENT",
-            None => self.list_memory(agent).await?.iter().all(|entry| entry.path != path),
+            None => self.list_memory(agent).await?.iter().all(|listed| listed != path),
         };
         if is_missing { Ok(None) } else { Err(refusal) }
     }
 
-    /// The file as the last commit has it, or `None` if Letta finds no such commit or file.
+    /// The file as a commit has it, or `None` if Letta finds no such commit or file.
     pub(crate) async fn read_committed_memory_file(
         &self,
         agent: &LettaAgentId,
         path: &str,
+        commit: &str,
     ) -> Result<Option<String>> {
-        let show = json!({"type": "memory_file_at_ref", "agent_id": agent, "file_path": path, "ref": "HEAD"});
+        let show = json!({"type": "memory_file_at_ref", "agent_id": agent, "file_path": path, "ref": commit});
         match self.request(show).await {
             Err(error) if error.is_refusal() => Ok(None),
             response => field(response?, "content"),

@@ -15,8 +15,9 @@ mod refusal;
 mod turns;
 mod window;
 
-pub(crate) use agents::{AgentSpec, LettaAgent, MEMFS_TAG};
+pub(crate) use agents::{AgentSpec, LettaAgent, MEMFS_TAG, new_creation_tag};
 pub(crate) use conversations::{ConversationChange, LettaConversation};
+pub(crate) use memory::Commit;
 pub(crate) use raw::RawCommand;
 use serde::de::DeserializeOwned;
 use serde_json::Value;

@@ -211,6 +211,10 @@ impl Connection {
         *known = proof.max(*known);
     }
 
+    pub(crate) fn forget_proof(&self, key: &str) {
+        lock(&self.proofs).remove(key);
+    }
+
     pub(crate) fn route(&self, scope: &Scope) -> Result<Route> {
         let (sender, frames) = mpsc::unbounded_channel();
         let conversation = scope.conversation_id.to_string();

@@ -5,6 +5,7 @@ use std::{
     env,
     fs::File,
     path::{Path, PathBuf},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -16,8 +17,9 @@ use tokio::{
 };
 
 use super::{
-    disk, ledger,
-    repair::{Repair, git_locks},
+    disk,
+    files::{Files, git_locks},
+    ledger,
 };
 use crate::{
     letta::{Server, protocol::note::BUILTIN_TOOLS},
@@ -45,6 +47,7 @@ pub(crate) struct Home {
     /// The working directory of conversations that have none of their own.
     workspace: PathBuf,
     private: bool,
+    files: Arc<OnceLock<Option<Files>>>,
 }
 
 impl Home {
@@ -61,7 +64,7 @@ impl Home {
             if !users_own {
                 let dir = state_dir.subdir("letta")?;
                 let backend = absolute(given.unwrap_or(dir.subdir("backend")?.path().to_owned()))?;
-                return Ok(Self { dir, backend, workspace, private: true });
+                return Ok(Self { dir, backend, workspace, private: true, files: Arc::default() });
             }
             let user = directories::BaseDirs::new().ok_or_else(|| {
                 Error::new(ErrorKind::InvalidConfig, "the user has no home directory; set HOME")
@@ -70,7 +73,7 @@ impl Home {
             let backend = given.or_else(|| env::var_os(BACKEND_VARIABLE).map(PathBuf::from));
             let backend =
                 absolute(backend.unwrap_or_else(|| dir.path().join(".letta/lc-local-backend")))?;
-            Ok(Self { dir, backend, workspace, private: false })
+            Ok(Self { dir, backend, workspace, private: false, files: Arc::default() })
         })
         .await
     }
@@ -129,10 +132,6 @@ impl Home {
         &self.workspace
     }
 
-    pub(crate) fn memory_dir(&self, agent: &LettaAgentId) -> PathBuf {
-        self.backend.join("memfs").join(agent.as_str()).join("memory")
-    }
-
     /// Locks the home and readies it. The wait covers a dead host's server, which is on its way out.
     pub(crate) async fn claim(&self) -> Result<File> {
         let home = self.clone();
@@ -140,7 +139,7 @@ impl Home {
         let lock = wait_for_lock(&backend, "letta-agent.lock", Duration::from_secs(10)).await?;
         blocking(move || git_locks::clear(&backend)).await?;
         self.check_disk().await?;
-        self.repair(Repair::before_start).await?;
+        self.with_files(Files::before_start).await?;
         if self.private {
             let dir = self.dir.clone();
             let every_tool = [&BUILTIN_TOOLS[..], &["*"]].concat();
@@ -149,17 +148,29 @@ impl Home {
         Ok(lock)
     }
 
-    /// Works on Letta's files, off the async threads, unless they are somebody else's.
-    pub(crate) async fn repair<T: Send + 'static>(
+    /// Letta's files, unless they are somebody else's. The first call blocks.
+    fn files(&self) -> Result<Option<Files>> {
+        if let Some(files) = self.files.get() {
+            return Ok(files.clone());
+        }
+        let files = self.has_own_backend().then(|| self.backend()).transpose()?;
+        Ok(self
+            .files
+            .get_or_init(|| files.map(|backend| Files::new(self.dir.clone(), backend)))
+            .clone())
+    }
+
+    /// The same once the home has been [claimed](Self::claim).
+    pub(crate) fn claimed_files(&self) -> Option<&Files> {
+        self.files.get()?.as_ref()
+    }
+
+    async fn with_files(
         &self,
-        work: impl FnOnce(&Repair) -> Result<T> + Send + 'static,
-    ) -> Result<Option<T>> {
+        work: impl FnOnce(&Files) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
         let home = self.clone();
-        blocking(move || {
-            let repair = || work(&Repair::new(home.dir.clone(), home.backend()?));
-            home.has_own_backend().then(repair).transpose()
-        })
-        .await
+        blocking(move || home.files()?.as_ref().map_or(Ok(()), work)).await
     }
 
     /// An error if there is no room left for Letta's files.
@@ -231,13 +242,8 @@ impl Home {
             }
             sleep(SETTLE).await;
         }
-        if self.private {
-            // It holds the text of each input whose turn was cut off.
-            let dir = self.dir.clone();
-            blocking(move || ledger::empty_if_over(&dir, 0)).await?;
-        }
         let agent = agent.clone();
-        last.and(self.repair(move |repair| repair.purge_agent(&agent)).await).map(drop)
+        last.and(self.with_files(move |files| files.remove_agent(&agent)).await)
     }
 
     /// Says whether there were any.

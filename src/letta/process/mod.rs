@@ -2,11 +2,11 @@
 
 pub(crate) mod child;
 pub(crate) mod disk;
+pub(crate) mod files;
 pub(crate) mod home;
 pub(crate) mod install;
 mod ledger;
 pub(crate) mod local;
-pub(crate) mod repair;
 #[cfg(feature = "headless")]
 pub(crate) mod session_id;
 #[cfg(feature = "headless")]

@@ -11,6 +11,8 @@ pub(crate) mod frame;
 #[cfg(fuzzing)]
 pub(crate) mod fuzz;
 pub(crate) mod mark;
+pub(crate) mod memory;
+pub(crate) mod message;
 pub(crate) mod note;
 pub(crate) mod record;
 pub(crate) mod result;

@@ -180,3 +180,12 @@ fn names_reminder(after_bracket: &str) -> bool {
     let name = after_bracket.trim_start_matches(|c: char| c == '/' || c.is_whitespace());
     name.get(..TAG.len()).is_some_and(|name| name.eq_ignore_ascii_case(TAG))
 }
+
+/// The part of a stored text that may be anyone's words: all but the marks and the opening by which
+/// the crate recognises a note or a result.
+pub(crate) fn free_text(text: &str) -> std::ops::Range<usize> {
+    let Some(note) = in_reminder(text) else { return super::result::header_len(text)..text.len() };
+    let opening = NOTES.iter().find(|(opening, _)| note.starts_with(opening));
+    let start = text.len() - note.len() + opening.map_or(0, |(opening, _)| opening.len());
+    start..text.strip_suffix(REMINDER_CLOSE).unwrap_or(text).len().max(start)
+}

@@ -64,6 +64,12 @@ pub(crate) fn write(status: CallStatus, output: &str, is_changed: bool) -> Strin
     format!("{mark}{}{output}", if is_plain { "" } else { LITERAL })
 }
 
+/// How many bytes of a stored result are its marks.
+pub(super) fn header_len(text: &str) -> usize {
+    let rest = STATUS_MARKS.iter().find_map(|(_, mark)| text.strip_prefix(mark)).unwrap_or(text);
+    text.len() - rest.strip_prefix(LITERAL).or(rest.strip_prefix(CHANGED)).unwrap_or(rest).len()
+}
+
 /// Reads the result of a host's tool. `is_error` is what Letta says of it.
 pub(crate) fn read(text: &str, is_error: bool) -> StoredResult<'_> {
     let marked =

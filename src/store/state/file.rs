@@ -40,8 +40,12 @@ const EXTENSION: &str = ".jsonl";
 ///
 /// | In `records/` | Holds |
 /// |---|---|
-/// | `agents/` | the Letta agent of each definition and tenant |
-/// | `conversations/` | the Letta conversation of each key, and its unknown calls |
+/// | `agents/`, `specs/` | the agent of each definition and tenant, and its name, model and instructions |
+/// | `versions/`, `memory/` | every version of each agent's memory files, and an index of the newest |
+/// | `conversations/`, `contexts/` | each conversation with its unknown calls, and its messages as the model sees them |
+/// | `copies/` | what each remote server's copy of an agent holds |
+/// | `erasing/` | erasures that have begun |
+/// | `held-…/` | imported work that waits for the host to release it |
 /// | `pending/` | the journals of turns that haven't ended, and creations and forks that have begun |
 /// | `turns/` | turn keys and their outcomes |
 /// | `unfinished/` | what `unfinished_turns` lists |
@@ -110,7 +114,8 @@ impl FileStateStore {
             let last_fence = u64::try_from(now.as_micros()).unwrap_or(0);
             let (held, writes, cache) = Default::default();
             let books = Books { os_lock: Some(os_lock), last_fence, held, writes, cache };
-            let records = root.subdir("records")?.for_sole_writer()?;
+            let records = root.subdir("records")?.with_drafts_on_top();
+            records.remove_dead_drafts("");
             Ok(Self {
                 records,
                 books: Arc::new(Mutex::new(books)),

@@ -101,7 +101,9 @@ impl Queued {
     /// Whether it is a task whose caller has ended, so that nobody will take its answer.
     pub(crate) async fn is_abandoned(&self, state: &State) -> Result<bool> {
         let Some(caller) = self.cause.callers().last() else { return Ok(false) };
-        Ok(!state.has(&PENDING.at(caller)).await?)
+        // A release puts an imported journal in its place before it deletes the held one.
+        let caller = PENDING.at(caller);
+        Ok(!state.has(&caller.held()).await? && !state.has(&caller).await?)
     }
 
     pub(crate) fn journal_path(&self) -> String {

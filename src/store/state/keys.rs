@@ -4,13 +4,17 @@ use std::{fmt, marker::PhantomData};
 
 use super::{
     journal::Entry,
+    knowledge::{ContextEntry, CopyRecord, Erasure, LastErasure, MemoryIndex, Version},
     records::{
         AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
         Settled, Spending, Swept, Unfinished,
     },
     waiting::{AlarmRecord, Consumer, Progress, ProviderHealth, Undelivered, Waiting},
 };
-use crate::types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash};
+use crate::{
+    letta::client::AgentSpec,
+    types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash},
+};
 
 /// The key of a record of `T`s or, if it ends with `/`, the prefix of many.
 pub(crate) struct Key<T>(String, PhantomData<fn() -> T>);
@@ -27,6 +31,15 @@ impl<T> Key<T> {
     /// All but its table.
     pub(crate) fn path(&self) -> &str {
         self.0.split_once('/').map_or("", |(_, path)| path)
+    }
+
+    /// Where the same record lies while it is held.
+    pub(crate) fn held(&self) -> Self {
+        Self::new(format!("{HELD}{}", self.0))
+    }
+
+    pub(crate) fn released(&self) -> Self {
+        Self::new(self.0.strip_prefix(HELD).unwrap_or(&self.0).to_owned())
     }
 
     /// The last segment.
@@ -65,6 +78,17 @@ pub(crate) const BUDGETS: Table<Spending> = Table("budgets", PhantomData);
 /// Kept per provider.
 pub(crate) const OUTAGES: Table<ProviderHealth> = Table("outages", PhantomData);
 
+pub(crate) const SPECS: Table<AgentSpec> = Table("specs", PhantomData);
+pub(crate) const VERSIONS: Table<Version> = Table("versions", PhantomData);
+pub(crate) const MEMORY_INDEXES: Table<MemoryIndex> = Table("memory", PhantomData);
+pub(crate) const CONTEXTS: Table<ContextEntry> = Table("contexts", PhantomData);
+/// Kept per remote server. A started server has its own in its home.
+pub(crate) const COPIES: Table<CopyRecord> = Table("copies", PhantomData);
+/// Kept under random names.
+pub(crate) const ERASURES: Table<Erasure> = Table("erasing", PhantomData);
+
+/// Begins the name of a table whose records were imported, and wait for the host to release them.
+const HELD: &str = "held-";
 pub(crate) const INTENT_NAME: &str = "intent";
 
 impl<T> Table<T> {
@@ -123,10 +147,19 @@ pub(crate) fn conversation_intent(conversation: &ConversationAddress) -> Key<Int
     Key::new(PENDING.of_conversation(conversation).0 + INTENT_NAME)
 }
 
+/// The name of the lease of the conversation at this path.
+pub(crate) fn conversation_lease(path: &str) -> String {
+    format!("conversation/{path}")
+}
+
 pub(crate) fn swept() -> Key<Swept> {
     Key::new("swept".to_owned())
 }
 
 pub(crate) fn format() -> Key<Format> {
     Key::new("format".to_owned())
+}
+
+pub(crate) fn last_erasure() -> Key<LastErasure> {
+    Key::new("erased".to_owned())
 }

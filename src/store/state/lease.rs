@@ -82,8 +82,7 @@ impl State {
 
     /// Takes a lease if nobody has it, in this runtime or another. It may be dropped at any point.
     pub(crate) async fn try_lease(&self, name: String) -> Result<Option<LeaseGuard>> {
-        let turnstile = self.0.turnstiles.get_or_insert(&name, Default::default);
-        let Ok(pass) = turnstile.try_lock_owned() else { return Ok(None) };
+        let Some(pass) = self.keep_runtime_off(&name) else { return Ok(None) };
         let state = self.clone();
         // In a task of its own, a grant that nobody waits for any more is still given back.
         let acquire = tokio::spawn(async move {
@@ -95,6 +94,11 @@ impl State {
             })
         });
         acquire.await.unwrap_or_else(|_| Err(Error::shut_down()))
+    }
+
+    /// Keeps this runtime from taking a lease, unless it has it. Other replicas are not affected.
+    pub(crate) fn keep_runtime_off(&self, name: &str) -> Option<OwnedMutexGuard<()>> {
+        self.0.turnstiles.get_or_insert(&name.to_owned(), Default::default).try_lock_owned().ok()
     }
 
     /// When a lease that is granted or renewed now would expire. Call it before asking the store,
@@ -185,12 +189,17 @@ impl DialLock for State {
 
 impl LeaseGuard {
     pub(crate) async fn put<T: Serialize>(&self, key: &Key<T>, record: &T) -> Result<()> {
-        let entry = encode(record)?;
+        self.put_all(key, std::slice::from_ref(record)).await
+    }
+
+    /// Creates or replaces a record of several entries, in one write.
+    pub(crate) async fn put_all<T: Serialize>(&self, key: &Key<T>, entries: &[T]) -> Result<()> {
+        let entry = encode(entries)?;
         self.write(key.as_str(), self.state.0.store.put(&self.lease, key.as_str(), &entry)).await
     }
 
     pub(crate) async fn append<T: Serialize>(&self, key: &Key<T>, entry: &T) -> Result<()> {
-        let entry = encode(entry)?;
+        let entry = encode(std::slice::from_ref(entry))?;
         self.write(key.as_str(), self.state.0.store.append(&self.lease, key.as_str(), &entry)).await
     }
 

@@ -7,6 +7,7 @@ mod file;
 pub(crate) mod fuzz;
 pub(crate) mod journal;
 pub(crate) mod keys;
+pub(crate) mod knowledge;
 mod lease;
 pub(crate) mod records;
 mod store;
@@ -49,10 +50,27 @@ struct Shared {
     tripwire: tripwire::Tripwire,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize)]
 struct Versioned<T> {
     v: u64,
     data: T,
+}
+
+/// An entry that stands for several, so that one write can replace a whole record.
+#[derive(Serialize)]
+struct Bundle<'a, T> {
+    v: u64,
+    all: &'a [T],
+}
+
+/// Either of those two, as it is read.
+#[derive(Deserialize)]
+struct Line<'a> {
+    v: u64,
+    #[serde(borrow)]
+    data: Option<&'a RawValue>,
+    #[serde(borrow)]
+    all: Option<Vec<&'a RawValue>>,
 }
 
 impl State {
@@ -99,7 +117,11 @@ impl State {
     /// A record's entries; none if it is missing.
     pub(crate) async fn entries<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Vec<T>> {
         let lines = self.bounded(self.0.store.get(key.as_str())).await?.unwrap_or_default();
-        lines.iter().map(|line| self.decode(key, line)).collect()
+        let mut entries = Vec::with_capacity(lines.len());
+        for line in &lines {
+            entries.extend(self.decode(key, line)?);
+        }
+        Ok(entries)
     }
 
     /// Whether there is such a record, be it readable or not.
@@ -181,14 +203,16 @@ impl State {
         Error::corrupt(self.0.store.locate(key.as_str()), why)
     }
 
-    fn decode<T: DeserializeOwned>(&self, key: &Key<T>, line: &str) -> Result<T> {
-        let entry: Versioned<Option<&RawValue>> =
-            serde_json::from_str(line).map_err(|error| self.corrupt(key, error))?;
-        if !(1..=FORMAT_VERSION).contains(&entry.v) {
-            return Err(Error::newer_format(self.0.store.locate(key.as_str()), entry.v));
+    fn decode<T: DeserializeOwned>(&self, key: &Key<T>, line: &str) -> Result<Vec<T>> {
+        let line: Line = serde_json::from_str(line).map_err(|error| self.corrupt(key, error))?;
+        if !(1..=FORMAT_VERSION).contains(&line.v) {
+            return Err(Error::newer_format(self.0.store.locate(key.as_str()), line.v));
         }
-        serde_json::from_str(entry.data.map_or("null", RawValue::get))
-            .map_err(|error| self.corrupt(key, error))
+        let entries = line.all.unwrap_or_else(|| vec![line.data.unwrap_or(RawValue::NULL)]);
+        let decode = |entry: &RawValue| {
+            serde_json::from_str(entry.get()).map_err(|error| self.corrupt(key, error))
+        };
+        entries.into_iter().map(decode).collect()
     }
 
     async fn bounded<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
@@ -196,8 +220,11 @@ impl State {
     }
 }
 
-fn encode<T: Serialize>(data: &T) -> Result<String> {
-    let line = serde_json::to_string(&Versioned { v: FORMAT_VERSION, data });
+fn encode<T: Serialize>(entries: &[T]) -> Result<String> {
+    let line = match entries {
+        [data] => serde_json::to_string(&Versioned { v: FORMAT_VERSION, data }),
+        all => serde_json::to_string(&Bundle { v: FORMAT_VERSION, all }),
+    };
     line.map_err(|error| Error::new(ErrorKind::Store, format!("can't encode a record: {error}")))
 }
 

@@ -18,51 +18,56 @@ use crate::types::{
     time,
 };
 
-/// Binds a definition, and perhaps a tenant, to its Letta agent.
+/// The agent of a definition and perhaps a tenant.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct AgentRecord {
     pub address: AgentAddress,
-    pub letta_id: LettaAgentId,
-    /// The kind of backend that the agent lives on. Agent ids are unique, so finding the id on a
-    /// backend of this kind proves that it is the same one.
+    /// The id of its first copy in Letta. Its conversations and transcripts go by this for good,
+    /// whatever id a later copy has.
+    #[serde(rename = "letta_id")]
+    pub identity: LettaAgentId,
+    /// The kind of backend that the first copy was made on.
     pub backend: String,
-    /// A digest of what was last applied to the agent.
+    /// The name of its stored spec. Without one, the agent is only in Letta: it was just adopted, or is
+    /// of format version 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spec: Option<String>,
+    /// A digest of the definition that was last applied to the agent.
     pub applied: String,
-    /// Its model in Letta. An earlier release didn't note it.
+    /// Its model. Format version 1 didn't note it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
-    /// The model settings that were last applied, so that one that the definition drops can be
-    /// reset.
+    /// The model settings of that definition.
     pub settings: Map<String, Value>,
     pub revision: u64,
-    /// Goes up before and after each change to the prompt, so it is odd while one is under way.
-    pub prompt_version: u64,
     /// Other agents with the same creation tag.
     pub duplicates: Vec<String>,
     pub deleting: bool,
-    /// The memory file whose change is under way, and so may be on disk but not committed.
-    #[serde(default)]
-    pub changing_file: Option<String>,
-    /// The server that it lives on, unless that is the runtime's first.
+    /// The server that its turns run on, unless that is the runtime's first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub server: Option<String>,
     /// Whether its prompt for summaries is settled: the crate's, or an adopted agent's own.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_summary_prompt: bool,
+    /// Changes with each erasure. A copy that was made under another value is stale.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub erasure: String,
+    /// Set while an erasure rewrites what its conversations share.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_erasing: bool,
 }
 
-impl AgentRecord {
-    pub(crate) fn prompt_is_changing(&self) -> bool {
-        self.prompt_version % 2 == 1
-    }
-
-    pub(crate) fn begin_prompt_change(&mut self) {
-        self.prompt_version |= 1;
-    }
-
-    pub(crate) fn end_prompt_change(&mut self) {
-        self.prompt_version = (self.prompt_version | 1).wrapping_add(1);
-    }
+/// Where a conversation's messages are kept as the model sees them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Context {
+    /// Only in its copy, which may hold more than the transcript: it is adopted, or of format version 1.
+    #[default]
+    OnlyInLetta,
+    /// In its copy, as on a remote server. Without that, a recap of the transcript has to do.
+    InCopy,
+    /// In the store under this name, up to the last completed turn.
+    Stored(String),
 }
 
 /// Written before Letta is asked to make something, and deleted once the result is stored.
@@ -84,7 +89,9 @@ pub(crate) enum Intent {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct ConversationRecord {
     pub address: ConversationAddress,
+    /// Its agent's identity.
     pub letta_agent: LettaAgentId,
+    /// The id of its one current copy, on whichever server. It is empty if there is none.
     pub letta_id: LettaConversationId,
     /// The id that the host adopted it by, which a fork doesn't change.
     pub adopted_from: Option<LettaConversationId>,
@@ -93,12 +100,29 @@ pub(crate) struct ConversationRecord {
     pub title: Option<String>,
     pub archived: bool,
     pub directory: Option<PathBuf>,
-    /// The agent's `prompt_version` when this conversation's prompt was last compiled.
-    pub compiled: Option<u64>,
+    #[serde(default)]
+    pub context: Context,
+    /// What its copy's system prompt was last compiled from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<String>,
     /// The agent's `applied` at that time.
     pub applied: String,
-    /// The newest commit of its memory at that time, if it dreams.
-    pub memory_commit: Option<String>,
+    /// When its last turn ended, to within a few seconds.
+    #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
+    pub last_active: Option<SystemTime>,
+    /// The id of the first message that its copy was restored with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restored_with: Option<String>,
+    /// The id of the first turn that only the transcript has, as after an import. The next input tells
+    /// the model of it and the later ones.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub untold_from: Option<String>,
+    /// The latest erasures that it has been through.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub erasures: Vec<String>,
+    /// Whether turns or inputs were imported for it, which are held until their release.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_have_held_work: bool,
     /// The model that Letta may have for it in place of the agent's: a fallback, or a hook's choice.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
@@ -121,7 +145,8 @@ pub(crate) struct ConversationRecord {
     /// When Letta made the conversation that `letta_id` stood for. An earlier release didn't note it.
     #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
     pub letta_created: Option<SystemTime>,
-    /// The ids that it had before a fork or a rebuild, whose quarantined files go when it does.
+    /// In format version 1, the ids that it had before a fork or a rebuild. Later, that of a damaged copy
+    /// which the store could not take in, and which stays until an erasure.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_ids: Vec<LettaConversationId>,
     /// Whether a turn has completed in it, so that it can't rightly be empty in Letta.
@@ -184,21 +209,22 @@ impl ConversationRecord {
 
     /// Names what a connection has proven: that this id stands for this key's conversation.
     pub(crate) fn proof_key(&self) -> String {
-        short_hash(&format!("{} {} {:?}", self.address.path(), self.letta_id, self.letta_created))
+        proof_key(&self.address.path(), &self.letta_id, self.letta_created)
     }
 
     /// Goes on in another of Letta's conversations.
     pub(crate) fn move_to(&mut self, id: LettaConversationId, created: Option<SystemTime>) {
-        self.former_ids.push(std::mem::replace(&mut self.letta_id, id));
-        (self.letta_created, self.compiled) = (created, None);
+        (self.letta_id, self.letta_created, self.health) = (id, created, Health::Ready);
+        (self.prompt, self.restored_with) = (None, None);
     }
 
-    /// Notes that the prompt was compiled. Pass the agent's record as it was read before compiling,
-    /// so that a change made meanwhile causes another compile.
-    pub(crate) fn note_compiled(&mut self, agent: &AgentRecord, memory_commit: Option<String>) {
-        self.memory_commit = memory_commit;
-        self.compiled = (!agent.prompt_is_changing()).then_some(agent.prompt_version);
-        self.applied.clone_from(&agent.applied);
+    /// Makes every copy stale, so that the next use restores one.
+    pub(crate) fn disown_copy(&mut self) {
+        self.move_to("".into(), None);
+    }
+
+    pub(crate) fn has_copy(&self) -> bool {
+        !self.letta_id.as_str().is_empty()
     }
 
     pub(crate) fn new(
@@ -215,9 +241,14 @@ impl ConversationRecord {
             title: None,
             archived: false,
             directory: None,
-            compiled: None,
+            context: Context::default(),
+            prompt: None,
             applied: String::new(),
-            memory_commit: None,
+            last_active: None,
+            restored_with: None,
+            untold_from: None,
+            erasures: Vec::new(),
+            may_have_held_work: false,
             model: None,
             health: Health::Ready,
             replaced: Vec::new(),
@@ -240,6 +271,14 @@ impl ConversationRecord {
             completed: Vec::new(),
         }
     }
+}
+
+pub(crate) fn proof_key(
+    path: &str,
+    id: &LettaConversationId,
+    created: Option<SystemTime>,
+) -> String {
+    short_hash(&format!("{path} {id} {created:?}"))
 }
 
 /// What the last turn may have left behind in Letta.
@@ -478,4 +517,8 @@ pub(crate) struct Swept {
 
 /// Says that the store has been migrated to the format version that this entry carries.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Format {}
+pub(crate) struct Format {
+    /// Tells it from other stores, whose copies the same server may hold.
+    #[serde(default)]
+    pub id: String,
+}

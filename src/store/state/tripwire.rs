@@ -8,7 +8,8 @@ use crate::{
 };
 
 /// The records that make up a turn's steps.
-const WATCHED: [&str; 5] = ["budgets/", "pending/", "effects/", "approvals/", "turns/"];
+const WATCHED: [&str; 6] =
+    ["budgets/", "contexts/", "pending/", "effects/", "approvals/", "turns/"];
 
 #[derive(Debug, Default)]
 pub(crate) struct Tripwire(Mutex<Wire>);

@@ -34,6 +34,9 @@ pub(crate) struct Waiting {
     pub quiet: Option<Duration>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recurrence: Option<Recurrence>,
+    /// Whether an erasure has changed the request, so that `digest` is still that of the host's input.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_erased: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -48,11 +48,13 @@ impl FileTranscriptStore {
     /// directory.
     pub async fn open(dir: impl AsRef<Path>) -> Result<Self> {
         let dir = dir.as_ref().to_owned();
-        blocking(move || PrivateDir::open(&dir)).await.map(Self::new)
+        blocking(move || PrivateDir::open(&dir).map(Self::new)).await
     }
 
+    /// This blocks.
     pub(crate) fn new(dir: PrivateDir) -> Self {
-        Self { dir, threads: Threads::default() }
+        dir.remove_dead_drafts("");
+        Self { dir: dir.with_drafts_on_top(), threads: Threads::default() }
     }
 
     async fn with_file<T: Send + 'static>(
@@ -106,7 +108,14 @@ impl TranscriptStore for FileTranscriptStore {
     }
 
     async fn delete(&self, id: &str) -> Result<()> {
-        self.with_file(id, |file| file.dir.remove(&file.name)).await
+        let folder = id.to_owned();
+        // An agent's folder is named after its tenant, and goes when the agent's own id is deleted.
+        self.with_file(id, move |file| {
+            // Earlier releases wrote their drafts there.
+            file.dir.remove_dead_drafts(&folder);
+            file.dir.remove(&file.name).map(|()| file.dir.remove_if_empty(&folder))
+        })
+        .await
     }
 
     fn locate(&self, id: &str) -> String {

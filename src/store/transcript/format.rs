@@ -19,7 +19,7 @@ const MAX_ARGUMENT_DEPTH: usize = 100;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Transcript {
-    /// Whose it is. A runtime writes the Letta agent's id.
+    /// Whose it is. A runtime writes the id that Letta first gave the agent.
     pub owner: Option<String>,
     /// The model of the latest turn.
     pub model: Option<String>,
@@ -40,7 +40,7 @@ impl Transcript {
 pub struct TranscriptTurn {
     /// Unique to this turn.
     pub id: String,
-    /// The key that the host sent it under.
+    /// The key that it was sent under. An [imported](crate::Conversation::import) turn has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     /// How it ended; `None` while it is in flight.
@@ -132,8 +132,7 @@ pub(super) fn decode(place: &str, lines: &[String]) -> Result<Transcript> {
     let mut turns = Vec::<TranscriptTurn>::new();
     let mut positions = HashMap::new();
     for (line, number) in lines.iter().zip(2..) {
-        let line = serde_json::from_str::<Line>(line)
-            .map_err(|error| Error::corrupt(place, format_args!("record {number}: {error}")))?;
+        let line = decode_line(place, line, number)?;
         model = line.model.or(model);
         let position = *positions.entry(line.turn.id.clone()).or_insert(turns.len());
         match turns.get_mut(position) {
@@ -148,4 +147,26 @@ pub(super) fn decode(place: &str, lines: &[String]) -> Result<Transcript> {
     turns.retain(|turn| turn.status.is_some());
     turns.extend(in_flight);
     Ok(Transcript { owner, model, turns })
+}
+
+/// The lines with their turns changed, unless `change` says of each that it is as it was.
+pub(super) fn rewrite(
+    place: &str,
+    mut lines: Vec<String>,
+    change: impl Fn(&mut TranscriptTurn) -> bool,
+) -> Result<Option<Vec<String>>> {
+    lines.first().map(|header| decode_header(place, header)).transpose()?;
+    let mut is_changed = false;
+    for (text, number) in lines.iter_mut().zip(1..).skip(1) {
+        let mut line = decode_line(place, text, number)?;
+        if change(&mut line.turn) {
+            (*text, is_changed) = (encode(&line)?, true);
+        }
+    }
+    Ok(is_changed.then_some(lines))
+}
+
+fn decode_line(place: &str, line: &str, number: usize) -> Result<Line> {
+    serde_json::from_str(line)
+        .map_err(|error| Error::corrupt(place, format_args!("record {number}: {error}")))
 }

@@ -211,11 +211,10 @@ impl Transcripts {
     /// Makes `to` hold the finished turns of `from`; one in flight would never end there.
     pub(crate) async fn copy(&self, from: &str, to: &str, owner: &str) -> Result<()> {
         let source = self.read_own(from, owner).await?;
-        self.claim(to, owner).await?;
-        let Some(Transcript { model, turns, .. }) = source else {
-            return self.store.delete(to).await;
-        };
-        self.store.save(to, &encode_finished(owner, model, turns).await?).await
+        match source {
+            Some(source) => self.save(to, owner, source, || Ok(())).await,
+            None => self.empty(to, owner).await,
+        }
     }
 
     /// Ends the transcript before the turn `first`, if it has that turn and `may_write` agrees.
@@ -262,15 +261,57 @@ impl Transcripts {
 
     /// Purges a transcript with its set-aside and failed copies.
     pub(crate) async fn delete(&self, id: &str) -> Result<()> {
-        store::check_id(id)?;
-        for shelf in [SET_ASIDE, FAILED] {
-            for copy in self.store.list(shelf).await? {
-                if split_stamp(&copy).0.strip_prefix(shelf) == Some(id) {
-                    self.store.delete(&copy).await?;
-                }
+        for id in self.with_copies(id).await? {
+            self.store.delete(&id).await?;
+        }
+        Ok(())
+    }
+
+    /// Has `change` see each line's turn in a transcript and its copies, and stores those of which it says
+    /// that it changed any, if `may_write` agrees. Says whether there was one.
+    pub(crate) async fn rewrite(
+        &self,
+        id: &str,
+        change: impl Fn(&mut TranscriptTurn) -> bool + Clone + Send + 'static,
+        may_write: impl Fn() -> Result<()>,
+    ) -> Result<bool> {
+        let mut is_changed = false;
+        for id in self.with_copies(id).await? {
+            let Some(lines) = self.store.load(&id).await? else { continue };
+            let (place, change) = (self.store.locate(&id), change.clone());
+            if let Some(lines) = blocking(move || format::rewrite(&place, lines, change)).await? {
+                may_write()?;
+                self.store.save(&id, &lines).await?;
+                is_changed = true;
             }
         }
-        self.store.delete(id).await
+        Ok(is_changed)
+    }
+
+    /// Replaces `owner`'s transcript by these turns.
+    pub(crate) async fn save(
+        &self,
+        id: &str,
+        owner: &str,
+        transcript: Transcript,
+        may_write: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.claim(id, owner).await?;
+        let lines = encode_finished(owner, transcript.model, transcript.turns).await?;
+        may_write()?;
+        self.store.save(id, &lines).await
+    }
+
+    /// The ids of a transcript's set-aside and failed copies, and last its own.
+    async fn with_copies(&self, id: &str) -> Result<Vec<String>> {
+        store::check_id(id)?;
+        let mut ids = Vec::new();
+        for shelf in [SET_ASIDE, FAILED] {
+            let copies = self.store.list(shelf).await?.into_iter();
+            ids.extend(copies.filter(|copy| split_stamp(copy).0.strip_prefix(shelf) == Some(id)));
+        }
+        ids.push(id.to_owned());
+        Ok(ids)
     }
 
     /// Sets a foreign transcript aside, and says whether `owner` has one at `id`.

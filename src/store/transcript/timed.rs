@@ -83,6 +83,22 @@ impl TranscriptHandle<'_> {
         self.timed(self.all.transcripts.read_own(&self.id, self.owner)).await
     }
 
+    pub(crate) async fn save(
+        &self,
+        transcript: Transcript,
+        may_write: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        self.timed(self.all.transcripts.save(&self.id, self.owner, transcript, may_write)).await
+    }
+
+    pub(crate) async fn rewrite(
+        &self,
+        change: impl Fn(&mut TranscriptTurn) -> bool + Clone + Send + 'static,
+        may_write: impl Fn() -> Result<()>,
+    ) -> Result<bool> {
+        self.timed(self.all.transcripts.rewrite(&self.id, change, may_write)).await
+    }
+
     pub(crate) async fn empty(&self) -> Result<()> {
         self.timed(self.all.transcripts.empty(&self.id, self.owner)).await
     }

@@ -180,6 +180,13 @@ impl Driver {
                 freed => Ok((self.machine.outcome(ending), freed)),
             };
         };
+        if settled.outcome.sent {
+            // First, so that the store has every turn that is recorded as completed.
+            self.job
+                .transport
+                .keep_context(owner, (ending == Ending::Completed).then_some(&queued.id))
+                .await?;
+        }
         queue.record_outcome(owner, queued, &settled).await?;
         let concluded = queue.conclude(owner, queued, &settled, Pass::First).await;
         Ok((settled.outcome, concluded))

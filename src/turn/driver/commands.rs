@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use super::Driver;
+use super::{Driver, unless};
 use crate::{
     letta::protocol::command::Outbound,
     store::state::journal::Mark,
@@ -32,7 +32,12 @@ impl Driver {
             Command::SendAgain { pause, may_queue } => {
                 Box::pin(self.send_again(pause, may_queue)).await?
             }
-            Command::Send(outbound) => self.send(outbound).await?,
+            Command::Send(outbound) => {
+                if self.leads_to_next_step(&outbound) {
+                    Box::pin(self.refresh_memory()).await;
+                }
+                self.send(outbound).await?
+            }
             Command::Emit(event) => self.recorder.show(event),
             Command::Mark(_) => {}
             Command::Flush => self.flush(None).await?,
@@ -61,6 +66,29 @@ impl Driver {
             }
         }
         Ok(())
+    }
+
+    /// An approval does so only for a tool that Letta runs itself.
+    fn leads_to_next_step(&self, outbound: &Outbound) -> bool {
+        self.machine.ending().is_none()
+            && match outbound {
+                Outbound::CallResult { .. } | Outbound::Deny { .. } => true,
+                Outbound::Approve { .. } | Outbound::ApproveWith { .. } => {
+                    self.job.tools.iter().any(|tool| tool.is_builtin())
+                }
+                _ => false,
+            }
+    }
+
+    /// The call has had its effect, so its result is sent whatever becomes of this.
+    async fn refresh_memory(&mut self) {
+        match unless(&mut self.stop, self.job.transport.refresh(&self.recorder.owner)).await {
+            Ok(Ok(())) => {}
+            Ok(Err(error)) => {
+                tracing::warn!(kind = %error.kind(), "the model's next step may see an older memory")
+            }
+            Err(ending) => self.stop_for(ending),
+        }
     }
 
     pub(super) async fn send(&mut self, outbound: Outbound) -> Result<()> {

@@ -357,6 +357,11 @@ impl Machine {
                     "An identical call's effect is unknown, so this one needs approval. Ask again.";
                 self.refuse(index, "repeats_unknown", output);
             }
+            Stage::Approved { warned: true } => {
+                let call = &mut self.calls.get(index).call;
+                call.lifts_guard = self.unknown.contains(&call.tool_guard_entry());
+                self.run(index);
+            }
             _ => self.run(index),
         }
     }

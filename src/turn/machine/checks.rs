@@ -31,6 +31,13 @@ impl Machine {
         if self.calls.get(index).gets_recorded_result {
             return self.give_recorded_result(index);
         }
+        if self.calls.get(index).call.is_erased {
+            return self.refuse(
+                index,
+                "erased",
+                "Some of this call was erased, so it did not run.",
+            );
+        }
         let limit = self.plan.limits.tool_calls;
         let Some(tool) = self.tool(index) else {
             return self.refuse(index, UNKNOWN_TOOL, "There is no such tool.");
@@ -169,12 +176,18 @@ impl Machine {
         }
     }
 
+    /// Whether running the call could repeat an effect that is unknown, or was not undone.
     pub(super) fn repeats_unknown(&self, index: CallIndex) -> bool {
-        let tool = self.tool(index).filter(|tool| !tool.idempotent && !self.unknown.is_empty());
-        let is_listed =
-            |is_named| self.unknown.contains(&self.calls.all[index.0].call.guard_entry(is_named));
+        let (call, is_in_doubt) = (&self.calls.all[index.0].call, self.plan.bounds.is_in_doubt);
+        let tool = self
+            .tool(index)
+            .filter(|tool| !tool.idempotent && (is_in_doubt || !self.unknown.is_empty()));
+        let is_listed = |is_named| self.unknown.contains(&call.guard_entry(is_named));
         tool.is_some_and(|tool| {
-            is_listed(false) || tool.effect.once_per.is_none() && is_listed(true)
+            is_in_doubt
+                || is_listed(false)
+                || tool.effect.once_per.is_none() && is_listed(true)
+                || self.unknown.contains(&call.tool_guard_entry())
         })
     }
 }

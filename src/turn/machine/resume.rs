@@ -75,7 +75,9 @@ impl Machine {
         match call.status {
             // These go first: if one stays unknown, an identical call behind it needs approval.
             CallStatus::Unknown
-                if is_open && tool.as_ref().is_some_and(|tool| tool.effect.can_tell()) =>
+                if is_open
+                    && !call.is_erased
+                    && tool.as_ref().is_some_and(|tool| tool.effect.can_tell()) =>
             {
                 self.backlog.push_front(index);
             }
