@@ -3,12 +3,13 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 20] = [
+const LAYERS: [&str; 23] = [
     "types",
     "util",
     "letta",
     "gateway",
     "store",
+    "copies",
     "tool",
     "definition",
     "history",
@@ -17,6 +18,8 @@ const LAYERS: [&str; 20] = [
     "turn",
     "conversation",
     "agent",
+    "erasure",
+    "archive",
     "work",
     "runtime",
     "ai_sdk",

@@ -132,11 +132,12 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
         std::os::unix::fs::symlink(runtime.state_dir(), dir.join("up")).unwrap();
         std::fs::hard_link(&outside, dir.join("hard.md")).unwrap();
         for path in ["soft.md", "hard.md", "up/outside.md"] {
-            refusals.extend([memory.read(path).await.map(drop), memory.write(path, "text").await]);
+            assert_eq!(memory.read(path).await.unwrap_err().kind(), ErrorKind::NotFound);
+            memory.write(path, "text").await.unwrap();
+            memory.delete(path).await.unwrap();
         }
-        ["soft.md", "hard.md", "up"]
-            .iter()
-            .for_each(|link| std::fs::remove_file(dir.join(link)).unwrap());
+        memory.delete("up/MEMORY.md").await.unwrap();
+        assert_eq!(std::fs::read_to_string(outside).unwrap(), "private");
     }
     for (index, refusal) in refusals.into_iter().enumerate() {
         assert_eq!(

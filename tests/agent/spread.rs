@@ -169,20 +169,17 @@ async fn an_agent_stays_where_it_was_put() {
     assert_eq!(missing.unwrap_err().kind(), ErrorKind::NotFound);
     runtime.shutdown().await.unwrap();
 
-    // Without its server it is neither made again nor deleted.
-    let first_only = Runtime::builder("test").state_dir(dir.path()).server(servers[0].remote());
-    let runtime = first_only.start().await.unwrap();
+    // Without its server it is restored on the first, and with it again it goes back.
+    let first_only = Runtime::builder("test").state_dir(dir.path()).provider(model.provider());
+    let runtime = first_only.server(servers[0].remote().without_gateway()).start().await.unwrap();
     let tenant = pair[1].tenant_key().unwrap();
-    assert_error(
-        &open(&runtime, tenant).await.unwrap_err(),
-        ErrorKind::InvalidConfig,
-        "\"second\"",
-    );
-    let refused = runtime.delete_agent("desk", Some(tenant)).await.unwrap_err();
-    assert_error(&refused, ErrorKind::InvalidConfig, "add_server");
+    let moved = open(&runtime, tenant).await.unwrap();
+    assert_eq!((say(&moved, "hi").await.as_str(), moved.server_name()), ("ok", None));
     runtime.shutdown().await.unwrap();
     let runtime = both.start().await.unwrap();
-    assert_eq!(open(&runtime, tenant).await.unwrap().letta_id(), pair[1].letta_id());
+    let back = open(&runtime, tenant).await.unwrap();
+    assert_eq!((say(&back, "back").await.as_str(), back.letta_id()), ("ok", pair[1].letta_id()));
+    assert!(last_request(&model).mentions("hi"));
     runtime.shutdown().await.unwrap();
 
     let wrong_token = Server::remote(servers[1].url()).token("not-the-token");

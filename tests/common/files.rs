@@ -37,3 +37,15 @@ pub fn copy_tree(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     assert!(Command::new("cp").arg("-a").arg(from.join(".")).arg(to).status().unwrap().success());
 }
+
+/// Kills the server whose input is this state directory's lock file, which no other process has open
+/// as its input. Says whether there was one. Only Linux can tell.
+pub fn kill_letta_in(state_dir: &Path) -> bool {
+    let lock = state_dir.canonicalize().unwrap().join("letta/backend/letta-agent.lock");
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let servers: Vec<_> = processes
+        .filter(|process| fs::read_link(process.path().join("fd/0")).is_ok_and(|it| it == lock))
+        .map(|process| process.file_name())
+        .collect();
+    !servers.is_empty() && Command::new("kill").arg("-KILL").args(servers).status().is_ok()
+}

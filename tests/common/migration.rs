@@ -43,7 +43,9 @@ impl Hook for Cut {
 async fn read_all(store: &dyn StateStore) -> Records {
     let mut records = Records::new();
     for key in store.list("").await.unwrap() {
-        records.insert(key.clone(), store.get(&key).await.unwrap().unwrap());
+        // The format's record holds a random id.
+        let entries = store.get(&key).await.unwrap().unwrap();
+        records.insert(key.clone(), if key == "format" { Vec::new() } else { entries });
     }
     records
 }

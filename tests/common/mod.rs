@@ -175,6 +175,12 @@ impl Ledger {
     }
 }
 
+pub const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
+
+pub fn pixel() -> letta_agent::Image {
+    letta_agent::Image::from_base64(PIXEL).unwrap()
+}
+
 /// A reply that calls `pay`.
 pub fn pay(cents: u32) -> Reply {
     Reply::call("pay", json!({"cents": cents}))

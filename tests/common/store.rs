@@ -26,6 +26,9 @@ impl fmt::Display for Write {
 }
 
 pub trait Hook: fmt::Debug + Send + Sync + 'static {
+    /// Whether a runtime's shutdown closes the store, which others may still be using.
+    const CLOSES: bool = true;
+
     /// The write happens if and when `make` is awaited.
     fn around(
         &self,
@@ -99,6 +102,6 @@ impl<H: Hook, S: StateStore> StateStore for Hooked<H, S> {
     }
 
     async fn close(&self) -> Result<()> {
-        self.files.close().await
+        if H::CLOSES { self.files.close().await } else { Ok(()) }
     }
 }

@@ -29,7 +29,7 @@ pub enum Mishap {
 pub struct Unreliable {
     next: Mutex<Vec<(&'static str, Mishap)>>,
     pub lagging: Mutex<Option<Write>>,
-    _dir: TempDir,
+    _dir: Option<TempDir>,
 }
 
 impl Unreliable {
@@ -39,12 +39,18 @@ impl Unreliable {
     ) -> (ScriptedModel, TestRuntime, Arc<Hooked<Self>>) {
         let (model, dir) = (model().await, TempDir::new().unwrap());
         let (path, (next, lagging)) = (dir.path().to_owned(), Default::default());
-        let store = Hooked::open(&path, Self { next, lagging, _dir: dir }).await.unwrap();
+        let store = Hooked::open(&path, Self { next, lagging, _dir: Some(dir) }).await.unwrap();
         let store = Arc::new(Hooked { leases_expire, ..store });
         let chosen: Arc<dyn StateStore> = store.clone();
         let runtime = TestRuntime::start_with(&model, |it| configure(it.state_store(chosen)));
         let runtime = runtime.await.unwrap();
         (model, runtime, store)
+    }
+
+    /// On the records of a state directory that exists.
+    pub async fn open(dir: &std::path::Path) -> Arc<Hooked<Self>> {
+        let (next, lagging) = Default::default();
+        Arc::new(Hooked::open(dir, Self { next, lagging, _dir: None }).await.unwrap())
     }
 
     /// It befalls the next [`Write`] or `get KEY` with these words.

@@ -13,8 +13,6 @@ use crate::{
     rig::create,
 };
 
-const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
-
 fn desk(pay: Tool) -> AgentDefinition {
     let refund = Tool::new("refund", "Refund", |_: Payment, _| async { Ok("refunded") });
     define("desk").tool(pay, Permission::Allow).tool(refund, Permission::Defer).build().unwrap()

@@ -80,14 +80,18 @@ async fn two_processes_race_and_pending_creations_are_resolved_by_their_tags() {
     assert!(runtime.delete_agent("desk", Some("twice")).await.unwrap());
     assert_eq!(agent_ids(&runtime).await, [agent.letta_id()]);
 
-    // An agent that is gone is not made again, nor mistaken for one with its name.
+    // An agent that is gone comes back from the store, and is not mistaken for one with its name.
+    agent.memory().write("tea.md", "Likes oolong.").await.unwrap();
     runtime.request(json!({"type": "agent_delete", "agent_id": agent.letta_id()})).await.unwrap();
     let namesake =
         create(&runtime, "agent", json!({"name": "desk", "model": ScriptedModel::MODEL}));
     let namesake = namesake.await;
-    assert_eq!(runtime.open_for(desk(), "main").await.unwrap_err().kind(), ErrorKind::AgentMissing);
-    assert_eq!(agent_ids(&runtime).await, [namesake]);
+    let restored = runtime.open_for(desk(), "main").await.unwrap();
+    run(&restored.conversation("later").await.unwrap(), "What do I like?").await;
+    assert!(last_request(&rig.model).mentions("Likes oolong."));
+    assert_eq!(agent_ids(&runtime).await.len(), 2);
     assert!(runtime.delete_agent("desk", Some("main")).await.unwrap());
+    assert_eq!(agent_ids(&runtime).await, [namesake]);
     assert_ne!(runtime.open_for(desk(), "main").await.unwrap().letta_id(), agent.letta_id());
     runtime.shutdown().await.unwrap();
 }
@@ -119,11 +123,12 @@ async fn an_agent_from_elsewhere_is_adopted_with_its_memory_and_history() {
     old.shutdown().await.unwrap();
     server.kill().await;
 
-    // The same records with another backend lead nowhere.
+    // The same records need nothing of that backend.
     let local = local_server().await.unwrap();
     let lost = builder(old_dir.path(), local.clone(), &model).start().await.unwrap();
-    assert_eq!(lost.open(theirs).await.unwrap_err().kind(), ErrorKind::AgentMissing);
-    assert!(agent_ids(&lost).await.is_empty());
+    run(&lost.open(theirs).await.unwrap().conversation("any").await.unwrap(), "Elsewhere").await;
+    let request = last_request(&model);
+    assert!(request.mentions("Likes oolong.") && request.mentions("Before the move"));
     lost.shutdown().await.unwrap();
 
     copy_tree(mapping["backend"].as_str().unwrap().as_ref(), &new_dir.path().join("letta/backend"));
@@ -181,13 +186,9 @@ async fn state_can_be_moved_a_conversation_forgotten_and_an_agent_deleted() {
     assert!(request.mentions("Likes oolong.") && request.mentions("Takes none."));
     assert!(!here.exists());
 
-    let id = chat.info().await.unwrap().letta_id;
     chat.forget().await.unwrap();
     assert_eq!(chat.send("Hello?").await.unwrap_err().kind(), ErrorKind::NotFound);
-    let kept = runtime.request(json!({"type": "conversation_retrieve", "conversation_id": id}));
-    assert_eq!(kept.await.unwrap()["conversation"]["archived"], true);
-    let left = files_that_mention(&there, "A secret");
-    assert!(!left.is_empty() && left.iter().all(|file| file.starts_with(there.join("letta"))));
+    assert_eq!(files_that_mention(&there, "A secret"), [] as [PathBuf; 0]);
     let chat = moved.conversation("main").await.unwrap();
     run(&chat, Input::text("Afresh").key("first")).await;
     assert_eq!(last_request(&model).user_texts(), ["Afresh"]);

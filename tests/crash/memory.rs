@@ -3,10 +3,9 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::Command,
 };
 
-use letta_agent::{Agent, ErrorKind, Result, Server};
+use letta_agent::{Agent, Result, Server};
 
 use crate::{
     common::*,
@@ -18,25 +17,12 @@ fn git_dir(home: &Path, agent: &Agent) -> PathBuf {
     home.join(format!("letta/backend/memfs/{}/memory/.git", agent.letta_id()))
 }
 
-/// Kills the server once the change is on disk, while git holds the index's lock.
+/// Leaves the repository as a power cut does while git commits: locked, and with `tea.md` changed on disk.
 async fn cut_short(git: &Path, launches: &Launches, change: impl Future<Output = Result<()>>) {
-    // Git asks its file system monitor under that lock. This one waits there for good.
-    let (armed, stalled) = (git.join("armed"), git.join("stalled"));
-    let stall = format!(
-        "cd '{}'; [ -e index.lock ] && [ -e armed ] && touch stalled && sleep 600; false",
-        git.display()
-    );
-    let mut configure = Command::new("git");
-    configure.args(["config", "--file"]).arg(git.join("config")).arg("core.fsmonitor");
-    assert!(configure.arg(stall).status().unwrap().success());
-    let _ = fs::remove_file(&stalled);
-    fs::write(&armed, "").unwrap();
-    let (changed, ()) = futures::join!(change, async {
-        eventually(async || stalled.exists().then_some(())).await;
-        fs::remove_file(&armed).unwrap();
-        launches.kill_newest_group();
-    });
-    assert_eq!(changed.unwrap_err().kind(), ErrorKind::Disconnected);
+    launches.kill_newest_group();
+    fs::write(git.join("index.lock"), "").unwrap();
+    fs::write(git.with_file_name("tea.md"), "Likes half a wo").unwrap();
+    change.await.unwrap();
 }
 
 #[tokio::test]
@@ -44,30 +30,21 @@ async fn a_kill_in_the_middle_of_a_memory_commit_needs_no_repair() {
     let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
     let (launches, builder) = watched(dir.path(), &model).await;
     let runtime = builder.start().await.unwrap();
-    let desk = define("desk").build().unwrap();
-    let agent = runtime.open(desk.clone()).await.unwrap();
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
     let (memory, chat) = (agent.memory(), agent.conversation("main").await.unwrap());
     let git = git_dir(&dir.path().join("state"), &agent);
     let is_told = async |text: &str| {
-        run(&chat, "What do I like?").await;
+        eventually(async || (run(&chat, "What do I like?").await.text == "ok").then_some(())).await;
         last_request(&model).system().contains(text)
     };
 
-    // Opening the agent, as a restarted host does, makes the files agree with the prompt.
+    assert!(!is_told("Likes").await);
     cut_short(&git, &launches, memory.write("tea.md", "Likes oolong.")).await;
-    runtime.open(desk.clone()).await.unwrap();
-    assert!(memory.read("tea.md").await.is_ok() && is_told("Likes oolong.").await);
-    cut_short(&git, &launches, memory.delete("tea.md")).await;
-    runtime.open(desk).await.unwrap();
-    assert!(memory.read("tea.md").await.is_ok() && is_told("Likes oolong.").await);
-
-    // So does the next change, which can thus be the same again.
+    assert!(is_told("Likes oolong.").await);
     cut_short(&git, &launches, memory.edit("tea.md", "oolong", "sencha")).await;
-    memory.edit("tea.md", "oolong", "sencha").await.unwrap();
     assert!(is_told("Likes sencha.").await);
     cut_short(&git, &launches, memory.delete("tea.md")).await;
-    memory.delete("tea.md").await.unwrap();
-    assert!(!is_told("Likes").await);
+    assert!(!is_told("Likes").await && memory.read("tea.md").await.is_err());
     runtime.shutdown().await.unwrap();
     launches.assert_all_end().await;
 }

@@ -58,9 +58,15 @@ async fn assert_nothing_lost(rig: Rig, outcomes: Vec<(Job, Outcome)>) {
 async fn fail_every_write(stays_full: bool) {
     let rig = Rig::start(Kind::Remote).await;
     let (mut outcomes, mut failed) = (Vec::new(), Vec::<String>::new());
-    // Three writes create an agent. From then on the agent is shared, and the count starts again.
-    let creations = (0..6).map(|n| (n, format!("tenant {n}")));
-    for (n, tenant) in creations.chain((0..).map(|n| (n, "tenant 0".to_owned()))) {
+    // Each write of an agent's creation fails for a new tenant. Then the count starts again, with one.
+    let mut tenants = 0;
+    for mut n in 0.. {
+        if !failed.iter().any(|at| at.starts_with("store after put agents/")) {
+            tenants += 1;
+        } else {
+            n -= tenants;
+        }
+        let tenant = format!("tenant {tenants}");
         let name = format!("write {}", failed.len());
         let job = Job { tenant, ..job(&name, &format!("pay {name}")) };
         let fail = Order::FailAt { moment: moment(&["store"]).skip(n), stays_full };
@@ -81,7 +87,7 @@ async fn fail_every_write(stays_full: bool) {
     assert!(failed.last().unwrap().starts_with("store after delete pending/"));
     let list = json!({"type": "agent_list", "query": {"limit": 100}});
     let listed: Value = rig.host.order(Order::Request(list)).await.unwrap();
-    assert_eq!(listed["agents"].as_array().unwrap().len(), 6);
+    assert_eq!(listed["agents"].as_array().unwrap().len(), tenants);
     assert_nothing_lost(rig, outcomes).await;
 }
 

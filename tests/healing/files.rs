@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use letta_agent::{ErrorKind, Permission};
+use letta_agent::Permission;
 
 use crate::{
     common::{files::*, *},
@@ -84,16 +84,13 @@ async fn check(site: Site, earlier: &Site, files: &[PathBuf], damage: Damage) {
         let agent = open(&runtime, tenant).await;
         let chat = agent.conversation("main").await.unwrap();
         let outcome = say(&chat, &format!("{tenant} asks")).await;
-        assert!(tenant == "alpha" || !outcome.rebuilt);
+        assert!(!outcome.rebuilt);
         let request = last_request(&site.model);
         for known in ["You help customers.", "says one", "says two"] {
             assert!(request.mentions(known), "{known:?} is not in {}", request.json());
         }
-        // Only a backup from an earlier moment can take back a change that was flushed.
-        let is_older = tenant == "alpha" && matches!(damage, Damage::RolledBack);
-        let remembered = if is_older { "remembers" } else { "remembers two" };
-        assert!(agent.memory().read("facts.md").await.unwrap().contains(remembered));
-        assert!(request.mentions(remembered), "{}", request.json());
+        assert!(agent.memory().read("facts.md").await.unwrap().contains("remembers two"));
+        assert!(request.mentions("remembers two"), "{}", request.json());
         agent.memory().write("more.md", "More").await.unwrap();
 
         let asked = site.model.requests().len();
@@ -128,7 +125,7 @@ async fn damage_to_any_file_is_healed_and_stays_with_its_tenant() {
 }
 
 #[tokio::test]
-async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine_is_purged() {
+async fn a_power_cut_that_empties_every_recent_file_is_healed_and_leaves_nothing_to_erase() {
     let site = Site::new().await;
     site.tell("one").await;
     let earlier = site.copy();
@@ -151,16 +148,11 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_the_quarantine
     assert_eq!(chat.history().tail(10).await.unwrap().len(), 6);
     agent.memory().write("more.md", "More").await.unwrap();
 
-    let on_shelf = |shelf: &str| {
-        site.quarantined().iter().filter(|file| file.to_str().unwrap().contains(shelf)).count()
-    };
-    // The keys, and the ledger of a version that enters every input there.
-    let shared = if has_pinned_letta(&runtime).await { 1 } else { 2 };
-    assert_eq!((on_shelf("/conversations/"), on_shelf("/shared/")), (2, shared));
+    assert_eq!(site.quarantined(), [] as [PathBuf; 0]);
     chat.forget().await.unwrap();
-    assert!(on_shelf("/conversations/") == 0 && on_shelf("/agents/") > 0);
+    assert!(!mentions(&site.letta(), "alpha says"));
     assert!(runtime.delete_agent("desk", Some("alpha")).await.unwrap());
-    assert_eq!(on_shelf("/agents/"), 0);
+
     runtime.shutdown().await.unwrap();
 
     // A deleted agent isn't taken for a lost one.
@@ -196,32 +188,28 @@ async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
             let outcome = say(&main_of(&runtime, tenant).await, &format!("{tenant} asks")).await;
             assert!(!outcome.rebuilt);
         }
-        assert_eq!(site.quarantined().len(), 1);
+
         runtime.shutdown().await.unwrap();
     }
 }
 
 #[tokio::test]
-async fn what_can_not_be_healed_is_named_and_costs_only_its_own_agent() {
+async fn a_memory_that_is_lost_with_all_its_history_comes_back_from_the_store() {
     let site = Site::new().await;
     site.tell("one").await;
     let runtime = site.start().await;
     let memory = site.letta().join("backend/memfs").join(open(&runtime, "alpha").await.letta_id());
     runtime.shutdown().await.unwrap();
     let memory = memory.join("memory");
-    files_below(&memory.join(".git/objects")).iter().for_each(|file| overwrite(file, b""));
-    overwrite(&memory.join("facts.md"), b"");
-
-    let runtime = site.start().await;
-    assert_error(&try_open(&runtime, "alpha").await.unwrap_err(), ErrorKind::Corrupt, "facts.md");
-    say(&main_of(&runtime, "beta").await, "beta asks").await;
-    open(&runtime, "alpha").await.memory().write("facts.md", "Anew").await.unwrap();
-    runtime.shutdown().await.unwrap();
-
-    fs::remove_dir_all(&memory).unwrap();
-    let runtime = site.start().await;
-    assert_error(&try_open(&runtime, "alpha").await.unwrap_err(), ErrorKind::Corrupt, "backup");
-    fs::create_dir(&memory).unwrap();
-    say(&main_of(&runtime, "alpha").await, "alpha asks").await;
-    runtime.shutdown().await.unwrap();
+    let empty: fn(&Path) = |memory| {
+        files_below(&memory.join(".git/objects")).iter().for_each(|file| overwrite(file, b""));
+        overwrite(&memory.join("facts.md"), b"");
+    };
+    for (round, lose) in [empty, |memory| fs::remove_dir_all(memory).unwrap()].iter().enumerate() {
+        lose(&memory);
+        let runtime = site.start().await;
+        say(&main_of(&runtime, "alpha").await, &format!("alpha asks, round {round}")).await;
+        assert!(last_request(&site.model).system().contains("alpha remembers one"));
+        runtime.shutdown().await.unwrap();
+    }
 }

@@ -4,25 +4,13 @@ use std::fs;
 
 use letta_agent::{ErrorKind, Runtime, testing::TestServer};
 
-use crate::{
-    common::{files::*, *},
-    site::*,
-};
+use crate::{common::*, site::*};
 
-/// Takes from the records what the first release didn't write.
-fn make_records_old(site: &Site) {
-    for file in files_below(&site.dir.path().join("records/conversations")) {
-        let mut record: serde_json::Value =
-            serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-        let fields = record["data"].as_object_mut().unwrap();
-        assert!(fields.remove("letta_created").is_some());
-        fields.remove("has_history");
-        fs::write(file, format!("{record}\n")).unwrap();
-    }
-}
+const NOT_IN_FIRST_RELEASE: [&str; 3] = ["letta_created", "has_history", "context"];
 
 /// `alpha`'s conversation `lost` is missing from Letta. `thief` makes one, and is given its id.
-async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str) {
+/// Unless its context `is_stored`, `lost` goes on from a recap.
+async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str, is_stored: bool) {
     let taker = open(runtime, thief).await.conversation("taker").await.unwrap();
     taker.rename("Mine").await.unwrap();
     say(&taker, "the taker's secret").await;
@@ -31,9 +19,15 @@ async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str) {
     let id = taker.info().await.unwrap().letta_id;
     assert_eq!(lost.info().await.unwrap().letta_id, id, "the id should have been reused");
 
-    assert_error(&lost.history().tail(5).await.unwrap_err(), ErrorKind::NotFound, "gone");
-    let found = agent.search("secret").await.unwrap();
-    assert!(found.truncated && found.matches.iter().all(|it| it.conversation == "taker"));
+    match lost.history().tail(5).await {
+        Ok(history) => assert!(is_stored && history[0].text() == "the loser's secret"),
+        Err(error) => assert!(!is_stored && error.kind() == ErrorKind::NotFound, "{error}"),
+    }
+    let found = agent.search("secret").await.unwrap().matches;
+    let is_own = |it: &letta_agent::history::Match| {
+        it.snippet.contains("loser") == (it.conversation == "lost")
+    };
+    assert!(found.iter().any(|it| it.conversation == "lost") && found.iter().all(is_own));
     lost.rename("Not yours").await.unwrap();
     let goes_on = match operation {
         "fork" => Some(lost.fork("copy").await.unwrap()),
@@ -41,9 +35,13 @@ async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str) {
         "compact" => lost.compact().await.map(|()| Some(lost)).unwrap(),
         _ => Some(lost),
     };
+
     if let Some(chat) = goes_on {
-        assert!(say(&chat, "go on").await.rebuilt);
-        assert!(last_request(&site.model).mentions("the loser's secret"));
+        assert_eq!(say(&chat, "go on").await.rebuilt, !is_stored);
+        assert!(
+            operation == "compact" && is_stored
+                || last_request(&site.model).mentions("the loser's secret")
+        );
     }
 
     let retrieve = serde_json::json!({"type": "conversation_retrieve", "conversation_id": id});
@@ -77,17 +75,17 @@ async fn an_id_that_letta_gave_out_again_is_never_used_for_the_old_key() {
     for (thief, operation, is_old) in matrix::sample(cases, 2) {
         let site = site.copy();
         if is_old {
-            make_records_old(&site);
+            site.make_records_lack(&NOT_IN_FIRST_RELEASE);
         }
         let runtime = site.start().await;
-        check(&site, &runtime, thief, operation).await;
+        check(&site, &runtime, thief, operation, !is_old).await;
         assert!(!say(&main_of(&runtime, "alpha").await, "alpha asks").await.rebuilt);
         runtime.shutdown().await.unwrap();
     }
 }
 
 #[tokio::test]
-async fn the_same_holds_on_a_remote_server_where_a_lost_agent_stays_missing() {
+async fn the_same_holds_on_a_remote_server_where_a_recap_stands_in_for_the_context() {
     let (site, mut server) = (Site::new().await, TestServer::start().await.unwrap());
     let runtime =
         site.builder().await.server(server.remote().without_gateway()).start().await.unwrap();
@@ -106,8 +104,8 @@ async fn the_same_holds_on_a_remote_server_where_a_lost_agent_stays_missing() {
     fs::remove_file(backend.join(format!("agents/{}.json", encode(gone.letta_id())))).unwrap();
     server.restart().await.unwrap();
 
-    check(&site, &runtime, "beta", "turn").await;
-    assert_eq!(try_open(&runtime, "gamma").await.unwrap_err().kind(), ErrorKind::AgentMissing);
+    check(&site, &runtime, "beta", "turn", false).await;
+    say(&main_of(&runtime, "gamma").await, "gamma asks").await;
     runtime.shutdown().await.unwrap();
 }
 
@@ -120,7 +118,7 @@ async fn an_old_record_of_a_fork_does_not_claim_another_fork_that_shares_its_tur
     main_of(&runtime, "alpha").await.fork("first").await.unwrap();
     runtime.shutdown().await.unwrap();
     site.roll_back_to(&earlier);
-    make_records_old(&site);
+    site.make_records_lack(&NOT_IN_FIRST_RELEASE);
 
     let runtime = site.start().await;
     let second = main_of(&runtime, "alpha").await.fork("second").await.unwrap();

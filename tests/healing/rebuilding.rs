@@ -8,7 +8,16 @@ use serde_json::json;
 use crate::{common::*, site::*};
 
 #[tokio::test]
-async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
+async fn a_conversation_goes_on_from_the_store_as_if_nothing_had_happened() {
+    lose_messages(false).await;
+}
+
+#[tokio::test]
+async fn one_that_only_letta_had_goes_on_from_its_transcript_and_says_so() {
+    lose_messages(true).await;
+}
+
+async fn lose_messages(is_old: bool) {
     let (site, ledger) = (Site::new().await, Ledger::default());
     let desk = || define("desk").tool(ledger.tool(), Permission::Allow).build().unwrap();
     let runtime = site.start().await;
@@ -24,6 +33,9 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
         logs.push(site.folder_of(&chat).await.join("messages.jsonl"));
     }
     runtime.shutdown().await.unwrap();
+    if is_old {
+        site.make_records_lack(&["context"]);
+    }
     let lines = |at: usize| -> Vec<String> {
         fs::read_to_string(&logs[at]).unwrap().lines().map(|line| format!("{line}\n")).collect()
     };
@@ -39,8 +51,10 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
     let runtime = site.start().await;
     let agent = runtime.open(desk()).await.unwrap();
     for (key, kind) in [("emptied", ErrorKind::NotFound), ("torn", ErrorKind::Corrupt)] {
-        let history = agent.conversation(key).await.unwrap().history();
-        assert_error(&history.tail(5).await.unwrap_err(), kind, "transcript");
+        match agent.conversation(key).await.unwrap().history().tail(5).await {
+            Ok(history) => assert!(!is_old && history[0].text() == "pay five"),
+            Err(error) => assert!(is_old && error.kind() == kind, "{error}"),
+        }
     }
     for key in ["compacted", "whole"] {
         assert!(!say(&agent.conversation(key).await.unwrap(), "next").await.rebuilt, "{key}");
@@ -49,15 +63,18 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
         let chat = agent.conversation(key).await.unwrap();
         site.model.push([Reply::error(400, "not now")]);
         let failed = run(&chat, "first try").await;
-        assert_eq!((failed.status, failed.rebuilt), (Status::Failed, true), "{key}");
-        assert!(say(&chat, "next").await.rebuilt);
+        assert_eq!((failed.status, failed.rebuilt), (Status::Failed, is_old), "{key}");
+        assert_eq!(say(&chat, "next").await.rebuilt, is_old);
         let request = last_request(&site.model).json().to_string();
         assert_eq!(request.matches("pay five").count(), 1, "{request}");
         assert!(request.contains("paid 5") && request.contains("Paid."), "{request}");
         assert!(!say(&chat, "later").await.rebuilt);
         assert_eq!(say(&chat, "pay five").await.text, "Paid.");
         assert_eq!(chat.transcript().await.unwrap().unwrap().turns.len(), 4);
-        assert_eq!(chat.history().tail(9).await.unwrap()[0].text(), "first try");
+        assert_eq!(
+            chat.history().tail(9).await.unwrap()[0].text(),
+            if is_old { "first try" } else { "pay five" }
+        );
     }
     assert_eq!(ledger.cents().len(), 5);
     runtime.shutdown().await.unwrap();
@@ -77,7 +94,7 @@ async fn a_conversation_goes_on_from_its_transcript_and_says_so() {
 }
 
 #[tokio::test]
-async fn with_no_transcript_it_is_an_error_and_not_an_empty_conversation() {
+async fn with_no_context_and_no_transcript_it_is_an_error_and_not_an_empty_conversation() {
     let site = Site::new().await;
     let builder = site.builder().await.transcript_retention(Retention::Scratch);
     let runtime = builder.clone().start().await.unwrap();
@@ -85,6 +102,7 @@ async fn with_no_transcript_it_is_an_error_and_not_an_empty_conversation() {
     say(&chat, "alpha says one").await;
     let log = site.folder_of(&chat).await.join("messages.jsonl");
     runtime.shutdown().await.unwrap();
+    site.make_records_lack(&["context"]);
     overwrite(&log, b"");
 
     let runtime = builder.start().await.unwrap();

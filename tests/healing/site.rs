@@ -52,6 +52,17 @@ impl Site {
         copy_tree(&earlier.letta(), &self.letta());
     }
 
+    /// Takes fields that an earlier release didn't write out of the conversations' records.
+    pub fn make_records_lack(&self, names: &[&str]) {
+        for file in files_below(&self.dir.path().join("records/conversations")) {
+            let mut record: serde_json::Value =
+                serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+            let fields = record["data"].as_object_mut().unwrap();
+            assert!(names.iter().filter_map(|name| fields.remove(*name)).count() > 0);
+            fs::write(file, format!("{record}\n")).unwrap();
+        }
+    }
+
     pub fn quarantined(&self) -> Vec<PathBuf> {
         files_below(&self.letta().join("backend/quarantine"))
     }

@@ -1,6 +1,6 @@
 //! Kills a private server while it is busy writing, and fills its disk. `SOAK_KILLS` sets how often.
 
-use std::{fs, io::Write, path::Path, process::Command, time::Duration};
+use std::{io::Write, path::Path, time::Duration};
 
 use futures::{StreamExt, future::join_all};
 use letta_agent::{Conversation, ErrorKind, Event, Runtime, Status, testing::Reply};
@@ -9,18 +9,6 @@ use crate::{common::*, site::*};
 
 fn rounds(default: u32) -> u32 {
     std::env::var("SOAK_KILLS").map_or(default, |value| value.parse().expect("a whole number"))
-}
-
-/// The server whose input is this site's lock file, which no other process has open as its input.
-fn kill_letta(site: &Site) {
-    let lock = site.letta().canonicalize().unwrap().join("backend/letta-agent.lock");
-    let processes = fs::read_dir("/proc").unwrap().flatten();
-    let servers: Vec<_> = processes
-        .filter(|process| fs::read_link(process.path().join("fd/0")).is_ok_and(|it| it == lock))
-        .map(|process| process.file_name())
-        .collect();
-    assert!(!servers.is_empty());
-    Command::new("kill").arg("-KILL").args(servers).status().unwrap();
 }
 
 async fn open_all(runtime: &Runtime) -> Vec<(String, Conversation)> {
@@ -61,11 +49,11 @@ async fn kills_during_busy_writing_lose_no_conversation() {
         let watched = turns[0].as_mut().unwrap();
         let texts = watched.filter(|event| std::future::ready(matches!(event, Event::Text { .. })));
         within(texts.take(rng.usize(1..20)).count()).await;
-        kill_letta(&site);
+        assert!(files::kill_letta_in(site.dir.path()));
         within(join_all(turns.iter().flatten().map(|turn| turn.outcome()))).await;
         rebuilt += assert_all_go_on(&site, &chats, round).await;
     }
-    println!("{} files in quarantine, {rebuilt} rebuilds", site.quarantined().len());
+    assert_eq!(rebuilt, 0);
     runtime.shutdown().await.unwrap();
 }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    common::{files::mentions, *},
+    common::{files::*, *},
     from_history, from_transcript, kind,
 };
 
@@ -50,7 +50,7 @@ fn received(request: &ModelRequest) -> Vec<String> {
 }
 
 #[tokio::test]
-async fn images_arrive_in_order_and_only_their_hashes_are_stored() {
+async fn images_arrive_in_order_and_only_the_models_context_keeps_more_than_their_hashes() {
     let model = model().await;
     let runtime =
         TestRuntime::start_with(&model, |builder| builder.provider(model.vision_provider()))
@@ -77,7 +77,11 @@ async fn images_arrive_in_order_and_only_their_hashes_are_stored() {
     gate.open();
     within(turn.text()).await.unwrap();
     assert!(holds_only_hashes("transcripts"));
-    assert!(!mentions(&runtime.state_dir().join("records"), &PNG[..24]));
+    let holders = files_that_mention(&runtime.state_dir().join("records"), &PNG[..24]);
+    assert!(
+        matches!(&holders[..], [context] if context.to_str().unwrap().contains("contexts")),
+        "{holders:?}"
+    );
     let urls = [format!("data:image/png;base64,{PNG}"), format!("data:image/jpeg;base64,{JPEG}")];
     assert_eq!(received(&last_request(&model)), ["this", &urls[0], "or that", &urls[1]]);
     assert_eq!(run(&chat, input(JPEG)).await.text, "this");

@@ -120,7 +120,7 @@ async fn search_finds_what_was_said_in_this_agents_conversations() {
         (cafe().max_matches(2), &expected[..2]),
         (cafe().max_conversations(1), &expected[..1]),
         (cafe().max_records(4), &expected[..1]),
-        (cafe().max_records_each(2), &expected[1..2]),
+        (cafe().max_records_each(1), &expected[1..2]),
         (cafe().cancel_on(async {}), &[]),
     ] {
         let results = agent.search(search).await.unwrap();

@@ -11,8 +11,6 @@ use serde_json::json;
 
 use crate::{common::*, start_all_formats};
 
-const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
-
 /// Letta keeps the padding.
 fn padded(size: usize) -> Image {
     let mut bytes = STANDARD.decode(PIXEL).unwrap();

@@ -6,11 +6,7 @@ use letta_agent::{
 };
 use serde_json::{Value, json};
 
-use crate::{
-    call,
-    common::{files::mentions, *},
-    servers::Bank,
-};
+use crate::{call, common::*, servers::Bank};
 
 /// A square of 8 by 8 pixels.
 const PNG: &str = "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAACXBIWXMAAAPoAAAD6AG1e1JrAAAAEklEQVR4nGP4z8CAFWEXHbQSACj/P8Fu7N9hAAAAAElFTkSuQmCC";
@@ -162,8 +158,13 @@ async fn a_hosts_tool_returns_images_within_the_limits_in_every_format() {
     let history = parks.history().tail(10).await.unwrap();
     let mut parts = history.iter().flat_map(|message| &message.parts);
     assert!(!parts.any(|part| matches!(part, Part::Image { .. })), "the user sent no image");
+    // The store has a picture only where the model is to be shown it again.
     for store in ["records", "transcripts"] {
-        assert!(!mentions(&runtime.state_dir().join(store), PNG));
+        let files = crate::common::files::files_that_mention(&runtime.state_dir().join(store), PNG);
+        assert!(
+            files.iter().all(|file| file.starts_with(runtime.state_dir().join("records/contexts"))),
+            "{files:?}"
+        );
     }
 
     // Only Letta decodes an image, so a damaged one costs its turn, and no more than that.

@@ -38,7 +38,7 @@ async fn a_service_carries_on_from_its_state_directory() {
     let swept = r#"{"v":1,"data":{"time":"2100-01-01T00:00:00Z"}}"#;
     store.put(&lease, "swept", swept).await.unwrap();
     let first = store.import(&dir).await.unwrap();
-    assert_eq!((first.records, first.transcripts, first.skipped), (5, 1, 1));
+    assert_eq!((first.records, first.transcripts, first.skipped), (8, 1, 1));
     assert_eq!(store.get("swept").await.unwrap().unwrap(), [swept], "nothing is overwritten");
 
     letta.restart().await.unwrap();
@@ -63,7 +63,7 @@ async fn a_service_carries_on_from_its_state_directory() {
     let id = TranscriptStore::list(&store, "").await.unwrap().remove(0);
     let grown = store.load(&id).await.unwrap();
     let again = store.import(&dir).await.unwrap();
-    assert_eq!((again.records, again.transcripts, again.skipped), (0, 0, 7));
+    assert_eq!((again.records, again.transcripts, again.skipped), (0, 0, 10));
     assert_eq!(store.load(&id).await.unwrap(), grown);
     assert_eq!(database.count("records WHERE key LIKE 'approvals/%'").await, 0);
 }

@@ -16,7 +16,12 @@ mod import;
 mod inbox;
 #[path = "../inbox/kills.rs"]
 mod kills;
+mod knowledge;
+mod own_letta;
 mod own_server;
+#[allow(dead_code)]
+#[path = "../knowledge/planting.rs"]
+mod planting;
 mod replica;
 mod resuming;
 mod sharing;

@@ -61,7 +61,7 @@ async fn a_migration_that_is_cut_off_is_finished_and_the_work_goes_on() {
 }
 
 /// A fixture's state directory, and a runtime's builder on a database that holds its dump.
-async fn restore(fixture: &str) -> (TempDir, Database, RuntimeBuilder) {
+pub async fn restore(fixture: &str) -> (TempDir, Database, RuntimeBuilder) {
     let (dir, database) = (upgrade::unpack(fixture), Database::start().await);
     let dump = std::fs::read_to_string(dir.path().join("dump.sql")).unwrap();
     // The dead writer's leases have run out, whatever this machine's clock says.

@@ -19,7 +19,6 @@ pub const ALL_FORMATS: [&str; 4] = [
 /// The word that [`Rule::Word`] refuses. The model and a tool write it for `do:say`, `do:muse`
 /// and `do:look`.
 pub const POISON: &str = "hemlock";
-const PIXEL: &str = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mP8z8BQDwAEhQGAhKmMIQAAAABJRU5ErkJggg==";
 
 /// What the provider refuses.
 #[derive(Clone, Copy, Debug, PartialEq)]

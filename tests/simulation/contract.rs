@@ -363,7 +363,21 @@ async fn agents_conversations_and_memory(letta: &Letta) {
     let listed = listed["conversations"].as_array().unwrap();
     assert_eq!((listed.len(), listed.iter().filter(is_tagged).count()), (2, 1));
 
+    let listed = client.must("list_memory", client.about(json!({}))).await["entries"].take();
+    assert!(listed.as_array().unwrap().iter().any(|entry| entry["relative_path"] == "note.md"));
     assert_eq!(client.must("delete_memory_file", file).await["committed"], true);
+    let commits =
+        client.must("memory_history", client.about(json!({"limit": 2}))).await["commits"].take();
+    assert_eq!(commits.as_array().unwrap().len(), 2);
+    for (commit, is_deleted) in [(&commits[0]["sha"], true), (&commits[1]["sha"], false)] {
+        let diff =
+            client.must("memory_commit_diff", client.about(json!({"sha": commit}))).await["diff"]
+                .to_string();
+        assert!(diff.contains("diff --git a/note.md b/note.md"), "{diff}");
+        let file = client.about(json!({"file_path": "note.md", "ref": commit}));
+        let is_gone = client.ask("memory_file_at_ref", file).await["success"] == false;
+        assert_eq!([diff.contains("deleted file mode"), is_gone], [is_deleted; 2]);
+    }
     client.must("agent_delete", client.about(json!({}))).await;
     for kind in ["agent_retrieve", "conversation_retrieve"] {
         assert_eq!(client.ask(kind, client.about(json!({}))).await["success"], false, "{kind}");

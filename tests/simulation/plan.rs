@@ -19,6 +19,9 @@ pub const DAY: Duration = Duration::from_secs(60);
 /// Text that shows careless cutting, escaping or trimming.
 const AWKWARD: &str = "naïve 😀 \"quoted\" back\\slash\n  indented";
 
+/// The word of it that is erased in the end.
+pub const ERASED: &str = "naïve";
+
 /// A conversation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Place {

@@ -17,8 +17,8 @@ use self::Promise::{Finished, Kept, NeverTwice, Right};
 use crate::{
     letta::{Body, Request},
     plan::{
-        Arguments, Call, DOOMED, Job, KIOSK, PROGRESS, Place, Plan, TICK, Tool, Verdict, Way,
-        briefing, export_link, fact, note, receipt,
+        Arguments, Call, DOOMED, ERASED, Job, KIOSK, PROGRESS, Place, Plan, TICK, Tool, Verdict,
+        Way, briefing, export_link, fact, note, receipt,
     },
 };
 
@@ -432,23 +432,7 @@ impl Book {
                 format_args!("{key} ({facts}) is transcribed as {turns:?}"),
             );
         }
-        for (number, (_, owner)) in plan.notes.iter().enumerate() {
-            let is_right = system.contains(&note(number)) == owner.shares_agent_with(place);
-            self.require(
-                Kept,
-                is_right,
-                format_args!("note {number} and the prompt of {place:?}: {system:?}"),
-            );
-        }
-        for number in self.facts_saved.clone() {
-            let is_own = plan.jobs[plan.calls[number].job].place.shares_agent_with(place);
-            let is_right = system.contains(&fact(number)) == is_own;
-            self.require(
-                Kept,
-                is_right,
-                format_args!("fact {number} and the prompt of {place:?}: {system:?}"),
-            );
-        }
+        self.audit_memory(plan, place, &system);
         for job in
             plan.jobs.iter().filter(|job| job.place == place && !matches!(job.way, Way::Cancel(_)))
         {
@@ -469,6 +453,50 @@ impl Book {
             ticks <= self.ticks(),
             format_args!("the model has {ticks} ticks"),
         );
+    }
+
+    fn audit_memory(&mut self, plan: &Plan, place: Place, system: &str) {
+        for (number, (_, owner)) in plan.notes.iter().enumerate() {
+            let is_right = system.contains(&note(number)) == owner.shares_agent_with(place);
+            self.require(
+                Kept,
+                is_right,
+                format_args!("note {number} and the prompt of {place:?}: {system:?}"),
+            );
+        }
+        for number in self.facts_saved.clone() {
+            let is_own = plan.jobs[plan.calls[number].job].place.shares_agent_with(place);
+            let is_right = system.contains(&fact(number)) == is_own;
+            self.require(
+                Kept,
+                is_right,
+                format_args!("fact {number} and the prompt of {place:?}: {system:?}"),
+            );
+        }
+    }
+
+    /// The same once Letta's copy has had to be made anew, which a remote server gets as a recap.
+    pub fn audit_restored(&mut self, plan: &Plan, place: Place, probe: &Outcome) {
+        self.require(
+            Finished,
+            probe.status == Status::Completed,
+            format_args!("{place:?} ends in {probe:?}"),
+        );
+        let (system, messages) = std::mem::take(&mut self.probed);
+        self.audit_memory(plan, place, &system);
+        let is_shown = |text: &str| messages.iter().any(|message| message.mentions(text));
+        self.require(Kept, !is_shown(ERASED), "the model has the word that was erased");
+        for job in plan.jobs.iter().filter(|job| job.way != Way::Task) {
+            let completed = self.outcome(&job.key()).filter(|it| it.status == Status::Completed);
+            let is_right = match job.place == place {
+                true => {
+                    is_shown(&job.tag())
+                        || completed.is_none_or(|it| self.may_be_dropped(place, &it.key))
+                }
+                false => !is_shown(&job.tag()),
+            };
+            self.require(Kept, is_right, format_args!("job {} and {messages:?}", job.number));
+        }
     }
 
     /// The checks that need all work to have ended.

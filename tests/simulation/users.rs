@@ -1,7 +1,7 @@
 //! The people and programs outside the replicas. Each goes to any replica that is up, and tries
 //! again under the same key until it has an answer.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, convert::Infallible, sync::Arc, time::Duration};
 
 use futures::{FutureExt, future::join_all};
 use letta_agent::{ErrorKind, Input, Outcome, Result, Schedule, Status, TranscriptStore};
@@ -15,8 +15,8 @@ use crate::{
     letta::StandIn,
     machine::{now, time_of_day},
     plan::{
-        DAY, DOOMED, Erasure, Job, KIOSK, PLACES, Place, RESEARCHER, TICK, Way, budget,
-        export_link, note,
+        DAY, DOOMED, ERASED, Erasure, Job, KIOSK, PLACES, Place, RESEARCHER, TICK, Way, budget,
+        export_link, millis, note,
     },
     promises::{PROBE, Promise},
     world::World,
@@ -29,7 +29,7 @@ const FAULTS_IN_A_DAY: u32 = 100;
 const FAULTS_IN_AN_ERASURE: u32 = 4;
 
 /// All that happens in a life: work under faults until it has all ended, an audit in calm,
-/// and the erasure of a conversation and an agent.
+/// the erasure of a text, the loss of Letta's disk, and the erasure of a conversation and an agent.
 pub async fn live(world: Arc<World>, letta: StandIn) {
     let (world, plan) = (&world, &world.plan);
     world.state().faults.budget = FAULTS_IN_A_DAY;
@@ -66,6 +66,15 @@ pub async fn live(world: Arc<World>, letta: StandIn) {
     if let Some(erasure) = erased {
         require_gone(world, &letta, DOOMED, erasure).await;
     }
+
+    let place = plan.jobs[0].place;
+    world.state().faults.budget = FAULTS_IN_AN_ERASURE;
+    erase_text(world, place).await;
+    audit_restored(world, place, "after the erasure").await;
+    world.state().faults.budget = FAULTS_IN_AN_ERASURE;
+    lose_lettas_disk(world, &letta, place).await;
+    audit_restored(world, place, "after the loss").await;
+
     world.state().faults.budget = FAULTS_IN_AN_ERASURE;
     for (job, erasure) in [(0, Erasure::Conversation), (plan.jobs.len() / 2, Erasure::Agent)] {
         erase(world, plan.jobs[job].place, erasure).await;
@@ -282,20 +291,84 @@ async fn settle(world: &World) {
     }
 }
 
+async fn post_text(world: &World, place: Place, key: &'static str, text: &'static str) {
+    let post = async move |host: Host| host.inbox(place)?.send(Input::text(text).key(key)).await;
+    insist(world, &format!("take the input {key:?}"), post).await;
+}
+
+async fn answer_to(world: &World, place: Place, key: &'static str) -> Outcome {
+    let outcome = async move |host: Host| host.inbox(place)?.outcome(key).await;
+    world.book().waits.push(format!("get the answer to {key:?} in {place:?}"));
+    loop {
+        sleep(Duration::from_millis(500)).await;
+        if let Some(outcome) = insist(world, "find an answer", outcome).await {
+            world.book().waits.clear();
+            return outcome;
+        }
+    }
+}
+
+/// Erases a word from every agent, while inputs that have it are waiting and running.
+async fn erase_text(world: &World, place: Place) {
+    for key in ["first", "second"] {
+        post_text(world, place, key, ERASED).await;
+    }
+    let list = async |host: Host| host.runtime.agents(None, 100).await;
+    sleep(millis(&mut world.dice("erase"), 0..300)).await;
+    let agents = insist(world, "list the agents", list).await.items.into_iter();
+    let mut agents = BTreeSet::from_iter(agents.map(|agent| (agent.id, agent.tenant.unwrap())));
+    agents.insert((place.agent.to_owned(), place.tenant.to_owned()));
+    for (id, tenant) in agents {
+        let what = format!("erase a word from {id} of {tenant}");
+        let erase = async move |host: Host| host.agent(&id, &tenant).await?.erase(ERASED).await;
+        insist(world, &what, erase).await;
+    }
+    for key in ["first", "second"] {
+        let outcome = answer_to(world, place, key).await;
+        world.book().require(
+            Promise::Finished,
+            outcome.status == Status::Completed,
+            format_args!("{outcome:?}"),
+        );
+    }
+    // The record of an erasure whose caller got no answer has the word until a replica finishes it.
+    world.book().waits.push("see the word gone".to_owned());
+    while world.store.find(ERASED).iter().any(|key| key.starts_with("erasing/")) {
+        sleep(PAUSE).await;
+    }
+    world.book().waits.clear();
+    let found = places_with(world, ERASED).await;
+    world.book().require(Promise::Kept, found.is_empty(), format_args!("the word is in {found:?}"));
+}
+
+/// Twice, so that the second loss may come in the middle of the restoring.
+async fn lose_lettas_disk(world: &World, letta: &StandIn, place: Place) {
+    post_text(world, place, "meanwhile", "Hello").await;
+    for longest in [200, 3_000] {
+        sleep(millis(&mut world.dice("loss"), 0..longest)).await;
+        world.log("Letta LOSES its disk");
+        letta.lose_disk();
+        world.stir();
+    }
+    let outcome = answer_to(world, place, "meanwhile").await;
+    world.book().require(
+        Promise::Finished,
+        outcome.status == Status::Completed,
+        format_args!("{outcome:?}"),
+    );
+}
+
+async fn audit_restored(world: &World, place: Place, key: &'static str) {
+    world.state().faults.budget = 0;
+    post_text(world, place, key, PROBE).await;
+    let outcome = answer_to(world, place, key).await;
+    world.book().audit_restored(&world.plan, place, &outcome);
+}
+
 /// Sends one more turn, to see what the model is shown, and reads the transcript.
 async fn audit(world: &World, place: Place) {
-    let post =
-        async move |host: Host| host.inbox(place)?.send(Input::text(PROBE).key("probe")).await;
-    insist(world, "take a last input", post).await;
-    let outcome = async move |host: Host| host.inbox(place)?.outcome("probe").await;
-    world.book().waits.push(format!("get the last answer in {place:?}"));
-    let outcome = loop {
-        sleep(Duration::from_millis(500)).await;
-        if let Some(outcome) = insist(world, "find the last answer", outcome).await {
-            break outcome;
-        }
-    };
-    world.book().waits.clear();
+    post_text(world, place, "probe", PROBE).await;
+    let outcome = answer_to(world, place, "probe").await;
     let read = async move |host: Host| host.chat(place).await?.transcript().await;
     let transcript = insist(world, "read the transcript", read).await.unwrap_or_default();
     world.book().audit(&world.plan, place, &outcome, &transcript);
@@ -351,20 +424,29 @@ async fn erase(world: &World, place: Place, erasure: Erasure) {
 /// Searches for the text of the erased jobs. Letta keeps that of a forgotten conversation, and a
 /// task's is also in the call that handed it over.
 async fn require_gone(world: &World, letta: &StandIn, place: Place, erasure: Erasure) {
-    let mut transcripts = String::new();
-    for id in world.transcripts.list("").await.unwrap() {
-        transcripts.extend(world.transcripts.load(&id).await.unwrap().unwrap());
-    }
     let is_whole = erasure == Erasure::Agent;
     let is_erased = |job: &&Job| {
         job.way != Way::Task
             && (job.place == place || is_whole && job.place.shares_agent_with(place))
     };
     for tag in world.plan.jobs.iter().filter(is_erased).map(Job::tag) {
-        let mut found = world.store.find(&tag);
-        found.extend(transcripts.contains(&tag).then(|| "a transcript".to_owned()));
+        let mut found = places_with(world, &tag).await;
+        // A server that was down drops its copy once it is back.
+        let give_up = now() + Duration::from_secs(300);
+        while is_whole && letta.remembers(&tag) && now() < give_up {
+            sleep(PAUSE).await;
+        }
         found.extend((is_whole && letta.remembers(&tag)).then(|| "Letta".to_owned()));
         let why = format_args!("{tag} was erased, but is in {found:?}");
         world.book().require(Promise::Kept, found.is_empty(), why);
     }
+}
+
+async fn places_with(world: &World, text: &str) -> Vec<String> {
+    let mut found = world.store.find(text);
+    for id in world.transcripts.list("").await.unwrap() {
+        let lines = world.transcripts.load(&id).await.unwrap().unwrap();
+        found.extend(lines.concat().contains(text).then(|| format!("the transcript {id}")));
+    }
+    found
 }

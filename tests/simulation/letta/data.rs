@@ -15,12 +15,36 @@ pub struct Data {
     /// The URL of each connected provider.
     providers: BTreeMap<String, Value>,
     last_id: u64,
+    last_conversation: u64,
 }
 
 struct Agent {
     fields: Value,
-    memory: BTreeMap<String, String>,
+    memory: Files,
+    /// Oldest first, each with its hash and the file that it changed.
+    commits: Vec<(String, String, Files)>,
     dreaming: Value,
+}
+
+type Files = BTreeMap<String, String>;
+
+impl Agent {
+    /// Says whether that made a commit.
+    fn change(&mut self, path: &str, content: Option<&str>) -> bool {
+        let old = match content {
+            Some(content) => self.memory.insert(path.to_owned(), content.to_owned()),
+            None => self.memory.remove(path),
+        };
+        let hash = format!("{}-{}", text(&self.fields["id"]), self.commits.len());
+        let commit =
+            (old.as_deref() != content).then(|| (hash, path.to_owned(), self.memory.clone()));
+        commit.map(|commit| self.commits.push(commit)).is_some()
+    }
+
+    fn commit(&self, name: &Value) -> Result<&(String, String, Files), String> {
+        let found = self.commits.iter().rfind(|(hash, ..)| name == hash || name == "HEAD");
+        found.ok_or_else(|| format!("bad revision {name}"))
+    }
 }
 
 pub struct Conversation {
@@ -143,6 +167,11 @@ impl Conversation {
 }
 
 impl Data {
+    /// The ids of conversations are given out again, but those of agents are random in real Letta.
+    pub fn lose_all(&mut self) {
+        *self = Self { last_id: self.last_id, ..Self::default() };
+    }
+
     pub fn mentions(&self, words: &str) -> bool {
         let mut files = self.agents.values().flat_map(|agent| agent.memory.values());
         let mut records = self.conversations.values().flat_map(|it| &it.records);
@@ -171,8 +200,8 @@ impl Data {
 
     fn create_conversation(&mut self, body: &Value, records: Vec<Record>) -> Result<Value, String> {
         let prompt = self.compile(&body["agent_id"])?;
-        self.last_id += 1;
-        let id = format!("local-conv-{}", self.last_id);
+        self.last_conversation += 1;
+        let id = format!("local-conv-{}", self.last_conversation);
         let mut fields = json!({"id": id, "archived": false, "created_at": date()});
         merge(&mut fields, body);
         let answer = json!({"conversation": fields});
@@ -188,9 +217,10 @@ impl Data {
         let given = json!({"id": id, "last_run_completion": date(), "llm_config": {"context_window": 128_000}});
         merge(&mut fields, &given);
         let answer = json!({"agent": fields});
-        let memory = BTreeMap::from([("MEMORY.md".to_owned(), "# Memory\n".to_owned())]);
         let dreaming = json!({"trigger": "step-count", "step_count": 25});
-        self.agents.insert(id, Agent { fields, memory, dreaming });
+        let mut agent = Agent { fields, memory: Files::new(), commits: Vec::new(), dreaming };
+        agent.change("MEMORY.md", Some("# Memory\n"));
+        self.agents.insert(id, agent);
         answer
     }
 
@@ -234,18 +264,31 @@ impl Data {
                 command.get("settings").inspect(|settings| merge(dreaming, settings));
                 json!({"reflection_settings": dreaming})
             }
-            "read_memory_file" | "memory_file_at_ref" => {
-                let path = command["file_path"].as_str().unwrap_or(path);
+            "read_memory_file" => {
                 let missing = || format!("ENOENT: no such file or directory, open '{path}'");
                 json!({"content": self.agent(agent)?.memory.get(path).ok_or_else(missing)?})
             }
-            "write_memory_file" => {
-                let content = text(&command["content"]);
-                let old = self.agent(agent)?.memory.insert(path.to_owned(), content.to_owned());
-                json!({"committed": old.as_deref() != Some(content)})
+            "memory_file_at_ref" => {
+                let (_, _, files) = self.agent(agent)?.commit(&command["ref"])?;
+                json!({"content": files.get(text(&command["file_path"])).ok_or("no such path")?})
             }
-            "delete_memory_file" => {
-                json!({"committed": self.agent(agent)?.memory.remove(path).is_some()})
+            "write_memory_file" | "delete_memory_file" => {
+                json!({"committed": self.agent(agent)?.change(path, command["content"].as_str())})
+            }
+            "list_memory" => {
+                let entry = |path| json!({"relative_path": path});
+                json!({"entries": Vec::from_iter(self.agent(agent)?.memory.keys().map(entry))})
+            }
+            "memory_history" => {
+                let commits = self.agent(agent)?.commits.iter().rev();
+                let commits = commits.take(command["limit"].as_u64().unwrap() as usize);
+                json!({"commits": Vec::from_iter(commits.map(|(hash, ..)| json!({"sha": hash})))})
+            }
+            "memory_commit_diff" => {
+                let (_, path, files) = self.agent(agent)?.commit(&command["sha"])?;
+                let deleted =
+                    if files.contains_key(path) { "" } else { "deleted file mode 100644\n" };
+                json!({"diff": format!("diff --git a/{path} b/{path}\n{deleted}")})
             }
             "conversation_create" => self.create_conversation(body, Vec::new())?,
             "conversation_retrieve" => {

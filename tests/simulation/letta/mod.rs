@@ -1,7 +1,7 @@
 //! A stand-in for the pinned Letta: its frames and its habits, with no process and no network.
 //!
 //! It has the commands that the crate sends, and panics at any other. `contract.rs` holds it to
-//! what the real server does. Unlike that server it never loses a file, and never compacts.
+//! what the real server does. Unlike that server it loses all of its files or none, and never compacts.
 
 mod data;
 mod turn;
@@ -149,6 +149,12 @@ impl StandIn {
     pub fn restart(&self) {
         self.kill();
         self.lock().is_up = true;
+    }
+
+    /// Starts again on an empty disk.
+    pub fn lose_disk(&self) {
+        self.restart();
+        self.lock().data.lose_all();
     }
 
     /// Whether any conversation or memory has `text` in it.

@@ -1,0 +1,20 @@
+//! What an agent knows is in the store: it is restored, erased, exported and imported from there.
+#![cfg(unix)]
+
+mod archives;
+#[path = "../common/mod.rs"]
+mod common;
+mod earlier_talk;
+mod either_store;
+mod erasing;
+mod kills;
+mod planting;
+mod replicas;
+mod restoring;
+mod taking_in;
+mod versions;
+
+#[tokio::test]
+async fn an_erasure_is_finished_after_a_kill_at_any_write() {
+    kills::at_each_write("an_erasure_is_finished_after_a_kill_at_any_write", None).await;
+}
