@@ -31,7 +31,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     });
 
     // The next run finds the same agent, and this key returns the same reply with no second refund.
-    let chat = runtime.open(support.build()?).await?.conversation("customer-42").await?;
+    let agent = runtime.open_for(support.build()?, "customer-42").await?;
+    let chat = agent.conversation("orders").await?;
     let turn = chat.send(Input::text("Refund order A-17").key("ticket-981")).await?;
     println!("{}", turn.text().await?);
     Ok(runtime.shutdown().await?)

@@ -27,6 +27,7 @@ page!(
     tools
 );
 page!(approvals);
+page!(memory);
 page!(conversations);
 page!(background);
 page!(recovery);

@@ -29,6 +29,7 @@ pub mod mcp;
 mod memory;
 #[cfg(feature = "postgres")]
 pub mod postgres;
+mod recall;
 mod runtime;
 mod store;
 #[cfg(feature = "testing")]
@@ -54,6 +55,7 @@ pub use definition::{
 pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::Memory;
+pub use recall::Embedder;
 pub use runtime::{Inbox, Outbox, Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use store::{
     state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore},
@@ -80,7 +82,7 @@ pub use types::{
         Answer, Choice, InteractionKind, InteractionRequest, InteractionResponse, Origin,
     },
     limits::Limits,
-    memory::{Author, MemoryChange, MemoryFile},
+    memory::{Author, MemoryChange, MemoryFile, Reverted},
     message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall},
     outcome::{Outcome, RunEnd, RunOutcome},
     sanitize::sanitize,

@@ -68,7 +68,9 @@ send! {
     Memory::list(_);
     Memory::read(_, _);
     Memory::read_version(_, _);
+    Memory::revert(_, (|_| true));
     Memory::write(_, _, _);
+    Memory::write_if(_, _, _, _);
     Outbox::consume(_, (|_| async { any() }));
     Outbox::discard(_, _);
     Outbox::remove(_);
@@ -96,6 +98,7 @@ send! {
     Runtime::serve(_, _);
     Runtime::shutdown(_);
     Runtime::spent(_, _);
+    Runtime::sync_knowledge(_, _, "");
     Runtime::take_in_agents(_);
     Runtime::unfinished_turns(_);
     RuntimeBuilder::start(_);

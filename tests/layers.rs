@@ -3,7 +3,7 @@
 use std::{fs, path::Path};
 
 /// A module may import only from those before it.
-const LAYERS: [&str; 23] = [
+const LAYERS: [&str; 24] = [
     "types",
     "util",
     "letta",
@@ -13,6 +13,7 @@ const LAYERS: [&str; 23] = [
     "tool",
     "definition",
     "history",
+    "recall",
     "memory",
     "waiting",
     "turn",

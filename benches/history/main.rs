@@ -98,7 +98,7 @@ impl Stage {
         runtime.shutdown().await?;
         self.server.kill().await;
         for (files, records) in [(&short, SHORT), (&long, LONG)] {
-            files.add_to_letta(records / 2 - REAL_TURNS)?;
+            files.add_to_letta(records / 2 - REAL_TURNS, &[])?;
             files.add_to_stores(records / 2 - REAL_TURNS)?;
         }
         self.server.restart().await?;

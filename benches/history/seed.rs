@@ -32,8 +32,9 @@ impl Files {
         })
     }
 
-    /// Adds turns of two records each to Letta's history. Letta must be stopped.
-    pub fn add_to_letta(&self, turns: usize) -> Result<()> {
+    /// Adds turns of two records each to Letta's history, which say `texts` as far as those go. Letta
+    /// must be stopped.
+    pub fn add_to_letta(&self, turns: usize, texts: &[String]) -> Result<()> {
         let (log_path, index_path) =
             (self.letta_dir.join("messages.jsonl"), self.letta_dir.join("conversation.json"));
         let (mut log, mut index) = (fs::read_to_string(&log_path)?, read_json(&index_path)?);
@@ -48,6 +49,9 @@ impl Files {
             (entry["id"], entry["message"]["id"]) = (id.clone(), id.clone());
             if let Some(otid) = entry["message"].get_mut("otid") {
                 *otid = format!("la-{number:032}-1").into();
+            }
+            if let Some(text) = texts.get(number) {
+                entry["message"]["content"] = json!([{"type": "text", "text": text}]);
             }
             log += &format!("{entry}\n");
             listed.push(id);

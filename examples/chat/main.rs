@@ -78,7 +78,8 @@ async fn main() -> anyhow::Result<()> {
     };
     let setup = options.model.start(Runtime::builder("letta-agent-chat"), demo::reply).await?;
     let result = async {
-        let agent = setup.runtime.open(assistant.model(&setup.model).build()?).await?;
+        let agent =
+            setup.runtime.open(assistant.model(&setup.model).share_memory().build()?).await?;
         let chat = agent.conversation(&options.conversation).await?;
         let prompts = setup.runtime.interactions().connect()?;
         let mut session =

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use super::{deletion, placement, registry};
 use crate::{
-    conversation::inner::{AgentInner, RuntimeInner},
+    conversation::{
+        inner::{AgentInner, RuntimeInner},
+        memory,
+    },
     copies::AgentRef,
     definition::{AgentDefinition, Definition},
     letta::{
@@ -15,7 +18,6 @@ use crate::{
             memory::{FIRST_INDEX, INDEX},
         },
     },
-    memory,
     store::{
         memory::Versions,
         state::{
@@ -90,7 +92,7 @@ pub(crate) async fn open(
         return Err(Error::new(ErrorKind::AlreadyExists, message));
     }
     if record.spec.is_none() {
-        record = runtime.copies.current(&binding.reference(&record)).await?.agent;
+        record = runtime.copies.current(&AgentRef::of(&record)).await?.agent;
     }
     let server = runtime.copies.server_of(&record)?;
     placement::check_stored(server, &definition.0, &record, binding.needs_model).await?;
@@ -135,10 +137,6 @@ impl<'a> Binding<'a> {
         Self { runtime, definition, address, spec, needs_model }
     }
 
-    fn reference(&self, record: &AgentRecord) -> AgentRef {
-        AgentRef { dreaming: self.definition.dreaming, ..AgentRef::of(record) }
-    }
-
     async fn stored(&self) -> Result<Option<AgentRecord>> {
         self.runtime.state().get(&keys::agent(self.address)).await
     }
@@ -162,7 +160,7 @@ impl<'a> Binding<'a> {
         let (record, is_new) = made?;
         if is_new {
             let server = self.runtime.copies.server_of(&record)?;
-            self.runtime.copies.note_created(&self.reference(&record), server).await?;
+            self.runtime.copies.note_created(&AgentRef::of(&record), server).await?;
         }
         Ok(record)
     }
@@ -202,7 +200,7 @@ impl<'a> Binding<'a> {
         };
         inner.opened_as.get_or_init(|| copy.id().clone());
         self.check_agent(&copy.link, &found).await?;
-        inner.enforce_dreaming(&copy, &"default".into()).await
+        copy.stop_dreaming(&"default".into()).await
     }
 
     async fn check_agent(&self, link: &Link, agent: &LettaAgent) -> Result<()> {
@@ -277,10 +275,9 @@ impl<'a> Binding<'a> {
     }
 
     async fn new_record(&self, link: &Link, identity: LettaAgentId) -> Result<AgentRecord> {
-        // Dreaming is set before the record is stored. An agent with no setting of its own inherits
-        // Letta's default, which setting another agent's dreaming changes.
+        // Before the record is stored, since an agent with no setting of its own dreams by default.
         let scope = Scope { agent_id: identity.clone(), conversation_id: "default".into() };
-        link.set_dreaming(&scope, self.definition.dreaming).await?;
+        link.stop_dreaming(&scope).await?;
         Ok(AgentRecord {
             address: self.address.clone(),
             identity,
@@ -300,7 +297,7 @@ impl<'a> Binding<'a> {
     }
 
     async fn store_new(&self, lease: &IdentityLease, record: &AgentRecord) -> Result<()> {
-        let versions = Versions { state: self.runtime.state(), agent: self.address };
+        let versions = Versions::of_agent(self.runtime.state(), self.address);
         lease.0.put(&SPECS.named(self.address, &self.spec.digest()), &self.spec).await?;
         lease
             .0

@@ -4,12 +4,16 @@
 use crate::{
     conversation::{forget, inner::RuntimeInner},
     letta::client::Tagged,
+    recall::remove_vectors,
     store::{
         erasures::PendingErasure,
         memory::Versions,
         state::{
             IdentityLease,
-            keys::{self, CONTEXTS, CONVERSATIONS, DECIDED, EFFECTS, PARKED, PENDING, SPECS},
+            keys::{
+                self, CONTEXTS, CONVERSATIONS, DECIDED, DREAMS, EFFECTS, PARKED, PENDING, QUOTES,
+                SPECS, VECTORS,
+            },
             knowledge::Erasure,
             records::{AgentRecord, Intent},
         },
@@ -154,7 +158,12 @@ async fn delete_the_rest(
     lease.0.delete_all(&EFFECTS.of_agent(address)).await?;
     lease.0.delete_all(&CONTEXTS.of_agent(address)).await?;
     lease.0.delete_all(&SPECS.of_agent(address)).await?;
-    Versions { state: runtime.state(), agent: address }.delete_all(lease).await?;
+    Versions::of_agent(runtime.state(), address).delete_all().await?;
+    remove_vectors(runtime.state(), &address.path()).await?.release().await;
+    lease.0.delete_all(&VECTORS.of_agent(address)).await?;
+    lease.0.delete_all(&QUOTES.of_agent(address)).await?;
+    lease.0.delete_all(&DREAMS.of_agent(address)).await?;
+    runtime.services.index.forget(&address.path());
     removal::clear(&runtime.services.backlog, &lease.0, &address.path()).await?;
     lease.0.delete_all(&PENDING.of_agent(address)).await?;
     runtime.services.drop_charges_of(address).await

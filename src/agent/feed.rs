@@ -130,6 +130,7 @@ impl Watcher {
         for path in paths {
             if journals.get(path) != self.journals.get(path) {
                 let record = state.get(&keys::conversation_at(path)).await?;
+                let record = record.filter(|record| !record.address.is_for_dreams());
                 self.untold.extend(record.map(|record| record.address.key.to_string()));
             }
         }

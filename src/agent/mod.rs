@@ -15,11 +15,16 @@ mod tasks;
 
 use std::{collections::HashMap, fmt, path::Path, sync::Arc};
 
-use futures::FutureExt;
+use futures::{FutureExt, TryFutureExt};
 use serde_json::Value;
 
 use crate::{
-    conversation::{Conversation, Source, decisions, inner::AgentInner, manage::ConversationInfo},
+    conversation::{
+        Conversation, Source, decisions,
+        inner::AgentInner,
+        manage::ConversationInfo,
+        recall::{self, Reach},
+    },
     definition::{AgentDefinition, request::TurnRequest},
     history::{self, Search, SearchResults, Target},
     memory::Memory,
@@ -34,12 +39,14 @@ use crate::{
         error::{ErrorKind, Result},
         ids::{ConversationAddress, ConversationKey, TenantKey},
     },
+    util::threads::blocking,
 };
 
 /// A definition bound to its agent. It is cheap to clone.
 ///
-/// Its memory is shared by all its conversations. Where users must not see each other's, give each
-/// an agent of their own with [`Runtime::open_for`](crate::Runtime::open_for).
+/// A [tenant's](crate::Runtime::open_for) conversations share their notes and their past. Those of an
+/// agent with no tenant are strangers, unless its definition
+/// [says otherwise](crate::AgentDefinitionBuilder::share_memory).
 ///
 /// ```
 /// # use letta_agent::Agent;
@@ -99,7 +106,7 @@ impl Agent {
     /// another directory moves the conversation, which is [`Busy`](ErrorKind::Busy) while a
     /// turn is queued or running.
     ///
-    /// `dir` can't have `..` in it. If the project's own `.letta` settings turn dreaming on for
+    /// `dir` can't have `..` in it. If the project's own `.letta` settings turn Letta's dreaming on for
     /// this agent, its turns fail without being sent.
     ///
     /// ```
@@ -252,7 +259,9 @@ impl Agent {
         let in_letta: HashMap<_, _> =
             listed.iter().map(|found| (found.id.as_str(), found)).collect();
         let mut all: Vec<_> = (records.into_iter())
-            .filter(|record| record.lives_in(&self.inner.identity))
+            .filter(|record| {
+                record.lives_in(&self.inner.identity) && !record.address.is_for_dreams()
+            })
             .map(|record| {
                 let found = in_letta.get(record.letta_id.as_str()).copied();
                 ConversationInfo::new(record, found)
@@ -262,8 +271,9 @@ impl Agent {
         Ok(all)
     }
 
-    /// Finds literal text, in any case, in what users and the agent said. A plain string is a query. It
-    /// reads transcripts, so it needs no Letta and covers what has been compacted.
+    /// Searches all its conversations, strangers' too. A plain string is a [literal](Search::new) query,
+    /// and [`Search::ranked`] takes a question. It reads transcripts, so it needs no Letta and covers
+    /// what has been compacted.
     ///
     /// ```
     /// # use letta_agent::Agent;
@@ -281,19 +291,29 @@ impl Agent {
     pub async fn search(&self, search: impl Into<Search>) -> Result<SearchResults> {
         let search = search.into();
         search.validate()?;
+        if search.is_ranked {
+            let (query, hits, results) =
+                recall::find(&self.inner, &search, &Reach { only: None, has_shown_files: true })
+                    .await?;
+            let width = search.snippet_chars;
+            let describe = move || Ok(hits.iter().map(|hit| query.describe(hit, width)).collect());
+            return Ok(SearchResults { matches: blocking(describe).await?, ..results });
+        }
         let mut targets = Vec::new();
-        for ConversationInfo { key, title, .. } in self.conversations().await? {
-            let address = self.address_of(&key)?;
+        for ConversationInfo { key, title, last_active, .. } in self.conversations().await? {
+            let turns = Conversation::new(&self.inner, &self.address_of(&key)?).searchable();
             targets.push(Target {
                 key,
                 title,
-                messages: Conversation::new(&self.inner, &address).searchable().boxed(),
+                last_active,
+                turns: turns.map_ok(|(turns, _)| turns).boxed(),
             });
         }
         history::search(search, targets).await
     }
 
-    /// Its memory, for the host to read and change.
+    /// Its memory, which all its conversations are shown, for the host to read and change. Strangers
+    /// write [notes of their own](Conversation::memory), and can't change these.
     pub fn memory(&self) -> &Memory {
         &self.inner.memory
     }

@@ -22,13 +22,14 @@ use crate::{
     erasure::{calls::Calls, tenant},
     store::{
         context,
-        memory::Versions,
+        memory::{Owner, Versions},
         state::{
             State,
             keys::{
-                self, AGENTS, CONVERSATIONS, EFFECTS, INBOX, INTENT_NAME, Key, PENDING, PROGRESS,
-                RUNS, SETTLED, SPECS, UNFINISHED,
+                self, AGENTS, CONVERSATIONS, DREAMS, EFFECTS, INBOX, INTENT_NAME, Key, PENDING,
+                PROGRESS, QUOTES, RUNS, SETTLED, SPECS, UNFINISHED,
             },
+            knowledge::{Dreamt, Erasure},
             records::{AgentRecord, Context},
         },
     },
@@ -77,7 +78,19 @@ pub(crate) async fn export(
         id: random_id(),
         time: time::now(),
         agents: Vec::new(),
+        libraries: BTreeMap::new(),
     };
+    for id in if of.is_none() { Owner::libraries(runtime.state()).await? } else { Vec::new() } {
+        let versions = Versions::of(runtime.state(), &Owner::Library(id.clone())).all().await?;
+        let (dir, name, items) = (
+            dir.clone(),
+            format::library_file(&id),
+            Vec::from_iter(versions.into_iter().map(AgentItem::Version)),
+        );
+        manifest
+            .libraries
+            .insert(id, blocking(move || format::write_lines(&dir, &name, &items)).await?);
+    }
     for address in addresses {
         if runtime.services.tasks.closing.is_cancelled() {
             return Err(Error::shut_down());
@@ -135,7 +148,10 @@ pub(crate) async fn take_in(
         runtime.copies.take_in_commits(agent).await?;
     }
     let records = state.get_all(&CONVERSATIONS.of_agent(&record.address)).await?;
-    for record in records.iter().filter(|it| it.context_key().is_none() && !it.forgetting) {
+    for record in records
+        .iter()
+        .filter(|it| it.context_key().is_none() && !it.forgetting && !it.address.is_for_dreams())
+    {
         let (queue, give_up) = (runtime.services.queue(&record.address), after(state.patience()));
         let is_needed = needs_all || record.context == Context::OnlyInLetta;
         let take_in = |owner: Exclusive| async move {
@@ -170,6 +186,7 @@ async fn write_agent(
     address: &AgentAddress,
 ) -> Result<Listed> {
     let (state, mut calls, mut conversations) = (runtime.state(), Calls::default(), Vec::new());
+    await_erasures(state, address).await?;
     let record = state.get(&keys::agent(address)).await?;
     if let Some(record) = &record {
         take_in(runtime, record, false).await?;
@@ -180,7 +197,9 @@ async fn write_agent(
         state.get_all(&CONVERSATIONS.of_agent(address)).await?.into_iter().map(|it| it.address),
     );
     let mut seen = BTreeSet::new();
-    for address in all.into_iter().filter(|address| seen.insert(address.path())) {
+    for address in
+        all.into_iter().filter(|address| !address.is_for_dreams() && seen.insert(address.path()))
+    {
         let items = snapshot(runtime, &address, &mut calls).await?;
         let (dir, name) = (dir.clone(), format::conversation_file(number, conversations.len()));
         if !items.is_empty() {
@@ -221,17 +240,32 @@ async fn write_agent(
     Ok(Listed { address: address.clone(), sha256, conversations })
 }
 
+/// An archive has no erasures, so what one has yet to reach would stay in it for good.
+async fn await_erasures(state: &State, address: &AgentAddress) -> Result<()> {
+    let is_own = |erasure: &Erasure| match erasure {
+        Erasure::Conversation { address: own, .. } => own.agent == *address,
+        Erasure::Text { agent, .. } => agent == address,
+        _ => false,
+    };
+    let give_up = after(state.patience());
+    while state.get_undamaged(&keys::ERASURES.all()).await?.iter().any(is_own) {
+        if Instant::now() >= give_up {
+            return Err(Error::busy(&format!("the agent {:?}", address.id), "an erasure"));
+        }
+        sleep(PAUSE).await;
+    }
+    Ok(())
+}
+
 async fn agent_items(state: &State, agent: &AgentRef) -> Result<Vec<AgentItem>> {
     let lease = state.identity_lease(&agent.address).await?;
     let (record, versions) =
-        (agent.record(state).await?, Versions { state, agent: &agent.address });
+        (agent.record(state).await?, Versions::of_agent(state, &agent.address));
     let key = SPECS.named(&agent.address, record.spec.as_deref().unwrap_or("none"));
     let spec = state.get(&key).await?.ok_or_else(|| state.corrupt(&key, "it is missing"))?;
     lease.release().await;
     let mut items = vec![AgentItem::Agent(Box::new(record)), AgentItem::Spec(spec)];
-    for number in 1..=versions.index().await?.version {
-        items.push(AgentItem::Version(versions.get(number).await?));
-    }
+    items.extend(versions.all().await?.into_iter().map(AgentItem::Version));
     let effects = named(state, &EFFECTS.of_agent(&agent.address)).await?;
     items.extend(
         effects.into_iter().map(|(name, effect)| AgentItem::Effect(name, Box::new(effect))),
@@ -320,6 +354,13 @@ async fn read(
         items.extend(transcript.model.map(Item::Model));
         items.extend(transcript.turns.into_iter().map(Item::Turn));
         items.extend(messages.into_iter().flatten().map(Item::Message));
+        items.extend(
+            Versions::of_conversation(state, &path).all().await?.into_iter().map(Item::Note),
+        );
+        items.extend(state.get(&QUOTES.at(&path)).await?.map(Item::Quotes));
+        items.extend(
+            state.get(&DREAMS.at(&path)).await?.map(|it| Item::Dreamt(Dreamt { open: None, ..it })),
+        );
     }
     let outcomes = named(state, &SETTLED.of_conversation(address)).await?;
     items

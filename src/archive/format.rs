@@ -1,6 +1,6 @@
 //! The files of an archive. [`Runtime::export`](crate::Runtime::export) documents them.
 
-use std::time::SystemTime;
+use std::{collections::BTreeMap, time::SystemTime};
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
@@ -12,7 +12,7 @@ use crate::{
     store::{
         state::{
             journal::Entry,
-            knowledge::Version,
+            knowledge::{Dreamt, Quotes, Version},
             records::{
                 AgentRecord, ConversationRecord, Decided, Effect, Parked, RunEntry, Settled,
                 Unfinished,
@@ -44,6 +44,9 @@ pub(super) struct Manifest {
     #[serde(with = "crate::types::time")]
     pub time: SystemTime,
     pub agents: Vec<Listed>,
+    /// The checksum of each library's file, by its definition's id.
+    #[serde(default)]
+    pub libraries: BTreeMap<String, String>,
 }
 
 /// An agent, whose folder is its position in the list.
@@ -79,6 +82,9 @@ pub(super) enum Item {
     Model(String),
     Turn(TranscriptTurn),
     Message(LogMessage),
+    Note(Version),
+    Quotes(Quotes),
+    Dreamt(Dreamt),
     Outcome(String, Box<Settled>),
     Unfinished(String, Unfinished),
     Run(String, Vec<RunEntry>),
@@ -96,6 +102,10 @@ pub(super) fn folder(agent: usize) -> String {
 
 pub(super) fn agent_file(agent: usize) -> String {
     format!("{}/agent.jsonl", folder(agent))
+}
+
+pub(super) fn library_file(id: &str) -> String {
+    format!("libraries/{id}.jsonl")
 }
 
 /// Without its extension.
@@ -176,7 +186,10 @@ impl Manifest {
                         && seen.insert(format!("{}/{}", address.path(), it.key))
                 })
         };
-        match is_segment(&manifest.id) && manifest.agents.iter().all(&mut is_valid) {
+        match is_segment(&manifest.id)
+            && manifest.libraries.keys().all(|id| is_logical_id(id))
+            && manifest.agents.iter().all(&mut is_valid)
+        {
             true => Ok(manifest),
             false => {
                 Err(damaged(dir, MANIFEST, "it has an id or a key that is invalid, or there twice"))
@@ -201,7 +214,9 @@ impl Item {
         let is_own = |parked: &Parked| parked.address == *address && parking::is_id(&parked.id);
         match self {
             Self::Conversation(record) => record.address == *address,
-            Self::Model(_) | Self::Turn(_) => true,
+            Self::Model(_) | Self::Turn(_) | Self::Dreamt(_) => true,
+            Self::Note(version) => is_note_path(&version.path),
+            Self::Quotes(quotes) => quotes.key == address.key,
             Self::Message(message) => LogMessage::read(message.json()).as_ref() == Some(message),
             Self::Outcome(name, settled) => is_segment(name) && is_segment(settled.id.as_str()),
             Self::Unfinished(name, _) => is_segment(name),

@@ -13,14 +13,15 @@ use crate::{
     store::{
         context,
         erasures::PendingErasure,
-        memory::Versions,
+        memory::{Owner, Versions},
         state::{
             IdentityLease, LeaseGuard,
             journal::{Entry, Mark, TurnState},
             keys::{
-                self, EFFECTS, INBOX, OUTBOX, PENDING, PROGRESS, RUNS, SETTLED, SPECS, UNFINISHED,
+                self, DREAMS, EFFECTS, INBOX, OUTBOX, PENDING, PROGRESS, QUOTES, RUNS, SETTLED,
+                SPECS, UNFINISHED,
             },
-            knowledge::Erasure,
+            knowledge::{Erasure, Version},
             records::{AgentRecord, Context, ConversationRecord, Decided},
         },
         transcript::Transcript,
@@ -28,7 +29,9 @@ use crate::{
     tool::parking,
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{ConversationAddress, LettaAgentId, is_of_tenant, random_id, short_hash},
+        ids::{
+            AgentAddress, ConversationAddress, LettaAgentId, is_of_tenant, random_id, short_hash,
+        },
         message::{CallStatus, ToolCall},
         work::AgentInfo,
     },
@@ -66,7 +69,21 @@ pub(crate) async fn import(runtime: &RuntimeInner, dir: PathBuf) -> Result<Vec<A
     for source in &sources {
         source.check().await?;
     }
-    for source in missing(runtime, &sources).await? {
+    let mut libraries = Vec::new();
+    for (id, sha256) in &manifest.libraries {
+        let address = AgentAddress::new(id, None)?;
+        let items =
+            format::read_lines(&dir, format::library_file(id), sha256, move |it: &AgentItem| {
+                it.fits(&address)
+            });
+        let version = |item| if let AgentItem::Version(it) = item { Some(it) } else { None };
+        libraries.push((id, Vec::from_iter(items.await?.into_iter().filter_map(version))));
+    }
+    let missing = missing(runtime, &sources).await?;
+    for (id, versions) in libraries {
+        import_library(runtime, id, versions).await?;
+    }
+    for source in missing {
         if runtime.services.tasks.closing.is_cancelled() {
             return Err(Error::shut_down());
         }
@@ -78,6 +95,17 @@ pub(crate) async fn import(runtime: &RuntimeInner, dir: PathBuf) -> Result<Vec<A
         letta_id: identity.to_string(),
     };
     Ok(sources.iter().map(describe).collect())
+}
+
+/// It adds the versions that the store lacks, unless that has a library with another past.
+async fn import_library(runtime: &RuntimeInner, id: &str, versions: Vec<Version>) -> Result<()> {
+    let mut locked = Versions::of(runtime.state(), &Owner::Library(id.to_owned())).lock().await?;
+    let known = locked.versions.all().await?;
+    for version in versions.strip_prefix(known.as_slice()).unwrap_or_default() {
+        locked.add(version.clone()).await?;
+    }
+    locked.release().await;
+    Ok(())
 }
 
 /// Those that the store lacks. It refuses a tenant that exists, unless an import of this very archive
@@ -229,18 +257,17 @@ impl Source<'_> {
         };
         lease.0.put(&keys::agent(address), &record).await?;
         lease.0.put(&SPECS.named(address, &spec.digest()), &spec).await?;
-        let (versions, mut index) =
-            (Versions { state: runtime.state(), agent: address }, Default::default());
-        versions.delete_all(lease).await?;
+        let mut versions = Vec::new();
         for item in items {
             match item {
-                AgentItem::Version(version) => versions.add(lease, &mut index, &version).await?,
+                AgentItem::Version(version) => versions.push(version),
                 AgentItem::Effect(name, effect) => {
                     lease.0.put(&EFFECTS.named(address, &name), &effect).await?
                 }
                 AgentItem::Agent(_) | AgentItem::Spec(_) => {}
             }
         }
+        Versions::of_agent(runtime.state(), address).replace(versions).await?;
         Ok(Some(record))
     }
 
@@ -254,7 +281,7 @@ impl Source<'_> {
         cast_doubt(&mut items);
         let (path, mut transcript, mut messages) =
             (address.path(), Transcript::default(), Vec::new());
-        let (below, mut own) = (|name: &str| format!("{path}/{name}"), None);
+        let (below, mut own, mut notes) = (|name: &str| format!("{path}/{name}"), None, Vec::new());
         let may_have_held_work =
             items.iter().any(|item| matches!(item, Item::Journal(..) | Item::Input(..)));
         for item in items {
@@ -280,6 +307,9 @@ impl Source<'_> {
                 Item::Model(model) => transcript.model = Some(model),
                 Item::Turn(turn) => transcript.turns.push(turn),
                 Item::Message(message) => messages.push(message),
+                Item::Note(version) => notes.push(version),
+                Item::Quotes(quotes) => lease.put(&QUOTES.at(&path), &quotes).await?,
+                Item::Dreamt(dreamt) => lease.put(&DREAMS.at(&path), &dreamt).await?,
                 Item::Outcome(name, settled) => {
                     lease.put(&SETTLED.at(&below(&name)), &settled).await?
                 }
@@ -313,6 +343,7 @@ impl Source<'_> {
             }
         }
         let Some((mut record, is_stored)) = own else { return Ok(()) };
+        Versions::of_conversation(runtime.state(), &path).replace(notes).await?;
         if !transcript.turns.is_empty() {
             runtime.transcript(&record).save(transcript, || lease.check()).await?;
             runtime.services.transcripts.keep(&path);

@@ -9,8 +9,11 @@ use crate::{
     },
     store::{
         context,
+        memory::Versions,
         state::{
-            keys::{self, CONTEXTS},
+            State,
+            keys::{self, DREAMS, QUOTES},
+            knowledge::{Dreamt, Quotes},
             records::{Context, ConversationRecord, Intent},
         },
     },
@@ -18,6 +21,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::{ConversationAddress, LettaConversationId},
+        memory::Author,
     },
 };
 
@@ -166,6 +170,36 @@ pub(super) async fn fork(
     Ok((made, context::create(owner.lease(), address, messages).await?))
 }
 
+/// Gives a fork its source's own notes, and what that has quoted and dreamt about.
+pub(super) async fn copy_memory(
+    state: &State,
+    owner: &ConversationLease,
+    from: &ConversationAddress,
+    to: &ConversationAddress,
+) -> Result<()> {
+    let mut versions = Versions::of_conversation(state, &from.path()).all().await?;
+    for version in &mut versions {
+        if let Author::Turn { conversation, .. } | Author::Dream { conversation, .. } =
+            &mut version.author
+        {
+            *conversation = to.key.to_string();
+        }
+    }
+    if !versions.is_empty() {
+        Versions::of_conversation(state, &to.path()).replace(versions).await?;
+    }
+    if let Some(quotes) = state.get(&QUOTES.at(&from.path())).await? {
+        owner
+            .lease()
+            .put(&QUOTES.at(&to.path()), &Quotes { key: to.key.clone(), ..quotes })
+            .await?;
+    }
+    if let Some(dreamt) = state.get(&DREAMS.at(&from.path())).await? {
+        owner.lease().put(&DREAMS.at(&to.path()), &Dreamt { open: None, ..dreamt }).await?;
+    }
+    Ok(())
+}
+
 /// Cleans up after a fork that stopped before it was recorded: it may have copied a transcript and
 /// a context to this key, which a new conversation must not inherit.
 pub(super) async fn abandon_fork(
@@ -176,7 +210,8 @@ pub(super) async fn abandon_fork(
     match inner.state().get(&keys::conversation_intent(address)).await? {
         // Adopting `default` forks too, but copies no transcript.
         Some(Intent::Fork { from }) if from.as_str() != "default" => {
-            owner.lease().delete_all(&CONTEXTS.of_conversation(address)).await?;
+            super::forget::purge_knowledge(inner.state(), owner.lease(), &address.path()).await?;
+            owner.lease().delete(&DREAMS.at(&address.path())).await?;
             inner.transcript(address).empty().await
         }
         _ => Ok(()),

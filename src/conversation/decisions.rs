@@ -10,7 +10,7 @@ use crate::{
         keys::{self, DECIDED, Key, PARKED, PENDING, SETTLED},
         records::{Decided, Parked},
     },
-    tool::parking,
+    tool::{effects::told_to_stranger, parking},
     turn::{ConversationLease, Exclusive, Mode, Turn, archived},
     types::{
         approval::{Approval, Decision, Resolution},
@@ -276,7 +276,13 @@ async fn shared_decision(inner: &Arc<AgentInner>, joiner: &Parked) -> Result<Opt
         return Ok(Some(lapsed));
     };
     let ran = outcome.tool_calls.into_iter().find(|call| call.key() == first.call.key());
-    let call = ran.unwrap_or(decided.parked.call);
+    let (mut call, mut decided) = (ran.unwrap_or_else(|| decided.parked.call.clone()), decided);
+    if inner.has_strangers() {
+        let (status, output) = (call.status, Some(told_to_stranger(call.status)));
+        call = ToolCall { status, output, ..joiner.call.clone() };
+        (decided.asked, decided.reason) = (None, None);
+        decided.by = decided.by.map(|_| "somebody".to_owned());
+    }
     Ok(Some(Decided { parked: Parked { call, ..lapsed.parked }, time, ..decided }))
 }
 

@@ -7,22 +7,25 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Conversation, identity, inner::RuntimeInner};
+use super::{identity, inner::RuntimeInner};
 use crate::{
     copies::AgentRef,
     letta::client::ConversationChange,
+    recall::remove_vectors,
     store::{
-        erasures::PendingErasure,
         memory::Versions,
         state::{
-            State,
-            keys::{CONTEXTS, DECIDED, EFFECTS, PARKED, PENDING, RUNS, SETTLED, UNFINISHED},
-            knowledge::{Erasure, Version},
+            LeaseGuard, State,
+            keys::{
+                self, CONTEXTS, DECIDED, EFFECTS, PARKED, PENDING, QUOTES, RUNS, SETTLED,
+                UNFINISHED,
+            },
+            knowledge::Version,
             records::{Context, ConversationRecord, Effect},
         },
     },
     tool::effect_name::EffectName,
-    turn::{ConversationLease, Exclusive, Mode, TurnQueue},
+    turn::{ConversationLease, Mode, TurnQueue},
     types::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,
@@ -36,42 +39,6 @@ use crate::{
 
 /// Letta goes on writing its own transcript for a moment after a turn has ended.
 const LETTA_SETTLES: Duration = Duration::from_millis(300);
-/// How far the clocks of two replicas may differ.
-const SKEW: Duration = Duration::from_secs(24 * 60 * 60);
-
-impl Conversation {
-    /// Cancels its turns, and erases it: its transcript, messages, pictures, turn keys, parked calls,
-    /// waiting inputs, schedules and undelivered outcomes. Opening the key again starts a new
-    /// conversation.
-    ///
-    /// The names of its [effects](crate::Tool::once_per) stay used, without their arguments and results.
-    /// What it wrote into memory stays, and so do its forks and the tasks that it gave to other agents:
-    /// see [erasing](crate::guide::storage#erasing). A remote server can't delete one conversation, and
-    /// keeps its messages, archived, until the agent is deleted.
-    ///
-    /// If a crash or an error cuts this short once it has begun, a runtime finishes it unasked.
-    pub async fn forget(&self) -> Result<()> {
-        let forget = |this: Self, owner: Exclusive| async move {
-            let (runtime, address) = (&this.inner.runtime, &this.queue.address);
-            let record = owner.find_record().await;
-            if let Some(record) = &record {
-                this.check_agent(record).await?;
-            }
-            let erasure = Erasure::Conversation {
-                address: address.clone(),
-                created: record.map(|it| it.created),
-            };
-            let pending = PendingErasure::begin(runtime.state(), &erasure).await?;
-            mailbox::clear(&runtime.services.backlog, &address.path(), |_| true).await?;
-            remove(runtime, &this.queue, &owner).await?;
-            pending.end(runtime.copies.has_others()).await
-        };
-        self.exclusive(Mode::Removal, forget).await?;
-        // Calls of other conversations may have joined one that was parked here.
-        self.inner.wake();
-        Ok(())
-    }
-}
 
 /// It is safe to repeat.
 pub(crate) async fn remove(
@@ -83,23 +50,38 @@ pub(crate) async fn remove(
     if let Some(record) = owner.find_record().await {
         owner.update_record(|record| record.forgetting = true).await?;
         give_up_copy(runtime, &record).await?;
-        strip_effects(state, address).await?;
-        strip_authors(state, &record).await?;
+        // A dream has no effects, writes in another's name and has no work that waits.
+        if !address.is_for_dreams() {
+            strip_effects(state, address).await?;
+            strip_authors(state, &record).await?;
+        }
     }
     if runtime.copies.drop_stale(address, None).await? {
         tokio::time::sleep(LETTA_SETTLES).await;
     }
     runtime.copies.clear_traces().await?;
     purge(queue, owner).await?;
-    removal::clear(&runtime.services.backlog, owner.lease(), &address.path()).await?;
-    delete_record(queue, owner).await?;
-    state.tidy().await
+    if !address.is_for_dreams() {
+        removal::clear(&runtime.services.backlog, owner.lease(), &address.path()).await?;
+    }
+    delete_record(queue, owner).await
+}
+
+/// Cancels the dream about this conversation, and removes the hidden one that it ran in.
+pub(crate) async fn remove_dream(runtime: &RuntimeInner, of: &ConversationAddress) -> Result<()> {
+    let queue = &runtime.services.queue(&of.of_dreams());
+    if !runtime.state().has(&keys::conversation(&queue.address)).await? {
+        return Ok(());
+    }
+    queue
+        .exclusive(Mode::Removal, |owner| async move { remove(runtime, queue, &owner).await })
+        .await
 }
 
 /// A private server's copy is noted, so that it is dropped. A remote one's can only be archived.
 async fn give_up_copy(runtime: &RuntimeInner, record: &ConversationRecord) -> Result<()> {
     let (address, identity) = (record.address.agent.clone(), record.letta_agent.clone());
-    let agent = AgentRef { address, identity, dreaming: Default::default() };
+    let agent = AgentRef { address, identity };
     let is_only_copy = record.context == Context::OnlyInLetta;
     let copy = match runtime.copies.existing(&agent, is_only_copy).await {
         Err(error) if error.kind() == ErrorKind::AgentMissing => None,
@@ -149,24 +131,30 @@ async fn strip_effects(state: &State, address: &ConversationAddress) -> Result<(
 
 /// Takes the conversation's keys out of the versions of memory that it wrote.
 async fn strip_authors(state: &State, record: &ConversationRecord) -> Result<()> {
-    let versions = Versions { state, agent: &record.address.agent };
-    let lease = versions.rewriting_lease().await?;
-    for number in (1..=versions.index().await?.version).rev() {
-        let version = versions.get(number).await?;
-        match &version.author {
-            Author::Turn { conversation, .. } if conversation == record.address.key.as_str() => {
-                lease
-                    .put(&versions.key(number), &Version { author: Author::Forgotten, ..version })
-                    .await?;
-            }
-            // A commit can have any date.
-            Author::Letta => {}
-            _ if version.time + SKEW < record.created => break,
-            _ => {}
+    let mut locked = Versions::of_agent(state, &record.address.agent).lock().await?;
+    for (number, version) in
+        locked.versions.since(locked.index.version, Some(record.created)).await?
+    {
+        if matches!(&version.author, Author::Turn { conversation, .. } if conversation == record.address.key.as_str())
+        {
+            locked
+                .rewrite(number, &Version { author: Author::Forgotten, call: None, ..version })
+                .await?;
         }
     }
-    lease.release().await;
+    locked.release().await;
     Ok(())
+}
+
+/// Deletes the context, the own notes, the embeddings and the quotes of the conversation at `path`.
+pub(crate) async fn purge_knowledge(state: &State, lease: &LeaseGuard, path: &str) -> Result<()> {
+    lease.delete_all(&CONTEXTS.at(&format!("{path}/"))).await?;
+    Versions::of_conversation(state, path).delete_all().await?;
+    remove_vectors(state, path).await?.release().await;
+    match state.has(&QUOTES.at(path)).await? {
+        true => lease.delete(&QUOTES.at(path)).await,
+        false => Ok(()),
+    }
 }
 
 /// Deletes all that the stores hold of a conversation, but for its alarms and its record.
@@ -190,7 +178,8 @@ pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Resul
     mailbox::clear(&queue.services.backlog, &address.path(), is_a_turns).await?;
     outbox::clear(state, &address.path()).await?;
     queue.services.transcripts.delete(&address.path()).await?;
-    lease.delete_all(&CONTEXTS.of_conversation(address)).await?;
+    purge_knowledge(state, lease, &address.path()).await?;
+    queue.services.index.forget(&address.path());
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;

@@ -2,12 +2,12 @@
 
 use super::{Conversation, inner::RuntimeInner};
 use crate::{
-    store::transcript::TranscriptTurn,
+    store::{memory::Owner, transcript::TranscriptTurn},
     turn::{ConversationLease, Mode, archived},
     types::{
         error::{Error, Result},
         ids::short_hash,
-        message::{Message, Part, Role, Status},
+        message::{Message, Part, Role},
     },
     util::threads::blocking,
 };
@@ -52,6 +52,11 @@ impl Conversation {
             }
             add_to_transcript(&this.inner.runtime, &owner, messages).await?;
             this.queue.hub.reload(None);
+            this.inner
+                .runtime
+                .services
+                .index
+                .want_vectors(&Owner::Conversation(this.queue.address.clone()));
             Ok(())
         })
         .await
@@ -74,7 +79,9 @@ pub(super) async fn add_to_transcript(
     let newest = turns.iter().flat_map(|turn| &turn.messages).filter_map(|it| it.time).max();
     owner
         .update_record(|record| {
-            (record.untold_from, record.last_active) = (untold_from, record.last_active.max(newest))
+            (record.untold_from, record.last_active) =
+                (untold_from, record.last_active.max(newest));
+            record.last_turn = turns.last().map(|turn| turn.id.clone());
         })
         .await?;
     transcript.turns.extend(turns);
@@ -89,13 +96,8 @@ fn turns_of(mut messages: Vec<Message>) -> Result<Vec<TranscriptTurn>> {
     })?;
     let digest = short_hash(&json);
     let turns = messages.chunk_by(|_, next| next.role != Role::User).enumerate();
-    let turn = |(number, messages): (usize, &[Message])| TranscriptTurn {
-        id: format!("{digest}-{number}"),
-        key: None,
-        status: Some(Status::Completed),
-        error: None,
-        usage: None,
-        messages: messages.to_vec(),
+    let turn = |(number, messages): (usize, &[Message])| {
+        TranscriptTurn::imported(format!("{digest}-{number}"), messages.to_vec())
     };
     Ok(turns.map(turn).collect())
 }

@@ -7,7 +7,10 @@ use std::{
 
 use tokio::sync::Semaphore;
 
-use super::transport::AppServer;
+use super::{
+    memory::tools::{self, Views},
+    transport::AppServer,
+};
 use crate::{
     copies::{AgentCopy, AgentRef, Copies},
     definition::{AgentDefinition, request::TurnRequest},
@@ -25,6 +28,7 @@ use crate::{
     types::{
         error::Result,
         ids::{AgentAddress, ConversationAddress, LettaAgentId, LettaConversationId},
+        settings::Dreaming,
     },
     util::{
         sync::{Registry, lock},
@@ -44,6 +48,8 @@ pub(crate) struct RuntimeInner {
     pub opening: Semaphore,
     /// The same for creating them, by anyone. It is apart, so that new agents hold up no old ones.
     pub creating: Semaphore,
+    pub memories: Arc<memory::Shared>,
+    pub views: Views,
 }
 
 impl RuntimeInner {
@@ -56,6 +62,13 @@ impl RuntimeInner {
         const CREATING_PER_SERVER: usize = 4;
 
         Self {
+            memories: Arc::new(memory::Shared {
+                copies: Arc::clone(&copies),
+                state: services.state.clone(),
+                tasks: services.tasks.clone(),
+                index: Arc::clone(&services.index),
+            }),
+            views: Views::default(),
             creating: Semaphore::new(CREATING_PER_SERVER * copies.links.all().count()),
             services,
             copies,
@@ -67,6 +80,11 @@ impl RuntimeInner {
 
     pub(crate) fn state(&self) -> &State {
         &self.services.state
+    }
+
+    /// Whether the conversation's history may have turns that its transcript hasn't.
+    pub(crate) fn transcript_may_lack_turns(&self, record: &ConversationRecord) -> bool {
+        record.adopted_from.is_some() || self.services.transcripts.is_scratch()
     }
 
     pub(crate) fn transcript<'a>(&'a self, record: &'a ConversationRecord) -> TranscriptHandle<'a> {
@@ -111,15 +129,17 @@ impl AgentInner {
     ) -> Result<Arc<Self>> {
         let services = &runtime.services;
         let server = Mutex::new(Arc::clone(runtime.copies.server_of(record)?));
-        let reference = AgentRef { dreaming: definition.0.dreaming, ..AgentRef::of(record) };
-        let memory = Memory::new(
-            Arc::clone(&runtime.copies),
-            services.state.clone(),
-            services.tasks.clone(),
-            reference.clone(),
-        );
+        let (reference, own) = (AgentRef::of(record), &definition.0);
+        let window = own.settings.context_window.map(|tokens| tokens as usize);
+        let memory = Memory::of_agent(Arc::clone(&runtime.memories), reference.clone(), window);
+        let [of_turns, of_dreams] = tools::tools(
+            &runtime.views,
+            &record.address,
+            own.memory,
+            own.dreaming != Dreaming::Off,
+        )?;
         Ok(Arc::new(Self {
-            tools: tools.with(memory::tools::tools(&memory, definition.0.memory)?),
+            tools: tools.with(of_turns).with_dream_tools(of_dreams),
             open: services.backlog.lanes.hold_agent(&record.address, &definition),
             is_outdated: definition.0.revision < record.revision,
             address: record.address.clone(),
@@ -192,16 +212,27 @@ impl AgentInner {
         self.reference.record(self.state()).await
     }
 
-    /// Makes Letta dream as the definition says in this conversation, unless it does already.
-    pub(crate) async fn enforce_dreaming(
-        &self,
-        copy: &AgentCopy,
-        conversation: &LettaConversationId,
-    ) -> Result<()> {
-        let (wanted, scope) = (self.definition.0.dreaming, copy.scope(conversation));
-        if self.is_outdated || copy.connection.dreams_as(&scope, wanted).await? {
-            return Ok(());
+    pub(crate) fn has_strangers(&self) -> bool {
+        self.definition.0.has_strangers(&self.address)
+    }
+
+    /// The files that the conversation's model writes.
+    pub(crate) fn notes_of(&self, conversation: &ConversationAddress) -> Memory {
+        if self.has_strangers() {
+            self.memory.of_conversation(conversation)
+        } else {
+            self.memory.clone()
         }
-        copy.link.set_dreaming(&scope, wanted).await
+    }
+}
+
+impl AgentCopy {
+    /// Turns Letta's own dreaming off in this conversation, unless it is already.
+    pub(crate) async fn stop_dreaming(&self, conversation: &LettaConversationId) -> Result<()> {
+        let scope = self.scope(conversation);
+        match self.connection.dreams(&scope).await? {
+            true => self.link.stop_dreaming(&scope).await,
+            false => Ok(()),
+        }
     }
 }

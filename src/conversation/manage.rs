@@ -111,7 +111,7 @@ impl Conversation {
         Ok(())
     }
 
-    /// Copies its history and transcript into a new conversation with this key. Turn keys and
+    /// Copies its history, its transcript and its own notes into a new conversation with this key. Turn keys and
     /// parked approvals stay behind.
     ///
     /// ```
@@ -172,6 +172,7 @@ impl Conversation {
             creation::fork(inner, &agent, &copy_owner, &address, &source.letta_id, None).await?;
         let transcript = address.path();
         inner.transcript(&source.address).copy_to(&transcript).await?;
+        creation::copy_memory(inner.state(), &copy_owner, &source.address, &address).await?;
         let record = ConversationRecord {
             address,
             letta_created: made.created(),
@@ -229,6 +230,9 @@ impl Conversation {
             if compacted.as_ref().err().is_none_or(Error::is_refusal) {
                 owner.update_record(|now| now.health = record.health).await?;
                 restore::keep(runtime, &owner, None).await?;
+            }
+            if compacted.is_ok() {
+                this.queue.dream_after_compaction(&owner).await;
             }
             // Its failure is passed on as a value, so that the lease is released in good order.
             Ok(compacted)

@@ -12,10 +12,12 @@ mod identity;
 mod import;
 pub(crate) mod inner;
 pub(crate) mod manage;
+pub(crate) mod memory;
 mod model;
 mod pager;
 mod pictures;
 
+pub(crate) mod recall;
 mod recap;
 mod replay;
 pub(crate) mod restore;
@@ -28,6 +30,7 @@ use std::{fmt, path::Path, sync::Arc, time::Duration};
 use self::{inner::AgentInner, run::RunOptions};
 use crate::{
     definition::{input::Input, request::TurnRequest},
+    memory::Memory,
     store::{
         state::{
             keys,
@@ -198,7 +201,7 @@ impl Conversation {
         Ok(None)
     }
 
-    async fn check_agent(&self, record: &ConversationRecord) -> Result<()> {
+    pub(crate) async fn check_agent(&self, record: &ConversationRecord) -> Result<()> {
         if record.letta_agent == self.inner.identity {
             return Ok(());
         }
@@ -389,6 +392,19 @@ impl Conversation {
     /// ```
     pub async fn transcript(&self) -> Result<Option<Transcript>> {
         self.kept_transcript().await
+    }
+
+    /// The files that its model writes, for the host to read and change. They are the
+    /// [agent's](crate::Agent::memory) if that has a tenant or
+    /// [shares its memory](crate::AgentDefinitionBuilder::share_memory), and otherwise its own.
+    ///
+    /// ```
+    /// # async fn example(chat: letta_agent::Conversation) -> letta_agent::Result<()> {
+    /// chat.memory().write("customer.md", "Prefers email.").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn memory(&self) -> Memory {
+        self.inner.notes_of(&self.queue.address)
     }
 
     pub(crate) fn job(&self, request: TurnRequest) -> Job {

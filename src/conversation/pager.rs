@@ -13,8 +13,8 @@ use crate::{
         connection::Proof,
         protocol::{message::LogMessage, record::RecordPage},
     },
-    store::{context, state::records::ConversationRecord},
-    types::{error::Result, message::Message},
+    store::{context, state::records::ConversationRecord, transcript::TranscriptTurn},
+    types::error::Result,
     util::{sync::lock, threads::blocking},
 };
 
@@ -45,24 +45,29 @@ impl Conversation {
         History::new(Arc::new(Pages { conversation: self.clone(), agent }))
     }
 
-    /// What a search reads: the transcript, behind whatever only the history has.
-    pub(crate) async fn searchable(self) -> Result<Vec<Message>> {
-        let turns = self.kept_transcript().await?.unwrap_or_default().turns;
-        let messages: Vec<_> = turns.into_iter().flat_map(|turn| turn.messages).collect();
+    /// What a search reads: the transcript, behind whatever only the history has. Also says whether
+    /// that could be read.
+    pub(crate) async fn searchable(self) -> Result<(Vec<TranscriptTurn>, bool)> {
         let (record, runtime) = (self.stored_record().await?, &self.inner.runtime);
-        let may_lack_some =
-            record.adopted_from.is_some() || runtime.services.transcripts.is_scratch();
-        if !may_lack_some || record.context_key().is_none() && !self.inner.server().is_up() {
-            return Ok(messages);
+        let mut turns = record
+            .without_rewound(runtime.transcript(&record).read().await?)
+            .unwrap_or_default()
+            .turns;
+        if !runtime.transcript_may_lack_turns(&record) {
+            return Ok((turns, true));
+        }
+        if record.context_key().is_none() && !self.inner.server().is_up() {
+            return Ok((turns, false));
         }
         let records = match self.history().load().await {
-            Err(_) if !messages.is_empty() => Vec::new(),
+            Err(_) if !turns.is_empty() => return Ok((turns, false)),
             loaded => loaded?.records,
         };
         let mut earlier = blocking(move || Ok(project_text(&records))).await?;
-        let first = messages.iter().find_map(|message| message.time);
+        let first = turns.iter().find_map(TranscriptTurn::time);
         earlier.retain(|message| first.is_none() || message.time < first);
-        Ok([earlier, messages].concat())
+        turns.insert(0, TranscriptTurn::imported("history".to_owned(), earlier));
+        Ok((turns, true))
     }
 }
 

@@ -65,6 +65,7 @@ fn a_recap_keeps_the_newest_turns_that_fit() {
     use crate::types::message::Message;
     let turn = |n: usize| TranscriptTurn {
         id: n.to_string(),
+        ended_call: None,
         key: None,
         status: Some(Status::Completed),
         error: None,

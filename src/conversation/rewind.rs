@@ -26,6 +26,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::TurnKey,
+        memory::Reverted,
         message::{CallStatus, Status, ToolCall},
     },
 };
@@ -46,6 +47,9 @@ pub struct Rewound {
     /// Whether Letta no longer had the point, as after a compaction. The model then gets the
     /// earlier turns as a recap of the transcript, and history starts empty.
     pub rebuilt: bool,
+    /// What became of their changes of memory, and of those of the dreams that rest on them.
+    #[serde(default)]
+    pub memory: Reverted,
 }
 
 /// Where the turns that are kept end in Letta.
@@ -64,7 +68,9 @@ impl Conversation {
     /// Drops the turn with this key and all later ones, to edit a message or regenerate a reply.
     /// The conversation keeps its key, and the model, history and transcript all forget them.
     ///
-    /// **What their tools did is not undone, and memory is not rewound.** The model is told of
+    /// Their changes of memory are undone, except [those that a later change rests on](crate::Reverted::kept).
+    ///
+    /// **What their tools did is not undone.** The model is told of
     /// those calls, and a repeat of one needs approval unless its tool is
     /// [idempotent](crate::Tool::idempotent) or [`once_per`](crate::Tool::once_per). The dropped
     /// turns' keys still return their outcomes, so send the new message under a new key.
@@ -114,12 +120,12 @@ impl Conversation {
     /// The transcript, without the turns of a rewind that counts and has yet to finish.
     pub(super) async fn kept_transcript(&self) -> Result<Option<Transcript>> {
         // A transcript stays readable when its conversation's record is not.
-        let rewinding = self.stored_record().await.ok().and_then(|record| record.rewinding);
-        let mut transcript = self.inner.transcript(&self.queue.address).read().await?;
-        if let Some((Transcript { turns, .. }, rewinding)) = transcript.as_mut().zip(rewinding) {
-            turns.truncate(turns.iter().take_while(|turn| turn.id != rewinding.first_turn).count());
-        }
-        Ok(transcript)
+        let record = self.stored_record().await.ok();
+        let transcript = self.inner.transcript(&self.queue.address).read().await?;
+        Ok(match record {
+            Some(record) => record.without_rewound(transcript),
+            None => transcript,
+        })
     }
 
     async fn rewind_to(&self, owner: &Exclusive, key: &TurnKey) -> Result<Rewound> {
@@ -174,6 +180,7 @@ impl Conversation {
             first_turn: dropped.first().map(|turn| turn.id.clone()).unwrap_or_default(),
             turns: turns.clone(),
             parked: parked.into_iter().map(|parked| parked.id).collect(),
+            since: dropped.first().and_then(TranscriptTurn::time).or(Some(record.created)),
         };
         // The model heard of these in a turn that is now dropped.
         let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
@@ -199,16 +206,18 @@ impl Conversation {
             record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
             record.retell(calls_of(incomplete), &told);
             record.replaced.retain(|input| kept.iter().any(|turn| turn.id == input.turn.as_str()));
-            record.rewinding = Some(rewinding);
+            (record.rewinding, record.last_turn) =
+                (Some(rewinding), kept.last().map(|turn| turn.id.clone()));
+            record.notes_read.clear();
         };
         owner.update_record(commit).await?;
         if copy.is_some() {
             creation::retire(inner, &agent, &record.letta_id, &owner.record().await?).await;
         }
-        self.queue.finish_rewind(owner).await?;
+        let memory = self.queue.finish_rewind(owner).await?;
         // Calls of other conversations may have joined one that is withdrawn.
         inner.wake();
-        Ok(Rewound { turns, effects, withdrawn, rebuilt })
+        Ok(Rewound { turns, effects, withdrawn, rebuilt, memory })
     }
 
     /// The calls that these turns parked. It is `Busy` if any turn has yet to run or go on: a
@@ -246,6 +255,15 @@ impl Conversation {
 }
 
 impl ConversationRecord {
+    pub(crate) fn without_rewound(&self, mut transcript: Option<Transcript>) -> Option<Transcript> {
+        if let Some((Transcript { turns, .. }, rewinding)) =
+            transcript.as_mut().zip(self.rewinding.as_ref())
+        {
+            turns.truncate(turns.iter().take_while(|turn| turn.id != rewinding.first_turn).count());
+        }
+        transcript
+    }
+
     /// Whether a rewind that has yet to finish drops this parked call.
     pub(super) fn is_withdrawing(&self, id: &str) -> bool {
         self.rewinding.iter().flat_map(|rewinding| &rewinding.parked).any(|parked| parked == id)

@@ -1,13 +1,15 @@
 //! Readies a conversation on the App Server for its next turn.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::SystemTime};
 
 use async_trait::async_trait;
 use futures::{FutureExt, future::BoxFuture};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::{creation, identity, inner::AgentInner, model, pictures, replay, restore};
+use super::{
+    creation, identity, inner::AgentInner, memory::View, model, pictures, replay, restore,
+};
 use crate::{
     copies::AgentCopy,
     letta::{
@@ -18,7 +20,8 @@ use crate::{
             command::{self, Outbound, Scope},
             detour::Detour,
             frame::{Frame, LastRun},
-            mark::{Directive, GATEWAY_TOOL},
+            mark::{AddedMemory, Directive, GATEWAY_TOOL},
+            note::MEMORY_TOOLS,
         },
     },
     store::state::records::{ConversationRecord, Health},
@@ -26,7 +29,7 @@ use crate::{
     turn::{ConversationLease, ModelChoice, Transport},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{TurnId, random_id},
+        ids::{TurnId, random_id, short_hash},
         limits::Limits,
     },
     util::slots::Slots,
@@ -47,6 +50,9 @@ struct Socket {
     /// Whether a call runs only if its model is guarded.
     needs_guard: bool,
     recap: Option<Vec<String>>,
+    view: Arc<View>,
+    /// The files that are always shown and that Letta doesn't have.
+    added_memory: String,
 }
 
 #[async_trait]
@@ -61,14 +67,23 @@ impl Transport for AppServer {
         tools: &Toolset,
         limits: &Limits,
         choice: &ModelChoice,
+        resumed: Option<SystemTime>,
     ) -> Result<Box<dyn Channel>> {
-        let copy = self.0.copy().await?;
-        match self.prepare_in(&copy, owner, tools, limits, choice).await {
+        let (copy, view) = (self.0.copy().await?, View::open(&self.0, owner, resumed).await?);
+        match self.prepare_in(&copy, owner, tools, limits, choice, &view).await {
             // Another client may have deleted the agent or the conversation since they were proven.
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.0.runtime.copies.doubt(&copy);
                 copy.connection.forget_proof(&owner.record().await?.proof_key());
-                Box::pin(self.prepare_in(&self.0.copy().await?, owner, tools, limits, choice)).await
+                Box::pin(self.prepare_in(
+                    &self.0.copy().await?,
+                    owner,
+                    tools,
+                    limits,
+                    choice,
+                    &view,
+                ))
+                .await
             }
             prepared => prepared,
         }
@@ -76,12 +91,34 @@ impl Transport for AppServer {
 
     async fn refresh(&self, owner: &ConversationLease) -> Result<()> {
         let record = owner.record().await?;
-        match self.0.runtime.copies.refresh(&self.0.reference, false).await? {
-            Some(copy) if copy.connection.proof(&record.proof_key()).is_some() => {
-                refresh_prompt(&copy, owner, &record).await
+        let copy = match self.0.runtime.copies.refresh(&self.0.reference, false).await? {
+            // An update that has failed leaves the copy without proof, and this turn is using it.
+            None if self.0.server().is_up() => Some(self.0.copy().await?),
+            copy => copy,
+        };
+        let Some(copy) = copy.filter(|it| it.connection.proof(&record.proof_key()).is_some())
+        else {
+            return Ok(());
+        };
+        refresh_prompt(&copy, owner, &record).await?;
+        let Some(view) = self.0.runtime.views.get(&owner.address().path()) else { return Ok(()) };
+        let model = record
+            .model
+            .as_ref()
+            .or(copy.agent.model.as_ref())
+            .unwrap_or(&self.0.definition.0.model);
+        let (connection, scope) = (&copy.connection, copy.scope(&record.letta_id));
+        let post = |text| async move {
+            match connection.detour_for(model) {
+                Some(detour) => connection.post_memory(&scope, &detour, text).await,
+                None => false,
             }
-            _ => Ok(()),
-        }
+        };
+        view.show(&copy, post).await
+    }
+
+    async fn recall(&self, owner: &ConversationLease, input: &str) -> Option<String> {
+        self.0.runtime.views.get(&owner.address().path())?.recall(input).await
     }
 
     async fn keep_context(
@@ -125,6 +162,7 @@ impl AppServer {
         tools: &Toolset,
         limits: &Limits,
         choice: &ModelChoice,
+        view: &Arc<View>,
     ) -> Result<Box<dyn Channel>> {
         let (AgentCopy { link, connection, agent, .. }, definition) = (copy, &self.0.definition.0);
         // The agent may have gone on from the server that it was opened on.
@@ -149,16 +187,29 @@ impl AppServer {
             link.require_guard(connection, model).await?;
         }
         let mut record = restore::ensure_whole(&self.0.runtime, copy, owner).await?;
-        let mut socket = open_socket(copy, &record, model)?;
+        let mut socket = open_socket(copy, &record, model, view)?;
         let health = replay::suppress(&self.0, owner, copy, &mut socket.route, limits).await?;
         if health == Health::Stuck {
             record = Box::pin(creation::continue_in_fork(&self.0, owner, copy)).await?;
-            socket = open_socket(copy, &record, model)?;
+            socket = open_socket(copy, &record, model, view)?;
         }
         let ticket = socket.ticket();
         Box::pin(model::choose(&self.0, owner, copy, choice.other.as_ref())).await?;
         owner.update_record(|record| record.applied.clone_from(&agent.applied)).await?;
         refresh_prompt(copy, owner, &record).await?;
+        let keep = |text| {
+            socket.added_memory = text;
+            std::future::ready(true)
+        };
+        view.show(copy, keep).await?;
+        if socket.detour.is_none()
+            && !socket.added_memory.is_empty()
+            && tools.get(MEMORY_TOOLS[0]).is_none()
+        {
+            let message = "with no gateway and no memory tools, the model can't be shown a library or a \
+                           conversation's notes; use `MemoryAccess::ReadOnly`, or a gateway";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
         self.attach(copy, &socket, &record, tools, choice, ticket).await?;
         if let Some(detour) =
             socket.detour.as_ref().filter(|it| it.is_blind() && record.has_pictures)
@@ -193,8 +244,13 @@ impl AppServer {
             Some(known) => known.hidden_window,
             None => Box::pin(self.hide_window(socket, choice)).await?,
         };
+        // The gateway goes by the id, so a text that it may have been posted needs a new one.
+        let memory = Some(short_hash(&socket.added_memory));
+        let is_same = current.as_ref().is_some_and(|current| current.memory == memory);
+        let id = known.filter(|_| is_same).map_or_else(random_id, |known| known.memory.id.clone());
         let directive = || Directive {
             hidden_window,
+            memory: AddedMemory { id, text: String::new() },
             fails_fast: choice.fails_fast,
             ..self.directive(connection, record, tools, ticket)
         };
@@ -204,12 +260,31 @@ impl AppServer {
             directory: record.directory.clone(),
             model: choice.other.clone(),
             directive: socket.detour.as_ref().map(|_| directive()),
+            memory,
         };
         if current.as_ref() == Some(&wanted) {
             return Ok(());
         }
         let mut registration = tools.registration();
-        registration.extend(wanted.directive.as_ref().map(command::directive_tool));
+        match wanted.directive.clone() {
+            Some(mut directive) => {
+                directive.memory.text.clone_from(&socket.added_memory);
+                registration.push(command::directive_tool(&directive));
+            }
+            // With no gateway, a tool's description is the only part of the prompt that a host can set
+            // for one conversation.
+            None if socket.added_memory.is_empty() => {}
+            None => registration
+                .iter_mut()
+                .filter(|tool| tool["name"] == MEMORY_TOOLS[0])
+                .for_each(|tool| {
+                    tool["description"] = format!(
+                        "List your memory files, which include these:\n\n{}",
+                        socket.added_memory
+                    )
+                    .into();
+                }),
+        }
         // Mark the tools as unknown until Letta answers. If this fails or is dropped, the next turn
         // starts the conversation afresh.
         connection.set_attachment(Attachment { tools: None, ..wanted.clone() });
@@ -280,13 +355,18 @@ impl AppServer {
             _ => error,
         })?;
         if record.directory.is_some() {
-            Box::pin(self.0.enforce_dreaming(copy, &record.letta_id)).await?;
+            Box::pin(copy.stop_dreaming(&record.letta_id)).await?;
         }
         Ok(())
     }
 }
 
-fn open_socket(copy: &AgentCopy, record: &ConversationRecord, model: &str) -> Result<Socket> {
+fn open_socket(
+    copy: &AgentCopy,
+    record: &ConversationRecord,
+    model: &str,
+    view: &Arc<View>,
+) -> Result<Socket> {
     let (connection, scope) = (Arc::clone(&copy.connection), copy.scope(&record.letta_id));
     Ok(Socket {
         route: connection.route(&scope)?,
@@ -296,6 +376,8 @@ fn open_socket(copy: &AgentCopy, record: &ConversationRecord, model: &str) -> Re
         connection,
         scope,
         recap: None,
+        view: Arc::clone(view),
+        added_memory: String::new(),
     })
 }
 
@@ -335,6 +417,10 @@ impl Channel for Socket {
         let (connection, scope) = (Arc::clone(&self.connection), self.scope.clone());
         let check = async move { connection.check_guard(&scope).await };
         self.needs_guard.then(|| check.boxed())
+    }
+
+    fn begin_calls(&self) {
+        self.view.begin_calls();
     }
 
     fn ticket(&self) -> Option<String> {

@@ -218,8 +218,13 @@ impl Copies {
         agent: &AgentRecord,
         id: &LettaAgentId,
     ) -> Result<()> {
-        let own = id.clone();
-        if with_files(link, move |files| files.remove_echoes(&own)).await?.is_none()
+        let (own, kept) =
+            (id.clone(), self.shelved_conversations(link, &agent.address.path()).await?);
+        let remove = move |files: &Files| {
+            kept.iter().try_for_each(|copy| files.remove_prompt(&copy.id))?;
+            files.remove_echoes(&own)
+        };
+        if with_files(link, remove).await?.is_none()
             || !connection.retrieve_agent(id).await?.is_made_by_crate()
         {
             return Ok(());

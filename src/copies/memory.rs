@@ -12,7 +12,10 @@ use crate::{
         process::files::Repository,
         protocol::{dollars, memory::INDEX},
     },
-    store::state::knowledge::MemoryIndex,
+    store::{
+        memory::shown::{self, NOT_SHOWN},
+        state::knowledge::{Fit, MemoryIndex},
+    },
     types::{
         error::{Error, ErrorKind, Result},
         ids::LettaAgentId,
@@ -53,7 +56,7 @@ impl Restoration<'_> {
             // An adopted agent's memory has been turned on.
             let lease = self.identity_lease().await?;
             if !self.versions().has_later_than(0).await? {
-                self.take_in_memory(&lease).await?;
+                self.take_in_memory().await?;
             }
             lease.release().await;
         }
@@ -63,20 +66,28 @@ impl Restoration<'_> {
             && self.take_in_commits().await?
             && (is_checked || self.is_sound().await?);
         let index = self.versions().index().await?;
+        let (window, library) =
+            (self.copy.fit.window, self.copies.library(&self.agent.address).await?.chars);
+        let (chars, cut) = index.fit(shown::limit(window).saturating_sub(library));
+        let mut paths: BTreeSet<_> =
+            cut.symmetric_difference(&self.copy.fit.cut).cloned().collect();
+        self.copy.fit = Fit { window, library, chars, cut };
         if !can_go_on {
             self.rewrite(&index).await?;
-        } else if index.version > self.copy.version {
-            let mut paths = BTreeSet::new();
+        } else if index.version > self.copy.version || !paths.is_empty() {
             for number in self.copy.version + 1..=index.version {
-                let version = self.versions().get(number).await?;
-                paths.insert(version.path);
+                paths.insert(self.versions().get(number).await?.path);
             }
             self.write(&index, paths).await?;
         } else {
             return Ok(());
         }
-        self.copy.version = index.version;
-        self.copy.version_time = self.versions().find(index.version).await?.map(|it| it.time);
+        self.note_version(index.version).await
+    }
+
+    pub(super) async fn note_version(&mut self, version: u64) -> Result<()> {
+        self.copy.version = version;
+        self.copy.version_time = self.versions().find(version).await?.map(|it| it.time);
         Ok(())
     }
 
@@ -101,6 +112,8 @@ impl Restoration<'_> {
         let mut changes = Vec::new();
         for path in paths {
             let content = self.versions().content(index, &path).await?;
+            let content = content
+                .map(|it| if self.copy.fit.cut.contains(&path) { stand_in(&it) } else { it });
             changes.push((path, content.as_deref().map(dollars::escape)));
         }
         Ok(changes)
@@ -201,4 +214,13 @@ async fn commit(repository: &Repository, changes: &Changes) -> bool {
         }
     }
     false
+}
+
+/// What a copy has for a file that doesn't fit into the prompt: its frontmatter, and a notice.
+fn stand_in(content: &str) -> String {
+    let frontmatter = content.strip_prefix("---\n").and_then(|rest| rest.split_once("\n---\n"));
+    frontmatter.map_or_else(
+        || format!("{NOT_SHOWN}\n"),
+        |(it, _)| format!("---\n{it}\n---\n{NOT_SHOWN}\n"),
+    )
 }

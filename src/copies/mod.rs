@@ -18,7 +18,7 @@ mod taking_in;
 use std::{
     collections::HashMap,
     sync::{Arc, Mutex, Weak},
-    time::{Duration, SystemTime},
+    time::SystemTime,
 };
 
 pub(crate) use running_turns::hiding;
@@ -29,13 +29,19 @@ use crate::{
         Link, Links, connection::Connection, process::files::Position, protocol::command::Scope,
     },
     store::{
-        memory::Versions,
-        state::{State, keys, knowledge::CopyRecord, records::AgentRecord},
+        memory::{
+            Versions,
+            shown::{Libraries, Shown},
+        },
+        state::{
+            State, keys,
+            knowledge::{CopyRecord, Fit},
+            records::AgentRecord,
+        },
     },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, LettaAgentId, LettaConversationId},
-        settings::Dreaming,
         time,
     },
     util::sync::{Tasks, lock},
@@ -48,6 +54,7 @@ pub(crate) struct Copies {
     state: State,
     tasks: Tasks,
     store_id: String,
+    libraries: Libraries,
     /// By the server's name and the agent's path.
     proven: Mutex<HashMap<(Option<String>, String), Proven>>,
     /// How much of each conversation's log the store has, by its copy's proof key.
@@ -61,8 +68,6 @@ struct Proven {
     record: Arc<CopyRecord>,
     has_memory: bool,
     used: SystemTime,
-    /// The agent, if it dreams on a private server, where no other replica would see that.
-    dreamer: Option<AgentRef>,
 }
 
 /// One agent, and not another that was made at its address after it was deleted.
@@ -70,8 +75,6 @@ struct Proven {
 pub(crate) struct AgentRef {
     pub address: AgentAddress,
     pub identity: LettaAgentId,
-    /// What a new copy is set to.
-    pub dreaming: Dreaming,
 }
 
 /// An agent on one connection to one server.
@@ -85,10 +88,9 @@ pub(crate) struct AgentCopy {
 }
 
 impl AgentRef {
-    /// For work that runs no turn.
     pub(crate) fn of(record: &AgentRecord) -> Self {
         let (address, identity) = (record.address.clone(), record.identity.clone());
-        Self { address, identity, dreaming: Dreaming::Off }
+        Self { address, identity }
     }
 
     /// The agent's record as it is now.
@@ -133,6 +135,11 @@ impl AgentCopy {
         self.link.files().is_some()
     }
 
+    /// The newest version of memory that it has, and how much of that is in the prompt.
+    pub(crate) fn shown(&self) -> (u64, &Fit) {
+        (self.record.version, &self.record.fit)
+    }
+
     /// Names all that a conversation's system prompt is compiled from.
     pub(crate) fn prompt(&self) -> String {
         let CopyRecord { spec, version, commit, .. } = &*self.record;
@@ -143,8 +150,22 @@ impl AgentCopy {
 
 impl Copies {
     pub(crate) fn new(links: Links, state: State, tasks: Tasks, store_id: String) -> Arc<Self> {
-        let (proven, positions) = Default::default();
-        Arc::new(Self { links, state, tasks, store_id, proven, positions })
+        let (libraries, proven, positions) = Default::default();
+        Arc::new(Self { links, state, tasks, store_id, libraries, proven, positions })
+    }
+
+    /// The library of the agent's definition, as it is now.
+    pub(crate) async fn library(&self, agent: &AgentAddress) -> Result<Arc<Shown>> {
+        self.libraries.get(&self.state, &agent.id).await
+    }
+
+    /// The tokens of the agent's window, if this runtime has used a copy of it.
+    pub(crate) fn window(&self, agent: &AgentAddress) -> Option<usize> {
+        let (proven, path) = (lock(&self.proven), agent.path());
+        self.links
+            .all()
+            .filter_map(|link| proven.get(&key_of(link, &path))?.record.fit.window)
+            .min()
     }
 
     /// The agent's copy on its server, made or brought up to date if need be.
@@ -158,8 +179,8 @@ impl Copies {
                 connected
             }
         };
-        // A look at a remote repository starts a git, and only a dream commits there unasked.
-        let looks = link.files().is_some() || agent.dreaming != Dreaming::Off;
+        // A look at a remote repository starts a git, which is too much for each turn.
+        let looks = link.files().is_some();
         self.bring_up_to_date(agent, record, link, connection, looks).await
     }
 
@@ -226,19 +247,6 @@ impl Copies {
         Ok(())
     }
 
-    /// The same for each agent that may be dreaming just now.
-    pub(crate) async fn take_in_dreams(self: &Arc<Self>) -> Result<()> {
-        const LONGEST_DREAM: Duration = Duration::from_secs(60 * 60);
-        let dreamer =
-            |it: &Proven| it.dreamer.clone().filter(|_| time::since(it.used) < LONGEST_DREAM);
-        let (dreamers, mut all) =
-            (Vec::from_iter(lock(&self.proven).values().filter_map(dreamer)), Ok(()));
-        for agent in dreamers {
-            all = all.and(self.take_in_commits(&agent).await);
-        }
-        all
-    }
-
     /// Has the copy checked again before its next use, since Letta has said that something is missing.
     pub(crate) fn doubt(&self, copy: &AgentCopy) {
         lock(&self.proven).remove(&key_of(&copy.link, &copy.agent.address.path()));
@@ -265,9 +273,10 @@ impl Copies {
             self.proven(&link, agent, &connection)
             && (&copy.spec, &copy.erasure) == (&record.spec, &record.erasure)
         {
-            let versions = Versions { state: &self.state, agent: &agent.address };
+            let versions = Versions::of_agent(&self.state, &agent.address);
             let is_behind = has_memory
                 && (versions.has_later_than(copy.version).await?
+                    || self.library(&agent.address).await?.chars != copy.fit.library
                     || looks && memory::head(&link, &connection, &copy.id).await? != copy.commit);
             if !is_behind {
                 return Ok(AgentCopy { link, connection, agent: record, record: copy });
@@ -299,9 +308,7 @@ impl Copies {
         let mut all = lock(&self.proven);
         let proven = all.get_mut(&key_of(link, &agent.address.path()))?;
         proven.used = time::now();
-        if proven.dreamer.is_none() {
-            proven.dreamer = dreamer_on(link, agent);
-        }
+
         let holds = proven.record.identity == agent.identity
             && proven.connection.as_ptr() == Arc::as_ptr(connection);
         holds.then(|| proven.clone())
@@ -320,12 +327,9 @@ impl CopyRecord {
             version: 0,
             version_time: None,
             commit: None,
+            fit: Fit::default(),
         }
     }
-}
-
-fn dreamer_on(link: &Link, agent: &AgentRef) -> Option<AgentRef> {
-    (link.files().is_some() && agent.dreaming != Dreaming::Off).then(|| agent.clone())
 }
 
 fn key_of(link: &Link, path: &str) -> (Option<String>, String) {

@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    AgentCopy, AgentRef, Copies, Proven, dreamer_on, key_of, only_copy_is_missing, running_turns,
-};
+use super::{AgentCopy, AgentRef, Copies, Proven, key_of, only_copy_is_missing, running_turns};
 use crate::{
     letta::{
         Link,
@@ -64,7 +62,6 @@ impl<'a> Restoration<'a> {
             record: Arc::clone(&record),
             has_memory,
             used: time::now(),
-            dreamer: dreamer_on(&link, wanted),
         };
         lock(&copies.proven).insert(key_of(&link, &path), proven);
         // A deletion doesn't wait for this lease, and so may have missed the copy.
@@ -88,10 +85,14 @@ impl<'a> Restoration<'a> {
             None if is_new && self.saved.is_none() && self.agent.erasure.is_empty() => {
                 self.describe_new().await.map(|()| (true, true))?
             }
-            None => (self.check_or_make(wanted).await?, false),
+            None => (self.check_or_make().await?, false),
         };
-        if self.copy.spec != self.agent.spec {
+        let has_old_spec = self.copy.spec != self.agent.spec;
+        if has_old_spec {
             self.apply_spec().await?;
+        }
+        if has_old_spec || !is_checked || self.copy.fit.window.is_none() {
+            self.copy.fit.window = Some(self.window().await?);
         }
         if has_memory {
             self.sync_memory(is_checked).await?;
@@ -103,6 +104,13 @@ impl<'a> Restoration<'a> {
             self.copy.erasure.clone_from(&self.agent.erasure);
         }
         self.save().await.map(|()| has_memory)
+    }
+
+    async fn window(&self) -> Result<usize> {
+        let found = self.connection.retrieve_agent(&self.copy.id).await?;
+        let reported =
+            self.connection.reported_window(found.model.as_deref().unwrap_or_default()).await;
+        Ok(found.context_window().into_iter().chain(reported).min().unwrap_or(u32::MAX as usize))
     }
 
     /// A new agent has its first spec and its first version. The store may have gone on since.
@@ -122,7 +130,7 @@ impl<'a> Restoration<'a> {
     }
 
     /// Says whether the copy has a memory.
-    async fn check_or_make(&mut self, wanted: &AgentRef) -> Result<bool> {
+    async fn check_or_make(&mut self) -> Result<bool> {
         let found = match self.connection.retrieve_agent(&self.copy.id).await {
             Err(error) if error.kind() == ErrorKind::NotFound => None,
             found => Some(found?),
@@ -137,7 +145,7 @@ impl<'a> Restoration<'a> {
                     format!("the agent {} of {:?}", self.agent.identity, self.agent.address.id);
                 Err(only_copy_is_missing(&what, "`Runtime::delete_agent`"))
             }
-            None => self.make(wanted).await.map(|()| true),
+            None => self.make().await.map(|()| true),
         }
     }
 
@@ -151,7 +159,7 @@ impl<'a> Restoration<'a> {
         Ok(())
     }
 
-    async fn make(&mut self, wanted: &AgentRef) -> Result<()> {
+    async fn make(&mut self) -> Result<()> {
         let (address, server) = (&self.agent.address, self.link.name());
         if self.link.files().is_none() || !self.copies.state.is_shared() {
             tracing::warn!(
@@ -167,7 +175,7 @@ impl<'a> Restoration<'a> {
         let made = self.connection.create_agent(&spec, &new_creation_tag()).await?;
         // An agent with no setting of its own would dream as Letta's default says.
         let scope = Scope { agent_id: made.id.clone(), conversation_id: "default".into() };
-        self.link.set_dreaming(&scope, wanted.dreaming).await?;
+        self.link.stop_dreaming(&scope).await?;
         self.copy = CopyRecord {
             erasure: self.agent.erasure.clone(),
             ..CopyRecord::unknown(&self.agent, made.id)
@@ -227,8 +235,8 @@ impl<'a> Restoration<'a> {
         }
     }
 
-    pub(super) fn versions(&self) -> Versions<'_> {
-        Versions { state: &self.copies.state, agent: &self.agent.address }
+    pub(super) fn versions(&self) -> Versions<'a> {
+        Versions::of_agent(&self.copies.state, &self.agent.address)
     }
 
     pub(super) fn check_lease(&self) -> Result<()> {

@@ -9,10 +9,13 @@ use crate::{
         client::{Commit, LettaAgent},
         protocol::dollars,
     },
-    store::state::{
-        IdentityLease,
-        keys::{self, SPECS},
-        knowledge::{MemoryIndex, Version},
+    store::{
+        memory::{Locked, shown::NOT_SHOWN},
+        state::{
+            IdentityLease,
+            keys::{self, SPECS},
+            knowledge::Version,
+        },
     },
     types::{error::Result, memory::Author},
 };
@@ -38,9 +41,9 @@ impl Restoration<'_> {
             lease.release().await;
             return Ok(());
         }
-        self.versions().delete_all(&lease).await?;
+        self.versions().delete_all().await?;
         if found.has_memfs() {
-            self.take_in_memory(&lease).await?;
+            self.take_in_memory().await?;
         }
         let (spec, agent) = (found.spec(), &mut self.agent);
         lease.0.put(&SPECS.named(&agent.address, &spec.digest()), &spec).await?;
@@ -63,9 +66,9 @@ impl Restoration<'_> {
         Ok(())
     }
 
-    /// For a store that has no version yet.
-    pub(super) async fn take_in_memory(&mut self, lease: &IdentityLease) -> Result<()> {
-        let (repository, mut index) = (self.repository(), MemoryIndex::default());
+    /// For a store that has no version yet. It needs the identity lease.
+    pub(super) async fn take_in_memory(&mut self) -> Result<()> {
+        let (repository, mut locked) = (self.repository(), self.versions().lock().await?);
         let (on_disk, is_readable) = match &repository {
             // Letta doesn't answer at all if git fails to read a history.
             Some(it) => {
@@ -77,25 +80,25 @@ impl Restoration<'_> {
         if is_readable {
             commits = self.connection.memory_history(&self.copy.id, usize::MAX).await?;
         }
-        self.add_commits(lease, &mut index, &commits, &Contents::new()).await?;
+        self.add_commits(&mut locked, &commits, &Contents::new()).await?;
         for (path, content) in on_disk {
             let (content, committed) =
-                (Some(dollars::unescape(&content)), self.versions().content(&index, &path).await?);
+                (Some(dollars::unescape(&content)), locked.content(&path).await?);
             if content != committed {
                 // It is somebody's edit, or a change that a crash cut short.
                 let version = Version {
                     is_superseded: committed.is_some(),
                     ..Version::new(&path, content, Author::Letta)
                 };
-                self.versions().add(lease, &mut index, &version).await?;
+                locked.add(version).await?;
                 commits.clear();
             }
         }
         if let Some(repository) = repository.filter(|_| !is_readable) {
             repository.set_aside().await?;
         }
-        self.copy.version = index.version;
-        self.copy.version_time = self.versions().find(index.version).await?.map(|it| it.time);
+        self.note_version(locked.index.version).await?;
+        locked.release().await;
         // With none, the copy is written anew from the store.
         self.copy.commit = commits.into_iter().next().map(|commit| commit.hash);
         Ok(())
@@ -134,21 +137,20 @@ impl Restoration<'_> {
         let lease = self.identity_lease().await?;
         let is_current = self.agent.erasure == self.copy.erasure;
         if is_current {
-            let (mut index, mut changed) = (self.versions().index().await?, Contents::new());
-            for number in self.copy.version + 1..=index.version {
+            let (mut locked, mut changed) = (self.versions().lock().await?, Contents::new());
+            for number in self.copy.version + 1..=locked.index.version {
                 let Version { path, content, commit, .. } = self.versions().get(number).await?;
                 // A try that was cut short may have taken in some of these very commits.
                 if commit.is_none_or(|(hash, _)| commits.iter().all(|it| it.hash != hash)) {
                     changed.entry(path).or_default().push(content);
                 }
             }
-            self.add_commits(&lease, &mut index, &commits, &changed).await?;
+            self.add_commits(&mut locked, &commits, &changed).await?;
             self.copy.commit = commits.into_iter().next().map(|commit| commit.hash).or(head);
             if changed.is_empty() {
-                self.copy.version = index.version;
-                self.copy.version_time =
-                    self.versions().find(index.version).await?.map(|it| it.time);
+                self.note_version(locked.index.version).await?;
             }
+            locked.release().await;
             self.save().await?;
         }
         lease.release().await;
@@ -159,8 +161,7 @@ impl Restoration<'_> {
     /// which wins. The crate's own commits repeat some of that, and so add nothing.
     async fn add_commits(
         &self,
-        lease: &IdentityLease,
-        index: &mut MemoryIndex,
+        locked: &mut Locked<'_>,
         commits: &[Commit],
         changed: &Contents,
     ) -> Result<()> {
@@ -186,14 +187,16 @@ impl Restoration<'_> {
                 true => None,
                 false => {
                     match connection.read_committed_memory_file(id, &path, &commit.hash).await? {
-                        Some(content) => Some(dollars::unescape(&content)),
-                        None => continue,
+                        Some(content) if !content.contains(NOT_SHOWN) => {
+                            Some(dollars::unescape(&content))
+                        }
+                        _ => continue,
                     }
                 }
             };
             let in_store = changed.get(&path);
             if in_store.is_some_and(|all| all.contains(&content))
-                || self.versions().content(index, &path).await? == content
+                || locked.content(&path).await? == content
             {
                 continue;
             }
@@ -201,7 +204,7 @@ impl Restoration<'_> {
             version.time = commit.time().unwrap_or(version.time);
             version.commit = Some((commit.hash.clone(), commit.message.clone()));
             version.is_superseded = in_store.is_some();
-            self.versions().add(lease, index, &version).await?;
+            locked.add(version).await?;
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ use crate::{
     },
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{HEADLESS_AGENT, is_logical_id, is_tool_name},
+        ids::{AgentAddress, HEADLESS_AGENT, is_logical_id, is_tool_name},
         limits::Limits,
         settings::{Dreaming, MemoryAccess, ModelSettings},
     },
@@ -62,6 +62,9 @@ pub(crate) struct Definition {
     pub runtime_tools: HashMap<String, RuntimeTool>,
     pub memory: MemoryAccess,
     pub dreaming: Dreaming,
+    pub shares_memory: bool,
+    /// How many hits of a search go with each input.
+    pub recalls: usize,
     pub settings: ModelSettings,
     pub limits: Limits,
     pub revision: u64,
@@ -74,7 +77,12 @@ impl Definition {
         std::iter::once(&self.model).chain(&self.fallbacks)
     }
 
-    /// Whether its model's calls can run anything. A dream runs Letta's own tools.
+    /// Whether the conversations of this agent of its are different people's.
+    pub(crate) fn has_strangers(&self, agent: &AgentAddress) -> bool {
+        agent.tenant.is_none() && !self.shares_memory
+    }
+
+    /// Whether its model's calls can run anything.
     pub(crate) fn runs_tools(&self) -> bool {
         !self.tools.is_empty() || self.memory != MemoryAccess::Off || self.dreaming != Dreaming::Off
     }
@@ -96,6 +104,8 @@ impl AgentDefinition {
             runtime_tools: HashMap::new(),
             memory: MemoryAccess::default(),
             dreaming: Dreaming::default(),
+            shares_memory: false,
+            recalls: 0,
             settings: ModelSettings::default(),
             limits: Limits::default(),
             revision: 0,
@@ -276,7 +286,29 @@ impl AgentDefinitionBuilder {
         self
     }
 
-    /// When Letta reflects in the background. Read [`Dreaming`] before turning it on.
+    /// Says that all the conversations of its agent with no tenant are one person's or one team's. They
+    /// then share their notes, find each other's past, and are told the results of each other's
+    /// [named effects](Tool::once_per), as those of a [tenant](crate::Runtime::open_for) always do.
+    ///
+    /// Without this they are strangers: what the model writes or finds stays within its conversation,
+    /// and it can't change what the host has written. Notes that conversations have by then stay
+    /// stored, and are no longer shown.
+    pub fn share_memory(mut self) -> Self {
+        self.draft.shares_memory = true;
+        self
+    }
+
+    /// Searches the past with each input, and gives the model up to this many of the best hits with it,
+    /// from 0 to 20. Each has about 500 characters. The default is 0.
+    ///
+    /// They stay with that input, so the provider's cache keeps its prefix. History and transcripts
+    /// don't show them. A turn goes on without them if the search fails or takes over ten seconds.
+    pub fn recall(mut self, hits: usize) -> Self {
+        self.draft.recalls = hits;
+        self
+    }
+
+    /// When it looks after its notes in the background.
     pub fn dreaming(mut self, dreaming: Dreaming) -> Self {
         self.draft.dreaming = dreaming;
         self
@@ -294,7 +326,7 @@ impl AgentDefinitionBuilder {
     }
 
     /// Orders deployments; 0 by default. A definition with a lower revision than the agent has
-    /// seen still opens it, but leaves its name, model, instructions and dreaming as they are.
+    /// seen still opens it, but leaves its name, model and instructions as they are.
     pub fn revision(mut self, revision: u64) -> Self {
         self.draft.revision = revision;
         self
@@ -382,6 +414,8 @@ impl Definition {
         } else if matches!(self.dreaming, Dreaming::EverySteps(steps) if !(1..=10_000).contains(&steps))
         {
             Some("dreaming must be every 1 to 10,000 steps")
+        } else if self.recalls > 20 {
+            Some("it can recall at most 20 hits with each input")
         } else {
             self.settings.problem()
         }

@@ -170,6 +170,9 @@ impl TurnRequest {
 
     /// The same for a turn that was accepted before, and goes on with the tools that are left.
     pub(crate) fn remaining_tools(&self, all: &Toolset) -> Toolset {
+        if self.cause == Cause::Dream {
+            return all.for_dream();
+        }
         let tools =
             self.bounds.only_tools.as_ref().map_or_else(|| all.clone(), |only| all.only(only));
         match &self.content.result {

@@ -65,7 +65,7 @@ by_fields! {
     Resolution: by, reason;
     Settled: outcome;
     Taken: refusal;
-    TranscriptTurn: error, messages;
+    TranscriptTurn: error, messages, ended_call;
     Undelivered: origin, asked, outcome, backoff;
     Unfinished: origin, text;
 }

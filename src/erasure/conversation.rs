@@ -5,8 +5,10 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::{blank::Blank, text::Pass};
 use crate::{
     conversation::restore,
+    recall::remove_vectors,
     store::{
         context,
+        memory::Versions,
         state::{
             LeaseGuard,
             keys::{INBOX, INTENT_NAME, Key, PENDING, PROGRESS, RUNS, SETTLED, UNFINISHED},
@@ -111,6 +113,13 @@ impl Pass<'_> {
             .await?;
         self.blank_inbox(&address.path()).await?;
         self.blank_outbox(&address.path()).await?;
+        let mut notes = Versions::of_conversation(state, &address.path()).lock().await?;
+        for (number, version) in self.blank_versions(&notes).await? {
+            notes.rewrite(number, &version).await?;
+        }
+        notes.release().await;
+        // Until the record changes, embeddings could be made again from the index's old text.
+        let vectors = remove_vectors(state, &address.path()).await?;
         owner
             .update_record(|record| {
                 is_changed |= record.blank(&eraser) || changed > 0;
@@ -118,7 +127,12 @@ impl Pass<'_> {
                 record.erasures.drain(..record.erasures.len().saturating_sub(MAX_MARKS));
             })
             .await?;
-        if is_changed && !self.report.conversations.iter().any(|key| key == address.key.as_str()) {
+        runtime.services.index.forget(&address.path());
+        vectors.release().await;
+        if is_changed
+            && !address.is_for_dreams()
+            && !self.report.conversations.iter().any(|key| key == address.key.as_str())
+        {
             self.report.conversations.push(address.key.to_string());
         }
         runtime.copies.drop_stale(address, Some(&owner.record().await?)).await?;

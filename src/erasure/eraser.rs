@@ -12,7 +12,11 @@ const LENGTHS: std::ops::RangeInclusive<usize> = 3..=1_000;
 
 /// It is cheap to clone.
 #[derive(Clone)]
-pub(crate) struct Eraser(Arc<Vec<Needle>>);
+pub(crate) struct Eraser {
+    needles: Arc<Vec<Needle>>,
+    /// Whether the rest of its line goes with each occurrence.
+    takes_lines: bool,
+}
 
 impl Eraser {
     pub(crate) fn new(text: &str) -> Result<Self> {
@@ -33,7 +37,11 @@ impl Eraser {
                 needles.push(needle);
             }
         }
-        Ok(Self(Arc::new(needles)))
+        Ok(Self { needles: Arc::new(needles), takes_lines: false })
+    }
+
+    pub(super) fn of_lines(opening: &str) -> Self {
+        Self { needles: Arc::new(vec![Needle::new(opening)]), takes_lines: true }
     }
 
     /// Says whether that changed it.
@@ -54,10 +62,19 @@ impl Eraser {
     /// The same for a text that was stored in pieces. A blank goes where its occurrence began.
     pub(super) fn pieces(&self, pieces: &mut [&mut String]) -> bool {
         let mut is_changed = false;
-        for needle in self.0.iter() {
+        for needle in self.needles.iter() {
             let whole: String = pieces.iter().map(|piece| piece.as_str()).collect();
             let mut found = needle.find_all(&whole);
             found.retain(|range| whole.get(range.clone()) != Some(BLANK));
+            if self.takes_lines {
+                for range in &mut found {
+                    range.end += whole
+                        .get(range.end..)
+                        .and_then(|rest| rest.split('\n').next())
+                        .map_or(0, str::len);
+                }
+                found.dedup_by_key(|range| range.end);
+            }
             if found.is_empty() {
                 continue;
             }

@@ -7,6 +7,8 @@ mod blank;
 pub(crate) mod calls;
 mod conversation;
 mod eraser;
+pub(crate) mod forget;
 mod shared;
 pub(crate) mod tenant;
 pub(crate) mod text;
+mod unlearning;

@@ -2,11 +2,13 @@
 
 use super::{blank::Blank, text::Pass};
 use crate::{
+    recall::remove_vectors,
     store::{
-        memory::Versions,
+        memory::{Locked, Versions},
         state::{
             IdentityLease,
             keys::{self, EFFECTS},
+            knowledge::Version,
             records::AgentRecord,
         },
     },
@@ -29,34 +31,45 @@ pub(super) async fn renew(
 }
 
 impl Pass<'_> {
+    /// The versions that have the text, as they are without it.
+    pub(super) async fn blank_versions(
+        &mut self,
+        locked: &Locked<'_>,
+    ) -> Result<Vec<(u64, Version)>> {
+        let mut blanked = Vec::new();
+        for number in 1..=locked.index.version {
+            let (mut version, eraser) = (locked.versions.get(number).await?, self.eraser.clone());
+            blanked.extend(
+                blocking(move || Ok(version.blank(&eraser).then_some((number, version)))).await?,
+            );
+        }
+        self.report.versions += blanked.len();
+        Ok(blanked)
+    }
+
     /// Returns the agent's `erasure`, which is a new one if anything had the text. Any conversation may
     /// have been shown that, and so has to be gone through again.
     pub(super) async fn blank_shared(&mut self) -> Result<String> {
         let state = self.runtime.state();
         let lease = state.identity_lease(&self.agent.address).await?;
         let mut record = self.agent.record(state).await?;
-        let versions = Versions { state, agent: &self.agent.address };
-        let rewriting = versions.rewriting_lease().await?;
-        let mut has_index = true;
-        for number in 1..=versions.index().await?.version {
-            let (mut version, eraser) = (versions.get(number).await?, self.eraser.clone());
-            let path = version.path.clone();
-            let Some(version) =
-                blocking(move || Ok(version.blank(&eraser).then_some(version))).await?
-            else {
-                continue;
-            };
-            if !record.is_erasing {
-                renew(&lease, &mut record, true).await?;
-            }
-            // The index has the paths, and is made again by a later change.
-            if version.path != path && std::mem::take(&mut has_index) {
-                rewriting.delete(&versions.index_key()).await?;
-            }
-            rewriting.put(&versions.key(number), &version).await?;
-            self.report.versions += 1;
+        let (mut locked, path) = (
+            Versions::of_agent(state, &self.agent.address).lock().await?,
+            self.agent.address.path(),
+        );
+        let blanked = self.blank_versions(&locked).await?;
+        if !blanked.is_empty() && !record.is_erasing {
+            renew(&lease, &mut record, true).await?;
         }
-        rewriting.release().await;
+        for (number, version) in blanked {
+            locked.rewrite(number, &version).await?;
+        }
+        locked.release().await;
+        if record.is_erasing {
+            remove_vectors(state, &path).await?.release().await;
+            self.runtime.services.index.forget(&path);
+        }
+
         let mut busy = None;
         for key in state.list(&EFFECTS.of_agent(&self.agent.address)).await? {
             if !self.go_past(key.as_str(), state.get(&key).await)?.blank(&self.eraser) {

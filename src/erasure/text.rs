@@ -14,12 +14,12 @@ use tokio::time::{Instant, sleep};
 use super::{calls::Calls, eraser::Eraser, shared};
 use crate::{
     agent::Agent,
-    conversation::inner::RuntimeInner,
+    conversation::{forget, inner::RuntimeInner},
     copies::AgentRef,
     store::{
         erasures::PendingErasure,
         state::{
-            keys::{self, CONTEXTS, CONVERSATIONS, INBOX, INTENT_NAME, PENDING},
+            keys::{self, CONVERSATIONS, INBOX, INTENT_NAME, PENDING},
             knowledge::Erasure,
         },
     },
@@ -103,8 +103,17 @@ impl Agent {
 
 impl<'a> Pass<'a> {
     pub(crate) fn new(runtime: &'a RuntimeInner, agent: AgentRef, text: &str) -> Result<Self> {
+        Eraser::new(text).map(|eraser| Self::with(runtime, agent, eraser))
+    }
+
+    /// Blanks each line from where it has this opening.
+    pub(super) fn of_lines(runtime: &'a RuntimeInner, agent: AgentRef, opening: &str) -> Self {
+        Self::with(runtime, agent, Eraser::of_lines(opening))
+    }
+
+    fn with(runtime: &'a RuntimeInner, agent: AgentRef, eraser: Eraser) -> Self {
         let (calls, report, damaged) = Default::default();
-        Ok(Self { runtime, agent, eraser: Eraser::new(text)?, calls, report, busy: None, damaged })
+        Self { runtime, agent, eraser, calls, report, busy: None, damaged }
     }
 
     /// Notes a failure that concerns only `place`, so that the rest is still erased. Any other is returned.
@@ -220,7 +229,7 @@ impl<'a> Pass<'a> {
                 continue;
             };
             if !state.has(&keys::conversation_at(path)).await? {
-                lease.delete_all(&CONTEXTS.at(&format!("{path}/"))).await?;
+                forget::purge_knowledge(state, &lease, path).await?;
                 self.runtime
                     .services
                     .transcripts

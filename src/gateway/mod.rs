@@ -91,7 +91,9 @@ const MIN_TOKEN_CHARS: usize = 16;
 ///
 /// - Letta's own reminders are left out. An agent with built-in tools or a directory keeps those
 ///   about its environment, its secrets and a full disk. With instructions of a few words, a
-///   one-word turn's request is under 2,150 characters, or under 600 with memory off.
+///   one-word turn's request is under 2,600 characters, or under 600 with memory off.
+/// - The top-level files of the definition's library and of the conversation's own notes end the system
+///   prompt.
 /// - Each turn carries the time that it was sent. A message that Letta stored twice after a broken
 ///   reply is sent once.
 /// - A conversation's requests share their prefix, so that providers' caches hit. A change of

@@ -26,7 +26,7 @@ use super::{
     upstream::{Upstream, keys_in},
 };
 use crate::{
-    letta::protocol::detour::{CANCEL_PATH, Detour, PICTURES_PATH},
+    letta::protocol::detour::{CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, WINDOW_PATH},
     types::ids::sha256_hex,
     util::{secret::Secret, sync::lock, threads::blocking},
 };
@@ -74,6 +74,18 @@ pub(super) async fn serve(State(relay): State<Arc<Relay>>, request: Request) -> 
         return take_pictures(&relay, holder.to_owned(), body).await.into_response();
     }
 
+    if let Some(ticket) = path.strip_prefix(MEMORY_PATH).filter(|_| head.method == Method::POST) {
+        let Ok(memory) = serde_json::from_slice(&read(body).await.unwrap_or_default()) else {
+            return refuse(StatusCode::BAD_REQUEST, Fault::lasting("the memory can't be read"));
+        };
+        relay.memory.tickets.get(Some(ticket)).set_added_memory(memory);
+        return StatusCode::NO_CONTENT.into_response();
+    }
+    if path == WINDOW_PATH && head.method == Method::POST {
+        let name = read(body).await.unwrap_or_default();
+        let model = format!("{} {}", detour.provider, String::from_utf8_lossy(&name));
+        return json!(relay.memory.lessons.of(&model).reported.window).to_string().into_response();
+    }
     let format = Format::of_path(path).filter(|_| head.method == Method::POST);
     let is_listing = LISTINGS.contains(&path) && matches!(head.method, Method::GET | Method::POST);
     let named = |upstream: &&Arc<Upstream>| upstream.known.id == detour.provider;

@@ -242,6 +242,7 @@ impl Transport for Stdio {
         tools: &Toolset,
         _: &Limits,
         _: &crate::turn::ModelChoice,
+        _: Option<std::time::SystemTime>,
     ) -> Result<Box<dyn Channel>> {
         let Self { session, options } = self;
         session.shared.letta.admit(tools)?;

@@ -24,8 +24,8 @@ pub use page::Page;
 pub(crate) use projection::project_text;
 pub use projection::{project, project_within};
 use reader::{Growth, Reader};
-pub use search::{Match, Search, SearchProgress, SearchResults};
-pub(crate) use search::{Target, search};
+pub(crate) use search::{MAX_RANKED_CHARS, Target, is_between, search};
+pub use search::{Match, MatchKind, Search, SearchProgress, SearchResults};
 
 pub use crate::letta::protocol::record::{Record, RecordKind};
 use crate::{

@@ -23,7 +23,6 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
-        settings::Dreaming,
     },
     util::{fs::PrivateDir, secret::Secret, slots::Slots, sync::lock},
 };
@@ -168,10 +167,10 @@ impl Link {
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
 
-    /// Stores the dreaming setting: globally on a private server, and otherwise in the project's
+    /// Turns Letta's own dreaming off: globally on a private server, and otherwise in the project's
     /// settings, because the global ones are then the user's own defaults.
-    pub(crate) async fn set_dreaming(&self, scope: &Scope, wanted: Dreaming) -> Result<()> {
-        self.connection().await?.set_dreaming(scope, wanted, self.is_private()).await
+    pub(crate) async fn stop_dreaming(&self, scope: &Scope) -> Result<()> {
+        self.connection().await?.stop_dreaming(scope, self.is_private()).await
     }
 
     /// The home of a started server.

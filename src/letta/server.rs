@@ -149,7 +149,7 @@ impl Server {
     /// with no prompt, and its hooks run shell commands.
     ///
     /// Directories are checked and created on the host, so the server has to see the same paths. It
-    /// may write the definition's dreaming into a project's `.letta/settings.local.json`.
+    /// may turn Letta's own dreaming off in a project's `.letta/settings.local.json`.
     pub fn accept_server_settings(self) -> Self {
         Self { accept_settings: true, ..self }
     }

@@ -6,7 +6,7 @@ use super::path::Layout;
 /// stays at the top of its text, as a second block.
 pub(super) fn complete(content: &str, stem: &str, layout: Layout) -> String {
     let (allowed, required): (&[&str], &[&str]) = match layout {
-        Layout::Indexed => (&["name", "description"], &["name", "description"]),
+        Layout::Indexed | Layout::Plain => (&["name", "description"], &["name", "description"]),
         Layout::System => (&["description", "read_only", "limit"], &["description"]),
     };
     let (lines, body) = split(content).unwrap_or((Vec::new(), content));
@@ -50,7 +50,7 @@ pub(super) fn values<'a>(content: &'a str, key: &str) -> Vec<&'a str> {
 }
 
 /// The text after the frontmatter.
-pub(super) fn body(content: &str) -> &str {
+pub(crate) fn body(content: &str) -> &str {
     split(content).map_or(content, |(_, body)| body)
 }
 

@@ -2,34 +2,40 @@
 
 use super::frontmatter;
 use crate::{
-    letta::protocol::dollars,
+    letta::protocol::{
+        dollars,
+        memory::{SYSTEM_DIR, indexes_above, is_note_path},
+    },
     store::state::knowledge::MemoryIndex,
     types::error::{Error, ErrorKind, Result},
 };
 
 pub(super) use crate::letta::protocol::memory::INDEX;
-pub(super) const SYSTEM_DIR: &str = "system/";
+
 const MAX_FILE_CHARS: usize = 20_000;
+pub(super) const MAX_LIBRARY_FILE_CHARS: usize = 1_000_000;
 
 /// A relative path to a Markdown file inside the memory.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct MemoryPath(String, Layout);
 
-/// How a memory repository is laid out, which depends on the Letta that created it.
+/// How a memory is laid out, which for an agent's depends on the Letta that created it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Layout {
     /// Top-level files are in the prompt, and each directory has an index.
     Indexed,
     /// There is no top-level index, and only the files below [`SYSTEM_DIR`] are in the prompt.
     System,
+    /// Letta has no copy, so a file is stored as it is. Top-level files are in the prompt.
+    Plain,
 }
 
 impl Layout {
     pub(super) fn of(index: &MemoryIndex) -> Self {
-        if index.files.contains_key(INDEX) || index.version == 0 {
-            Self::Indexed
-        } else {
-            Self::System
+        match index.is_plain {
+            true => Self::Plain,
+            false if index.has_system_dir() => Self::System,
+            false => Self::Indexed,
         }
     }
 }
@@ -58,7 +64,10 @@ impl MemoryPath {
                 && !part.starts_with(['.', '~', '-'])
                 && !part.contains(|c: char| c.is_control() || "\\:*?[]<>|\"".contains(c))
         };
-        if path.len() <= 200 && path.ends_with(".md") && path.split('/').all(is_plain) {
+        if path.len() <= 200
+            && is_note_path(path)
+            && (layout == Layout::Plain || path.split('/').all(is_plain))
+        {
             return Ok(Self(path.to_owned(), layout));
         }
         let shown: String = path.chars().take(200).collect();
@@ -84,25 +93,24 @@ impl MemoryPath {
 
     /// The index that each directory above the file needs, outermost first.
     pub(super) fn indexes(&self) -> Vec<Self> {
-        let directories = self.0.match_indices('/').filter_map(|(end, _)| self.0.get(..end));
-        directories
-            .map(|dir| Self(format!("{dir}/{INDEX}"), self.1))
-            .filter(|index| index != self && self.1 == Layout::Indexed)
-            .collect()
+        let indexes = indexes_above(&self.0).filter(|_| self.1 == Layout::Indexed);
+        indexes.map(|index| Self(index, self.1)).collect()
     }
 
     /// `content` as it is stored: with the frontmatter that Letta demands of all files but an index.
     pub(super) fn complete(&self, content: &str) -> Result<String> {
+        self.complete_within(content, MAX_FILE_CHARS)
+    }
+
+    pub(super) fn complete_within(&self, content: &str, limit: usize) -> Result<String> {
         let mut content = plain_text(content);
         let name = self.0.rsplit('/').next().unwrap_or_default();
-        if name != INDEX || self.1 != Layout::Indexed {
+        if self.1 == Layout::System || self.1 == Layout::Indexed && name != INDEX {
             content = frontmatter::complete(&content, name.trim_end_matches(".md"), self.1);
         }
-        if dollars::escape(&content).encode_utf16().count() > MAX_FILE_CHARS {
-            let message = format!(
-                "{} would be over {MAX_FILE_CHARS} characters; shorten or split it",
-                self.0
-            );
+        if dollars::escape(&content).encode_utf16().count() > limit {
+            let message =
+                format!("{} would be over {limit} characters; shorten or split it", self.0);
             return Err(refusal(message));
         }
         Ok(content)

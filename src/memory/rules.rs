@@ -1,4 +1,5 @@
-//! Letta's rules for a memory as a whole. A change that is stored has to be one that Letta takes.
+//! The rules for a memory as a whole. A change that is stored has to be one that Letta takes, and has
+//! to leave the prompt within its limit.
 
 use super::{
     frontmatter,
@@ -7,7 +8,13 @@ use super::{
 use crate::{letta::protocol::dollars, store::state::knowledge::MemoryIndex, types::error::Result};
 
 const MAX_DEPTH: usize = 2;
-const MAX_TOP_LEVEL_CHARS: usize = 65_536;
+
+/// The characters that may always be shown, and how many of those other memories take.
+#[derive(Clone, Copy)]
+pub(super) struct Room {
+    pub limit: usize,
+    pub taken: usize,
+}
 
 /// `None` is no file.
 pub(super) fn check(
@@ -15,6 +22,7 @@ pub(super) fn check(
     path: &MemoryPath,
     old: Option<&str>,
     new: Option<&str>,
+    room: Room,
 ) -> Result<()> {
     let (name, layout) = (path.as_str(), Layout::of(index));
     let read_only = |content| frontmatter::values(content, "read_only");
@@ -29,24 +37,18 @@ pub(super) fn check(
         (Layout::System, Some(_)) if old.is_none() && name.contains(' ') => {
             Some("this agent's memory can't have a space in a file's name".into())
         }
-        (Layout::Indexed, None) => index_in_use(index, name),
-        (Layout::Indexed, Some(new)) => {
-            bad_frontmatter(name, new).or_else(|| too_large(index, name, new))
+        (Layout::Indexed, None) if index.is_index_in_use(name) => {
+            Some("it must exist while its directory does; write to it instead".into())
         }
+        (Layout::Indexed, Some(new)) => bad_frontmatter(name, new),
         _ => None,
     };
+    let problem = problem.or_else(|| too_large(index, name, new?, room));
     let is_new = old.is_none() && new.is_some();
     match problem.or_else(|| bad_name(index, name).filter(|_| is_new)) {
         Some(why) => Err(refusal(format!("{name} can't be changed like that: {why}"))),
         None => Ok(()),
     }
-}
-
-fn index_in_use(index: &MemoryIndex, name: &str) -> Option<String> {
-    let folder = name.strip_suffix(INDEX).filter(|it| it.is_empty() || it.ends_with('/'))?;
-    let is_needed =
-        folder.is_empty() || index.files.keys().any(|it| it.starts_with(folder) && it != name);
-    is_needed.then(|| "it must exist while its directory does; write to it instead".into())
 }
 
 fn bad_frontmatter(name: &str, content: &str) -> Option<String> {
@@ -59,26 +61,30 @@ fn bad_frontmatter(name: &str, content: &str) -> Option<String> {
     Some(format!("its frontmatter has `{repeated}` twice"))
 }
 
-fn too_large(index: &MemoryIndex, name: &str, content: &str) -> Option<String> {
-    let top_level = index.files.iter().filter(|(path, _)| !path.contains('/'));
-    let before: usize = top_level.map(|(_, file)| file.chars).sum();
-    let own = index.files.get(name).map_or(0, |file| file.chars);
+fn too_large(
+    index: &MemoryIndex,
+    name: &str,
+    content: &str,
+    Room { limit, taken }: Room,
+) -> Option<String> {
+    let (before, own) =
+        (taken + index.shown_chars(), index.files.get(name).map_or(0, |file| file.chars));
     let after = before.checked_sub(own)? + dollars::escape(content).chars().count();
-    (!name.contains('/') && after > MAX_TOP_LEVEL_CHARS.max(before)).then(|| {
+    (index.is_always_shown(name) && after > limit.max(before)).then(|| {
         format!(
-            "the top-level files would have {after} characters in all, and can have \
-             {MAX_TOP_LEVEL_CHARS}; shorten some, or move them into a directory"
+            "the top-level files, which are always shown, would have {after} characters in all, and can have \
+             {limit}; shorten some, or move them into a directory, such as notes/"
         )
     })
 }
 
 /// The same rule holds on every disk, also on one that ignores letter case.
 fn bad_name(index: &MemoryIndex, name: &str) -> Option<String> {
-    if name.matches('/').count() > MAX_DEPTH {
+    if !index.is_plain && name.matches('/').count() > MAX_DEPTH {
         return Some(format!("directories go {MAX_DEPTH} deep"));
     }
     let file = name.rsplit('/').next().unwrap_or(name);
-    if file != INDEX && file.eq_ignore_ascii_case(INDEX) {
+    if !index.is_plain && file != INDEX && file.eq_ignore_ascii_case(INDEX) {
         return Some(format!("its name differs from {INDEX} only in letter case; use another"));
     }
     let clashes = |other: &&String| {

@@ -8,6 +8,7 @@ use crate::{
     copies::Copies,
     gateway::private::Routes,
     letta::{Backend, LinkOptions, Links, Server, connection::Timeouts, provider::Provider},
+    recall::{DEFAULT_MAX_BYTES, Embedder, Index},
     store::{
         state::{FileStateStore, State, StateStore},
         transcript::{
@@ -34,6 +35,7 @@ use crate::{
     work::{background, erasing},
 };
 
+const DREAMS_IN_FLIGHT: usize = 4;
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
 
 /// Configures and starts a [`Runtime`].
@@ -60,6 +62,8 @@ pub struct RuntimeBuilder {
     copy_retention: Duration,
     turns_in_flight: usize,
     queued_turns: usize,
+    index_bytes: usize,
+    embedder: Option<Embedder>,
 }
 
 impl RuntimeBuilder {
@@ -89,6 +93,8 @@ impl RuntimeBuilder {
             copy_retention: Duration::from_secs(6 * 60 * 60),
             turns_in_flight: 100,
             queued_turns: 50_000,
+            index_bytes: DEFAULT_MAX_BYTES,
+            embedder: None,
         }
     }
 
@@ -191,6 +197,18 @@ impl RuntimeBuilder {
     /// It works as [`Limits::max_queued_turns`](crate::Limits::max_queued_turns) does for one.
     pub fn max_queued_turns(self, queued_turns: usize) -> Self {
         Self { queued_turns, ..self }
+    }
+
+    /// Has [ranked searches](crate::history::Search::ranked) find by meaning as well as by words.
+    pub fn embeddings(self, embedder: Embedder) -> Self {
+        Self { embedder: Some(embedder), ..self }
+    }
+
+    /// How much memory the indexes of ranked searches keep for all tenants together, 256 MiB by default.
+    /// What was used least is dropped, and is read from the store when it is next needed. While a search
+    /// runs, it holds all of its agent's.
+    pub fn max_index_bytes(self, index_bytes: usize) -> Self {
+        Self { index_bytes, ..self }
     }
 
     /// How long a request to Letta or a store may take, 60 s by default.
@@ -394,6 +412,8 @@ impl RuntimeBuilder {
             budgets: Default::default(),
             last_attempts: Default::default(),
             activities: Default::default(),
+            index: Index::new(self.index_bytes, self.embedder.clone()),
+            dream_slots: Slots::new(DREAMS_IN_FLIGHT),
         })
     }
 

@@ -1,4 +1,4 @@
-//! The runtime's methods for erasing, exporting and importing what its agents know.
+//! The runtime's methods for sharing, erasing, exporting and importing what its agents know.
 
 use std::{path::Path, sync::Arc};
 
@@ -8,6 +8,7 @@ use crate::{
     archive::{export, import, release},
     conversation::inner::RuntimeInner,
     erasure::tenant,
+    memory::Memory,
     store::state::keys::AGENTS,
     types::{
         erased::Erased,
@@ -18,6 +19,46 @@ use crate::{
 };
 
 impl Runtime {
+    /// The library of the definition with this id: Markdown that is stored once for all its tenants.
+    ///
+    /// The model finds it under `library/`, can search and read it, and can't change it. Its top-level
+    /// files are always shown. Every version is kept, and no erasure covers it, so it is no place for a
+    /// customer's data.
+    ///
+    /// ```
+    /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {
+    /// runtime.knowledge("concierge").write("handbook/parking.md", "Guests park on level 2.").await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn knowledge(&self, id: &str) -> Memory {
+        Memory::of_library(Arc::clone(&self.inner.memories), id)
+    }
+
+    /// Makes a definition's [library](Self::knowledge) equal to the Markdown files in and below a folder,
+    /// and returns the paths that changed. Only those are written, and no tenant is touched.
+    ///
+    /// It follows links, passes over hidden files, and stores `.markdown` and `.MD` as `.md`. After a
+    /// crash or a store's error some files may have changed, and syncing again does the rest.
+    ///
+    /// ```
+    /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {
+    /// let changed = runtime.sync_knowledge("concierge", "handbook").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// These change nothing:
+    ///
+    /// - [`NotFound`](ErrorKind::NotFound), if the folder is missing or has no Markdown file.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the id, or a file that can't be read as UTF-8.
+    /// - [`MemoryRefused`](ErrorKind::MemoryRefused), past 10,000 files or 64 MiB, or for a file that breaks
+    ///   the [rules](Memory#files).
+    pub async fn sync_knowledge(&self, id: &str, dir: impl AsRef<Path>) -> Result<Vec<String>> {
+        let (library, dir) = (self.knowledge(id), dir.as_ref().to_owned());
+        self.detached(|_| async move { library.sync(dir).await }).await
+    }
+
     /// Deletes the agent of a definition's id, and says whether there was one.
     ///
     /// Its turns are cancelled, and it goes from Letta and both stores with its memory, its keys and its
@@ -84,7 +125,8 @@ impl Runtime {
     /// | `agents/1/memory/` | the memory as it is now, to read |
     /// | `agents/1/conversations/1.md` | a transcript, to read |
     /// | `agents/1/agent.jsonl` | lines of `agent`, `spec` (its name, model and instructions), `version` (of a memory file) and `effect` |
-    /// | `agents/1/conversations/1.jsonl` | lines of `conversation`, `model`, `turn` (of the transcript), `message` (as the model sees it, with its pictures), `outcome`, `unfinished`, `run`, `parked` and `decision`, and for open work `journal`, `input`, `progress` and `delivery` |
+    /// | `agents/1/conversations/1.jsonl` | lines of `conversation`, `model`, `turn` (of the transcript), `message` (as the model sees it, with its pictures), `outcome`, `note` (a version of its own files), `quotes`, `dreamt`, `unfinished`, `run`, `parked` and `decision`, and for open work `journal`, `input`, `progress` and `delivery` |
+    /// | `libraries/<id>.jsonl` | lines of `version`; an import takes it if the definition has no library yet |
     ///
     /// A line is a JSON object with one of those names as its only field. An import reads only the
     /// manifest and the `.jsonl` files.
@@ -94,13 +136,14 @@ impl Runtime {
     /// - [`InvalidInput`](ErrorKind::InvalidInput) for the key, or [`NotFound`](ErrorKind::NotFound) if
     ///   the tenant has no agent.
     /// - [`AlreadyExists`](ErrorKind::AlreadyExists), if the folder has anything in it.
+    /// - [`Busy`](ErrorKind::Busy), if an erasure in one of its agents stays unfinished.
     /// - Those of [`take_in_agents`](Self::take_in_agents), which this does first for its agents.
     pub async fn export(&self, tenant_key: &str, dir: impl AsRef<Path>) -> Result<()> {
         let (key, dir) = (TenantKey::new(tenant_key)?, dir.as_ref().to_owned());
         self.detached(|runtime| async move { export::export(&runtime, Some(key), dir).await }).await
     }
 
-    /// Like [`export`](Self::export), for all agents, with a tenant or not. It serves as a backup.
+    /// Like [`export`](Self::export), for all agents, with a tenant or not, and all libraries. It serves as a backup.
     ///
     /// # Errors
     ///

@@ -7,11 +7,14 @@ use crate::{
     store::state::{
         State,
         journal::{self, Entry, TurnState},
-        keys::{self, AGENTS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING, PROGRESS},
+        keys::{
+            self, AGENTS, ALARMS, DREAMS, INBOX, INTENT_NAME, Key, OUTBOX, PARKED, PENDING,
+            PROGRESS,
+        },
         records::{AgentRecord, Parked},
-        waiting::{Backoff, Undelivered, Waiting},
+        waiting::{AlarmRecord, Backoff, Undelivered, Waiting},
     },
-    turn::long_calls,
+    turn::{dreams, long_calls},
     types::{
         error::{Error, ErrorKind, Result},
         ids::{AgentAddress, TurnKey, definition_in, located_id},
@@ -20,6 +23,7 @@ use crate::{
         work::{AgentInfo, Listing, OpenWork, WorkKind},
     },
     waiting::{
+        alarm::{AGENTS_LANE, Alarm},
         outbox,
         slot::{Slot, SlotKind},
     },
@@ -72,7 +76,7 @@ impl Runtime {
         Ok(self.inner.state().get(&key).await?.and_then(describe_agent))
     }
 
-    /// A page of all that is queued, scheduled, running, waiting, parked, started or undelivered, on any
+    /// A page of all that is queued, scheduled, running, waiting, parked, started, undelivered or to be dreamt, on any
     /// replica. It is paged as [`agents`](Self::agents) is, and needs no Letta.
     ///
     /// It is no snapshot: work that moves on meanwhile can show twice, or not at all.
@@ -86,6 +90,11 @@ impl Runtime {
         let mut page = Pager::new(state, after, limit)?;
         for key in page.keys(PARKED.all()).await? {
             page.items.extend(or_damaged(state, &key, parked(state, &key).await).await?);
+        }
+        let folder = format!("{AGENTS_LANE}/0/");
+        let first = ALARMS.at(&format!("{folder}0_{}", dreams::ALARM));
+        for key in page.keys_from(ALARMS.at(&folder), first.as_str()).await? {
+            page.items.extend(or_damaged(state, &key, dream(state, &key).await).await?);
         }
         for key in page.keys(INBOX.all().held()).await? {
             page.items.extend(or_damaged(state, &key, held_input(state, &key).await).await?);
@@ -130,10 +139,19 @@ impl<'a, T> Pager<'a, T> {
     }
 
     async fn keys<R>(&mut self, table: Key<R>) -> Result<Vec<Key<R>>> {
+        self.keys_from(table, "").await
+    }
+
+    /// Those of the table's keys that begin with `start`.
+    async fn keys_from<R>(&mut self, table: Key<R>, start: &str) -> Result<Vec<Key<R>>> {
         if self.room == 0 {
             return Ok(Vec::new());
         }
-        let keys = self.state.list_range(&table, &self.after, None, self.room).await?;
+        let end = (!start.is_empty()).then(|| format!("{start}z"));
+        let keys = self
+            .state
+            .list_range(&table, start.max(&self.after), end.as_deref(), self.room)
+            .await?;
         self.room = self.room.saturating_sub(keys.len());
         keys.last().inspect(|last| last.as_str().clone_into(&mut self.after));
         Ok(keys)
@@ -237,8 +255,25 @@ fn undelivered(key: &Key<Undelivered>, waiting: Undelivered) -> Option<OpenWork>
     Some(OpenWork { consumer: Some(consumer.to_owned()), ..listed })
 }
 
+async fn dream(state: &State, key: &Key<AlarmRecord>) -> Result<Option<OpenWork>> {
+    let Some(alarm) = Alarm::read(key) else { return Ok(None) };
+    let Some(record) = state.get(&keys::conversation_at(&alarm.path)).await? else {
+        return Ok(None);
+    };
+    let open = state.get(&DREAMS.at(&alarm.path)).await?.and_then(|dreamt| dreamt.open);
+    let (id, mut setback) = (open.map(|open| open.key).unwrap_or_default(), None);
+    if let Ok(turn) = TurnKey::new(&id) {
+        let journal =
+            journal::read(state, &PENDING.of_turn(&record.address.of_dreams(), &turn)).await?;
+        setback = journal.and_then(|(queued, entries)| TurnState::of(&queued, &entries).setback);
+    }
+    Ok(Some(work(WorkKind::Dream, id.clone(), record.address.origin(&id, Value::Null), setback)))
+}
+
 async fn running(state: &State, key: &Key<Entry>) -> Result<Option<OpenWork>> {
-    Ok(journal::read(state, key).await?.map(|(queued, entries)| {
+    let journal =
+        journal::read(state, key).await?.filter(|(queued, _)| !queued.address.is_for_dreams());
+    Ok(journal.map(|(queued, entries)| {
         let setback = TurnState::of(&queued, &entries).setback;
         let kind = match setback {
             Some(_) => WorkKind::Waiting,

@@ -99,7 +99,7 @@ impl Runtime {
     /// - [`AgentMissing`](crate::ErrorKind::AgentMissing), if its server doesn't have an agent that the
     ///   store has yet to [take in](Self::take_in_agents).
     /// - [`InvalidConfig`](crate::ErrorKind::InvalidConfig), if the server's settings don't fit the
-    ///   definition's memory, dreaming or built-in tools, or such an agent is on a server that
+    ///   definition's memory or built-in tools, or such an agent is on a server that
     ///   wasn't [added](RuntimeBuilder::add_server).
     /// - [`InvalidDefinition`](crate::ErrorKind::InvalidDefinition), if an older Letta may have a
     ///   tool with the name of one of its tools.

@@ -90,6 +90,13 @@ impl Reviewer {
             _ => return Ok(Claim::Free(held)),
         }
         held.lease.release().await;
+        if self.has_strangers && effect.origin.conversation != self.address.key.as_str() {
+            return Ok(Claim::Ended(CallEnd::new(
+                effect.call.status,
+                "once_per",
+                told_to_stranger(effect.call.status),
+            )));
+        }
         Ok(Claim::Ended(result_of(effect.call, is_own)))
     }
 
@@ -116,6 +123,18 @@ impl Reviewer {
         let (limits, arguments) = (&self.limits, &call.arguments);
         Doubt { tool, limits, arguments, cx, deadline: *deadline }.settle().await
     }
+}
+
+/// All that a conversation learns of the call of another person's that has the same effect.
+pub(crate) fn told_to_stranger(status: CallStatus) -> String {
+    let fate = match status {
+        CallStatus::Succeeded => "is done",
+        CallStatus::Unknown => "may or may not have happened",
+        _ => "did not happen",
+    };
+    format!(
+        "This call did not run: the same effect was asked for in another conversation, and {fate}."
+    )
 }
 
 fn result_of(first: ToolCall, is_own: bool) -> CallEnd {

@@ -126,6 +126,8 @@ pub(crate) struct Reviewer {
     pub is_resumable: bool,
     /// Whether the scheduler started the turn, so that nobody may be there to ask.
     pub is_unattended: bool,
+    /// Whether the agent's other conversations are other people's.
+    pub has_strangers: bool,
     pub caller: Option<Caller>,
 }
 

@@ -167,6 +167,8 @@ pub(crate) struct Toolset {
     sources: Vec<Arc<dyn ToolSource>>,
     /// The subset that the sources' tools are limited to.
     only: Option<Vec<String>>,
+    /// What a dream has in place of all these.
+    of_dreams: Arc<[Arc<RegisteredTool>]>,
 }
 
 impl FromIterator<Arc<RegisteredTool>> for Toolset {
@@ -194,6 +196,14 @@ impl Toolset {
     pub(crate) fn with(&self, more: impl IntoIterator<Item = RegisteredTool>) -> Self {
         let tools = self.iter().cloned().chain(more.into_iter().map(Arc::new));
         Self { only: self.only.clone(), ..Self::from_iter(tools).with_sources(&self.sources) }
+    }
+
+    pub(crate) fn with_dream_tools(self, tools: Vec<RegisteredTool>) -> Self {
+        Self { of_dreams: tools.into_iter().map(Arc::new).collect(), ..self }
+    }
+
+    pub(crate) fn for_dream(&self) -> Self {
+        Self { of_dreams: Arc::clone(&self.of_dreams), ..self.of_dreams.iter().cloned().collect() }
     }
 
     /// The same set, after `change` has seen each tool.

@@ -21,8 +21,11 @@ use crate::{
 #[derive(Clone, Debug)]
 pub(crate) struct ConversationLease(Arc<Owned>);
 
+/// A way to the lease that doesn't keep it.
+pub(crate) type SharedLease = Weak<Owned>;
+
 #[derive(Debug)]
-pub(super) struct Owned {
+pub(crate) struct Owned {
     address: ConversationAddress,
     lease: LeaseGuard,
     backlog: Arc<Backlog>,
@@ -59,12 +62,16 @@ impl ConversationLease {
         })))
     }
 
-    pub(super) fn share(&self) -> Weak<Owned> {
+    pub(crate) fn share(&self) -> SharedLease {
         Arc::downgrade(&self.0)
     }
 
-    pub(super) fn from_shared(shared: &Weak<Owned>) -> Option<Self> {
+    pub(crate) fn from_shared(shared: &SharedLease) -> Option<Self> {
         shared.upgrade().filter(|owned| !owned.suspended.is_cancelled()).map(Self)
+    }
+
+    pub(crate) fn address(&self) -> &ConversationAddress {
+        &self.0.address
     }
 
     pub(crate) fn lease(&self) -> &LeaseGuard {

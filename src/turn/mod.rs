@@ -12,6 +12,7 @@
 
 mod budgets;
 mod doubts;
+pub(crate) mod dreams;
 mod driver;
 mod exclusive;
 mod feed;
@@ -33,18 +34,20 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex},
+    time::SystemTime,
 };
 
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
-pub(crate) use lease::{ConversationLease, forgotten};
+pub(crate) use lease::{ConversationLease, SharedLease, forgotten};
 pub(crate) use queue::{Job, TurnQueue, archived};
 pub(crate) use resume::RecoveryJob;
 use tokio::sync::Semaphore;
 
 use crate::{
     letta::protocol::Channel,
+    recall::Index,
     store::{
         state::{State, journal::Mark},
         transcript::TimedTranscripts,
@@ -87,6 +90,9 @@ pub(crate) struct Services {
     pub last_attempts: last_attempts::LastAttempts,
     pub activities: Arc<watch::Activities>,
     pub backlog: Arc<Backlog>,
+    pub index: Arc<Index>,
+    /// Dreams take no slot that a user's turn could have.
+    pub dream_slots: Arc<Slots>,
 }
 
 impl Services {
@@ -131,13 +137,15 @@ pub(crate) trait Transport: Send + Sync {
     fn slots(&self) -> Arc<Slots>;
 
     /// Makes the conversation ready for an input, without sending one. It is tried again after a
-    /// `Disconnected`, and may be dropped at any point.
+    /// `Disconnected`, and may be dropped at any point. `resumed` is when the turn was queued, if it has
+    /// been cut off since.
     async fn prepare(
         &self,
         owner: &ConversationLease,
         tools: &Toolset,
         limits: &Limits,
         choice: &ModelChoice,
+        resumed: Option<SystemTime>,
     ) -> Result<Box<dyn Channel>>;
 
     /// Where the conversation's built-in tools work, if that is known.
@@ -153,6 +161,11 @@ pub(crate) trait Transport: Send + Sync {
         _was_answered: bool,
     ) -> Result<bool> {
         Ok(false)
+    }
+
+    /// What the past has to say on an input, if the definition asks for that.
+    async fn recall(&self, _owner: &ConversationLease, _input: &str) -> Option<String> {
+        None
     }
 
     /// Shows the model's next step the memory as it is now.

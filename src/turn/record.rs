@@ -96,7 +96,7 @@ impl ConversationRecord {
 }
 
 /// The call whose end a follow-up was to tell the model of, unless it was to run that call itself.
-fn news_of(cause: &Cause) -> Option<ToolCall> {
+pub(super) fn news_of(cause: &Cause) -> Option<ToolCall> {
     match cause {
         Cause::Completion(call) => Some(*call.clone()),
         Cause::Decision(decided) if !decided.approved => Some(decided.denied_call()),

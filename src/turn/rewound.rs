@@ -5,10 +5,15 @@ use crate::{
     definition::notes,
     store::{
         context,
-        state::{keys::UNFINISHED, records::ConversationRecord},
+        memory::{Owner, Versions},
+        state::{
+            keys::UNFINISHED,
+            knowledge::Version,
+            records::{ConversationRecord, Rewinding},
+        },
     },
     tool::run::cut,
-    types::{error::Result, ids::TurnKey, message::ToolCall},
+    types::{error::Result, ids::TurnKey, memory::Reverted, message::ToolCall},
 };
 
 /// The record is read before every turn, so it keeps few of these, and little of each.
@@ -17,11 +22,11 @@ const MAX_ARGUMENT_CHARS: usize = 2_000;
 
 impl TurnQueue {
     /// Drops what the record's rewind has yet to drop. Each step is safe to repeat.
-    pub(crate) async fn finish_rewind(&self, owner: &ConversationLease) -> Result<()> {
+    pub(crate) async fn finish_rewind(&self, owner: &ConversationLease) -> Result<Reverted> {
         let Some(ConversationRecord { rewinding: Some(rewinding), letta_agent, rewinds, .. }) =
             owner.find_record().await
         else {
-            return Ok(());
+            return Ok(Reverted::default());
         };
         let (state, lease, address) = (&self.services.state, owner.lease(), &self.address);
         for id in &rewinding.parked {
@@ -33,6 +38,7 @@ impl TurnQueue {
                 lease.delete(&listed).await?;
             }
         }
+        let reverted = Box::pin(self.undo_memory(&rewinding)).await?;
         // A transcript store doesn't check leases, so the lease is checked here just before it writes.
         let transcript = self.services.transcripts.of(address.path(), &letta_agent);
         transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
@@ -40,7 +46,28 @@ impl TurnQueue {
         let rewinds = rewinds + 1;
         owner.update_record(|record| (record.rewinding, record.rewinds) = (None, rewinds)).await?;
         self.hub.reload(Some(rewinds));
-        Ok(())
+        Ok(reverted)
+    }
+
+    /// The definition says which of the two memories the turns wrote to, and may have changed since.
+    async fn undo_memory(&self, Rewinding { turns, since, .. }: &Rewinding) -> Result<Reverted> {
+        let is_dropped = |_, version: &Version| {
+            version.author.source().is_some_and(|(conversation, own)| {
+                conversation == self.address.key.as_str() && own.iter().any(|it| turns.contains(it))
+            })
+        };
+        let (mut all, address) = (Reverted::default(), self.address.clone());
+        for owner in [Owner::Agent(address.agent.clone()), Owner::Conversation(address)]
+            .iter()
+            .filter(|_| since.is_some())
+        {
+            let mut locked = Versions::of(&self.services.state, owner).lock().await?;
+            let Reverted { undone, kept } = locked.undo(*since, is_dropped).await?;
+            locked.release().await;
+            all.undone.extend(undone);
+            all.kept.extend(kept);
+        }
+        Ok(all)
     }
 }
 

@@ -5,14 +5,17 @@ use std::{sync::Arc, time::Duration};
 use futures::future::join_all;
 use tracing::Instrument;
 
-use super::{ConversationLease, TurnQueue, queue::Admission, resume::RecoveryPlan};
+use super::{
+    ConversationLease, TurnQueue, queue::Admission, record::news_of, resume::RecoveryPlan,
+};
 use crate::{
     store::{
+        memory::Owner,
         state::{
             cause::Cause,
             journal::{self, Entry, Mark, Queued, Recovery, TurnState},
             keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
-            records::Settled,
+            records::{ConversationRecord, Settled},
         },
         transcript::TranscriptTurn,
     },
@@ -20,6 +23,7 @@ use crate::{
         error::Result,
         event::Event,
         message::{CallStatus, Status, ToolCall},
+        settings::Dreaming,
         time,
     },
     util::sync::lock,
@@ -205,8 +209,19 @@ impl TurnQueue {
     ) -> Result<()> {
         let (lease, outcome) = (owner.lease(), &settled.outcome);
         if let Some(record) = owner.find_record().await {
-            owner.update_record(|record| record.note_settled(queued, settled)).await?;
-            let mut turn = in_flight(queued);
+            let (mut turn, counts_steps) =
+                (in_flight(queued), matches!(self.dreaming(), Dreaming::EverySteps(_)));
+            let note = |record: &mut ConversationRecord| {
+                record.note_settled(queued, settled);
+                if record.last_turn.replace(turn.id.clone()).as_ref() != Some(&turn.id)
+                    && counts_steps
+                {
+                    record.undreamt_steps =
+                        record.undreamt_steps.saturating_add(outcome.usage.steps);
+                }
+            };
+            owner.update_record(note).await?;
+            turn.ended_call = news_of(&queued.cause).map(|call| super::rewound::brief(&call));
             turn.status = Some(outcome.status);
             turn.usage = Some(outcome.usage);
             turn.error = outcome.error.as_ref().map(ToString::to_string);
@@ -217,17 +232,22 @@ impl TurnQueue {
                 Pass::First => transcript.record(&queued.model, &turn).await?,
                 Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
             }
+            self.services.index.add_turn(&self.address.path(), record.last_turn.as_deref(), turn);
+            self.services.index.want_vectors(&Owner::Conversation(self.address.clone()));
+            self.dream_after_steps(owner).await?;
         }
         let (services, tokens) = (&self.services, outcome.usage.total_tokens());
         services.charge(&settled.allowances, queued, tokens, true).await?;
-        if !matches!(queued.cause, Cause::Task { .. }) {
+        if !matches!(queued.cause, Cause::Task { .. } | Cause::Dream) {
             let (context, asked) = (&queued.context, || queued.asked());
             outbox::post(&services.backlog, &self.address, lease, context, asked, settled).await?;
         }
         // Nothing will run an approved call that its follow-up turn didn't, so the host must know.
         let approved_but_not_run = queued.cause.runs_approved_call()
             && outcome.tool_calls.first().is_none_or(|call| !call.status.may_take_effect());
-        if outcome.status == Status::Interrupted || approved_but_not_run {
+        if outcome.status == Status::Interrupted && queued.cause != Cause::Dream
+            || approved_but_not_run
+        {
             lease
                 .put(&UNFINISHED.of_turn(&self.address, &queued.key), &queued.unfinished(true))
                 .await?;
@@ -250,7 +270,10 @@ impl TurnQueue {
         lock(&self.services.unwritten).remove(&queued.id);
         // The scheduler starts a follow-up turn again from its decision, which also gets it listed.
         // An inbox does the same.
-        if queued.cause.approval().is_none() && !queued.cause.is_posted() {
+        if queued.cause.approval().is_none()
+            && !queued.cause.is_posted()
+            && queued.cause != Cause::Dream
+        {
             let key = UNFINISHED.of_turn(&self.address, &queued.key);
             owner.lease().put(&key, &queued.unfinished(false)).await?;
         }
@@ -262,6 +285,7 @@ impl TurnQueue {
 fn in_flight(queued: &Queued) -> TranscriptTurn {
     TranscriptTurn {
         id: queued.id.as_str().to_owned(),
+        ended_call: None,
         key: Some(queued.key.to_string()),
         status: None,
         error: None,

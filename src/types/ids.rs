@@ -97,6 +97,11 @@ macro_rules! host_key {
 }
 
 fn check_key(what: &str, key: &str) -> Result<()> {
+    if key.starts_with(DREAM_PREFIX) {
+        return Err(Error::invalid_input(format!(
+            "a key can't begin with {DREAM_PREFIX:?}; choose another"
+        )));
+    }
     if (1..=MAX_KEY_BYTES).contains(&key.len()) {
         return Ok(());
     }
@@ -109,6 +114,32 @@ fn check_key(what: &str, key: &str) -> Result<()> {
 host_key!(/** The host's name for one of its users. */ TenantKey, "tenant");
 host_key!(/** The host's name for a conversation. */ ConversationKey, "conversation");
 host_key!(/** The host's name for one piece of work in a conversation. */ TurnKey, "turn");
+
+/// Begins the key of the hidden conversation in which another's dreams run.
+const DREAM_PREFIX: &str = "letta-agent:dream:";
+
+impl ConversationAddress {
+    /// The conversation in which this one's dreams run.
+    pub(crate) fn of_dreams(&self) -> Self {
+        let key = ConversationKey(format!("{DREAM_PREFIX}{}", short_hash(self.key.as_str())));
+        Self { agent: self.agent.clone(), key }
+    }
+
+    /// If dreams run in it, the path of the conversation that they read.
+    pub(crate) fn dreamt_path(&self) -> Option<String> {
+        let hash = self.key.0.strip_prefix(DREAM_PREFIX).filter(|hash| is_segment(hash))?;
+        Some(format!("{}/{hash}", self.agent.path()))
+    }
+
+    pub(crate) fn is_for_dreams(&self) -> bool {
+        self.dreamt_path().is_some()
+    }
+
+    /// What stands for it in the places of a search's hits.
+    pub(crate) fn mark(&self) -> String {
+        short_hash(self.key.as_str()).chars().take(12).collect()
+    }
+}
 
 impl TurnKey {
     pub(crate) fn file_name(&self) -> String {

@@ -187,7 +187,7 @@ impl ToolCall {
             CallStatus::Succeeded if !unknown.is_empty() => {
                 let (fingerprint, tool) = (self.fingerprint(), self.tool_guard_entry());
                 unknown.retain(|known| {
-                    !known.ends_with(&fingerprint) && !(self.lifts_guard && *known == tool)
+                    !(known.ends_with(&fingerprint) || self.lifts_guard && *known == tool)
                 });
             }
             _ => {}

@@ -2,30 +2,41 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MemoryAccess {
-    /// It can list, read, write, edit and delete memory files.
+    /// It can search its past, and list, read, write, edit and delete memory files.
     #[default]
     ReadWrite,
-    /// It can list and read them.
+    /// It can search, list and read.
     ReadOnly,
     /// It gets no memory tools. Files that the host writes still reach its prompt.
     Off,
 }
 
-/// When Letta reflects on conversations in the background and rewrites memory.
+/// When the agent reads a conversation's new turns in the background, and merges, corrects and dates its
+/// notes. It is off by default, since it costs tokens.
 ///
-/// **Letta runs dreaming with an unrestricted shell and no approvals**, outside the crate's
-/// permissions and journal. That is why it is off by default.
+/// A dream is a background turn with the memory tools and no others, whatever the
+/// [`MemoryAccess`]. It shows in no conversation and no outbox, and resumes after a crash. A
+/// [hook](crate::AgentDefinitionBuilder::before_turn) gets it with
+/// [`TurnCause::Dream`](crate::TurnCause::Dream), and can give it a cheaper model and a budget. See
+/// [the manual](crate::guide::memory#dreaming).
 ///
-/// The setting goes into a private server's global settings, and on any other only into the
-/// project's, so a user's own defaults never change. If it doesn't read back the same, the agent
-/// doesn't open.
+/// # Corner cases
+///
+/// - It reads what the user and the agent said, up to 4,000 characters of each message, and no tool's
+///   result. Turns that are too many for a quarter of the window make several dreams.
+/// - The first dream of a conversation reads all of it, with what was imported.
+/// - After a dream that fails or that the hook refuses, the next one reads the same turns. It reads
+///   fewer each time that the model fails, and passes over a turn that fails three times.
+/// - A runtime has at most four dreams in flight, apart from its other turns.
+/// - Letta's own dreaming, which has an unrestricted shell, is always turned off. If that setting doesn't
+///   hold, the agent doesn't open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dreaming {
     /// Never.
     #[default]
     Off,
-    /// After this many model steps, from 1 to 10,000.
+    /// After this many model steps in a conversation, from 1 to 10,000.
     EverySteps(u32),
     /// When a conversation is compacted.
     OnCompaction,

@@ -52,6 +52,8 @@ pub enum TurnCause {
     Completion,
     /// Another agent handed over a [task](crate::Tool::agent).
     Task,
+    /// The agent [dreams](crate::Dreaming). Only a hook sees this one.
+    Dream,
     /// An earlier release didn't record the cause, or it is one of a newer release.
     #[default]
     #[serde(other)]
@@ -130,4 +132,7 @@ pub enum WorkKind {
     Waiting,
     /// The host, to [release](crate::Runtime::release_imported) it after an import. Its id is its key.
     Held,
+    /// The end of a [dream](crate::Dreaming) about the conversation. Its id is the dream's, once that has
+    /// begun.
+    Dream,
 }

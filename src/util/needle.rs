@@ -43,20 +43,29 @@ impl Needle {
         found
     }
 
-    /// About `width` characters around the first occurrence, on one line.
+    /// About `width` characters around its first occurrence, on one line.
     pub(crate) fn snippet(&self, text: &str, width: usize) -> Option<String> {
+        Some(excerpt(text, self.find(text)?, width))
+    }
+
+    /// Its first occurrence, which may be a part of a letter.
+    pub(crate) fn find(&self, text: &str) -> Option<Range<usize>> {
         let folded = Folded::new(text);
         let found = folded.find(&self.0, 0)?;
-        let found = folded.original(found..found + self.0.len())?;
-        let (first, matched) =
-            (text.get(..found.start)?.chars().count(), text.get(found)?.chars().count());
-        let (total, width) = (text.chars().count(), width.max(matched));
-        let start = first.saturating_sub((width - matched) / 2).min(total.saturating_sub(width));
-        let shown: String = text.chars().skip(start).take(width).collect();
-        let line = shown.split_whitespace().collect::<Vec<_>>().join(" ");
-        let mark = |cut| if cut { "…" } else { "" };
-        Some(format!("{}{line}{}", mark(start > 0), mark(start + width < total)))
+        folded.original(found..found + self.0.len())
     }
+}
+
+/// About `width` characters around a part of the text, on one line.
+pub(crate) fn excerpt(text: &str, part: Range<usize>, width: usize) -> String {
+    let chars = |range| text.get(range).map_or(0, |it: &str| it.chars().count());
+    let (first, matched, total) = (chars(0..part.start), chars(part), text.chars().count());
+    let width = width.max(matched);
+    let start = first.saturating_sub((width - matched) / 2).min(total.saturating_sub(width));
+    let shown: String = text.chars().skip(start).take(width).collect();
+    let line = shown.split_whitespace().collect::<Vec<_>>().join(" ");
+    let mark = |cut| if cut { "…" } else { "" };
+    format!("{}{line}{}", mark(start > 0), mark(start.saturating_add(width) < total))
 }
 
 impl Folded {

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    continuing, delivering,
+    continuing, delivering, dreaming, embedding,
     scheduler::{self, Attempt, Task},
     serving,
 };
@@ -22,6 +22,7 @@ use crate::{
         keys::{ALARMS, Key},
         waiting::AlarmRecord,
     },
+    turn::dreams,
     types::{
         error::{ErrorKind, Result},
         time::{self, after},
@@ -46,10 +47,16 @@ struct Answer {
 pub(crate) fn start(runtime: &Arc<RuntimeInner>, due: UnboundedReceiver<Due>) {
     let (closing, backlog) =
         (runtime.services.tasks.closing.clone(), Arc::clone(&runtime.services.backlog));
-    let runtime = Arc::downgrade(runtime);
+    let (index, runtime) = (Arc::clone(&runtime.services.index), Arc::downgrade(runtime));
+    let embeddings = embedding::run(runtime.clone(), index);
     let answers = scheduler::run(due, move |due| Answer { runtime: runtime.clone(), due });
     tokio::spawn(async move {
-        let work = futures::future::join3(answers, poll_lanes(&backlog), poll_agents(&backlog));
+        let work = futures::future::join4(
+            answers,
+            embeddings,
+            poll_lanes(&backlog),
+            poll_agents(&backlog),
+        );
         closing.run_until_cancelled(work).await;
         backlog.lanes.close_all();
     });
@@ -161,6 +168,9 @@ impl Answer {
                     None => Ok(()),
                 },
             },
+            None if alarm.lane == AGENTS_LANE && alarm.name.starts_with(dreams::ALARM) => {
+                dreaming::answer(&runtime, alarm).await
+            }
             None if alarm.lane == AGENTS_LANE => continuing::answer(&runtime, alarm).await,
             None => Ok(()),
         }

@@ -106,7 +106,7 @@ async fn recover(runtime: &Arc<RuntimeInner>, journals: &[Key<Entry>]) -> Result
 }
 
 /// The agent with the definition that is served, or else with the one that it was last opened with.
-async fn agent(
+pub(super) async fn agent(
     runtime: &Arc<RuntimeInner>,
     address: &AgentAddress,
 ) -> Result<Option<Arc<AgentInner>>> {

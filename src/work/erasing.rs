@@ -11,7 +11,7 @@ use crate::{
     agent::deletion,
     conversation::{forget, inner::RuntimeInner},
     copies::AgentRef,
-    erasure::text::Pass,
+    erasure::{self, text::Pass},
     store::{
         erasures::PendingErasure,
         state::{
@@ -49,7 +49,7 @@ pub(crate) async fn start(runtime: &Arc<RuntimeInner>, idle: Duration) {
     tokio::spawn(closing.run_until_cancelled_owned(async move {
         while let Some(runtime) = upkeep.runtime.upgrade() {
             warn(finish_erasures(&runtime).await);
-            warn(runtime.copies.take_in_dreams().await);
+
             warn(upkeep.sweep_if_due(&runtime).await);
             drop(runtime);
             sleep(poll.max(Duration::from_millis(100))).await;
@@ -75,6 +75,14 @@ impl Upkeep {
         };
         if self.swept.as_ref().is_some_and(|(at, _)| at.elapsed() < pause) {
             return copies.clear_late_writes().await;
+        }
+        if self
+            .swept
+            .as_ref()
+            .is_some_and(|(_, seen)| seen.as_ref().is_some_and(|seen| Some(seen) != last.as_ref()))
+        {
+            // No search would find what another replica has erased, but it shouldn't stay in memory.
+            runtime.services.index.forget("");
         }
         let swept = copies.sweep(None, self.idle).await;
         self.swept = Some((Instant::now(), last.filter(|_| swept.is_ok())));
@@ -113,7 +121,7 @@ async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
                 };
                 queue.exclusive(Mode::Removal, remove).await?;
             }
-            pending.end(announce).await.and(state.tidy().await)
+            erasure::forget::finish(runtime, &address, created, pending, Duration::ZERO).await
         }
         (Erasure::Agents(agents), Some(pending)) => {
             deletion::take_up(runtime, agents, pending).await.map(drop)
@@ -122,7 +130,7 @@ async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
             deletion::complete(runtime, vec![address], pending).await.map(drop)
         }
         (Erasure::Text { agent, identity, text }, pending) => {
-            let agent = AgentRef { address: agent, identity, dreaming: Default::default() };
+            let agent = AgentRef { address: agent, identity };
             let is_gone =
                 agent.record(state).await.is_err_and(|it| it.kind() == ErrorKind::AgentMissing);
             let pass = Pass::new(runtime, agent, &text)?;

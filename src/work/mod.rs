@@ -1,4 +1,5 @@
-//! Does the work that waits, when it is due: inputs, follow-ups, recovery, deliveries and erasures.
+//! Does the work that waits, when it is due: inputs, follow-ups, recovery, deliveries, dreams, embeddings and
+//! erasures.
 //!
 //! None of it keeps an idle runtime alive.
 
@@ -6,6 +7,8 @@ pub(crate) mod background;
 pub(crate) mod completions;
 mod continuing;
 mod delivering;
+mod dreaming;
+mod embedding;
 pub(crate) mod erasing;
 mod inbox_turns;
 mod refusal;

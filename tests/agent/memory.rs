@@ -161,63 +161,24 @@ async fn concurrent_changes_all_land_and_a_refusal_leaves_nothing() {
     let chat = agent.conversation("main").await.unwrap();
     model.push([Reply::call("memory_write", json!({"path": "model.md", "content": "x"}))]);
     run(&chat, "try").await;
-    assert_eq!(last_request(&model).tool_names(), ["memory_list", "memory_read"]);
+    assert_eq!(last_request(&model).tool_names(), ["memory_list", "memory_read", "memory_search"]);
     assert_eq!(paths(&agent).await, expected);
     runtime.shutdown().await.unwrap();
 }
 
 #[tokio::test]
-async fn dreaming_is_off_unless_asked_for_and_never_shows_in_a_reply() {
-    const DREAM: &str = "background thoughts";
-    let script = |request: &letta_agent::testing::ModelRequest| {
-        Reply::text(if request.system().starts_with("You help customers.") { "ok" } else { DREAM })
-    };
-    let model = letta_agent::testing::ScriptedModel::start(script).await.unwrap();
-    let runtime = letta_agent::testing::TestRuntime::start(&model).await.unwrap();
-    let trigger = |agent| dreaming_trigger(&runtime, agent);
-    // In this order, since Letta makes the last setting the default of agents that have none.
-    let plain = runtime.open(define("plain").build().unwrap()).await.unwrap();
-    let dreamer = runtime
-        .open(define("dreamer").dreaming(Dreaming::EverySteps(1)).build().unwrap())
-        .await
-        .unwrap();
-    assert_eq!(
-        (trigger(&dreamer).await, trigger(&plain).await),
-        (json!("step-count"), json!("off"))
-    );
+async fn lettas_own_dreaming_is_turned_off_whatever_an_agent_had() {
+    let (_model, runtime) = start().await;
+    let dreamer = define("dreamer").dreaming(Dreaming::EverySteps(1)).build().unwrap();
+    let agent = runtime.open(dreamer.clone()).await.unwrap();
+    assert_eq!(dreaming_trigger(&runtime, &agent).await, "off");
 
-    let chat = dreamer.conversation("main").await.unwrap();
-    assert_eq!(run(&chat, "hello").await.text, "ok");
-    let has_dreamt = || {
-        model.requests().iter().any(|request| !request.system().starts_with("You help customers."))
-    };
-    eventually(async || has_dreamt().then_some(())).await;
-    // As a dream would, behind the crate's back.
-    let (path, content) = match paths(&dreamer).await.len() {
-        0 => ("system/dream.md", "---\ndescription: A dream\n---\nDreamt of tea."),
-        _ => ("MEMORY.md", "Dreamt of tea."),
-    };
-    let dreamt = json!({"type": "write_memory_file", "agent_id": dreamer.letta_id(), "path": path, "content": content});
-    eventually(async || runtime.request(dreamt.clone()).await.ok()).await;
-    for _ in 0..3 {
-        let outcome = run(&chat, "hello").await;
-        let is_turn = |request: &letta_agent::testing::ModelRequest| {
-            request.system().starts_with("You help customers.")
-        };
-        assert!(
-            model
-                .requests()
-                .into_iter()
-                .rfind(is_turn)
-                .unwrap()
-                .system()
-                .contains("Dreamt of tea.")
-        );
-        assert_eq!(
-            (outcome.text.as_str(), outcome.usage.steps, outcome.tool_calls.len()),
-            ("ok", 1, 0)
-        );
-    }
+    let scope = json!({"agent_id": agent.letta_id(), "conversation_id": "default"});
+    let settings = json!({"trigger": "step-count", "step_count": 1});
+    let set = json!({"type": "set_reflection_settings", "runtime": scope, "scope": "global", "settings": settings});
+    runtime.request(set).await.unwrap();
+    assert_eq!(dreaming_trigger(&runtime, &agent).await, "step-count");
+    assert_eq!(dreaming_trigger(&runtime, &runtime.open(dreamer).await.unwrap()).await, "off");
     runtime.shutdown().await.unwrap();
 }
 

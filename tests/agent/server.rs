@@ -114,7 +114,7 @@ async fn a_shared_server_keeps_its_defaults_and_its_allow_rules_approve_nothing(
     let runtime = TestRuntime::start_with(&model, configure).await.unwrap();
     let (ledger, mut prompts) = (Ledger::default(), runtime.interactions().connect().unwrap());
     let definition = define("desk").tool(ledger.tool(), Permission::Ask);
-    let chat = chat(&runtime, definition.dreaming(letta_agent::Dreaming::OnCompaction)).await;
+    let chat = chat(&runtime, definition).await;
 
     model.push([pay(1)]);
     assert_eq!(statuses(&run(&chat, "pay").await), [CallStatus::Refused]);
@@ -122,11 +122,11 @@ async fn a_shared_server_keeps_its_defaults_and_its_allow_rules_approve_nothing(
         ledger.cents().is_empty()
             && futures::FutureExt::now_or_never(next_prompt(&mut prompts)).is_none()
     );
-    assert!(!fs::read_to_string(settings).unwrap().contains("compaction-event"));
+    assert!(!fs::read_to_string(settings).unwrap().contains("\"off\""));
     assert!(
         fs::read_to_string(server.dir().join("workspace/.letta/settings.local.json"))
             .unwrap()
-            .contains("compaction-event")
+            .contains("\"off\"")
     );
     runtime.shutdown().await.unwrap();
 }

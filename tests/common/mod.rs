@@ -6,6 +6,7 @@ pub mod example;
 pub mod files;
 pub mod front;
 pub mod matrix;
+pub mod memory;
 pub mod migration;
 pub mod other_client;
 pub mod pool;
@@ -95,7 +96,12 @@ pub async fn start_unguarded() -> (ScriptedModel, TestRuntime) {
     (model, runtime)
 }
 
+/// Its conversations are one person's.
 pub fn define(id: &str) -> AgentDefinitionBuilder {
+    define_for_strangers(id).share_memory()
+}
+
+pub fn define_for_strangers(id: &str) -> AgentDefinitionBuilder {
     AgentDefinition::builder(id).model(ScriptedModel::MODEL).instructions("You help customers.")
 }
 

@@ -36,8 +36,8 @@ pub trait Hook: fmt::Debug + Send + Sync + 'static {
         make: impl Future<Output = Result<()>> + Send,
     ) -> impl Future<Output = Result<()>> + Send;
 
-    fn before_get(&self, _key: &str) -> impl Future<Output = ()> + Send {
-        async {}
+    fn before_get(&self, _key: &str) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
     }
 }
 
@@ -70,7 +70,7 @@ impl<H: Hook, S: StateStore> StateStore for Hooked<H, S> {
     }
 
     async fn get(&self, key: &str) -> Result<Option<Vec<String>>> {
-        self.hook.before_get(key).await;
+        self.hook.before_get(key).await?;
         self.files.get(key).await
     }
 

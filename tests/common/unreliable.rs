@@ -21,7 +21,7 @@ pub enum Mishap {
     Unanswered,
     DiskFull,
     Panic,
-    /// The only one that can befall a `get`.
+    /// Any other makes a `get` go unanswered.
     Wait(Gate),
 }
 
@@ -88,9 +88,12 @@ impl Hook for Unreliable {
         }
     }
 
-    async fn before_get(&self, key: &str) {
-        if let Some(Mishap::Wait(gate)) = self.take(&format!("get {key}")) {
-            gate.pass().await;
+    async fn before_get(&self, key: &str) -> Result<()> {
+        match self.take(&format!("get {key}")) {
+            Some(Mishap::Wait(gate)) => gate.pass().await,
+            Some(_) => return Err(Error::new(ErrorKind::StoreUnavailable, "no answer")),
+            None => {}
         }
+        Ok(())
     }
 }

@@ -1,13 +1,18 @@
-//! What an agent knows is in the store: it is restored, erased, exported and imported from there.
+//! What an agent knows is in the store: it is shown, found, restored, erased, exported and imported
+//! from there.
 #![cfg(unix)]
 
 mod archives;
 #[path = "../common/mod.rs"]
 mod common;
+mod dreams;
 mod earlier_talk;
 mod either_store;
 mod erasing;
+mod finding;
 mod kills;
+mod library;
+mod notes;
 mod planting;
 mod replicas;
 mod restoring;

@@ -17,9 +17,9 @@ use serde_json::json;
 use crate::common::{files::files_below, *};
 
 #[derive(serde::Deserialize, schemars::JsonSchema)]
-struct Order {
-    cents: u32,
-    memo: String,
+pub struct Order {
+    pub cents: u32,
+    pub memo: String,
 }
 
 pub fn order(tool: &str, cents: u32, memo: &str) -> Reply {

@@ -110,7 +110,8 @@ async fn be_replica(Config { database: (url, schema), model_url, dir, name }: Co
     let desk =
         define("desk").limits(Limits::default().max_resumes(100)).tool(pay, Permission::Allow);
     let consume = move |Delivery { origin, outcome, .. }| {
-        let ending = (outcome.status, outcome.rebuilt, outcome.error);
+        let calls = Some(&outcome.tool_calls).filter(|_| outcome.error.is_some());
+        let ending = (outcome.status, outcome.rebuilt, outcome.error.as_ref().zip(calls));
         note(&delivered, &format!("{} {ending:?} {}", origin.turn, outcome.text));
         async { Ok(()) }
     };
@@ -217,16 +218,17 @@ async fn three_replicas_lose_nothing_with_their_disks() {
     eventually(async || (delivered().len() == known.len()).then_some(())).await;
     println!("{} messages through {struck:?}", known.len());
 
-    let mut paid =
-        Vec::from_iter(lines(&dir.join("effects")).iter().map(|it| it.parse::<usize>().unwrap()));
-    paid.sort_unstable();
-    assert_eq!(paid, Vec::from_iter(0..known.len()));
     let answers = Vec::from_iter(delivered().into_iter().map(|(number, endings)| {
         let ending = endings.first().filter(|_| endings.len() == 1);
         let text = ending.and_then(|it| it.strip_prefix("(Completed, false, None) "));
         let text = text.unwrap_or_else(|| panic!("message {number} has ended as {endings:?}"));
         text.rsplit('#').next().unwrap().parse::<usize>().unwrap()
     }));
+    let paid = lines(&dir.join("effects"));
+    for (number, answer) in answers.iter().enumerate() {
+        let times = paid.iter().filter(|it| **it == number.to_string()).count();
+        assert_eq!(times, 1, "{}", seen.lock().unwrap().requests[*answer].1.json());
+    }
     assert_nothing_lost(&seen.lock().unwrap().requests, &answers, &known);
 }
 

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     gateway::fault::Next,
+    letta::protocol::mark::AddedMemory,
     util::{secret::Secret, sync::lock},
 };
 
@@ -53,6 +54,8 @@ struct State {
     counted_percent: u64,
     /// What the last directive said of that.
     fails_fast: bool,
+    /// The id and the text of the added memory that the host has posted.
+    added_memory: Option<(String, Secret)>,
 }
 
 impl Tickets {
@@ -94,6 +97,18 @@ impl Ticket {
 
     pub(crate) fn set_fails_fast(&self, fails_fast: bool) {
         lock(&self.state).fails_fast = fails_fast;
+    }
+
+    pub(crate) fn set_added_memory(&self, AddedMemory { id, text }: AddedMemory) {
+        lock(&self.state).added_memory = Some((id, Secret::new(text)));
+    }
+
+    /// The text of a directive's added memory, or what has been posted in its place.
+    pub(crate) fn added_memory(&self, in_directive: &AddedMemory) -> String {
+        match &lock(&self.state).added_memory {
+            Some((id, text)) if *id == in_directive.id => text.expose().to_owned(),
+            _ => in_directive.text.clone(),
+        }
     }
 
     pub(crate) fn has_asked_compaction(&self) -> bool {

@@ -182,6 +182,9 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
     for block in request.items_mut("system").into_iter().flatten() {
         block.edit("text", |prompt| messages::plain_prompt(prompt, directive.as_ref()));
     }
+    if let Some(directive) = &directive {
+        notes::add(&mut request, format, &repaired.ticket.added_memory(&directive.memory));
+    }
     left_out.extend(lessons.refused_memory);
     let only = match &variant.shown {
         Shown::Only(names) if variant.varies_memory => Some(names),

@@ -25,6 +25,25 @@ pub(crate) struct Passages {
     pub paragraphs: Vec<String>,
 }
 
+/// Puts the memory that Letta doesn't have at the end of the system prompt.
+pub(super) fn add(request: &mut Json<'_>, format: Format, memory: &str) {
+    if memory.is_empty() {
+        return;
+    }
+    let longer = |prompt: &str| format!("{}{PARAGRAPH_END}{memory}", prompt.trim_end());
+    if let Some(block) = request.items_mut("system").and_then(|blocks| blocks.last_mut()) {
+        return block.edit("text", longer);
+    }
+    let first = request.items_mut(list_name(format)).and_then(|messages| messages.first_mut());
+    let Some(prompt) = first.filter(|it| it.is("role", &SYSTEM_ROLES)) else {
+        return request.edit("instructions", longer);
+    };
+    match prompt.items_mut("content").and_then(|parts| parts.last_mut()) {
+        Some(part) => part.edit("text", longer),
+        None => prompt.edit("content", longer),
+    }
+}
+
 /// Puts a notice in place of each refused passage, and lists the others. With `only`, it also takes
 /// out those that aren't named there.
 pub(super) fn withhold(

@@ -6,12 +6,23 @@ use super::*;
 use crate::{
     Role,
     history::{Search, Target, project_text, search},
+    store::transcript::TranscriptTurn,
     util::needle::Needle,
 };
 
 fn target(key: &str, history: History) -> Target {
-    let messages = Box::pin(async move { Ok(project_text(&history.load().await?.records)) });
-    Target { key: key.into(), title: Some(format!("\x1b[1m{key}")), messages }
+    let turns = Box::pin(async move {
+        Ok(vec![TranscriptTurn::imported(
+            "turn".into(),
+            project_text(&history.load().await?.records),
+        )])
+    });
+    Target {
+        key: key.into(),
+        title: Some(format!("\x1b[1m{key}")),
+        last_active: std::time::UNIX_EPOCH,
+        turns,
+    }
 }
 
 /// Three conversations of four records, which all match `tea`.

@@ -8,12 +8,12 @@ use crate::{
     letta::{
         connection::Connection,
         process::files::REMADE_NAME,
-        protocol::{command::Scope, settings::THINKING, summary},
+        protocol::{command::Scope, note::MEMORY_IS_LASTING, settings::THINKING, summary},
     },
     types::{
         error::{Error, ErrorKind, Result},
         ids::{LettaAgentId, json_hash, random_id},
-        settings::{Dreaming, ModelSettings},
+        settings::ModelSettings,
     },
 };
 
@@ -21,6 +21,10 @@ pub(crate) const MEMFS_TAG: &str = "git-memory-enabled";
 
 /// Begins the tag of each agent and conversation that the crate makes.
 const CREATION_TAG: &str = "letta-agent:";
+
+/// What stored digests have in place of [`MEMORY_IS_LASTING`].
+const MEMORY_IN_DIGEST: &str =
+    "\n\nYou have a lasting memory of Markdown files, shared by all your conversations. ";
 
 pub(crate) fn new_creation_tag() -> String {
     format!("{CREATION_TAG}{}", random_id())
@@ -71,6 +75,7 @@ impl AgentSpec {
     pub(crate) fn definition_digest(&self) -> String {
         let (Self { name, model, system, .. }, mut settings) = (self, self.model_settings.clone());
         settings.remove(THINKING);
+        let system = system.replace(MEMORY_IS_LASTING, MEMORY_IN_DIGEST);
         json_hash(
             json!({"name": name, "model": model, "system": system, "model_settings": settings}),
         )
@@ -180,36 +185,25 @@ impl Connection {
         Ok(Tagged::of(agents.into_iter().map(|agent| agent.id).collect(), |id| id.to_string()))
     }
 
-    async fn reflection_settings(&self, scope: &Scope) -> Result<Value> {
+    /// Whether Letta's own dreaming is on.
+    pub(crate) async fn dreams(&self, scope: &Scope) -> Result<bool> {
         let read = json!({"type": "get_reflection_settings", "runtime": scope});
-        field(self.request(read).await?, "reflection_settings")
+        Ok(field::<Value>(self.request(read).await?, "reflection_settings")?["trigger"] != "off")
     }
 
-    pub(crate) async fn dreams_as(&self, scope: &Scope, wanted: Dreaming) -> Result<bool> {
-        Ok(wanted.matches(&self.reflection_settings(scope).await?))
-    }
-
-    /// Sets an agent's dreaming in the home's settings or the project's, and checks that it holds.
-    /// This also changes the default of the agents that have no setting of their own.
-    pub(crate) async fn set_dreaming(
-        &self,
-        scope: &Scope,
-        wanted: Dreaming,
-        in_home: bool,
-    ) -> Result<()> {
-        let (place, settings) =
-            (if in_home { "global" } else { "local_project" }, wanted.to_json());
+    /// Turns that off in the home's settings or the project's, and checks that it holds. This also
+    /// changes the default of the agents that have no setting of their own.
+    pub(crate) async fn stop_dreaming(&self, scope: &Scope, in_home: bool) -> Result<()> {
+        // Letta wants a number of steps even where they don't count.
+        let settings = json!({"trigger": "off", "step_count": 25});
+        let place = if in_home { "global" } else { "local_project" };
         let set = json!({"type": "set_reflection_settings", "runtime": scope, "scope": place, "settings": settings});
         self.request(set).await?;
-        let reported = self.reflection_settings(scope).await?;
-        if wanted.matches(&reported) {
+        if !self.dreams(scope).await? {
             return Ok(());
         }
-        let message = format!(
-            "Letta's dreaming is {} and not {} as defined; remove the reflection settings from \
-             .letta/settings.local.json in the working directory",
-            reported["trigger"], settings["trigger"]
-        );
+        let message = "Letta's own dreaming, which has an unrestricted shell, stays on; remove the \
+                       reflection settings from .letta/settings.local.json in the working directory";
         Err(Error::new(ErrorKind::InvalidConfig, message))
     }
 }

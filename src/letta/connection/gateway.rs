@@ -2,16 +2,19 @@
 
 use std::time::Duration;
 
+use futures::{FutureExt, future::BoxFuture};
 use reqwest::Url;
 use serde_json::json;
 
-use super::{Connection, http_client, is_loopback};
+use super::{Attachment, Connection, http_client, is_loopback};
 use crate::letta::protocol::{
     command::{Outbound, Scope},
-    detour::{CANCEL_PATH, Detour, PICTURES_PATH, picture_holder},
+    detour::{CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, WINDOW_PATH, picture_holder},
+    mark::AddedMemory,
     record::{self, Content, StoredImage},
     seal::Seal,
 };
+use crate::types::ids::short_hash;
 
 const LIMIT: Duration = Duration::from_secs(30);
 
@@ -76,28 +79,48 @@ impl Connection {
         let runs = content.split(is_said).map(|run| run.iter().filter_map(url).collect());
         let runs: Vec<Vec<_>> = runs.filter(|run: &Vec<_>| !run.is_empty()).collect();
         self.post(detour, PICTURES_PATH, holder, json!(runs).to_string())
+            .map(|answer| answer.is_some())
     }
 
-    /// Says whether the gateway was reached.
+    /// Has the turn's later steps shown this added memory, and says whether they will be.
+    pub(crate) async fn post_memory(&self, scope: &Scope, detour: &Detour, text: String) -> bool {
+        let Some(attachment) = self.attachment(scope) else { return false };
+        let is_known = attachment.memory == Some(short_hash(&text));
+        let Some(directive) = attachment.directive.clone().filter(|_| !is_known) else {
+            return is_known;
+        };
+        self.set_attachment(Attachment { memory: None, ..attachment });
+        let memory = json!(AddedMemory { id: directive.memory.id, text });
+        // Only a refusal has a text.
+        self.post(detour, MEMORY_PATH, &directive.ticket, memory.to_string())
+            .await
+            .is_some_and(|it| it.is_empty())
+    }
+
+    /// The window that the model's server reports, which Letta doesn't read.
+    pub(crate) async fn reported_window(&self, model: &str) -> Option<usize> {
+        let (detour, (_, name)) = (self.detour_for(model)?, model.split_once('/')?);
+        self.post(&detour, WINDOW_PATH, "", name.to_owned()).await?.parse().ok()
+    }
+
+    /// The gateway's answer, if it was reached.
     fn post(
         &self,
         detour: &Detour,
         path: &str,
         name: &str,
         body: String,
-    ) -> impl Future<Output = bool> + use<> {
+    ) -> BoxFuture<'static, Option<String>> {
         let url = Url::parse(&format!("{}/{path}{name}", detour.url()));
         // A loopback URL of a remote server means that server's machine. From here it would reach some
         // unrelated local port, so nothing is sent.
         let url = url.ok().filter(|url| self.peer.is_local || !is_loopback(url));
         async move {
-            let Some(url) = url else { return false };
-            let Ok(client) = http_client(&url, LIMIT).await else { return false };
-            let sent = client.post(url).body(body).timeout(LIMIT).send().await;
-            sent.map_err(
-                |error| tracing::warn!(error = %error.without_url(), "can't reach the gateway"),
-            )
-            .is_ok()
-        }
+            let url = url?;
+            let client = http_client(&url, LIMIT).await.ok()?;
+            let answer =
+                async { client.post(url).body(body).timeout(LIMIT).send().await?.text().await };
+            let warn = |error: reqwest::Error| tracing::warn!(error = %error.without_url(), "can't reach the gateway");
+            answer.await.map_err(warn).ok() }.boxed()
     }
 }

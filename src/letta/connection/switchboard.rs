@@ -91,6 +91,9 @@ pub(crate) struct Attachment {
     pub model: Option<String>,
     /// What the gateway is told with its requests, if its model is guarded.
     pub directive: Option<crate::letta::protocol::mark::Directive>,
+    /// A digest of the text of its added memory, which `directive` lacks. `None` if the gateway has
+    /// since been posted another.
+    pub memory: Option<String>,
 }
 
 /// A conversation's frames, for as long as this value lives. They end when the socket closes.
@@ -307,7 +310,7 @@ impl Attachment {
     /// The attachment of a conversation that is known to have no replay queued, but hasn't been
     /// started on this connection.
     pub(crate) fn unstarted(scope: Scope) -> Self {
-        Self { scope, tools: None, directory: None, model: None, directive: None }
+        Self { scope, tools: None, directory: None, model: None, directive: None, memory: None }
     }
 }
 

@@ -21,6 +21,10 @@ pub(crate) const CANCEL_PATH: &str = "cancel/";
 /// The path below a detour that takes pictures, followed by their [holder](picture_holder). The
 /// body is a list of data URLs for each run of pictures.
 pub(crate) const PICTURES_PATH: &str = "pictures/";
+/// The path below a detour that takes a ticket's [added memory](super::mark::AddedMemory).
+pub(crate) const MEMORY_PATH: &str = "memory/";
+/// The path below a detour that takes a model's name, and gives the window that its server reports.
+pub(crate) const WINDOW_PATH: &str = "window";
 /// The provider whose models Letta takes to be blind, so that their pictures go round it.
 pub(crate) const BLIND_PROVIDER: &str = "openai-compatible";
 

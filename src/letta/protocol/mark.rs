@@ -50,6 +50,17 @@ pub(crate) struct Directive {
     pub arguments: ArgumentLimits,
     /// By tool, the keywords that its schema's `$ref`s point into.
     pub definitions: BTreeMap<String, Map<String, Value>>,
+    pub memory: AddedMemory,
+}
+
+/// The files that are always shown and that Letta doesn't have, as the end of the system prompt.
+///
+/// Letta reads a conversation's tools once in a turn. So in the middle of one, a host posts the gateway
+/// the new text under the same id.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct AddedMemory {
+    pub id: String,
+    pub text: String,
 }
 
 /// Stands in for a call that must not run. Under the reserved name, it is harmless even to a client

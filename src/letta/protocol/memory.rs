@@ -5,6 +5,15 @@ pub(crate) const INDEX: &str = "MEMORY.md";
 /// What a new agent's index holds.
 pub(crate) const FIRST_INDEX: &str = "# Memory\n";
 
+/// Where an older Letta keeps the files that are in the prompt.
+pub(crate) const SYSTEM_DIR: &str = "system/";
+
+/// The index that each directory above a file needs, outermost first.
+pub(crate) fn indexes_above(path: &str) -> impl Iterator<Item = String> {
+    let directories = path.match_indices('/').filter_map(|(end, _)| path.get(..end));
+    directories.map(|dir| format!("{dir}/{INDEX}")).filter(move |index| index != path)
+}
+
 /// Whether it names a Markdown file, and stays inside its folder on any system.
 pub(crate) fn is_note_path(path: &str) -> bool {
     let is_plain = |part: &str| {

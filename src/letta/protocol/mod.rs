@@ -63,6 +63,9 @@ pub(crate) trait Channel: Send + Sync {
         None
     }
 
+    /// Notes that the model has read all that it was sent so far, and begins to make calls.
+    fn begin_calls(&self) {}
+
     /// What that gateway knows the conversation's requests by.
     fn ticket(&self) -> Option<String> {
         None

@@ -3,6 +3,8 @@
 use super::{account, mark::GATEWAY_TOOL};
 use crate::types::message::{CallStatus, ToolCall};
 
+/// Begins what is added to the instructions of an agent that can write notes.
+pub(crate) const MEMORY_IS_LASTING: &str = "\n\nYou have a lasting memory of Markdown files. ";
 /// How a sentence begins in the paragraph that ends the instructions of an agent with memory tools.
 pub(crate) const MEMORY_IS_SHOWN: &str = "Files at its top level are always shown to you";
 
@@ -14,8 +16,8 @@ pub(crate) const STEP_SEPARATOR: &str = "\n\n";
 
 pub(crate) const ASK_USER: &str = "ask_user";
 pub(crate) const SUBMIT_RESULT: &str = "submit_result";
-pub(crate) const MEMORY_TOOLS: [&str; 5] =
-    ["memory_list", "memory_read", "memory_write", "memory_edit", "memory_delete"];
+pub(crate) const MEMORY_TOOLS: [&str; 6] =
+    ["memory_list", "memory_read", "memory_search", "memory_write", "memory_edit", "memory_delete"];
 
 /// Letta's tools that a definition can opt in to: those that do their work within one call.
 pub(crate) const BUILTIN_TOOLS: [&str; 9] =
@@ -81,6 +83,9 @@ pub(crate) fn is_hidden_tool(name: &str) -> bool {
 pub(crate) const SENT_AT: &str = "Sent at ";
 pub(crate) const EVENT: &str = "This turn begins with an event from the application.";
 pub(crate) const FROM_HOST: &str = "A note from the application for this turn.";
+pub(crate) const RECALLED: &str =
+    "A search of your past found this, which may or may not matter now.";
+pub(crate) const DREAM: &str = "This turn is yours alone, to look after your memory.";
 pub(crate) const COMPLETION: &str = "The work of an earlier call is over:";
 pub(crate) const UNTOLD: &str = "An earlier turn was cut short or taken back.";
 pub(crate) const RECAP: &str =
@@ -110,7 +115,9 @@ pub(crate) enum Purpose {
 }
 
 /// The gateway takes a reminder that begins otherwise for one of Letta's, and leaves it out.
-const NOTES: [(&str, Purpose); 17] = [
+const NOTES: [(&str, Purpose); 19] = [
+    (RECALLED, Purpose::Aside),
+    (DREAM, Purpose::Input),
     (SENT_AT, Purpose::Aside),
     (FROM_HOST, Purpose::Aside),
     (EVENT, Purpose::Input),

@@ -3,31 +3,10 @@
 use serde_json::{Map, Value, json};
 
 use super::mark::Directive;
-use crate::types::settings::{Dreaming, ModelSettings, ReasoningEffort};
+use crate::types::settings::{ModelSettings, ReasoningEffort};
 
 /// The model setting that turns thinking off.
 pub(crate) const THINKING: &str = "thinking";
-
-/// Letta wants a number of steps even where they don't count.
-const UNUSED_STEPS: u32 = 25;
-
-impl Dreaming {
-    pub(crate) fn to_json(self) -> Value {
-        let (trigger, steps) = match self {
-            Self::Off => ("off", UNUSED_STEPS),
-            Self::EverySteps(steps) => ("step-count", steps),
-            Self::OnCompaction => ("compaction-event", UNUSED_STEPS),
-        };
-        json!({"trigger": trigger, "step_count": steps})
-    }
-
-    pub(crate) fn matches(self, reported: &Value) -> bool {
-        let wanted = self.to_json();
-        wanted["trigger"] == reported["trigger"]
-            && (!matches!(self, Self::EverySteps(_))
-                || wanted["step_count"] == reported["step_count"])
-    }
-}
 
 impl ModelSettings {
     /// What the gateway has to know of them.

@@ -40,6 +40,8 @@ pub(crate) enum Cause {
     Decision(Box<Decided>),
     /// The same in a journal of format 1 that doesn't hold the decision. Such a turn is only settled.
     DecisionV1 { approval: String, runs_call: bool },
+    /// The agent reads another conversation's turns, and sees to its notes.
+    Dream,
 }
 
 impl Cause {
@@ -51,7 +53,10 @@ impl Cause {
     /// Whether no caller holds the turn, so that nobody would send it again if it failed.
     pub(crate) fn is_background(&self) -> bool {
         self.is_posted()
-            || matches!(self, Self::Decision(_) | Self::Task { is_background: true, .. })
+            || matches!(
+                self,
+                Self::Decision(_) | Self::Dream | Self::Task { is_background: true, .. }
+            )
     }
 
     /// Whether the turn brings the model the inputs that were replaced before it answered them. Any
@@ -77,6 +82,7 @@ impl Cause {
             Self::Inbox { .. } => TurnCause::Inbox,
             Self::Schedule => TurnCause::Schedule,
             Self::Reminder => TurnCause::Reminder,
+            Self::Dream => TurnCause::Dream,
             Self::Completion(_) => TurnCause::Completion,
             Self::Decision(_) | Self::DecisionV1 { .. } => TurnCause::Decision,
         }

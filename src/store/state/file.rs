@@ -41,7 +41,9 @@ const EXTENSION: &str = ".jsonl";
 /// | In `records/` | Holds |
 /// |---|---|
 /// | `agents/`, `specs/` | the agent of each definition and tenant, and its name, model and instructions |
-/// | `versions/`, `memory/` | every version of each agent's memory files, and an index of the newest |
+/// | `versions/`, `memory/` | every version of each file of memory or of a library, and an index of the newest |
+/// | `vectors/`, `quotes/` | embeddings, and which conversations a search has quoted in which |
+/// | `dreams/` | how far each conversation has been dreamt about |
 /// | `conversations/`, `contexts/` | each conversation with its unknown calls, and its messages as the model sees them |
 /// | `copies/` | what each remote server's copy of an agent holds |
 /// | `erasing/` | erasures that have begun |

@@ -4,7 +4,10 @@ use std::{fmt, marker::PhantomData};
 
 use super::{
     journal::Entry,
-    knowledge::{ContextEntry, CopyRecord, Erasure, LastErasure, MemoryIndex, Version},
+    knowledge::{
+        ContextEntry, CopyRecord, Dreamt, Erasure, LastErasure, MemoryIndex, Quotes, VectorEntry,
+        Version,
+    },
     records::{
         AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
         Settled, Spending, Swept, Unfinished,
@@ -81,6 +84,9 @@ pub(crate) const OUTAGES: Table<ProviderHealth> = Table("outages", PhantomData);
 pub(crate) const SPECS: Table<AgentSpec> = Table("specs", PhantomData);
 pub(crate) const VERSIONS: Table<Version> = Table("versions", PhantomData);
 pub(crate) const MEMORY_INDEXES: Table<MemoryIndex> = Table("memory", PhantomData);
+pub(crate) const VECTORS: Table<VectorEntry> = Table("vectors", PhantomData);
+pub(crate) const QUOTES: Table<Quotes> = Table("quotes", PhantomData);
+pub(crate) const DREAMS: Table<Dreamt> = Table("dreams", PhantomData);
 pub(crate) const CONTEXTS: Table<ContextEntry> = Table("contexts", PhantomData);
 /// Kept per remote server. A started server has its own in its home.
 pub(crate) const COPIES: Table<CopyRecord> = Table("copies", PhantomData);

@@ -110,6 +110,15 @@ pub(crate) struct ConversationRecord {
     /// When its last turn ended, to within a few seconds.
     #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
     pub last_active: Option<SystemTime>,
+    /// The id of its transcript's last turn, which may have yet to be written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_turn: Option<String>,
+    /// The model's steps since a dream was last called for.
+    #[serde(default)]
+    pub undreamt_steps: u64,
+    /// The digests of the latest notes that the model has read or written, and isn't always shown.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes_read: Vec<String>,
     /// The id of the first message that its copy was restored with.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restored_with: Option<String>,
@@ -199,6 +208,9 @@ pub(crate) struct Rewinding {
     /// The keys of the turns, and the ids of their parked calls.
     pub turns: Vec<String>,
     pub parked: Vec<String>,
+    /// When the first of them began. Without it, their changes of memory stay.
+    #[serde(default, with = "crate::types::time::option")]
+    pub since: Option<SystemTime>,
 }
 
 impl ConversationRecord {
@@ -245,6 +257,9 @@ impl ConversationRecord {
             prompt: None,
             applied: String::new(),
             last_active: None,
+            last_turn: None,
+            undreamt_steps: 0,
+            notes_read: Vec::new(),
             restored_with: None,
             untold_from: None,
             erasures: Vec::new(),

@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::types::{
     error::{Error, ErrorKind, Result},
     event::Usage,
-    message::{Message, Part, Role, Status},
+    message::{Message, Part, Role, Status, ToolCall},
 };
 
 const VERSION: u64 = 1;
@@ -54,9 +54,27 @@ pub struct TranscriptTurn {
     pub usage: Option<Usage>,
     /// The user's message as typed, then the reply. Images are references, without their bytes.
     pub messages: Vec<Message>,
+    /// The call of an earlier turn whose end this one told the model of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) ended_call: Option<ToolCall>,
 }
 
 impl TranscriptTurn {
+    /// Its key or, if it was imported, its id.
+    pub(crate) fn name(&self) -> &str {
+        self.key.as_deref().unwrap_or(&self.id)
+    }
+
+    pub(crate) fn time(&self) -> Option<std::time::SystemTime> {
+        self.messages.iter().find_map(|message| message.time)
+    }
+
+    /// A turn that came from elsewhere, and so has no key.
+    pub(crate) fn imported(id: String, messages: Vec<Message>) -> Self {
+        let status = Some(Status::Completed);
+        Self { id, key: None, status, error: None, usage: None, messages, ended_call: None }
+    }
+
     /// Whether it failed before the model had said anything, so that the model is no longer sent it.
     pub(crate) fn failed_unanswered(&self) -> bool {
         self.status == Some(Status::Failed) && self.messages.iter().all(|it| it.role == Role::User)

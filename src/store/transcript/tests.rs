@@ -14,6 +14,7 @@ fn turn(id: &str, status: Option<Status>) -> TranscriptTurn {
     let message = Message { role: Role::User, parts: vec![Part::text(text)], time: None };
     TranscriptTurn {
         id: id.into(),
+        ended_call: None,
         key: None,
         status,
         error: None,

@@ -7,7 +7,7 @@ use crate::{
     letta::protocol::command::Outbound,
     store::state::journal::Mark,
     turn::machine::Command,
-    types::{error::Result, outcome::Ending, time},
+    types::{error::Result, event::Event, outcome::Ending, time},
 };
 
 impl Driver {
@@ -38,7 +38,13 @@ impl Driver {
                 }
                 self.send(outbound).await?
             }
-            Command::Emit(event) => self.recorder.show(event),
+            Command::Emit(event) => {
+                let is_compacted = matches!(event, Event::Compacted { .. });
+                self.recorder.show(event);
+                if is_compacted {
+                    Box::pin(self.queue.dream_after_compaction(&self.recorder.owner)).await;
+                }
+            }
             Command::Mark(_) => {}
             Command::Flush => self.flush(None).await?,
             Command::CheckBudgets => {

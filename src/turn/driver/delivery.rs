@@ -50,7 +50,18 @@ impl Driver {
         tracing::Span::current().record("gen_ai.conversation.id", record.letta_id.as_str());
         let recap = self.channel.as_mut().and_then(|channel| channel.take_recap());
         let ticket = self.channel.as_ref().and_then(|channel| channel.ticket());
-        let prepared = Prepared { record, has_input, replaced, recap, ticket, now: time::now() };
+        let (mut recalled, queued) = (None, &self.recorder.queued);
+        let recalls = self.job.definition.iter().any(|it| it.0.recalls > 0);
+        if recalls
+            && !has_input
+            && what != Delivery::Nudge
+            && let Some(input) = queued.asked().input
+        {
+            let (owner, input) = (&self.recorder.owner, input.text());
+            recalled = unless(&mut self.stop, self.job.transport.recall(owner, &input)).await?;
+        }
+        let prepared =
+            Prepared { record, has_input, replaced, recap, recalled, ticket, now: time::now() };
         let content = self.machine.compose(&what, &prepared);
         self.channel.iter_mut().for_each(|channel| channel.want_statuses(true));
         self.recorder
@@ -102,12 +113,14 @@ impl Driver {
         let (job, owner) = (&self.job, &self.recorder.owner);
         let (id, state) = (&self.recorder.queued.id, self.machine.state());
         let is_resumed = state.resumes > 0;
+        let resumed = is_resumed.then_some(self.recorder.queued.time);
         if is_resumed {
             // Letta may be away for longer than a turn may be silent.
             self.reviewer.clock.progress(true);
         }
         let once = async || {
-            let channel = job.transport.prepare(owner, &job.tools, &job.limits, choice).await?;
+            let channel =
+                job.transport.prepare(owner, &job.tools, &job.limits, choice, resumed).await?;
             let may_have_it = is_resumed && state.is_sent;
             let has_input =
                 may_have_it && job.transport.has_input(owner, id, 1, state.was_answered()).await?;

@@ -25,6 +25,7 @@ impl StepGuard {
             } => self.is_checked = false,
             Frame::Delta { delta: Delta::CallFragment { .. }, .. } if !self.is_checked => {
                 self.is_checked = true;
+                channel.begin_calls();
                 if let Some(check) = channel.check_guard() {
                     self.check = Some(check.map(|guard| (frame, guard)).boxed());
                     return None;

@@ -164,6 +164,7 @@ impl Driver {
         let slots = match queued.cause {
             // A task runs in the slot of the turn that waits for it, or the two could starve.
             Cause::Task { .. } => Slots::new(1),
+            Cause::Dream => Arc::clone(&queue.services.dream_slots),
             _ => job.transport.slots(),
         };
         let clock = Arc::new(Clock::new(slots, &job.limits));
@@ -211,6 +212,10 @@ impl Driver {
                 reach: Arc::clone(&queue.services.bounds),
                 closing: queue.services.tasks.closing.clone(),
                 can_park: job.definition.is_some(),
+                has_strangers: job
+                    .definition
+                    .iter()
+                    .any(|it| it.0.has_strangers(&queue.address.agent)),
                 events,
                 pauses: Pauses(pauses),
                 clock,

@@ -28,6 +28,8 @@ pub(crate) struct Prepared {
     pub replaced: Vec<Content>,
     /// The latest turns of a conversation that Letta had lost.
     pub recap: Option<Vec<String>>,
+    /// The hits of a search with the input.
+    pub recalled: Option<String>,
     /// What the gateway knows the conversation by.
     pub ticket: Option<String>,
     pub now: SystemTime,
@@ -101,6 +103,7 @@ impl Machine {
         if content.pieces.is_empty() {
             notes.push(self.unsent_images());
         }
+        notes.extend(prepared.recalled.as_deref().map(Note::Recalled));
         let hook = self.state().hook.as_ref();
         notes.extend(hook.and_then(|hook| hook.note.as_deref()).map(Note::FromHost));
         notes.extend(content.result.as_ref().map(|_| Note::ResultWanted));
@@ -109,6 +112,7 @@ impl Machine {
         }
         for content in prepared.replaced.iter().chain([content]) {
             match content.event() {
+                Some(text) if *cause == Cause::Dream => notes.push(Note::Dream(text)),
                 Some(text) => notes.push(Note::Event(text)),
                 None => notes.extend(content.visible().map(Note::Said)),
             }

@@ -47,7 +47,10 @@ impl Activities {
     }
 
     pub(super) fn touch(&self, address: &ConversationAddress) {
-        let Some(list) = self.agents.get(&address.agent) else { return };
+        let Some(list) = self.agents.get(&address.agent).filter(|_| !address.is_for_dreams())
+        else {
+            return;
+        };
         for changes in lock(&list).iter().filter_map(Weak::upgrade) {
             lock(&changes.keys).insert(address.key.to_string());
             changes.added.notify_one();

@@ -47,6 +47,11 @@ impl Files {
             .is_some_and(|it| it["created_at"].as_str().and_then(time::parse) != Some(created)))
     }
 
+    /// Removes the system prompt, with the memory in it, that Letta last compiled for the conversation.
+    pub(crate) fn remove_prompt(&self, id: &LettaConversationId) -> Result<()> {
+        self.backend.remove(&file_of(id, "system-prompt.json"))
+    }
+
     /// When Letta last wrote to the conversation.
     pub(crate) fn last_use(&self, id: &LettaConversationId) -> Option<SystemTime> {
         self.backend.path().join(file_of(id, RECORD)).metadata().ok()?.modified().ok()

@@ -1,0 +1,143 @@
+//! Forgets a conversation, and takes it out of the dreams and the quotations that others have of it.
+
+use std::{
+    collections::HashSet,
+    time::{Duration, SystemTime},
+};
+
+use tokio::time::{Instant, sleep};
+
+use super::{text::Pass, unlearning};
+use crate::{
+    conversation::{Conversation, forget, inner::RuntimeInner, memory::PAST},
+    copies::AgentRef,
+    store::{
+        erasures::PendingErasure,
+        state::{
+            keys::{self, DREAMS, QUOTES},
+            knowledge::Erasure,
+        },
+    },
+    turn::{Exclusive, Mode},
+    types::{
+        error::{Error, ErrorKind, Result},
+        ids::{ConversationAddress, short_hash},
+        time::after,
+    },
+    waiting::mailbox,
+};
+
+const PAUSE: Duration = Duration::from_millis(200);
+
+impl Conversation {
+    /// Cancels its turns, and erases it: its transcript, messages, pictures, own notes, turn keys, parked
+    /// calls, waiting inputs, schedules and undelivered outcomes. Opening the key again starts a new
+    /// conversation.
+    ///
+    /// What dreams have learnt from it goes from the agent's memory and its versions, and what searches
+    /// have quoted of it goes from other conversations. For that it waits for their running turns.
+    ///
+    /// The names of its [effects](crate::Tool::once_per) stay used, without their arguments and results.
+    /// What its own turns wrote into the agent's memory stays, and so do its forks and the tasks that it
+    /// gave to other agents: see [erasing](crate::guide::storage#erasing). A remote server can't delete
+    /// one conversation, and keeps its messages, archived, until the agent is deleted.
+    ///
+    /// If a crash or an error cuts this short once it has begun, a runtime finishes it unasked.
+    pub async fn forget(&self) -> Result<()> {
+        let forget = |this: Self| async move {
+            let (this, runtime, address) = (&this, &this.inner.runtime, &this.queue.address);
+            let remove = |owner: Exclusive| async move {
+                let record = owner.find_record().await;
+                if let Some(record) = &record {
+                    this.check_agent(record).await?;
+                }
+                let created = record.map(|it| it.created);
+                let erasure = Erasure::Conversation { address: address.clone(), created };
+                let pending = PendingErasure::begin(runtime.state(), &erasure).await?;
+                mailbox::clear(&runtime.services.backlog, &address.path(), |_| true).await?;
+                forget::remove(runtime, &this.queue, &owner).await.map(|()| (pending, created))
+            };
+            let (pending, created) = this.queue.exclusive(Mode::Removal, remove).await?;
+            // Calls of other conversations may have joined one that was parked here.
+            this.inner.wake();
+            finish(runtime, address, created, pending, runtime.state().patience()).await
+        };
+        self.detached(forget).await
+    }
+}
+
+/// Once the conversation itself has gone. It is `Busy` if others stay in use for longer than `patience`.
+pub(crate) async fn finish(
+    runtime: &RuntimeInner,
+    address: &ConversationAddress,
+    created: Option<SystemTime>,
+    pending: PendingErasure,
+    patience: Duration,
+) -> Result<()> {
+    let give_up = after(patience);
+    loop {
+        let cleared = async {
+            clear_dreams(runtime, address, created).await?;
+            clear_quotes(runtime, address, &pending.id).await
+        };
+        match cleared.await {
+            Err(_) if runtime.services.tasks.closing.is_cancelled() => {
+                return Err(Error::shut_down());
+            }
+            Err(error) if error.kind() == ErrorKind::Busy && Instant::now() < give_up => {
+                sleep(PAUSE).await
+            }
+            cleared => break cleared?,
+        }
+    }
+    pending.end(runtime.copies.has_others()).await?;
+    runtime.state().tidy().await
+}
+
+async fn clear_dreams(
+    runtime: &RuntimeInner,
+    address: &ConversationAddress,
+    created: Option<SystemTime>,
+) -> Result<()> {
+    let (state, key) = (runtime.state(), DREAMS.at(&address.path()));
+    // The key may name a new conversation by now, whose dreams are its own.
+    let successor = state.get(&keys::conversation(address)).await?;
+    let open = state.get_unless_damaged(&key).await?.and_then(|dreamt| dreamt.open);
+    if successor.zip(open).is_none_or(|(successor, open)| successor.created != open.created) {
+        forget::remove_dream(runtime, address).await?;
+        let lease = state.try_lease(key.as_str().to_owned()).await?;
+        let lease = lease.ok_or_else(|| Error::busy("the conversation", "a dream"))?;
+        forget::remove_dream(runtime, address).await?;
+        if state.has(&key).await? {
+            lease.delete(&key).await?;
+        }
+        lease.release().await;
+    }
+    unlearning::unlearn(runtime, address, created).await
+}
+
+async fn clear_quotes(
+    runtime: &RuntimeInner,
+    address: &ConversationAddress,
+    id: &str,
+) -> Result<()> {
+    let (state, mark) = (runtime.state(), address.mark());
+    let Some(agent) = state.get(&keys::agent(&address.agent)).await?.filter(|it| !it.deleting)
+    else {
+        return Ok(());
+    };
+    let mut pass = Pass::of_lines(runtime, AgentRef::of(&agent), &format!("[{PAST}{mark}/"));
+    // A conversation can be forked while another is waited for.
+    let mut done = HashSet::new();
+    loop {
+        let mut all = state.get_undamaged(&QUOTES.of_agent(&address.agent)).await?;
+        all.retain(|quotes| quotes.marks.contains(&mark) && done.insert(quotes.key.clone()));
+        if all.is_empty() {
+            return Ok(());
+        }
+        for quotes in all {
+            let other = ConversationAddress { agent: address.agent.clone(), key: quotes.key };
+            pass.blank_conversation(&other, &short_hash(id)).await?;
+        }
+    }
+}
