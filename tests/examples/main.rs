@@ -147,6 +147,27 @@ async fn the_refund_desk_pays_a_large_refund_once_and_only_when_it_is_approved()
 }
 
 #[tokio::test]
+async fn the_assistant_recalls_dreams_explains_exports_and_erases() {
+    let home = tempfile::tempdir().unwrap();
+    let ask =
+        async |args: &[&str]| stdout(command("assistant", home.path()).await.args(args), "").await;
+    ask(&["say", "I like oolong. Marek fixed my boiler."]).await;
+    assert!(
+        ask(&["say", "--conversation", "later", "Who fixed the boiler?"]).await.contains("Marek")
+    );
+    let others = ask(&["--user", "bo", "say", "Where does Marek park?"]).await;
+    assert!(others.contains("level 2") && !others.contains("boiler"), "{others}");
+    assert_in_order(
+        &ask(&["why"]).await,
+        &["likes.md", "Likes oolong.", "they said: I like oolong."],
+    );
+    let export = tempfile::tempdir().unwrap();
+    ask(&["export", export.path().to_str().unwrap()]).await;
+    ask(&["erase"]).await;
+    assert!(files::mentions(export.path(), "oolong") && !files::mentions(home.path(), "oolong"));
+}
+
+#[tokio::test]
 async fn extract_does_only_what_is_left_after_a_kill() {
     let (home, gate) = (tempfile::tempdir().unwrap(), Gate::new());
     let held = gate.clone();
