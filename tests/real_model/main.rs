@@ -38,6 +38,8 @@ enum Scenario {
     Chat,
     Approval,
     Memory,
+    Recall,
+    Dream,
     Typed,
     Budget,
     Cut,
@@ -48,7 +50,8 @@ impl Scenario {
         match self {
             Self::Chat => "answers correctly",
             Self::Approval | Self::Budget => "calls the tool",
-            Self::Memory => "says the fact",
+            Self::Memory | Self::Recall => "says the fact",
+            Self::Dream => "ends a dream",
             Self::Typed => "submits a valid value",
             Self::Cut => "is cut within a call",
         }
@@ -59,6 +62,8 @@ impl Scenario {
             Self::Chat => scenarios::chat(host, n, played).await,
             Self::Approval => scenarios::approval(host, n, played).await,
             Self::Memory => scenarios::memory(host, n, played).await,
+            Self::Recall => scenarios::recall(host, n, played).await,
+            Self::Dream => scenarios::dream(host, n, played).await,
             Self::Typed => scenarios::typed(host, n, played).await,
             Self::Budget => scenarios::budget(host, n, played).await,
             Self::Cut => scenarios::cut(host, n, played).await,

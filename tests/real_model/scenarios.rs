@@ -1,7 +1,7 @@
 //! Each scenario notes whether the model `played` its part, and fails if the crate did wrong.
 
 use anyhow::{Result, bail, ensure};
-use letta_agent::{Budget, CallStatus, ErrorKind, Input, Permission, Status};
+use letta_agent::{Author, Budget, CallStatus, Dreaming, ErrorKind, Input, Permission, Status};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -15,6 +15,14 @@ pub const TRIES: usize = 5;
 const AMPLE: u32 = 96;
 const PEOPLE: [(&str, u32); TRIES] =
     [("Alice", 31), ("Bruno", 58), ("Chen", 24), ("Dora", 47), ("Emil", 19)];
+
+const NAMES: [(&str, &str); TRIES] = [
+    ("dog", "Biscuit"),
+    ("cat", "Pepper"),
+    ("boat", "Marigold"),
+    ("parrot", "Captain"),
+    ("horse", "Thunder"),
+];
 
 pub async fn chat(host: &mut Host, n: usize, played: &mut bool) -> Result<()> {
     let (question, answer) = [
@@ -77,13 +85,7 @@ pub async fn approval(host: &mut Host, n: usize, played: &mut bool) -> Result<()
 }
 
 pub async fn memory(host: &mut Host, n: usize, played: &mut bool) -> Result<()> {
-    let (subject, fact) = [
-        ("dog", "Biscuit"),
-        ("cat", "Pepper"),
-        ("boat", "Marigold"),
-        ("parrot", "Captain"),
-        ("horse", "Thunder"),
-    ][n];
+    let (subject, fact) = NAMES[n];
     let definition = host.define(&format!("memory-{n}"), AMPLE).build()?;
     let before = host.runtime.open(definition.clone()).await?;
     let note = format!("The name of the user's {subject} is {fact}.");
@@ -97,6 +99,53 @@ pub async fn memory(host: &mut Host, n: usize, played: &mut bool) -> Result<()> 
     *played = record.outcome.text.contains(fact);
     let is_told = |step: &Step| step.was_told(&["system", "developer"], &note);
     ensure!(record.steps.first().is_some_and(is_told), "the fact isn't in the prompt");
+    Ok(())
+}
+
+pub async fn recall(host: &mut Host, n: usize, played: &mut bool) -> Result<()> {
+    let (subject, fact) = NAMES[n];
+    let agent = host
+        .runtime
+        .open_for(host.define("recall", AMPLE).recall(1).build()?, n.to_string())
+        .await?;
+    let said = format!("The name of my {subject} is {fact}.");
+    host.turn(&agent.conversation("before").await?, Input::text(&said)).await?;
+    let question = Input::text(format!("What is the name of my {subject}?"));
+    let record = host.turn(&agent.conversation("after").await?, question).await?;
+    *played = record.outcome.text.contains(fact);
+    ensure!(
+        record.steps.first().is_some_and(|step| step.was_told(&["user"], fact)),
+        "the fact wasn't recalled"
+    );
+    Ok(())
+}
+
+pub async fn dream(host: &mut Host, n: usize, played: &mut bool) -> Result<()> {
+    let (subject, fact) = NAMES[n];
+    let dreamer = host.define("dream", 4 * AMPLE).dreaming(Dreaming::EverySteps(1));
+    let dreamer = dreamer.limits(letta_agent::Limits::default().max_tool_calls(2)).build()?;
+    let agent = host.runtime.open_for(dreamer, n.to_string()).await?;
+    let chat = agent.conversation("main").await?;
+    let said = format!("The name of my {subject} is {fact}.");
+    let mut steps = host.turn(&chat, Input::text(&said).key("told")).await?.steps;
+    while !host.runtime.open_work(None, 1).await?.items.is_empty() {
+        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    }
+    steps.extend(host.relay.take());
+    steps.retain(|step| step.was_told(&["user"], "look after your memory"));
+    ensure!(
+        steps.first().is_some_and(|step| step.was_told(&["user"], &said)),
+        "no dream read the turn"
+    );
+    *played = steps.last().is_some_and(|step| step.ended_with("stop"));
+    for change in agent.memory().changes(99).await?.iter().filter(|it| it.version > 1) {
+        ensure!(
+            matches!(&change.author, Author::Dream { turns, .. } if *turns == ["told"]),
+            "{change:?}"
+        );
+    }
+    let turns = chat.transcript().await?.unwrap_or_default().turns.len();
+    ensure!(turns == 1 && agent.conversations().await?.len() == 1, "the dream shows");
     Ok(())
 }
 
