@@ -57,11 +57,11 @@ pub fn journal(data: &[u8]) {
 }
 
 fn decode<T: DeserializeOwned>(line: &str) -> Option<T> {
-    STATE.decode(&Key::new("journal".to_owned()), line).ok()
+    STATE.decode(&Key::new("journal".to_owned()), line).ok()?.pop()
 }
 
 fn check_round_trip<T: Serialize + DeserializeOwned + PartialEq + Debug>(record: &T) {
-    let file = encode(record).unwrap() + "\n";
+    let file = encode(&[record]).unwrap() + "\n";
     let [line] = &lines(file.as_bytes()).unwrap()[..] else { panic!("not one line: {file}") };
     assert_eq!(decode(line).as_ref(), Some(record));
 }
