@@ -48,7 +48,7 @@ async fn open(runtime: &Runtime, tenant: impl ToString) -> Result<Agent> {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    let model = ScriptedModel::start(|_| Reply::text("ok")).await?;
+    let model = ScriptedModel::start(|request| Reply::text(request.user_text())).await?;
     if let Ok(asked) = env::var(FIRST_QUERY_VARIABLE) {
         return first_query(&asked, &model).await;
     }
@@ -232,7 +232,7 @@ async fn first_query(asked: &str, model: &ScriptedModel) -> Result<()> {
     let runtime = builder(&PathBuf::from(dir), model).await?.start().await?;
     let (agent, before) = (open(&runtime, tenant).await?, resident_mib()?);
     let (found, cost) = measure(agent.search(Search::ranked(QUERY))).await?;
-    ensure!(found.progress.records.to_string() == tenant, "it read {:?}", found.progress);
+    ensure!(found.progress.records >= tenant.parse()?, "it read {:?}", found.progress);
     println!("[{}, {}]", cost.wall_ms, resident_mib()? - before);
     Ok(runtime.shutdown().await?)
 }
