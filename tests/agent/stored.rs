@@ -79,10 +79,7 @@ async fn an_agent_that_letta_0_32_18_stored_goes_on() {
     let (_dir, runtime, agent) =
         go_on("letta-0.32.18/files.tar.gz", &["Pay five", "Pay six"]).await;
     let written = agent.memory().write("her pets.md", "A cat.").await;
-    match has_pinned_letta(&runtime).await {
-        true => assert_error(&written.unwrap_err(), ErrorKind::MemoryRefused, "a space"),
-        false => written.unwrap(),
-    }
+    assert_error(&written.unwrap_err(), ErrorKind::MemoryRefused, "a space");
     runtime.shutdown().await.unwrap();
 }
 
