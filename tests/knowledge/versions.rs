@@ -85,15 +85,17 @@ async fn a_commit_of_anothers_is_taken_in_and_any_other_difference_is_undone() {
     // The store changes the file too, before this copy is looked at again.
     runtime.restart().await.unwrap();
     commit(&dir, "tea.md", "Dreamt of matcha").await;
+    // Before any turn, since Letta goes on writing here after one.
     let aside = dir.with_extension("aside");
+    files::copy_tree(&dir, &aside);
     let agent = runtime.open(desk).await.unwrap();
     assert!(prompt(&agent).await.contains("Dreamt of matcha"));
-    files::copy_tree(&dir, &aside);
+
     agent.memory().write("tea.md", "Assam").await.unwrap();
 
     // A copy that doesn't descend from the crate's last commit is stale, whatever it has gained.
     commit(&aside, "stale.md", "Never known").await;
-    fs::remove_dir_all(&dir).unwrap();
+    fs::rename(&dir, dir.with_extension("gone")).unwrap();
     fs::rename(&aside, &dir).unwrap();
     let shown = prompt(&agent).await;
     assert!(shown.contains("Assam") && !shown.contains("Never known"), "{shown}");
