@@ -102,6 +102,7 @@ pub(crate) async fn resolve(
 }
 
 /// Where the decision on a parked call comes from, if none is stored.
+#[derive(Clone)]
 enum Decider {
     /// A person, or its expiry.
     Own(Option<Decision>),
@@ -110,6 +111,30 @@ enum Decider {
 }
 
 async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, decider: Decider) -> Result<Turn> {
+    let mut tried = try_follow_up(inner, parked.clone(), decider.clone()).await?;
+    if tried.is_suspended {
+        // A turn was cut off meanwhile. The next grant of the lease resumes it, and has room behind it.
+        tried = try_follow_up(inner, parked, decider).await?;
+    }
+    tried.turn.map_err(|error| {
+        if error.kind() == ErrorKind::NotFound {
+            return error;
+        }
+        let message = format!(
+            "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
+        );
+        Error::new(error.kind(), message)
+    })
+}
+
+/// What came of a decision that is recorded.
+struct Tried {
+    turn: Result<Turn>,
+    /// Whether the turn was refused under a lease that is suspended.
+    is_suspended: bool,
+}
+
+async fn try_follow_up(inner: &Arc<AgentInner>, parked: Parked, decider: Decider) -> Result<Tried> {
     let conversation = Conversation::new(inner, &parked.address);
     let record = |conversation: Conversation, owner: Exclusive| async move {
         let inner = &conversation.inner;
@@ -147,17 +172,9 @@ async fn follow_up(inner: &Arc<AgentInner>, parked: Parked, decider: Decider) ->
         // The decision is stored, so its follow-up must happen. The background tries again in case
         // the turn above was refused or is never sent.
         backlog.schedule(time::now(), alarm, is_from_host);
-        Ok(turn)
+        Ok(Tried { is_suspended: turn.is_err() && owner.is_suspended(), turn })
     };
-    conversation.exclusive(Mode::Wait, record).await?.map_err(|error| {
-        if error.kind() == ErrorKind::NotFound {
-            return error;
-        }
-        let message = format!(
-            "the decision is recorded and stands, but its follow-up turn has to wait: {error}"
-        );
-        Error::new(error.kind(), message)
-    })
+    conversation.exclusive(Mode::Wait, record).await
 }
 
 async fn record_decision(

@@ -93,15 +93,24 @@ impl TurnQueue {
         let patience = if mode == Mode::NoWait { Duration::ZERO } else { BRIEF_WAIT };
         let lease = self.take_lease(admission, patience).await?;
         if !matches!(mode, Mode::Removal | Mode::Still) {
-            self.open_transcript(&lease).await?;
-            self.finish_rewind(&lease).await?;
-            self.recover(&lease, admission).await?;
+            self.catch_up(&lease, admission).await?;
         }
         if mode == Mode::Idle {
             // Recovery may have resumed a turn.
             self.wait_until_idle(admission).await?;
         }
         Ok(lease)
+    }
+
+    /// Finishes what an earlier owner or turn left unfinished.
+    pub(super) async fn catch_up(
+        self: &Arc<Self>,
+        lease: &ConversationLease,
+        admission: &mut Admission,
+    ) -> Result<()> {
+        self.open_transcript(lease).await?;
+        self.finish_rewind(lease).await?;
+        self.recover(lease, admission).await
     }
 
     /// Fails with `Busy` if a turn is queued or running. Otherwise it waits for the last turn's
@@ -180,9 +189,15 @@ impl Exclusive {
     /// Goes on as if the mode had been [`Mode::Idle`].
     pub(crate) async fn require_idle(&self) -> Result<()> {
         let mut admission = self.take_admission().await;
-        let claimed = self.queue.claim(&mut admission, Mode::Idle).await;
+        let settle = async {
+            self.queue.wait_until_idle(&mut admission).await?;
+            self.lease.check_not_suspended()?;
+            self.queue.catch_up(&self.lease, &mut admission).await?;
+            self.queue.wait_until_idle(&mut admission).await
+        };
+        let settled = settle.await;
         *lock(&self.admission) = Some(admission);
-        claimed.map(drop)
+        settled
     }
 
     /// Releases the admission lock but keeps the lease, so that slow work doesn't hold up this
@@ -192,9 +207,10 @@ impl Exclusive {
     }
 
     /// Admits a turn with the admission lock that this work holds, and so ahead of any waiting
-    /// sends. That releases the lock.
+    /// sends. That releases the lock. It fails if a turn has suspended the lease meanwhile, since the next
+    /// grant can't be had while this work keeps the last.
     pub(crate) async fn submit(&self, job: Job) -> Result<Turn> {
-        self.queue.submit_at(self.take_admission().await, job).await
+        self.queue.submit_at(self.take_admission().await, Some(self.lease.clone()), job).await
     }
 
     async fn take_admission(&self) -> AdmissionGuard {

@@ -103,8 +103,12 @@ impl ConversationLease {
         suspension()
     }
 
+    pub(crate) fn is_suspended(&self) -> bool {
+        self.0.suspended.is_cancelled()
+    }
+
     pub(super) fn check_not_suspended(&self) -> Result<()> {
-        if self.0.suspended.is_cancelled() { Err(suspension()) } else { Ok(()) }
+        if self.is_suspended() { Err(suspension()) } else { Ok(()) }
     }
 
     pub(super) fn has_orphans(&self) -> bool {

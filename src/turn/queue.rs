@@ -154,12 +154,13 @@ impl TurnQueue {
 
     /// Returns once the turn is recorded and queued, or is known already.
     pub(crate) async fn submit(self: &Arc<Self>, job: Job) -> Result<Turn> {
-        self.submit_at(self.admission().await, job).await
+        self.submit_at(self.admission().await, None, job).await
     }
 
     pub(super) async fn submit_at(
         self: &Arc<Self>,
         admission: AdmissionGuard,
+        held: Option<ConversationLease>,
         mut job: Job,
     ) -> Result<Turn> {
         let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
@@ -176,7 +177,7 @@ impl TurnQueue {
         let (admitted, answer) = oneshot::channel();
         // The future is boxed so that its memory is freed after admission. Inline, it would be part
         // of the task for the whole turn.
-        let admit = Box::pin(Arc::clone(self).admit(admission, key.clone(), job));
+        let admit = Box::pin(Arc::clone(self).admit(admission, held, key.clone(), job));
         self.services.tasks.spawn(async move {
             match admit.await {
                 Ok(Admitted::New(turn)) => {
@@ -196,6 +197,7 @@ impl TurnQueue {
     async fn admit(
         self: Arc<Self>,
         mut admission: AdmissionGuard,
+        held: Option<ConversationLease>,
         key: TurnKey,
         job: Job,
     ) -> Result<Admitted> {
@@ -208,7 +210,15 @@ impl TurnQueue {
         if let Some(feed) = self.live_feed(&key) {
             return same_input(&feed.digest).map(|()| Admitted::Known(Turn::watching(&feed)));
         }
-        let owner = match self.claim(&mut admission, Mode::Wait).await {
+        let claimed = match held {
+            Some(owner) if owner.is_suspended() => Ok(owner),
+            Some(owner) => {
+                owner.lease().check()?;
+                self.catch_up(&owner, &mut admission).await.map(|()| owner)
+            }
+            None => self.claim(&mut admission, Mode::Wait).await,
+        };
+        let owner = match claimed {
             Err(busy) if busy.kind() == ErrorKind::Busy => {
                 // The journal is read first, since it goes only after the outcome is stored.
                 let busy = self.doubt_if_journalled(&key, busy).await?;

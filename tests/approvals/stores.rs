@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use letta_agent::{
-    Agent, Decision, ErrorKind, Permission, Runtime, StateStore, WorkKind,
+    Agent, Decision, ErrorKind, Permission, Runtime, StateStore, Status, WorkKind,
     testing::{Gate, Reply},
 };
 
@@ -50,6 +50,30 @@ async fn a_decision_is_followed_up_if_and_only_if_it_was_stored() {
     }
     assert_eq!(ledger.cents(), [2, 3]);
     assert_eq!(agent.pending_approvals().await.unwrap()[0].id, undecided);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_decision_goes_through_while_its_follow_up_is_being_cut_off() {
+    let (model, runtime, store) = Unreliable::start(true, |builder| builder).await;
+    let (ledger, sending, repeat) = (Ledger::default(), Gate::new(), Gate::new());
+    let agent = open(&runtime, &ledger).await;
+    let id = park(&model, &agent.conversation("main").await.unwrap(), 5).await;
+    store.hook.plan("\"sending\"", Mishap::FailAfter(sending.clone()));
+    let first = agent.resolve(&id, Decision::approved_by("the manager")).await.unwrap();
+    within(sending.reached()).await;
+
+    // The repeat shares the follow-up's lease at the moment when that is suspended.
+    store.hook.plan("get agents/", Mishap::Wait(repeat.clone()));
+    let cut_off_meanwhile = async {
+        within(repeat.reached()).await;
+        sending.open();
+        assert!(within(first.outcome()).await.will_resume);
+        repeat.open();
+    };
+    let again = decide(&agent, &id, Decision::approved_by("the manager"));
+    let (outcome, ()) = tokio::join!(within(again), cut_off_meanwhile);
+    assert_eq!((outcome.status, ledger.cents()), (Status::Completed, vec![5]));
     runtime.shutdown().await.unwrap();
 }
 

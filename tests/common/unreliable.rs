@@ -20,6 +20,8 @@ pub enum Mishap {
     /// The write is made, but its answer is lost.
     Unanswered,
     DiskFull,
+    /// The disk is full once the gate opens.
+    FailAfter(Gate),
     Panic,
     /// Any other makes a `get` go unanswered.
     Wait(Gate),
@@ -80,6 +82,10 @@ impl Hook for Unreliable {
             }
             Some(Mishap::Unanswered) => make.await.and(unanswered),
             Some(Mishap::DiskFull) => Err(Error::new(ErrorKind::Store, "the disk is full")),
+            Some(Mishap::FailAfter(gate)) => {
+                gate.pass().await;
+                Err(Error::new(ErrorKind::Store, "the disk is full"))
+            }
             Some(Mishap::Panic) => panic!("the store has a bug"),
             Some(Mishap::Wait(gate)) => {
                 gate.pass().await;

@@ -379,7 +379,7 @@ impl Driver {
             && self.recorder.queued.can_resume()
             && (matches!(cause.kind(), ErrorKind::LeaseLost | ErrorKind::StoreUnavailable)
                 || self.queue.services.tasks.closing.is_cancelled()
-                || self.recorder.owner.check_not_suspended().is_err())
+                || self.recorder.owner.is_suspended())
         {
             self.machine.rest();
         }
