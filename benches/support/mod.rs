@@ -1,6 +1,7 @@
 //! What the benchmarks on real Letta share. Each uses a part of it.
 #![allow(dead_code)]
 
+pub mod cpu;
 pub mod socket;
 
 use std::{

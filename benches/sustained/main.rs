@@ -4,7 +4,7 @@
 
 #[path = "../clients/mod.rs"]
 mod clients;
-mod cpu;
+
 mod gateway;
 mod servers;
 #[path = "../support/mod.rs"]

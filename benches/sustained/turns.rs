@@ -11,7 +11,8 @@ use crate::{
         self, Client, Process,
         job::{Conversations, Setup},
     },
-    cpu, print_row,
+    print_row,
+    support::cpu,
     support::{self, Goal, Ratio, median, millis},
 };
 
