@@ -44,5 +44,9 @@ page!(
     #[cfg(any(not(doctest), feature = "postgres"))]
     deployment
 );
+page!(
+    #[cfg(any(not(doctest), feature = "console"))]
+    operating
+);
 page!(storage);
 page!(performance);

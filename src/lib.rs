@@ -11,6 +11,8 @@ mod agent;
 #[cfg(feature = "ai-sdk")]
 pub mod ai_sdk;
 mod archive;
+#[cfg(feature = "console")]
+pub mod console;
 mod conversation;
 mod copies;
 mod definition;
@@ -56,7 +58,7 @@ pub use gateway::Gateway;
 pub use letta::{Server, protocol::LETTA_VERSION, provider::Provider};
 pub use memory::Memory;
 pub use recall::Embedder;
-pub use runtime::{Inbox, Outbox, Runtime, RuntimeBuilder, UnfinishedTurn};
+pub use runtime::{Action, Inbox, Outbox, Runtime, RuntimeBuilder, UnfinishedTurn};
 pub use store::{
     state::{Acquired, FileStateStore, IdentityLease, Lease, StateStore},
     transcript::{
@@ -84,6 +86,7 @@ pub use types::{
     limits::Limits,
     memory::{Author, MemoryChange, MemoryFile, Reverted},
     message::{CallStatus, ImageRef, Message, Part, Role, Status, ToolCall},
+    operation::{Health, SentRequest, TurnReport},
     outcome::{Outcome, RunEnd, RunOutcome},
     sanitize::sanitize,
     schedule::Schedule,

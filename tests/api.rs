@@ -21,6 +21,7 @@ macro_rules! send {
 
 send! {
     Agent::adopt_conversation(_, "", _);
+    Agent::approval(_, _);
     Agent::conversation(_, "");
     Agent::conversation_in(_, "", "");
     Agent::conversations(_);
@@ -29,12 +30,14 @@ send! {
     Agent::find_conversation(_, "");
     Agent::free_effect(_, _);
     Agent::identity_lease(_);
+    Agent::peek_conversation(_, "");
     Agent::pending_approvals(_);
     Agent::request(_, _);
     Agent::resolve(_, _, _);
     Agent::search(_, "");
     Conversation::active_turns(_);
     Conversation::archive(_);
+    Conversation::cancel(_, "");
     Conversation::compact(_);
     Conversation::feed(_, _);
     Conversation::forget(_);
@@ -42,8 +45,12 @@ send! {
     Conversation::import(_, _);
     Conversation::info(_);
     Conversation::rename(_, _);
+    Conversation::replace(_, "", "");
+    Conversation::report(_, "");
+    Conversation::requests(_, "");
     Conversation::respond(_, _);
     Conversation::rewind(_, "");
+    Conversation::rewound_calls(_);
     Conversation::run_until(_, "", _, (|_| async { any() }));
     Conversation::send(_, "");
     Conversation::transcript(_);
@@ -75,6 +82,7 @@ send! {
     Outbox::discard(_, _);
     Outbox::remove(_);
     Outbox::retry(_, _);
+    Runtime::act(_, _, (async { any::<Result<()>>() }));
     Runtime::adopt(_, _, _, _);
     Runtime::agents(_, _, _);
     Runtime::approval(_, _);
@@ -85,6 +93,7 @@ send! {
     Runtime::export(_, _, "");
     Runtime::export_all(_, "");
     Runtime::find_agent(_, _, _);
+    Runtime::health(_);
     Runtime::import(_, "");
     Runtime::is_guarded(_, _);
     Runtime::models(_);
@@ -92,6 +101,7 @@ send! {
     Runtime::open_existing(_, _, _);
     Runtime::open_for(_, _, "");
     Runtime::open_work(_, _, _);
+    Runtime::open_work_of(_, _, _, _);
     Runtime::pending_approvals(_);
     Runtime::release_imported(_, _, _);
     Runtime::request(_, _);

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-/// A module may import only from those before it.
+/// A module may import only from those before it. `console` uses the public API, as its own suite checks.
 const LAYERS: [&str; 24] = [
     "types",
     "util",

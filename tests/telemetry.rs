@@ -1,4 +1,4 @@
-//! The spans follow OpenTelemetry's GenAI conventions, and nothing traced holds what was said.
+//! Spans and metrics follow OpenTelemetry's GenAI conventions, and hold nothing that was said.
 
 mod common;
 
@@ -13,6 +13,7 @@ use letta_agent::{
     Conversation, Input, Permission, Runtime, RuntimeBuilder, Status, Tool, ToolError,
     testing::{Gate, Reply, ScriptedModel, TestServer},
 };
+use metrics_util::debugging::{DebugValue, DebuggingRecorder};
 use serde_json::json;
 use tracing::{
     Event, Subscriber,
@@ -107,7 +108,10 @@ async fn open(builder: RuntimeBuilder, gate: Gate) -> (Runtime, Conversation) {
 }
 
 #[tokio::test]
-async fn turns_tools_and_recovery_have_spans_without_content() {
+async fn turns_requests_tools_and_recovery_are_reported_without_content() {
+    let recorder = DebuggingRecorder::new();
+    let recorded = recorder.snapshotter();
+    recorder.install().unwrap();
     let trace = Trace::default();
     tracing_subscriber::registry().with(trace.clone()).init();
     let (model, letta) = (common::model().await, TestServer::start().await.unwrap());
@@ -117,12 +121,17 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
     let query = |end: &str| json!({"text": format!("{PRIVATE} {end}")});
 
     // A host whose async runtime is dropped in the middle of a tool leaves what a crash would.
-    model.push([Reply::call("look_up", query("hangs"))]);
+    model.push([Reply::call("look_up", query("hangs")).usage(50, 0, 5)]);
     let (first_builder, first_gate) = (builder.clone(), gate.clone());
     let crash = tokio::task::spawn_blocking(move || {
         let tokio = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         tokio.block_on(async {
-            let (_runtime, chat) = open(first_builder, first_gate.clone()).await;
+            let (runtime, chat) = open(first_builder, first_gate.clone()).await;
+            let inbox = runtime.inbox("support", Some(PRIVATE), PRIVATE).unwrap();
+            inbox
+                .send_at(std::time::SystemTime::now() + common::PATIENCE * 99, PRIVATE)
+                .await
+                .unwrap();
             chat.send(PRIVATE).await.unwrap();
             within(first_gate.reached()).await;
         });
@@ -162,6 +171,18 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
     assert!(completed.fields["gen_ai.agent.id"].starts_with("agent-"));
     failed.assert_has(&[("letta_agent.status", "Failed"), ("error.type", "model")]);
 
+    let [_, first, second, refused] = &trace.spans("chat")[..] else { panic!("four requests") };
+    assert_eq!([first.parent, second.parent, refused.parent], [Some("invoke_agent"); 3]);
+    first.assert_has(&[
+        ("otel.name", "chat scripted"),
+        ("gen_ai.provider.name", "openai-compatible"),
+        ("gen_ai.usage.input_tokens", "120"),
+        ("gen_ai.usage.cache_read.input_tokens", "20"),
+        ("gen_ai.usage.output_tokens", "7"),
+    ]);
+    second.assert_has(&[("gen_ai.usage.input_tokens", "200")]);
+    refused.assert_has(&[("error.type", "model")]);
+
     let [_, worked, broke] = &trace.spans("execute_tool")[..] else { panic!("three calls") };
     assert_eq!(worked.parent, Some("invoke_agent"));
     worked.assert_has(&[
@@ -170,8 +191,11 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
         ("gen_ai.tool.name", "look_up"),
         ("gen_ai.tool.call.id", "call-1"),
     ]);
-    let has_error = |span: &Traced| span.fields.contains_key("error.type");
-    assert_eq!([completed, worked, broke].map(has_error), [false, false, true]);
+    for field in ["error.type", "otel.status_code"] {
+        let has_error = |span: &Traced| span.fields.contains_key(field);
+        assert_eq!([completed, worked, first].map(has_error), [false; 3]);
+        assert_eq!([failed, broke, refused].map(has_error), [true; 3]);
+    }
 
     let [recovery] = &trace.spans("recover_turn")[..] else { panic!("one recovery") };
     recovery.assert_has(&[
@@ -181,6 +205,42 @@ async fn turns_tools_and_recovery_have_spans_without_content() {
         ("gen_ai.conversation.id", &crashed.fields["gen_ai.conversation.id"]),
     ]);
 
-    let everything = format!("{:?}", trace.0.lock().unwrap());
+    let metrics = recorded.snapshot().into_vec();
+    // The sum of all series that have this name and this label's value.
+    let total = |name: &str, label: &str| -> f64 {
+        let series = metrics.iter().filter(|(key, ..)| {
+            key.key().name() == name && key.key().labels().any(|it| it.value() == label)
+        });
+        let values = series.map(|(.., value)| match value {
+            DebugValue::Counter(count) => *count as f64,
+            DebugValue::Gauge(level) => level.0,
+            DebugValue::Histogram(samples) => samples.iter().map(|sample| sample.0).sum(),
+        });
+        values.sum()
+    };
+    for (name, label, expected) in [
+        ("letta_agent.turns", "completed", 1.0),
+        ("letta_agent.turns", "failed", 1.0),
+        ("letta_agent.turns", "interrupted", 1.0),
+        ("letta_agent.tool_calls", "look_up", 3.0),
+        ("letta_agent.tool_calls", "unknown", 1.0),
+        ("gen_ai.client.token.usage", "input", 320.0 + 50.0),
+        ("gen_ai.client.token.usage", "output", 10.0 + 5.0),
+        ("letta_agent.cache.tokens", "read", 20.0),
+        ("letta_agent.cache.hits", "scripted", 1.0),
+        ("letta_agent.queue.depth", "scheduled", 1.0),
+    ] {
+        assert_eq!(total(name, label), expected, "{name} {label}");
+    }
+    for (name, label) in [
+        ("gen_ai.invoke_agent.duration", "support"),
+        ("gen_ai.execute_tool.duration", "look_up"),
+        ("gen_ai.client.operation.duration", "model"),
+    ] {
+        assert!(total(name, label) > 0.0, "{name}");
+    }
+    assert!(metrics.iter().any(|(key, ..)| key.key().name() == "letta_agent.wait.duration"));
+
+    let everything = format!("{:?} {metrics:?}", trace.0.lock().unwrap());
     assert!(!everything.contains(PRIVATE) && !everything.contains(letta.token()), "{everything}");
 }

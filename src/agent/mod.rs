@@ -13,10 +13,11 @@ pub(crate) mod registry;
 mod reminders;
 mod tasks;
 
-use std::{collections::HashMap, fmt, path::Path, sync::Arc};
+use std::{collections::HashMap, fmt, path::Path, sync::Arc, time::Duration};
 
 use futures::{FutureExt, TryFutureExt};
 use serde_json::Value;
+use tokio::time::timeout;
 
 use crate::{
     conversation::{
@@ -41,6 +42,9 @@ use crate::{
     },
     util::threads::blocking,
 };
+
+/// How long a list of conversations waits for Letta's finer times.
+const LISTING_LIMIT: Duration = Duration::from_secs(5);
 
 /// A definition bound to its agent. It is cheap to clone.
 ///
@@ -165,6 +169,19 @@ impl Agent {
         }
     }
 
+    /// Like [`find_conversation`](Self::find_conversation), for someone who only looks. It takes no lease,
+    /// recovers no turn and checks no directory, so reading through the handle changes nothing.
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    pub async fn peek_conversation(&self, key: impl AsRef<str>) -> Result<Option<Conversation>> {
+        let address = self.address_of(key.as_ref())?;
+        let record = self.inner.state().get(&keys::conversation(&address)).await?;
+        let is_there = record.is_some_and(|record| record.lives_in(&self.inner.identity));
+        Ok(is_there.then(|| Conversation::new(&self.inner, &address)))
+    }
+
     /// The name of the [added server](crate::RuntimeBuilder::add_server) that its turns run on, or
     /// `None` for the first.
     ///
@@ -182,7 +199,7 @@ impl Agent {
     ///
     /// ```
     /// # fn example(agent: letta_agent::Agent) {
-    /// let status = if agent.is_connected() { 200 } else { 503 };
+    /// let notice = if agent.is_connected() { "" } else { "Replies are delayed." };
     /// # }
     /// ```
     pub fn is_connected(&self) -> bool {
@@ -253,7 +270,10 @@ impl Agent {
             self.inner.state().get_all(&CONVERSATIONS.of_agent(&self.inner.address)).await?;
         // The store's times are coarser, and lack the turns of other clients.
         let listed = match self.inner.runtime.copies.existing(&self.inner.reference, false).await? {
-            Some(copy) => copy.connection.list_conversations(copy.id()).await.unwrap_or_default(),
+            Some(copy) => {
+                let listed = timeout(LISTING_LIMIT, copy.connection.list_conversations(copy.id()));
+                listed.await.ok().and_then(Result::ok).unwrap_or_default()
+            }
             None => Vec::new(),
         };
         let in_letta: HashMap<_, _> =
@@ -321,6 +341,12 @@ impl Agent {
     /// Its parked calls that await a decision, oldest first.
     pub async fn pending_approvals(&self) -> Result<Vec<Approval>> {
         decisions::pending(self.inner.state(), &PARKED.of_agent(&self.inner.address)).await
+    }
+
+    /// Its approval with this id, pending or decided. Unlike [`Runtime::approval`](crate::Runtime::approval),
+    /// it looks through no others.
+    pub async fn approval(&self, id: &str) -> Result<Option<Approval>> {
+        decisions::look_up_in(&self.inner, id).await
     }
 
     /// Decides a parked call, and returns the follow-up turn that tells the model.

@@ -16,7 +16,8 @@
 //! |---|---|
 //! | Text and reasoning | Parts, as they stream. Reasoning isn't stored. Text that a retry took back has `providerMetadata.letta.discarded`. |
 //! | A call | A `tool-<name>` part with what the model was told. A parked call's output is `{"status": "pending"}`. |
-//! | An approval | `approval-requested`, if the caller may approve. Otherwise the reply stays open, with the status `waiting`, until the host responds some other way. |
+//! | A call that ran in a turn that it replaced | A `tool-<name>` part at the start, with `callProviderMetadata.letta.rewound`. |
+//! | An approval | `approval-requested`, if the caller may approve, with any `summary` and `warning` in its descriptor. Otherwise the reply stays open, with the status `waiting`, until the host responds some other way. |
 //! | A question | A `tool-ask_user` part. Its output is text, or `{options, text}`. |
 //! | Images | `file` parts with `data:` URLs. History has the newest 12 MiB of them, and a `data-image` part for each other. |
 //! | Its end | `metadata.status` and `metadata.usage`. A failure is also an error, in words for a customer. |
@@ -150,8 +151,8 @@ impl Access {
     /// ```
     pub async fn resume(&self) -> Result<Option<ChatStream>, Refusal> {
         let Some(chat) = self.find().await? else { return Ok(None) };
-        let running = chat.active_turns().await?.into_iter().next();
-        Ok(running.map(|turn| ChatStream::new(self, &chat, turn, &[])))
+        let Some(running) = chat.active_turns().await?.into_iter().next() else { return Ok(None) };
+        Ok(Some(ChatStream::new(self, &chat, running, &[]).await))
     }
 
     /// Cancels the turns that are queued or running, and returns once they have ended. One that

@@ -72,7 +72,7 @@ pub(super) async fn act(access: &Access, request: ChatRequest) -> Result<ChatStr
             revised?
         }
     };
-    Ok(ChatStream::new(access, &chat, turn, &[]))
+    Ok(ChatStream::new(access, &chat, turn, &[]).await)
 }
 
 /// Replaces the message's turn, and all after it, unless this request has done so before.
@@ -101,7 +101,9 @@ async fn revise(
         let key = latest.key(id);
         let may_be_repeat = match revision {
             // An unchanged edit of an earlier message still drops the turns after it.
-            Revision::Edit => latest.is_edit || keys.last() == Some(&key.as_str()),
+            Revision::Edit => {
+                keys.last() == Some(&key.as_str()) || latest.is_edit && current != Some(&key)
+            }
             Revision::Regenerate(Some(named)) => latest.count > named.count,
             Revision::Regenerate(None) => {
                 latest.count > 0 && !latest.is_edit && active.iter().any(|turn| turn.key() == key)
@@ -117,6 +119,12 @@ async fn revise(
         }
     }
     is_affordable?;
+    let is_edit = matches!(revision, Revision::Edit);
+    let next = latest.map_or(Version::FIRST, |latest| Version {
+        count: latest.count.saturating_add(1),
+        is_edit,
+    });
+    let input = input.key(next.key(id));
     if let Some(current) = current {
         // The rewind would be refused, with the user's own reply cancelled for nothing.
         if !active.iter().all(super::is_users) {
@@ -126,15 +134,10 @@ async fn revise(
         // A turn that has failed without being sent is in no transcript.
         let recorded = chat.transcript().await?.unwrap_or_default().turns;
         if recorded.iter().any(|turn| turn.key.as_deref() == Some(current)) {
-            chat.rewind(current).await?;
+            return chat.replace(current, input).await;
         }
     }
-    let is_edit = matches!(revision, Revision::Edit);
-    let next = latest.map_or(Version::FIRST, |latest| Version {
-        count: latest.count.saturating_add(1),
-        is_edit,
-    });
-    chat.send(input.key(next.key(id))).await
+    chat.send(input).await
 }
 
 /// The message's last version whose key is used. A rewind may have dropped it since.
@@ -189,7 +192,7 @@ async fn go_on(access: &Access, key: &str, parts: &[ClientPart]) -> Result<ChatS
             responded => responded?,
         }
     }
-    Ok(ChatStream::new(access, &chat, turn, parts))
+    Ok(ChatStream::new(access, &chat, turn, parts).await)
 }
 
 fn part_of<'a>(prompt: &OpenPrompt, parts: &'a [ClientPart]) -> Option<&'a ClientPart> {

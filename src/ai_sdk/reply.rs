@@ -22,6 +22,8 @@ pub(super) struct Reply {
     pub pieces: Vec<Piece>,
     pub prompt: Option<OpenPrompt>,
     pub usage: Usage,
+    /// The ids of the calls that ran in turns which this one replaced.
+    pub rewound: HashSet<String>,
     /// The calls that have had a prompt.
     asked: HashSet<String>,
 }
@@ -73,6 +75,13 @@ impl Reply {
             Part::Image { .. } => None,
         };
         Self { pieces: message.parts.iter().filter_map(piece).collect(), ..Self::default() }
+    }
+
+    /// Begins the reply with calls that ran in the turns which it replaced.
+    pub(super) fn put_first(&mut self, calls: Vec<ToolCall>) {
+        self.rewound.extend(calls.iter().map(ids::call));
+        self.pieces
+            .splice(..0, calls.into_iter().map(|call| Piece::Call { id: ids::call(&call), call }));
     }
 
     /// Takes the events that have happened, and says whether the turn has ended.
@@ -207,13 +216,19 @@ impl OpenPrompt {
     }
 
     pub(super) fn descriptor(&self) -> Option<Value> {
-        match &self.request.kind {
-            InteractionKind::Approval { warning: Some(warning), .. } => {
-                Some(json!({"warning": warning}))
-            }
-            _ => None,
-        }
+        let InteractionKind::Approval { summary, warning, .. } = &self.request.kind else {
+            return None;
+        };
+        let fields = [("summary", summary), ("warning", warning)].into_iter();
+        let fields: serde_json::Map<_, _> = fields
+            .filter_map(|(name, text)| Some((name.to_owned(), text.clone()?.into())))
+            .collect();
+        (!fields.is_empty()).then(|| fields.into())
     }
+}
+
+pub(super) fn rewound_mark() -> Value {
+    json!({"letta": {"rewound": true}})
 }
 
 impl CallEnd {

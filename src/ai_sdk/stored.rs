@@ -18,7 +18,7 @@ use crate::{
     store::transcript::TranscriptTurn,
     types::{
         error::{ErrorKind, Result},
-        message::{CallStatus, Message, Part, Role, Status},
+        message::{CallStatus, Message, Part, Role, Status, ToolCall},
     },
     util::threads::blocking,
 };
@@ -34,11 +34,16 @@ pub(super) async fn messages(chat: &Conversation, may_approve: bool) -> Result<V
         active => active?,
     };
     let recorded = chat.transcript().await?.unwrap_or_default().turns;
-    let mut images = images(chat, &recorded).await;
+    let (mut images, mut rewound) = (images(chat, &recorded).await, chat.rewound_calls().await?);
     blocking(move || {
         let (mut messages, mut shown) = (Vec::new(), HashSet::new());
         let live = |key: &str| active.iter().find(|turn| turn.key() == key).cloned();
-        for turn in &recorded {
+        let mut rewound_up_to = |place| {
+            Vec::from_iter(
+                rewound.extract_if(.., |(before, _)| *before <= place).map(|(_, call)| call),
+            )
+        };
+        for (place, turn) in recorded.iter().enumerate() {
             let key = turn.key.as_deref().unwrap_or(&turn.id);
             let of = |role| turn.messages.iter().find(|message| message.role == role);
             let urls = images.remove(&turn.id).unwrap_or_default();
@@ -48,17 +53,45 @@ pub(super) async fn messages(chat: &Conversation, may_approve: bool) -> Result<V
                 None => of(Role::Assistant).map(Reply::recorded).unwrap_or_default(),
             };
             reply.usage = turn.usage.unwrap_or(reply.usage);
+            reply.put_first(rewound_up_to(place));
             messages.push(from_assistant(key, &reply, turn.status, may_approve));
             shown.insert(key);
         }
         for turn in active.iter().filter(|turn| !shown.contains(turn.key())) {
             messages.extend(turn.input().and_then(|said| from_user(turn.key(), said, Vec::new())));
-            let reply = Reply::so_far(turn.clone());
+            let mut reply = Reply::so_far(turn.clone());
+            reply.put_first(rewound_up_to(usize::MAX));
             messages.push(from_assistant(turn.key(), &reply, None, may_approve));
+        }
+        // No turn has taken the place of theirs.
+        let mut rest = Reply::default();
+        rest.put_first(rewound_up_to(usize::MAX));
+        if !rest.pieces.is_empty() {
+            messages.push(from_assistant("~rewound", &rest, Some(Status::Cancelled), may_approve));
         }
         Ok(messages)
     })
     .await
+}
+
+/// The calls that ran in the turns which this one replaced.
+pub(super) async fn rewound_before(chat: &Conversation, key: &str) -> Result<Vec<ToolCall>> {
+    let rewound = chat.rewound_calls().await?;
+    if rewound.is_empty() {
+        return Ok(Vec::new());
+    }
+    let active = chat.queue.live_turns();
+    let recorded = chat.transcript().await?.unwrap_or_default().turns;
+    let mut keys = Vec::from_iter(recorded.iter().map(TranscriptTurn::name));
+    let unsent =
+        Vec::from_iter(active.iter().map(|turn| turn.key()).filter(|key| !keys.contains(key)));
+    keys.extend(unsent);
+    let place = keys.iter().rposition(|known| *known == key);
+    Ok(rewound
+        .into_iter()
+        .filter(|(before, _)| Some(*before) == place)
+        .map(|(_, call)| call)
+        .collect())
 }
 
 fn from_user(key: &str, said: &Message, urls: Vec<(String, String)>) -> Option<Value> {
@@ -123,6 +156,9 @@ fn from_assistant(key: &str, reply: &Reply, status: Option<Status>, may_approve:
             "input": call.arguments,
             "providerExecuted": true,
         });
+        if reply.rewound.contains(id) {
+            part["callProviderMetadata"] = reply::rewound_mark();
+        }
         if let (Some(part), Value::Object(state)) = (part.as_object_mut(), state) {
             part.extend(state);
         }

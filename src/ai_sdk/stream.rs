@@ -17,6 +17,7 @@ use super::{
     Access, ids, refusal,
     reply::{self, Reply},
     request::ClientPart,
+    stored,
     writer::Writer,
 };
 use crate::{
@@ -56,17 +57,20 @@ impl ChatStream {
     ];
 
     /// `had` are the parts of the reply that the client has already.
-    pub(super) fn new(
+    pub(super) async fn new(
         access: &Access,
         chat: &Conversation,
         turn: Turn,
         had: &[ClientPart],
     ) -> Self {
-        let mut writer = Writer::after(had);
+        let (mut writer, mut reply) = (Writer::after(had), Reply::default());
+        // The turn has been accepted, so its reply is streamed whatever becomes of this.
+        reply.put_first(stored::rewound_before(chat, turn.key()).await.unwrap_or_default());
+        writer.rewound.clone_from(&reply.rewound);
         writer.chunks.push(json!({"type": "start", "messageId": ids::reply(turn.key())}));
         let response = Response {
             turn,
-            reply: Reply::default(),
+            reply,
             writer,
             broker: chat.queue.services.broker.clone(),
             address: chat.queue.address.clone(),

@@ -3,12 +3,12 @@
 //! It keeps to the chunks that versions 6 and 7 of the SDK both know, and to the client's rules on
 //! when it posts by itself: every call in the last step needs a result or an answer.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Value, json};
 
 use super::{
-    reply::{CallEnd, OpenPrompt, Piece, Prose, REASONING, Reply, TEXT},
+    reply::{CallEnd, OpenPrompt, Piece, Prose, REASONING, Reply, TEXT, rewound_mark},
     request::ClientPart,
 };
 use crate::{
@@ -19,6 +19,8 @@ use crate::{
 #[derive(Default)]
 pub(super) struct Writer {
     pub chunks: Vec<Value>,
+    /// The ids of the calls that ran in turns which the reply replaced.
+    pub rewound: HashSet<String>,
     /// By the place of the piece.
     prose: HashMap<usize, ShownProse>,
     calls: HashMap<String, ShownCall>,
@@ -170,13 +172,16 @@ impl Writer {
     /// gives its output.
     fn add_call(&mut self, id: &str, name: &str, input: &Value, shown: ShownCall) {
         self.chunks.push(json!({"type": "start-step"}));
-        self.chunks.push(json!({
-            "type": "tool-input-available",
+        let mut chunk = json!({ "type": "tool-input-available",
             "toolCallId": id,
             "toolName": name,
             "input": input,
             "providerExecuted": shown != ShownCall::Question,
-        }));
+        });
+        if self.rewound.contains(id) {
+            chunk["providerMetadata"] = rewound_mark();
+        }
+        self.chunks.push(chunk);
         self.calls.insert(id.to_owned(), shown);
     }
 

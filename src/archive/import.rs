@@ -279,6 +279,7 @@ impl Source<'_> {
         mut items: Vec<Item>,
     ) -> Result<()> {
         cast_doubt(&mut items);
+        drop_void_turns(&mut items);
         let (path, mut transcript, mut messages) =
             (address.path(), Transcript::default(), Vec::new());
         let (below, mut own, mut notes) = (|name: &str| format!("{path}/{name}"), None, Vec::new());
@@ -294,6 +295,7 @@ impl Source<'_> {
                         duplicates: Vec::new(),
                         erasures: Vec::new(),
                         may_have_held_work,
+                        failed_turn: None,
                         ..*record
                     };
                     record.disown_copy();
@@ -354,6 +356,20 @@ impl Source<'_> {
         }
         Ok(())
     }
+}
+
+/// A turn that was to replace others is void without its rewind. A later rewind would pass for that one.
+fn drop_void_turns(items: &mut Vec<Item>) {
+    let record = items.iter().find_map(|item| match item {
+        Item::Conversation(record) => Some(record.clone()),
+        _ => None,
+    });
+    items.retain(|item| match (item, &record) {
+        (Item::Journal(_, entries), Some(record)) => {
+            !matches!(entries.first(), Some(Entry::Queued(queued)) if queued.is_void(record))
+        }
+        _ => true,
+    });
 }
 
 /// The original may have gone on. So no approval counts any more for a call that hadn't started, and

@@ -21,6 +21,7 @@ use crate::{
         outcome::Outcome,
         time::{self, until},
     },
+    util::telemetry::Wait,
     waiting::{
         alarm::{AGENTS_LANE, Alarm},
         follow_ups,
@@ -41,10 +42,10 @@ impl Parked {
     }
 }
 
-fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
-    let Parked { id, origin, call, warning, time, expires, .. } = parked;
+pub(crate) fn describe(parked: Parked, resolution: Option<Resolution>) -> Approval {
+    let Parked { id, origin, call, summary, warning, time, expires, .. } = parked;
     let ToolCall { name: tool, arguments, .. } = call;
-    Approval { id, origin, tool, arguments, warning, time, expires, resolution }
+    Approval { id, origin, tool, arguments, summary, warning, time, expires, resolution }
 }
 
 /// The undecided approvals below `prefix`, oldest first.
@@ -83,6 +84,17 @@ pub(crate) async fn look_up(state: &State, id: &str) -> Result<Option<Approval>>
         decision = state.get(key).await?;
     }
     Ok(decision.map(|decided| describe(decided.parked.clone(), Some(decided.resolution()))))
+}
+
+pub(crate) async fn look_up_in(inner: &AgentInner, id: &str) -> Result<Option<Approval>> {
+    let parked = match find(inner, id).await {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        found => found?,
+    };
+    Ok(Some(match inner.state().get(&parked.decision_key()).await? {
+        Some(decided) => describe(decided.parked.clone(), Some(decided.resolution())),
+        None => describe(parked, None),
+    }))
 }
 
 /// Records the decision unless one is already stored, and returns the follow-up turn. The
@@ -195,6 +207,7 @@ async fn record_decision(
     let alarm = follow_ups::at_once(&decided.parked);
     inner.runtime.services.backlog.store_alarm(owner.lease(), &alarm).await?;
     owner.lease().put(&decided.parked.decision_key(), &decided).await?;
+    Wait::Decision.record(time::since(decided.parked.time));
     if !decided.approved && decided.parked.joins.is_none() {
         let call = ToolCall { status: CallStatus::Denied, ..decided.parked.call.clone() };
         let code = if decided.by.is_some() { "denied" } else { "expired" };
@@ -220,6 +233,7 @@ async fn decide(
             Error::invalid_input(format!("the decision's arguments don't fit ({why}); mend them"))
         })?;
         asked = Some(std::mem::replace(&mut parked.call.arguments, changed));
+        parked.summary = None;
         // The warning was about the model's arguments, unless it holds for all imported work.
         parked.warning.take_if(|_| !parked.bounds.is_in_doubt);
     }

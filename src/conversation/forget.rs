@@ -17,8 +17,8 @@ use crate::{
         state::{
             LeaseGuard, State,
             keys::{
-                self, CONTEXTS, DECIDED, EFFECTS, PARKED, PENDING, QUOTES, RUNS, SETTLED,
-                UNFINISHED,
+                self, CONTEXTS, DECIDED, EFFECTS, ERRANDS, FAILED, PARKED, PENDING, QUOTES,
+                REQUESTS, RUNS, SETTLED, UNFINISHED,
             },
             knowledge::Version,
             records::{Context, ConversationRecord, Effect},
@@ -183,6 +183,11 @@ pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Resul
     lease.delete_all(&PENDING.of_conversation(address)).await?;
     lease.delete_all(&UNFINISHED.of_conversation(address)).await?;
     lease.delete_all(&RUNS.of_conversation(address)).await?;
+    lease.delete_all(&REQUESTS.of_conversation(address)).await?;
+    lease.delete_all(&ERRANDS.of_conversation(address)).await?;
+    if state.has(&FAILED.at(&address.path())).await? {
+        lease.delete(&FAILED.at(&address.path())).await?;
+    }
     lease.delete_all(&SETTLED.of_conversation(address)).await
 }
 

@@ -177,6 +177,7 @@ impl AgentInner {
     pub(crate) fn make_current(self: &Arc<Self>) {
         if !self.is_outdated {
             self.open.redefine(self.definition.clone());
+            self.runtime.services.backlog.lanes.note_models(&self.definition);
             self.runtime.services.recovery_job(&self.address).set(self.job(TurnRequest::default()));
         }
     }

@@ -185,6 +185,7 @@ impl Conversation {
             prompt: None,
             last_active: None,
             may_have_held_work: false,
+            failed_turn: None,
             health: Health::Ready,
             duplicates: Vec::new(),
             ..source

@@ -20,6 +20,7 @@ mod pictures;
 pub(crate) mod recall;
 mod recap;
 mod replay;
+mod report;
 pub(crate) mod restore;
 pub(crate) mod rewind;
 pub(crate) mod run;
@@ -34,6 +35,7 @@ use crate::{
     store::{
         state::{
             keys,
+            operating::Wish,
             records::{ConversationRecord, Health},
         },
         transcript::Transcript,
@@ -355,7 +357,44 @@ impl Conversation {
         }
     }
 
-    /// Responds to this conversation's open prompt, and to no other conversation's.
+    /// [Cancels](Turn::cancel) the turn with this key, on whichever replica it runs, and returns how it ended.
+    /// That is `None` if the key is free. An input that still waits in an inbox is
+    /// [withdrawn](crate::Inbox::withdraw) instead.
+    ///
+    /// ```
+    /// # async fn example(chat: letta_agent::Conversation) -> letta_agent::Result<()> {
+    /// let outcome = chat.cancel("ticket-981").await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// - [`InvalidInput`](ErrorKind::InvalidInput), for the key.
+    /// - [`Busy`](ErrorKind::Busy), if another replica keeps the turn for the request timeout plus a lease's
+    ///   lifetime.
+    pub async fn cancel(&self, key: impl AsRef<str>) -> Result<Option<Outcome>> {
+        let key = TurnKey::new(key.as_ref())?;
+        self.detached(|this| async move {
+            let give_up = crate::types::time::after(this.inner.state().patience());
+            loop {
+                match this.queue.find(&key).await {
+                    Ok(Some(turn)) => return Ok(Some(turn.cancel().await)),
+                    // The journal goes after the outcome is stored, and so this ends once the turn has.
+                    Err(busy)
+                        if busy.kind() == ErrorKind::Busy
+                            && tokio::time::Instant::now() < give_up
+                            && !this.queue.services.tasks.closing.is_cancelled() =>
+                    {
+                        this.queue.ask_elsewhere(Wish::Cancel(key.clone())).await?;
+                    }
+                    other => return other.map(|_| None),
+                }
+            }
+        })
+        .await
+    }
+
+    /// Responds to this conversation's open prompt, on whichever replica it is, and to no other conversation's.
     ///
     /// ```
     /// # use letta_agent::{Conversation, InteractionResponse};
@@ -369,15 +408,21 @@ impl Conversation {
     /// - [`InvalidResponse`](ErrorKind::InvalidResponse), if the response doesn't fit. The prompt
     ///   stays open.
     /// - [`NotFound`](ErrorKind::NotFound), if the conversation has no such open prompt.
-    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation. It names
-    ///   that replica.
+    /// - [`Busy`](ErrorKind::Busy), if another replica is at work in the conversation and doesn't answer
+    ///   within three seconds. It names that replica.
     pub async fn respond(&self, response: InteractionResponse) -> Result<()> {
         let broker = &self.inner.runtime.services.broker;
         if broker.is_open_in(&response.id, &self.queue.address) {
             return broker.respond(response);
         }
-        self.active_turns().await?;
-        Err(not_open())
+        match self.active_turns().await {
+            Err(busy) if busy.kind() == ErrorKind::Busy => {
+                let ask =
+                    |this: Self| async move { this.queue.ask_elsewhere(response.into()).await };
+                self.detached(ask).await?.unwrap_or(Err(busy))
+            }
+            other => other.and(Err(not_open())),
+        }
     }
 
     /// The host's complete record of it, which outlives compaction. `None` before the first turn.

@@ -6,13 +6,13 @@
 
 use std::{collections::HashSet, time::SystemTime};
 
-use futures::TryStreamExt;
+use futures::{TryFutureExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 
 use super::{Conversation, creation, identity, restore};
 use crate::{
     copies::AgentCopy,
-    definition::notes,
+    definition::{input::Input, notes},
     letta::protocol::{note::ASK_USER, record::Body},
     store::{
         state::{
@@ -22,7 +22,7 @@ use crate::{
         transcript::{Transcript, TranscriptTurn},
     },
     tool::parking,
-    turn::{Exclusive, Mode, archived, long_calls, rewound::brief},
+    turn::{Exclusive, Mode, Turn, archived, long_calls, rewound::brief},
     types::{
         error::{Error, ErrorKind, Result},
         ids::TurnKey,
@@ -65,8 +65,9 @@ enum Point {
 }
 
 impl Conversation {
-    /// Drops the turn with this key and all later ones, to edit a message or regenerate a reply.
-    /// The conversation keeps its key, and the model, history and transcript all forget them.
+    /// Drops the turn with this key and all later ones, and keeps the conversation's key. The
+    /// model, history and transcript all forget them. To send another in their place, use
+    /// [`replace`](Self::replace).
     ///
     /// Their changes of memory are undone, except [those that a later change rests on](crate::Reverted::kept).
     ///
@@ -76,12 +77,10 @@ impl Conversation {
     /// turns' keys still return their outcomes, so send the new message under a new key.
     ///
     /// ```
-    /// # use letta_agent::{Conversation, Input};
-    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// # async fn example(chat: letta_agent::Conversation) -> letta_agent::Result<()> {
     /// for call in chat.rewind("ticket-981").await?.effects {
     ///     println!("{} has run all the same", call.name);
     /// }
-    /// chat.send(Input::text("Refund order B-42").key("ticket-981-edited")).await?;
     /// # Ok(()) }
     /// ```
     ///
@@ -113,8 +112,88 @@ impl Conversation {
     pub async fn rewind(&self, turn: impl AsRef<str>) -> Result<Rewound> {
         let key = TurnKey::new(turn.as_ref())?;
         // A failure is passed on as a value, so that the lease is released in good order.
-        let rewind = |this: Self, owner| async move { Ok(this.rewind_to(&owner, &key).await) };
+        let rewind = |this: Self, owner| async move {
+            Ok(async { this.prepare_rewind(&owner, &key).await?.await }.await)
+        };
         self.exclusive(Mode::Idle, rewind).await?
+    }
+
+    /// [Rewinds](Self::rewind) to before a turn and [sends](Self::send) another in its place, as one step.
+    /// Use it to edit a message or regenerate a reply.
+    ///
+    /// A crash leaves either the old turns or the new one. For that the new turn is recorded even if it
+    /// never reaches the model, and its key is then used. If its key is used already, nothing is rewound.
+    ///
+    /// ```
+    /// # use letta_agent::{Conversation, Input};
+    /// # async fn example(chat: Conversation) -> letta_agent::Result<()> {
+    /// let edited = Input::text("Refund order B-42").key("ticket-981-edited");
+    /// println!("{}", chat.replace("ticket-981", edited).await?.text().await?);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Those of `rewind` and of `send`. Nothing has changed, unless the error names a
+    /// [turn in doubt](Error::turn_in_doubt).
+    pub async fn replace(&self, turn: impl AsRef<str>, input: impl Into<Input>) -> Result<Turn> {
+        let key = TurnKey::new(turn.as_ref())?;
+        let job = self.job(input.into().into_request(&self.inner.definition.0.limits)?);
+        let own_key = job.request.key.clone();
+        let is_known = async || match &own_key {
+            Some(key) => self.turn(key).await.map(|turn| turn.is_some()),
+            None => Ok(false),
+        };
+        if is_known().await? {
+            return self.queue.submit(job).await;
+        }
+        // Before Letta is asked to fork in vain.
+        job.request.tools(&job.tools)?;
+        job.request.bounds.check(0, 0)?;
+        let first = job.clone();
+        let replace = |this: Self, owner: Exclusive| async move {
+            let replace = async {
+                let rewind = Box::pin(Box::pin(this.prepare_rewind(&owner, &key)).await?);
+                Box::pin(owner.submit_with_rewind(first, rewind.map_ok(drop))).await
+            };
+            Ok(replace.await)
+        };
+        match self.exclusive(Mode::Idle, replace).await.and_then(|replaced| replaced) {
+            // A copy of this request was first.
+            Err(error)
+                if matches!(error.kind(), ErrorKind::Busy | ErrorKind::NotFound)
+                    && is_known().await? =>
+            {
+                self.queue.submit(job).await
+            }
+            replaced => replaced,
+        }
+    }
+
+    /// The calls that had an effect, or may have, in turns that were rewound. The transcript no longer has
+    /// them, so show them beside it: each comes with the number of its turns that were before the call.
+    ///
+    /// They are among the latest 50 that the model is told of, oldest first, and a long output is cut. A
+    /// tool is taken for a look-up and left out if it is [idempotent](crate::Tool::idempotent), is always
+    /// allowed and names no effect.
+    ///
+    /// ```
+    /// # async fn example(chat: letta_agent::Conversation) -> letta_agent::Result<()> {
+    /// for (turns_before, call) in chat.rewound_calls().await? {
+    ///     println!("After {turns_before} turns, {} ran: {:?}", call.name, call.output);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub async fn rewound_calls(&self) -> Result<Vec<(usize, ToolCall)>> {
+        let ConversationRecord { dropped_calls, dropped_after, .. } = self.stored_record().await?;
+        let placed = dropped_calls
+            .into_iter()
+            .filter_map(|call| Some((*dropped_after.get(call.key())?, call)));
+        let is_look_up = |call: &ToolCall| {
+            let tool = self.inner.tools.get(&call.name).filter(|_| call.own_key.is_none());
+            tool.is_some_and(|tool| tool.idempotent && tool.is_always_allowed())
+        };
+        Ok(placed.filter(|(_, call)| !is_look_up(call)).collect())
     }
 
     /// The transcript, without the turns of a rewind that counts and has yet to finish.
@@ -128,7 +207,12 @@ impl Conversation {
         })
     }
 
-    async fn rewind_to(&self, owner: &Exclusive, key: &TurnKey) -> Result<Rewound> {
+    /// Makes Letta's side ready, and returns the rewind itself. Nothing has changed until that is awaited.
+    async fn prepare_rewind<'a>(
+        &'a self,
+        owner: &'a Exclusive,
+        key: &TurnKey,
+    ) -> Result<impl Future<Output = Result<Rewound>> + use<'a>> {
         let (inner, address) = (&self.inner, &self.queue.address);
         if owner.record().await?.archived {
             return Err(archived(address));
@@ -182,42 +266,49 @@ impl Conversation {
             parked: parked.into_iter().map(|parked| parked.id).collect(),
             since: dropped.first().and_then(TranscriptTurn::time).or(Some(record.created)),
         };
-        // The model heard of these in a turn that is now dropped.
-        let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
-        let incomplete = kept.get(incomplete.map_or(0, |last| last + 1)..).unwrap_or_default();
-        let commit = |record: &mut ConversationRecord| {
-            // The first dropped turn told the model of the imported ones before it.
-            let imported = kept.iter().rev().take_while(|turn| turn.key.is_none()).last();
-            record.untold_from = imported.map(|turn| turn.id.clone()).or(record.untold_from.take());
-            if let Some((made, context)) = &copy {
-                record.move_to(made.id.clone(), made.created());
-                record.context = context.clone();
-                // The seals that left these out are dropped, and the inputs may be kept.
-                let unanswered = incomplete.iter().filter(|turn| turn.failed_unanswered());
-                record.left_out.extend(unanswered.map(|turn| turn.id.clone()));
-            }
-            if is_empty {
-                (record.restoring, record.has_history) = (rebuilt, has_completed);
-            }
-            let is_repeatable = |call: &&ToolCall| {
-                let tool = inner.tools.get(&call.name);
-                tool.is_some_and(|tool| tool.idempotent || tool.effect.once_per.is_some())
+        Ok(async move {
+            // The model heard of these in a turn that is now dropped.
+            let incomplete = kept.iter().rposition(|turn| turn.status == Some(Status::Completed));
+            let incomplete = kept.get(incomplete.map_or(0, |last| last + 1)..).unwrap_or_default();
+            let commit = |record: &mut ConversationRecord| {
+                // The first dropped turn told the model of the imported ones before it.
+                let imported = kept.iter().rev().take_while(|turn| turn.key.is_none()).last();
+                record.untold_from =
+                    imported.map(|turn| turn.id.clone()).or(record.untold_from.take());
+                if let Some((made, context)) = &copy {
+                    record.move_to(made.id.clone(), made.created());
+                    record.context = context.clone();
+                    // The seals that left these out are dropped, and the inputs may be kept.
+                    let unanswered = incomplete.iter().filter(|turn| turn.failed_unanswered());
+                    record.left_out.extend(unanswered.map(|turn| turn.id.clone()));
+                }
+                if is_empty {
+                    (record.restoring, record.has_history) = (rebuilt, has_completed);
+                }
+                let is_repeatable = |call: &&ToolCall| {
+                    let tool = inner.tools.get(&call.name);
+                    tool.is_some_and(|tool| tool.idempotent || tool.effect.once_per.is_some())
+                };
+                record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
+                record.retell(calls_of(incomplete), &told);
+                record.place_dropped(&effects, kept.len());
+                record
+                    .replaced
+                    .retain(|input| kept.iter().any(|turn| turn.id == input.turn.as_str()));
+                (record.rewinding, record.last_turn) =
+                    (Some(rewinding), kept.last().map(|turn| turn.id.clone()));
+                record.notes_read.clear();
+                record.failed_turn = None;
             };
-            record.guard_repeats(effects.iter().filter(|call| !is_repeatable(call)));
-            record.retell(calls_of(incomplete), &told);
-            record.replaced.retain(|input| kept.iter().any(|turn| turn.id == input.turn.as_str()));
-            (record.rewinding, record.last_turn) =
-                (Some(rewinding), kept.last().map(|turn| turn.id.clone()));
-            record.notes_read.clear();
-        };
-        owner.update_record(commit).await?;
-        if copy.is_some() {
-            creation::retire(inner, &agent, &record.letta_id, &owner.record().await?).await;
-        }
-        let memory = self.queue.finish_rewind(owner).await?;
-        // Calls of other conversations may have joined one that is withdrawn.
-        inner.wake();
-        Ok(Rewound { turns, effects, withdrawn, rebuilt, memory })
+            owner.update_record(commit).await?;
+            if copy.is_some() {
+                creation::retire(inner, &agent, &record.letta_id, &owner.record().await?).await;
+            }
+            let memory = self.queue.finish_rewind(owner).await?;
+            // Calls of other conversations may have joined one that is withdrawn.
+            inner.wake();
+            Ok(Rewound { turns, effects, withdrawn, rebuilt, memory })
+        })
     }
 
     /// The calls that these turns parked. It is `Busy` if any turn has yet to run or go on: a
@@ -276,6 +367,16 @@ impl ConversationRecord {
                 self.unknown.push(entry);
             }
         }
+    }
+
+    /// Notes that `effects` came after the turns that are kept, as did any earlier ones that came later.
+    fn place_dropped(&mut self, effects: &[ToolCall], kept: usize) {
+        let own = effects.iter().filter(|call| !call.is_repeat);
+        self.dropped_after.extend(own.map(|call| (call.key().to_owned(), kept)));
+        self.dropped_after.retain(|key, before| {
+            *before = kept.min(*before);
+            self.dropped_calls.iter().any(|call| call.key() == key)
+        });
     }
 
     /// Has the next turn tell the model of `kept` calls, and of all the effects that were rewound.

@@ -31,6 +31,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::{TurnId, random_id, short_hash},
         limits::Limits,
+        operation::SentRequest,
     },
     util::slots::Slots,
 };
@@ -331,6 +332,8 @@ impl AppServer {
             // shown the same history in every turn.
             shows_machine: record.directory.is_some()
                 || self.0.tools.iter().any(|tool| tool.is_builtin()),
+            keeps_requests: self.0.runtime.services.request_retention.is_some()
+                && !record.address.is_for_dreams(),
             definitions: tools.definitions(),
             arguments,
             ..self.0.definition.0.settings.directive()
@@ -425,6 +428,12 @@ impl Channel for Socket {
 
     fn ticket(&self) -> Option<String> {
         self.connection.ticket(&self.scope)
+    }
+
+    fn take_requests(&self) -> Option<BoxFuture<'static, Vec<SentRequest>>> {
+        let directive = self.connection.attachment(&self.scope)?.directive?;
+        let detour = self.detour.as_ref().filter(|_| directive.keeps_requests)?;
+        Some(self.connection.take_requests(detour, &directive.ticket))
     }
 
     fn last_run(&self) -> Option<LastRun> {

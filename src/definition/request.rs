@@ -261,7 +261,7 @@ pub(crate) fn check_digest(key: &str, recorded: &str, digest: &str) -> Result<()
 
 #[test]
 fn a_request_means_the_same_after_it_was_serialised() {
-    let picture = Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
+    let picture = Image::from_bytes(include_bytes!("../../docs/console.png").to_vec()).unwrap();
     let input = crate::definition::input::Input::text("Count them").with_image(picture).key("k");
     let input = input.context("ticket-7").only_tools(["look"]).max_steps(3).returning::<Vec<u8>>();
     let request = input.into_request(&Limits::default()).unwrap();

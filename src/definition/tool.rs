@@ -72,6 +72,7 @@ pub struct Tool {
     pub(crate) handler: Callback<String>,
     pub(crate) reconcile: Option<Callback<Option<String>>>,
     pub(crate) once_per: Option<Callback<String>>,
+    pub(crate) summary: Option<Callback<String>>,
     pub(crate) long: Option<Long>,
     pub(crate) runtime_tool: Option<RuntimeTool>,
 }
@@ -184,6 +185,7 @@ impl Tool {
             idempotent: false,
             reconcile: None,
             once_per: None,
+            summary: None,
             long: None,
             runtime_tool: None,
             handler: callback(move |args, cx| run(args, cx).map(|output| encode(&output?))),
@@ -278,8 +280,8 @@ impl Tool {
     ///
     /// Calls with one name have one idempotency key, which comes from the definition, the tenant
     /// and the name. [`ToolCall::key`](crate::ToolCall::key) tells them apart. The name's record
-    /// holds the first call's arguments, result and context, and outlives both the expiry of keys
-    /// and [`forget`](crate::Conversation::forget).
+    /// holds the first call's arguments, result and context, and outlives the expiry of keys.
+    /// [`forget`](crate::Conversation::forget) leaves only the name.
     pub fn once_per<A, F>(self, name: F) -> Self
     where
         A: DeserializeOwned,
@@ -287,6 +289,27 @@ impl Tool {
     {
         let name = move |args, _| std::future::ready(Ok(name(args)));
         Self { once_per: Some(callback(name)), ..self }
+    }
+
+    /// Puts a call into a sentence for the person who is asked to approve it. Prompts and
+    /// [approvals](crate::Approval::summary) carry it beside the exact arguments.
+    ///
+    /// It is cleaned by [`sanitize`](crate::sanitize), put on one line and cut at 2,000 characters. If the
+    /// function panics, the person sees only the arguments.
+    ///
+    /// ```
+    /// # use letta_agent::Tool;
+    /// # #[derive(serde::Deserialize, schemars::JsonSchema)] struct Refund { order: u64, cents: u32 }
+    /// let refund = Tool::new("refund", "Refund an order", |_: Refund, _cx| async { Ok("paid") })
+    ///     .summary(|args: Refund| format!("Refund {} cents on order {}.", args.cents, args.order));
+    /// ```
+    pub fn summary<A, F>(self, sentence: F) -> Self
+    where
+        A: DeserializeOwned,
+        F: Fn(A) -> String + Send + Sync + 'static,
+    {
+        let sentence = move |args, _| std::future::ready(Ok(sentence(args)));
+        Self { summary: Some(callback(sentence)), ..self }
     }
 
     /// Makes this a long tool, which only starts its work and returns a word on that.
@@ -345,6 +368,7 @@ impl RegisteredTool {
             effect: EffectRules {
                 reconcile: tool.reconcile,
                 once_per: tool.once_per,
+                summary: tool.summary,
                 long: tool.long,
                 needs_caller: tool.runtime_tool.is_some(),
                 joins_when_run_again: false,

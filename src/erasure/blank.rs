@@ -14,7 +14,7 @@ use crate::{
             journal::{Entry, Mark, Queued},
             knowledge::Version,
             records::{
-                ConversationRecord, Decided, Effect, Parked, Replaced, RunEntry, Settled,
+                ConversationRecord, Decided, Details, Effect, Parked, Replaced, RunEntry, Settled,
                 Unfinished,
             },
             waiting::{Asked, Backoff, Progress, Refusal, Taken, Undelivered, Waiting},
@@ -63,7 +63,7 @@ by_fields! {
     Progress: taken, backoff;
     Refusal: context, asked, settled;
     Resolution: by, reason;
-    Settled: outcome;
+    Settled: outcome, details;
     Taken: refusal;
     TranscriptTurn: error, messages, ended_call;
     Undelivered: origin, asked, outcome, backoff;
@@ -149,7 +149,15 @@ fn blank_call(call: &mut ToolCall, origin: &mut Origin, eraser: &Eraser) -> bool
 
 impl Blank for Parked {
     fn blank(&mut self, eraser: &Eraser) -> bool {
-        blank_call(&mut self.call, &mut self.origin, eraser) | self.warning.blank(eraser)
+        blank_call(&mut self.call, &mut self.origin, eraser)
+            | self.summary.blank(eraser)
+            | self.warning.blank(eraser)
+    }
+}
+
+impl Blank for Details {
+    fn blank(&mut self, eraser: &Eraser) -> bool {
+        self.retries.blank(eraser) | each(self.decisions.values_mut(), eraser)
     }
 }
 
@@ -254,6 +262,11 @@ impl Blank for [Entry] {
                     Mark::Waits(backoff) => is_changed |= backoff.blank(eraser),
                     Mark::Approved { grant, .. } => is_changed |= grant.resolution.blank(eraser),
                     Mark::Value { value } => is_changed |= value.blank(eraser),
+                    // Its turn has been cut off, and opens another.
+                    Mark::Prompt(prompt) => {
+                        is_changed |=
+                            prompt.take_if(|it| serde_json::json!(it).blank(eraser)).is_some()
+                    }
                     _ => {}
                 }
             }

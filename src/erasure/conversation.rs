@@ -11,7 +11,9 @@ use crate::{
         memory::Versions,
         state::{
             LeaseGuard,
-            keys::{INBOX, INTENT_NAME, Key, PENDING, PROGRESS, RUNS, SETTLED, UNFINISHED},
+            keys::{
+                ERRANDS, INBOX, INTENT_NAME, Key, PENDING, PROGRESS, RUNS, SETTLED, UNFINISHED,
+            },
             knowledge::ContextEntry,
             records::{Context, ConversationRecord, Parked},
         },
@@ -99,6 +101,7 @@ impl Pass<'_> {
                 }
             }
         }
+        lease.delete_all(&ERRANDS.of_conversation(address)).await?;
         // The inbox copies a turn's outcome for each input that was merged into it.
         let inbox = LockedInbox::lock(&runtime.services.backlog, &address.path()).await?;
         let outcomes = self.blank_below(lease, &SETTLED.of_conversation(address)).await?;

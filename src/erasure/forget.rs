@@ -13,6 +13,7 @@ use crate::{
     copies::AgentRef,
     store::{
         erasures::PendingErasure,
+        requests,
         state::{
             keys::{self, DREAMS, QUOTES},
             knowledge::Erasure,
@@ -90,6 +91,7 @@ pub(crate) async fn finish(
             cleared => break cleared?,
         }
     }
+    requests::remove_all(runtime.state(), &address.agent).await?;
     pending.end(runtime.copies.has_others()).await?;
     runtime.state().tidy().await
 }

@@ -18,6 +18,7 @@ use crate::{
     copies::AgentRef,
     store::{
         erasures::PendingErasure,
+        requests,
         state::{
             keys::{self, CONVERSATIONS, INBOX, INTENT_NAME, PENDING},
             knowledge::Erasure,
@@ -149,6 +150,7 @@ impl<'a> Pass<'a> {
                 None => {}
             }
         }
+        requests::remove_all(runtime.state(), &self.agent.address).await?;
         let (record, copies) = (self.agent.record(runtime.state()).await?, &runtime.copies);
         let is_swept = match copies.sweep(Some(&record.address.path()), None).await {
             Err(error) if error.is_retryable() => false,

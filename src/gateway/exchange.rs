@@ -88,6 +88,10 @@ impl Exchange {
             let messages = if span == Span::All { "all" } else { WITHOUT_HISTORY };
             headers.insert(TRIAL_HEADER, HeaderValue::from_static(messages));
         }
+        // A request for a summary has no directive, so it goes by the conversation's last step.
+        let named =
+            request.summary.as_ref().map(|it| self.memory.tickets.get(it.ticket.as_deref()));
+        named.as_ref().unwrap_or(&request.ticket).note_sent(&request.body, trial.is_some());
         self.target.send(headers, request.body.clone()).await
     }
 

@@ -26,7 +26,12 @@ use super::{
     upstream::{Upstream, keys_in},
 };
 use crate::{
-    letta::protocol::detour::{CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, WINDOW_PATH},
+    letta::{
+        model::probe,
+        protocol::detour::{
+            CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, PROBE_PATH, REQUESTS_PATH, WINDOW_PATH,
+        },
+    },
     types::ids::sha256_hex,
     util::{secret::Secret, sync::lock, threads::blocking},
 };
@@ -81,6 +86,13 @@ pub(super) async fn serve(State(relay): State<Arc<Relay>>, request: Request) -> 
         relay.memory.tickets.get(Some(ticket)).set_added_memory(memory);
         return StatusCode::NO_CONTENT.into_response();
     }
+    if let Some(ticket) = path.strip_prefix(REQUESTS_PATH).filter(|_| head.method == Method::POST) {
+        let sent = relay.memory.tickets.get(Some(ticket)).take_sent();
+        return blocking(move || Ok(json!(sent).to_string()))
+            .await
+            .unwrap_or_default()
+            .into_response();
+    }
     if path == WINDOW_PATH && head.method == Method::POST {
         let name = read(body).await.unwrap_or_default();
         let model = format!("{} {}", detour.provider, String::from_utf8_lossy(&name));
@@ -90,6 +102,13 @@ pub(super) async fn serve(State(relay): State<Arc<Relay>>, request: Request) -> 
     let is_listing = LISTINGS.contains(&path) && matches!(head.method, Method::GET | Method::POST);
     let named = |upstream: &&Arc<Upstream>| upstream.known.id == detour.provider;
     let upstream = lock(&relay.upstreams).iter().rfind(named).cloned();
+    if let Some(upstream) =
+        upstream.as_ref().filter(|_| path == PROBE_PATH && head.method == Method::POST)
+    {
+        return json!(probe(&upstream.client, upstream.url("v1/models", None)).await.err())
+            .to_string()
+            .into_response();
+    }
     // A listing passes even for the wrong URL, since only a turn's error can say what is wrong.
     let serves = |upstream: &Arc<Upstream>| {
         is_listing || format.is_some() && upstream.is_at(&detour.upstream)

@@ -151,10 +151,7 @@ impl Stream {
     fn finish(mut self) {
         self.ticket.settle(None);
         if let Some(usage) = self.reply.usage() {
-            self.ticket.note_count(
-                self.estimate,
-                usage.total_tokens().saturating_sub(usage.output_tokens),
-            );
+            self.ticket.note_count(self.estimate, usage.all_input_tokens());
         }
         if self.reply.is_whole() && !self.reply.has_calls() {
             self.ticket.note_answer();

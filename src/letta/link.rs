@@ -239,6 +239,15 @@ impl Link {
         lock(&self.lost_at).filter(|_| !self.is_up()).map_or(Duration::ZERO, |lost| lost.elapsed())
     }
 
+    /// Why it is down, if it is.
+    pub(crate) fn status(&self) -> Result<()> {
+        match &*self.current.borrow() {
+            Ok(connection) if connection.is_open() => Ok(()),
+            Ok(connection) => Err(connection.cause()),
+            Err(error) => Err(error.clone()),
+        }
+    }
+
     pub(crate) fn is_up(&self) -> bool {
         self.current.borrow().as_ref().is_ok_and(|connection| connection.is_open())
     }

@@ -1,9 +1,11 @@
-//! Checks that a model is on offer.
+//! Checks that a model is on offer, and that its provider is up.
 
 use std::time::Duration;
 
-use super::{Link, connection::http_client, provider::Provider};
+use super::{Link, connection::http_client};
 use crate::types::error::{Error, ErrorKind, Result};
+
+const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
 /// Fails unless Letta offers one of the models, and each of the others or else nothing at all of its
 /// provider's, which is then taken to be down.
@@ -35,12 +37,8 @@ pub(crate) async fn check_model(link: &Link, model: &str) -> Result<()> {
     if available.iter().any(|listed| listed == model) {
         return Ok(());
     }
-    // Probe the provider only for a server that the runtime started. A remote server may reach
-    // addresses that this machine can't, so a probe from here would prove nothing.
-    let provider = link.providers().iter().find(|provider| provider.serves(model));
-    if let Some(provider) = provider.filter(|_| link.home().is_some()) {
-        probe(provider).await?;
-    }
+
+    probe_directly(link, model).await?;
     let prefix = model.split('/').next().unwrap_or_default();
     available.sort_by_key(|listed| !listed.starts_with(prefix));
     let more = available.len().saturating_sub(SHOWN);
@@ -58,21 +56,42 @@ pub(crate) async fn check_model(link: &Link, model: &str) -> Result<()> {
     ))
 }
 
-/// Letta says nothing of a model server that is down, so this asks it directly.
-async fn probe(provider: &Provider) -> Result<()> {
-    const LIMIT: Duration = Duration::from_secs(5);
-    let Some(address) = &provider.base_url else { return Ok(()) };
-    let Ok(url) = reqwest::Url::parse(&address.0) else { return Ok(()) };
+/// Fails if the model's provider is found to be down: by its gateway, or else from here.
+pub(crate) async fn check_provider(link: &Link, model: &str) -> Result<()> {
+    let by_gateway = match link.open_connection() {
+        Some(connection) => connection.probe_provider(model).await,
+        None => None,
+    };
+    match by_gateway {
+        Some(found) => found
+            .map_err(|why| Error::new(ErrorKind::ModelUnreachable, format!("its server {why}"))),
+        None => probe_directly(link, model).await,
+    }
+}
+
+/// Letta says nothing of a model server that is down, so this asks it directly. A remote Letta may reach
+/// addresses that this machine can't, so for one of those it asks nothing.
+async fn probe_directly(link: &Link, model: &str) -> Result<()> {
+    let provider = link.providers().iter().rfind(|provider| provider.serves(model));
+    let address = provider.filter(|_| link.home().is_some()).and_then(|it| it.base_url.as_ref());
+    let Some((address, Ok(url))) = address.map(|it| (it, reqwest::Url::parse(&it.0))) else {
+        return Ok(());
+    };
     if url.scheme() == "https" && !cfg!(feature = "tls") {
         return Ok(());
     }
-    match http_client(&url, LIMIT).await?.head(url).timeout(LIMIT).send().await {
+    probe(&http_client(&url, PROBE_LIMIT).await?, url).await.map_err(|why| {
+        let message =
+            format!("the model server at {address} {why}; start it, or correct the provider's URL");
+        Error::new(ErrorKind::ModelUnreachable, message)
+    })
+}
+
+/// Sends no key, so a refusal shows that the server is up. The error says what the server does instead.
+pub(crate) async fn probe(client: &reqwest::Client, url: reqwest::Url) -> Result<(), String> {
+    match client.get(url).timeout(PROBE_LIMIT).send().await.map(|it| it.status().as_u16()) {
+        Ok(status @ (500 | 502..)) => Err(format!("answers with the status {status}")),
         Ok(_) => Ok(()),
-        Err(error) => {
-            let message = format!(
-                "the model server at {address} is unreachable; start it, or correct the provider's URL"
-            );
-            Err(Error::new(ErrorKind::ModelUnreachable, message).with_source(error.without_url()))
-        }
+        Err(_) => Err("is unreachable".to_owned()),
     }
 }

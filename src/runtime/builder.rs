@@ -2,7 +2,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use tokio::sync::{Semaphore, mpsc::UnboundedSender};
 
-use super::{Runtime, Shutdown, sweep};
+use super::{Runtime, Shutdown, queue_depths, sweep};
 use crate::{
     conversation::inner::RuntimeInner,
     copies::Copies,
@@ -54,6 +54,7 @@ pub struct RuntimeBuilder {
     max_failed: usize,
     audit: Audit,
     audit_retention: Option<Duration>,
+    request_retention: Option<Duration>,
     replica: Option<String>,
     timeouts: Timeouts,
     lease_ttl: Duration,
@@ -81,6 +82,7 @@ impl RuntimeBuilder {
             max_failed: MAX_FAILED,
             audit: Audit::default(),
             audit_retention: None,
+            request_retention: None,
             replica: None,
             timeouts: Timeouts {
                 request: Duration::from_secs(60),
@@ -242,6 +244,16 @@ impl RuntimeBuilder {
         Self { grace, ..self }
     }
 
+    /// Keeps exactly what models are sent for this long, for [`Conversation::requests`](crate::Conversation::requests).
+    /// By default nothing is kept. It needs the [gateway](crate::guide::models#the-gateway).
+    ///
+    /// The store then has the requests of each conversation's last 10 turns: of each turn the last 100, within
+    /// 8 MiB. They are stored when an attempt at the turn ends, so a crash loses that attempt's. Expired ones
+    /// are removed within about a day, and any erasure in an agent removes all of that agent's. No export has them.
+    pub fn keep_requests(self, retention: Duration) -> Self {
+        Self { request_retention: Some(retention), ..self }
+    }
+
     /// How long turn keys and their outcomes are kept, 30 days by default. A sweep removes older
     /// ones about once a day.
     pub fn key_retention(self, key_retention: Duration) -> Self {
@@ -305,7 +317,8 @@ impl RuntimeBuilder {
         let inner = Arc::new(RuntimeInner::new(services, copies, directories));
         erasing::start(&inner, self.copy_retention).await;
         background::start(&inner, due);
-        Ok(Runtime { inner, shutdown })
+        queue_depths::start(&inner.services);
+        Ok(Runtime { inner, shutdown, probes: Arc::default() })
     }
 
     async fn link_options(
@@ -414,6 +427,8 @@ impl RuntimeBuilder {
             activities: Default::default(),
             index: Index::new(self.index_bytes, self.embedder.clone()),
             dream_slots: Slots::new(DREAMS_IN_FLIGHT),
+            live: Default::default(),
+            request_retention: self.request_retention,
         })
     }
 
@@ -440,7 +455,7 @@ impl RuntimeBuilder {
         let problem = if !is_file_name {
             "the application's name must be usable as a directory name, such as \"my-app\""
         } else if spans.contains(&Duration::ZERO)
-            || self.audit_retention == Some(Duration::ZERO)
+            || [self.audit_retention, self.request_retention].contains(&Some(Duration::ZERO))
             || self.turns_in_flight == 0
             || self.queued_turns == 0
         {

@@ -237,7 +237,10 @@ impl Runtime {
     }
 
     /// Runs `work` to its end even if the caller stops waiting.
-    async fn detached<T, Work>(&self, work: impl FnOnce(Arc<RuntimeInner>) -> Work) -> Result<T>
+    pub(super) async fn detached<T, Work>(
+        &self,
+        work: impl FnOnce(Arc<RuntimeInner>) -> Work,
+    ) -> Result<T>
     where
         T: Send + 'static,
         Work: Future<Output = Result<T>> + Send + 'static,

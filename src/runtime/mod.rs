@@ -3,11 +3,14 @@
 //! That work is the scheduler of all that waits, and the sweep of expired keys. Neither keeps an idle
 //! runtime alive. Shutdown happens once, in this order: turns, prompts, Letta, and then the stores.
 
+mod actions;
 mod builder;
 mod data;
+mod health;
 mod inbox;
 mod inventory;
 mod outbox;
+mod queue_depths;
 mod serve;
 mod shutdown;
 mod sweep;
@@ -15,6 +18,7 @@ pub(crate) mod unfinished;
 
 use std::{fmt, sync::Arc};
 
+pub use actions::Action;
 pub use builder::RuntimeBuilder;
 pub use inbox::Inbox;
 pub use outbox::Outbox;
@@ -69,6 +73,7 @@ use crate::{
 pub struct Runtime {
     pub(crate) inner: Arc<RuntimeInner>,
     shutdown: Shutdown,
+    probes: Arc<health::Probes>,
 }
 
 impl Runtime {
@@ -223,8 +228,8 @@ impl Runtime {
         Ok(budget.spent())
     }
 
-    /// Whether the link to Letta is up just now, as for a readiness probe. While it isn't, turns
-    /// wait for it. With several servers, one that is up is enough: see [`Agent::is_connected`].
+    /// Whether the link to Letta is up just now. While it isn't, turns wait for it. With several
+    /// servers, one that is up is enough. For a readiness probe, use [`health`](Self::health).
     pub fn is_connected(&self) -> bool {
         self.inner.copies.links.all().any(|link| link.is_up())
     }

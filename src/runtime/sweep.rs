@@ -11,7 +11,10 @@ use serde::de::DeserializeOwned;
 use crate::{
     store::state::{
         LeaseGuard, State,
-        keys::{self, BUDGETS, DECIDED, Key, PENDING, PROGRESS, RUNS, SETTLED, UNFINISHED},
+        keys::{
+            self, ACTIONS, BUDGETS, DECIDED, ERRANDS, Key, PENDING, PROGRESS, REQUESTS, RUNS,
+            SETTLED, UNFINISHED,
+        },
         records::{RunEntry, Swept},
     },
     tool::parking,
@@ -95,6 +98,9 @@ async fn sweep_if_due(state: &State, retention: Duration, interval: Duration) ->
         }
     }
     remove(state, &lease, &UNFINISHED.all(), |unfinished| expired(unfinished.time)).await?;
+    remove(state, &lease, &ACTIONS.all(), |acted| expired(acted.time)).await?;
+    remove_expired(state, &lease, &REQUESTS.all()).await?;
+    remove_expired(state, &lease, &ERRANDS.all()).await?;
     // An input can wait for longer than keys are kept, and its budget with it.
     let is_long_unused = |time| expired(time) && is_older(time, UNNAMED_BUDGETS_KEPT_FOR);
     remove(state, &lease, &BUDGETS.at(UNNAMED), |spending| is_long_unused(spending.time)).await?;
@@ -140,6 +146,14 @@ async fn remove<T: DeserializeOwned>(
         if is_due {
             lease.delete(&key).await?;
         }
+    }
+    Ok(())
+}
+
+/// The same for records that have their expiry in their names.
+async fn remove_expired<T>(state: &State, lease: &LeaseGuard, prefix: &Key<T>) -> Result<()> {
+    for key in state.list(prefix).await?.iter().filter(|key| key.has_expired()) {
+        lease.delete(key).await?;
     }
     Ok(())
 }

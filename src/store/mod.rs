@@ -7,6 +7,7 @@
 pub(crate) mod context;
 pub(crate) mod erasures;
 pub(crate) mod memory;
+pub(crate) mod requests;
 pub(crate) mod state;
 pub(crate) mod transcript;
 

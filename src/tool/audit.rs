@@ -1,4 +1,4 @@
-//! The audit trail of tool calls.
+//! The audit trail of tool calls and of operators' actions.
 
 use std::{
     fmt,
@@ -17,13 +17,15 @@ use crate::{
     },
     util::{
         fs::{Flush, PrivateDir},
+        telemetry,
         threads::blocking,
     },
 };
 
 const FORMAT_VERSION: u32 = 1;
 
-/// Where the audit trail of tool calls goes. It never holds arguments or output.
+/// Where the audit trail of tool calls and [operators' actions](crate::Runtime::act) goes.
+/// It never holds arguments or output.
 ///
 /// A failure to write it is logged and doesn't stop a turn: the journal is what guards the calls.
 #[derive(Clone, Default)]
@@ -64,7 +66,7 @@ impl fmt::Debug for Audit {
     }
 }
 
-/// One ended tool call.
+/// One ended tool call, or the beginning or end of an [operator's action](crate::Runtime::act).
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct AuditRecord {
@@ -74,7 +76,7 @@ pub struct AuditRecord {
     pub time: SystemTime,
     /// The agent definition's id.
     pub agent: String,
-    /// The tool's name, or `(unknown)` if the model made one up.
+    /// The tool's name, or `(unknown)` if the model made one up. For an action, its name.
     pub tool: String,
     /// How far it got.
     pub status: CallStatus,
@@ -82,8 +84,34 @@ pub struct AuditRecord {
     pub code: String,
     /// How long the tool ran, in milliseconds.
     pub duration_ms: u64,
-    /// The SHA-256 of the call's idempotency key, in hex.
+    /// The SHA-256 of the call's idempotency key, in hex. For an action, that of its subject.
     pub call_sha256: String,
+    /// For an action, who took it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operator: Option<String>,
+}
+
+impl AuditRecord {
+    pub(crate) fn new(
+        agent: &str,
+        tool: &str,
+        key: &str,
+        status: CallStatus,
+        code: &str,
+        took: Duration,
+    ) -> Self {
+        Self {
+            v: FORMAT_VERSION,
+            time: time::now(),
+            agent: agent.to_owned(),
+            tool: tool.to_owned(),
+            status,
+            code: code.to_owned(),
+            duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
+            call_sha256: sha256_hex(key),
+            operator: None,
+        }
+    }
 }
 
 pub(crate) const UNKNOWN_TOOL: &str = "unknown_tool";
@@ -123,17 +151,16 @@ impl AuditTrail {
     }
 
     pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {
-        let record = AuditRecord {
-            v: FORMAT_VERSION,
-            time: time::now(),
-            agent: agent.to_owned(),
-            // A made-up name is the model's text, and could hold anything.
-            tool: if code == UNKNOWN_TOOL { "(unknown)" } else { &call.name }.to_owned(),
-            status: call.status,
-            code: code.to_owned(),
-            duration_ms: took.as_millis().try_into().unwrap_or(u64::MAX),
-            call_sha256: sha256_hex(call.tool_key()),
-        };
+        // A made-up name is the model's text, and could hold anything.
+        let tool = if code == UNKNOWN_TOOL { "(unknown)" } else { &call.name };
+        telemetry::call_ended(agent, tool, call.status, code, took);
+        let record = AuditRecord::new(agent, tool, call.tool_key(), call.status, code, took);
+        if let Err(error) = self.write(record).await {
+            tracing::error!(%error, "can't write the audit trail");
+        }
+    }
+
+    pub(crate) async fn write(&self, record: AuditRecord) -> Result<()> {
         let (target, dir, writing) =
             (self.audit.0.clone(), self.state_dir.clone(), Arc::clone(&self.writing));
         let write = move || match target {
@@ -150,10 +177,12 @@ impl AuditTrail {
                 dir.append(&format!("audit/{day}.ndjson"), (line + "\n").as_bytes(), Flush::Now)
             }
         };
-        match tokio::time::timeout(Duration::from_secs(2), blocking(write)).await {
-            Ok(Ok(())) => {}
-            Ok(Err(error)) => tracing::error!(%error, "can't write the audit trail"),
-            Err(_) => tracing::warn!("the audit trail is slow; not waiting for it"),
-        }
+        let slow = |_| {
+            Error::new(
+                ErrorKind::StoreUnavailable,
+                "the audit trail is slow; check its disk or sink",
+            )
+        };
+        tokio::time::timeout(Duration::from_secs(2), blocking(write)).await.map_err(slow)?
     }
 }

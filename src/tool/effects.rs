@@ -7,7 +7,7 @@ use super::{
     parking,
     reconcile::{Doubt, Finding},
     review::{BRIEF_WAIT, Reviewer, context},
-    run::{self, BRIEF, CallEnd, cut},
+    run::{self, BRIEF, CallEnd, REPEAT, cut},
     set::RegisteredTool,
 };
 use crate::{
@@ -93,7 +93,7 @@ impl Reviewer {
         if self.has_strangers && effect.origin.conversation != self.address.key.as_str() {
             return Ok(Claim::Ended(CallEnd::new(
                 effect.call.status,
-                "once_per",
+                REPEAT,
                 told_to_stranger(effect.call.status),
             )));
         }
@@ -151,5 +151,5 @@ fn result_of(first: ToolCall, is_own: bool) -> CallEnd {
         first.name,
         cut(first.arguments.to_string(), BRIEF)
     );
-    CallEnd::new(first.status, "once_per", output)
+    CallEnd::new(first.status, REPEAT, output)
 }

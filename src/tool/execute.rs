@@ -23,7 +23,7 @@ use crate::{
         message::{CallStatus, ToolCall},
         time::until,
     },
-    util::sync::lock,
+    util::{sync::lock, telemetry},
 };
 
 /// Follows the output with which a long tool says that it has started.
@@ -84,7 +84,7 @@ impl Reviewer {
             end.output.push_str(GOES_ON);
         }
         if end.status != CallStatus::Succeeded {
-            tracing::Span::current().record("error.type", end.code);
+            telemetry::record_error(&tracing::Span::current(), end.code);
         }
         if end.status != CallStatus::Unknown {
             return Ran::Ended(end);
@@ -147,7 +147,7 @@ impl Reviewer {
         }
         let output = "This call did not run. It waited for an earlier call for the same effect, \
                       which failed or has not ended. Ask again if it is still needed.";
-        Ok(Ran::Ended(CallEnd::new(CallStatus::Refused, "once_per", output)))
+        Ok(Ran::Ended(CallEnd::new(CallStatus::Refused, run::REPEAT, output)))
     }
 
     async fn name_of(&self, call: &ToolCall) -> Option<EffectName> {

@@ -36,7 +36,11 @@ use crate::{
         sanitize::sanitize,
         time::{self, FOREVER},
     },
-    util::{threads::blocking, turn_clock::Clock},
+    util::{
+        telemetry::{Timer, Wait},
+        threads::blocking,
+        turn_clock::Clock,
+    },
 };
 
 /// A shorter wait isn't worth giving up the turn's slot for.
@@ -78,6 +82,7 @@ pub(crate) enum Ruling {
     /// The call is to be parked. The driver writes the record, because a review is dropped when the
     /// turn stops, which could cut the write short.
     Park {
+        summary: Option<String>,
         warning: Option<String>,
         /// Another conversation's call with the same effect name.
         joins: Option<Box<Parked>>,
@@ -213,7 +218,9 @@ impl Reviewer {
         let warning = warnings.reduce(|first, second| format!("{first} {second}"));
         Ok(match permission {
             Permission::Allow => Ruling::Final(Verdict::Run { warned: false }),
-            Permission::Defer => Ruling::Park { warning, joins: None },
+            Permission::Defer => {
+                Ruling::Park { summary: self.summarise(case).await, warning, joins: None }
+            }
             _ if case.stage == ReviewStage::Unapproved => refused(
                 "unapproved",
                 "The call needs a person, and Letta's settings skipped that step.",
@@ -247,7 +254,7 @@ impl Reviewer {
             Claim::Parked(first, held) => {
                 // Holding the name keeps the first call from running before this one has joined.
                 case.held = Some(held);
-                return Some(Ruling::Park { warning: None, joins: Some(first) });
+                return Some(Ruling::Park { summary: None, warning: None, joins: Some(first) });
             }
             Claim::Taken => Verdict::Follow,
         }))
@@ -268,11 +275,26 @@ impl Reviewer {
         }
     }
 
+    /// The call in its tool's words for people.
+    async fn summarise(&self, Case { tool, call, .. }: &Case) -> Option<String> {
+        let (sentence, cx) = (tool.effect.summary.clone()?, self.context(call, None));
+        let Ok(sentence) =
+            run::call(sentence, call.arguments.clone(), cx, self.limits.tool_timeout).await
+        else {
+            tracing::warn!(tool = tool.name, "a call's summary failed; showing only its arguments");
+            return None;
+        };
+        let sentence = run::cut(sanitize(&sentence), run::BRIEF);
+        Some(sentence.split_whitespace().collect::<Vec<_>>().join(" ")).filter(|it| !it.is_empty())
+    }
+
     async fn ask_approval(&self, case: &mut Case, warning: Option<String>) -> Ruling {
-        let text = approval_text(&case.call, warning.as_deref());
+        let summary = self.summarise(case).await;
+        let text = approval_text(&case.call, summary.as_deref(), warning.as_deref());
         let kind = InteractionKind::Approval {
             tool: case.call.name.clone(),
             arguments: case.call.arguments.clone(),
+            summary: summary.clone(),
             warning: warning.clone(),
         };
         match self.ask(case, text, kind).await {
@@ -281,7 +303,7 @@ impl Reviewer {
                 case.approve(Some(by), reason, arguments)
             }
             Ok(Reply::Defer) if !case.tool.is_builtin() && self.can_park => {
-                Ruling::Park { warning, joins: None }
+                Ruling::Park { summary, warning, joins: None }
             }
             Ok(Reply::Deny { reason }) => {
                 denied("denied", format!("A person denied the call. {reason}").trim_end())
@@ -349,7 +371,7 @@ impl Reviewer {
                 "The call needs a person, and nobody is there to ask.",
             ));
         };
-        let mut shown = Shown { asked, reviewer: self };
+        let mut shown = Shown { asked, reviewer: self, _wait: Wait::Prompt.begin() };
         self.show(Event::PromptOpened { request: Box::new(request) });
         let reply = tokio::time::timeout(expiry, shown.asked.reply()).await.ok();
         let reply = reply.or_else(|| shown.asked.expire());
@@ -417,6 +439,7 @@ pub(crate) fn context(call: &ToolCall, origin: Arc<Origin>, grant: Option<&Grant
 struct Shown<'a> {
     asked: Asked,
     reviewer: &'a Reviewer,
+    _wait: Timer,
 }
 
 impl Drop for Shown<'_> {
@@ -427,7 +450,7 @@ impl Drop for Shown<'_> {
 
 /// The one-line text of an approval prompt. Characters that the sanitiser would drop are written as
 /// escapes, so that the person sees all of the arguments.
-fn approval_text(call: &ToolCall, warning: Option<&str>) -> String {
+fn approval_text(call: &ToolCall, summary: Option<&str>, warning: Option<&str>) -> String {
     let spell = |c: char| {
         if c.is_ascii() && !c.is_ascii_control() || !sanitize(c.encode_utf8(&mut [0; 4])).is_empty()
         {
@@ -438,7 +461,8 @@ fn approval_text(call: &ToolCall, warning: Option<&str>) -> String {
     };
     let arguments: String = call.arguments.to_string().chars().map(spell).collect();
     let warning = warning.map(|warning| format!(" {warning}")).unwrap_or_default();
-    format!("Run {} with {arguments}?{warning}", call.name)
+    let summary = summary.map(|summary| format!("{summary} ")).unwrap_or_default();
+    format!("{summary}Run {} with {arguments}?{warning}", call.name)
 }
 
 fn denied(code: &'static str, output: &str) -> Ruling {

@@ -17,6 +17,9 @@ pub(crate) const WIND_UP: Duration = Duration::from_secs(1);
 /// How much of a call's arguments or output a passing mention has.
 pub(crate) const BRIEF: usize = 2_000;
 
+/// The code of a call that didn't run, since another has its effect's name.
+pub(crate) const REPEAT: &str = "once_per";
+
 /// How a call ended.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct CallEnd {

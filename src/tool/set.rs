@@ -43,6 +43,7 @@ pub(crate) struct RegisteredTool {
 pub(crate) struct EffectRules {
     pub reconcile: Option<Callback<Option<String>>>,
     pub once_per: Option<Callback<String>>,
+    pub summary: Option<Callback<String>>,
     pub long: Option<Long>,
     /// Whether it is one of the crate's own that start other turns in its caller's name.
     pub needs_caller: bool,

@@ -213,6 +213,16 @@ impl Exclusive {
         self.queue.submit_at(self.take_admission().await, Some(self.lease.clone()), job).await
     }
 
+    /// The same for a turn that takes the place of those that `rewind` drops.
+    pub(crate) async fn submit_with_rewind(
+        &self,
+        job: Job,
+        rewind: impl Future<Output = Result<()>>,
+    ) -> Result<Turn> {
+        let admission = self.take_admission().await;
+        self.queue.submit_with_rewind(admission, self.lease.clone(), job, rewind).await
+    }
+
     async fn take_admission(&self) -> AdmissionGuard {
         let held = lock(&self.admission).take();
         match held {

@@ -55,3 +55,29 @@ impl LiveTurns {
         turns.into_iter().map(|turn| &turn.feed)
     }
 }
+
+/// How many turns of a runtime are queued or running.
+#[derive(Debug, Default)]
+pub(crate) struct LiveCount(tokio::sync::watch::Sender<usize>);
+
+/// Counts one turn until it is dropped.
+pub(super) struct Counted<'a>(&'a LiveCount);
+
+impl LiveCount {
+    pub(super) fn add(&self) -> Counted<'_> {
+        self.0.send_modify(|count| *count += 1);
+        crate::util::telemetry::add_live_turns(1.0);
+        Counted(self)
+    }
+
+    pub(crate) async fn until_any(&self) {
+        let _ = self.0.subscribe().wait_for(|count| *count > 0).await;
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.0.send_modify(|count| *count -= 1);
+        crate::util::telemetry::add_live_turns(-1.0);
+    }
+}

@@ -14,6 +14,7 @@ mod budgets;
 mod doubts;
 pub(crate) mod dreams;
 mod driver;
+mod errands;
 mod exclusive;
 mod feed;
 mod handle;
@@ -34,13 +35,14 @@ use std::{
     collections::HashMap,
     path::PathBuf,
     sync::{Arc, Mutex},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use async_trait::async_trait;
 pub(crate) use exclusive::{Exclusive, Mode};
 pub use handle::Turn;
 pub(crate) use lease::{ConversationLease, SharedLease, forgotten};
+use live::LiveCount;
 pub(crate) use queue::{Job, TurnQueue, archived};
 pub(crate) use resume::RecoveryJob;
 use tokio::sync::Semaphore;
@@ -93,6 +95,9 @@ pub(crate) struct Services {
     pub index: Arc<Index>,
     /// Dreams take no slot that a user's turn could have.
     pub dream_slots: Arc<Slots>,
+    pub live: LiveCount,
+    /// How long to keep what models were sent, if at all.
+    pub request_retention: Option<Duration>,
 }
 
 impl Services {

@@ -106,6 +106,12 @@ impl Outages {
         self.change(&provider, &mut cached, claim).await
     }
 
+    /// Why turns wait for the model, if they do. An outage that no turn has probed lately may be long over.
+    pub(crate) async fn of(&self, model: &str) -> Result<Option<Error>> {
+        let outage = self.read(&self.provider_of(model).0).await?.outages.remove(model);
+        Ok(outage.filter(|it| is_ahead(it.retry_at + PROBE_LIMIT, LONGEST_TOLD)).map(|it| it.error))
+    }
+
     /// A failure to store it is only logged, since each turn also pauses after its own failures.
     pub(super) async fn report(&self, model: &str, turn: &TurnId, finding: Finding<'_>) {
         let (provider, cached) = self.provider_of(model);

@@ -103,8 +103,17 @@ impl Admission {
 pub(super) type AdmissionGuard = OwnedMutexGuard<Admission>;
 
 enum Admitted {
-    New(Box<AdmittedTurn>),
+    New(Box<Journalled>),
     Known(Turn),
+}
+
+/// A turn that is in its journal, and has yet to be made live.
+struct Journalled {
+    admission: AdmissionGuard,
+    owner: ConversationLease,
+    job: Job,
+    queued: Arc<Queued>,
+    place: Option<OwnedSemaphorePermit>,
 }
 
 impl TurnQueue {
@@ -133,7 +142,7 @@ impl TurnQueue {
             gen_ai.usage.input_tokens = Empty,
             gen_ai.usage.output_tokens = Empty,
             letta_agent.status = Empty,
-            "error.type" = Empty,
+            "error.type" = Empty, otel.status_code = Empty,
         )
     }
 
@@ -163,24 +172,21 @@ impl TurnQueue {
         held: Option<ConversationLease>,
         mut job: Job,
     ) -> Result<Turn> {
-        let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
-        if job.request.cause.decided().is_none() {
-            parking::check_not_reserved(key.as_str())?;
-        }
-        job.tools = job.request.tools(&job.tools)?;
-        if job.request.bounds.has_stored_budget() {
-            self.services.store_budget(&mut job.request.bounds);
-        }
+        let key = self.check(&mut job)?;
         let (span, has_key) = (self.span(&job), job.request.key.is_some());
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
         // The future is boxed so that its memory is freed after admission. Inline, it would be part
         // of the task for the whole turn.
-        let admit = Box::pin(Arc::clone(self).admit(admission, held, key.clone(), job));
+        let (this, admit) = (
+            Arc::clone(self),
+            Box::pin(Arc::clone(self).admit(admission, held, key.clone(), job, None)),
+        );
         self.services.tasks.spawn(async move {
             match admit.await {
                 Ok(Admitted::New(turn)) => {
+                    let turn = this.make_live(*turn);
                     let _ = admitted.send(Ok(Turn::watching(turn.feed.feed())));
                     driver::run(turn).instrument(span).await;
                 }
@@ -194,12 +200,60 @@ impl TurnQueue {
             .unwrap_or_else(|_| Err(Error::shut_down().with_turn_in_doubt(key.as_str(), has_key)))
     }
 
+    /// Admits a turn in place of those that `rewind` drops. A crash leaves both the turn and the rewind, or
+    /// neither. It must not be dropped halfway.
+    pub(super) async fn submit_with_rewind(
+        self: &Arc<Self>,
+        admission: AdmissionGuard,
+        owner: ConversationLease,
+        mut job: Job,
+        rewind: impl Future<Output = Result<()>>,
+    ) -> Result<Turn> {
+        let (key, has_key, span) =
+            (self.check(&mut job)?, job.request.key.is_some(), self.span(&job));
+        let rewinds = Some(owner.record().await?.rewinds + 1);
+        let turn = match Arc::clone(self)
+            .admit(admission, Some(owner), key.clone(), job, rewinds)
+            .await?
+        {
+            Admitted::New(turn) => turn,
+            Admitted::Known(turn) => return Ok(turn),
+        };
+        if let Err(error) = rewind.await {
+            turn.owner.note_orphan();
+            return Err(error.with_turn_in_doubt(key.as_str(), has_key));
+        }
+        let turn = self.make_live(*turn);
+        let handle = Turn::watching(turn.feed.feed());
+        self.services.tasks.spawn_while_closing(driver::run(turn).instrument(span));
+        Ok(handle)
+    }
+
+    /// Refuses a job that could never run, and gives it its key, its tools and its stored budget.
+    fn check(&self, job: &mut Job) -> Result<TurnKey> {
+        let key = TurnKey::new(&job.request.key.clone().unwrap_or_else(random_id))?;
+        if job.request.cause.decided().is_none() {
+            parking::check_not_reserved(key.as_str())?;
+        }
+        job.tools = job.request.tools(&job.tools)?;
+        if job.request.bounds.has_stored_budget() {
+            self.services.store_budget(&mut job.request.bounds);
+        }
+        Ok(key)
+    }
+
+    fn make_live(self: &Arc<Self>, turn: Journalled) -> Box<AdmittedTurn> {
+        let Journalled { mut admission, owner, job, queued, place } = turn;
+        self.enqueue(&mut admission, owner, job, queued, place)
+    }
+
     async fn admit(
         self: Arc<Self>,
         mut admission: AdmissionGuard,
         held: Option<ConversationLease>,
         key: TurnKey,
         job: Job,
+        after_rewind: Option<u64>,
     ) -> Result<Admitted> {
         let message = job.request.message();
         let digest = job.request.digest(&message);
@@ -269,6 +323,7 @@ impl TurnQueue {
             position: admission.position,
             max_resumes: job.max_resumes(),
             resume_until: now + job.limits.resume_within.min(time::FOREVER),
+            after_rewind,
         });
         // Any other turn is recovered when its conversation is next used, which saves it two writes.
         // On a shared store, another replica may serve its definition. A task's has no next use.
@@ -289,7 +344,7 @@ impl TurnQueue {
             owner.note_orphan();
             return Err(error);
         }
-        Ok(Admitted::New(self.enqueue(&mut admission, owner, job, queued, place)))
+        Ok(Admitted::New(Box::new(Journalled { admission, owner, job, queued, place })))
     }
 
     /// A send that is turned away must not hide that an earlier send of its key is under way.

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
-use tracing::Instrument;
+use tracing::{Instrument, field::Empty};
 
 use super::{
     ConversationLease, TurnQueue, queue::Admission, record::news_of, resume::RecoveryPlan,
@@ -14,7 +14,8 @@ use crate::{
         state::{
             cause::Cause,
             journal::{self, Entry, Mark, Queued, Recovery, TurnState},
-            keys::{INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
+            keys::{FAILED, INTENT_NAME, Key, PENDING, SETTLED, UNFINISHED},
+            operating::HasFailed,
             records::{ConversationRecord, Settled},
         },
         transcript::TranscriptTurn,
@@ -26,7 +27,7 @@ use crate::{
         settings::Dreaming,
         time,
     },
-    util::sync::lock,
+    util::{sync::lock, telemetry},
     waiting::outbox,
 };
 
@@ -118,8 +119,11 @@ impl TurnQueue {
             gen_ai.agent.name = self.address.agent.id,
             gen_ai.agent.id = record.as_ref().map(|record| record.letta_agent.as_str()),
             gen_ai.conversation.id = record.as_ref().map(|record| record.letta_id.as_str()),
+            "error.type" = Empty,
+            otel.status_code = Empty,
         );
-        self.recover_turn(owner, queued, entries).instrument(span).await
+        let recovered = self.recover_turn(owner, queued, entries).instrument(span.clone()).await;
+        recovered.inspect_err(|error| telemetry::record_error(&span, error.kind().code()))
     }
 
     /// Frees a turn that only waited in the queue. Any other is returned, to be settled in order.
@@ -134,6 +138,12 @@ impl TurnQueue {
             return Ok(None);
         }
         let journal = journal::read(&self.services.state, key).await?;
+        if let Some((queued, _)) =
+            journal.as_ref().filter(|(queued, _)| queued.after_rewind.is_some())
+            && owner.find_record().await.is_some_and(|record| queued.is_void(&record))
+        {
+            return owner.lease().delete(key).await.map(|()| None);
+        }
         if let Some((queued, entries)) = &journal
             && entries.is_empty()
             && !queued.can_resume()
@@ -167,6 +177,8 @@ impl TurnQueue {
             Recovery::Interrupted { settled, cut_off } => {
                 tracing::warn!(unknown_calls = cut_off.len(), "settling an interrupted turn");
                 self.record_outcome(owner, queued, &settled).await?;
+                let (agent, took) = (&self.address.agent.id, time::since(queued.time));
+                telemetry::turn_ended(agent, settled.details.cause, &settled.outcome, took);
                 for call in &cut_off {
                     self.services
                         .audit
@@ -211,7 +223,14 @@ impl TurnQueue {
         if let Some(record) = owner.find_record().await {
             let (mut turn, counts_steps) =
                 (in_flight(queued), matches!(self.dreaming(), Dreaming::EverySteps(_)));
+            // The mark by which a failed turn is found comes before the record's word, and goes after it.
+            let mark = FAILED.at(&self.address.path());
+            let has_failed = outcome.error.is_some() && queued.cause != Cause::Dream;
+            if has_failed && record.failed_turn.is_none() {
+                lease.put(&mark, &HasFailed {}).await?;
+            }
             let note = |record: &mut ConversationRecord| {
+                record.failed_turn = has_failed.then(|| queued.key.clone());
                 record.note_settled(queued, settled);
                 if record.last_turn.replace(turn.id.clone()).as_ref() != Some(&turn.id)
                     && counts_steps
@@ -221,6 +240,9 @@ impl TurnQueue {
                 }
             };
             owner.update_record(note).await?;
+            if !has_failed && record.failed_turn.is_some() {
+                lease.delete(&mark).await?;
+            }
             turn.ended_call = news_of(&queued.cause).map(|call| super::rewound::brief(&call));
             turn.status = Some(outcome.status);
             turn.usage = Some(outcome.usage);

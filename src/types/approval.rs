@@ -24,6 +24,9 @@ pub struct Approval {
     pub tool: String,
     /// Exactly what the tool will get.
     pub arguments: Value,
+    /// The same in the tool's own [words for people](crate::Tool::summary), if it has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<String>,
     /// Set when an identical earlier call may already have had its effect.
     pub warning: Option<String>,
     /// When it was parked.

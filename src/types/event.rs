@@ -134,6 +134,11 @@ impl Usage {
             .saturating_add(self.cache_write_tokens)
             .saturating_add(self.output_tokens)
     }
+
+    /// Cached or not.
+    pub(crate) fn all_input_tokens(&self) -> u64 {
+        self.total_tokens().saturating_sub(self.output_tokens)
+    }
 }
 
 impl AddAssign for Usage {

@@ -55,6 +55,9 @@ pub enum InteractionKind {
         tool: String,
         /// Exactly what the tool will get.
         arguments: Value,
+        /// The same in the tool's own [words for people](crate::Tool::summary), if it has any.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        summary: Option<String>,
         /// Set when an identical earlier call may already have had its effect, or when a built-in
         /// would leave its working directory.
         warning: Option<String>,

@@ -127,6 +127,10 @@ pub struct ToolCall {
     /// For a call that was parked, the id to resolve it by.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub approval_id: Option<String>,
+    /// Whether it didn't run, because an earlier call had its [named effect](crate::Tool::once_per). Its
+    /// status is that call's, and its output explains this to the model.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_repeat: bool,
     /// What tells it from other calls, where the idempotency key is its effect's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) own_key: Option<String>,
@@ -149,6 +153,7 @@ impl ToolCall {
             output: None,
             error: None,
             approval_id: None,
+            is_repeat: false,
             own_key: None,
             is_erased: false,
             lifts_guard: false,

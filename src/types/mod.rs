@@ -16,6 +16,7 @@ pub(crate) mod limits;
 pub(crate) mod memory;
 pub(crate) mod message;
 pub(crate) mod nesting;
+pub(crate) mod operation;
 pub(crate) mod outcome;
 pub(crate) mod sanitize;
 pub(crate) mod schedule;

@@ -106,6 +106,7 @@ impl Outcome {
     ///   reached a limit.
     /// - [`Refused`](ErrorKind::Refused) or [`HookFailed`](ErrorKind::HookFailed), from the
     ///   definition's [hook](crate::AgentDefinitionBuilder::before_turn).
+    /// - [`ImageInvalid`](ErrorKind::ImageInvalid), if Letta can't decode one of its pictures.
     /// - [`InvalidResult`](ErrorKind::InvalidResult), if the model handed in no valid typed result.
     /// - [`Interrupted`](ErrorKind::Interrupted), if the host stopped in the middle of it.
     /// - [`AgentMissing`](ErrorKind::AgentMissing), [`NotFound`](ErrorKind::NotFound),

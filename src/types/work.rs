@@ -4,7 +4,12 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use super::{interaction::Origin, message::Message, outcome::Outcome};
+use super::{
+    approval::Approval,
+    interaction::{InteractionRequest, Origin},
+    message::Message,
+    outcome::Outcome,
+};
 
 /// An outcome on its way to a consumer of the [`Outbox`](crate::Outbox).
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -106,6 +111,17 @@ pub struct OpenWork {
     /// When it was first held up.
     #[serde(default, with = "crate::types::time::option")]
     pub since: Option<SystemTime>,
+    /// When it was queued or parked, came due or failed. A delivery has the time of its turn, and work that
+    /// is not due yet has none.
+    #[serde(default, with = "crate::types::time::option")]
+    pub time: Option<SystemTime>,
+    /// The prompt that its turn waits at. [`Conversation::respond`](crate::Conversation::respond) answers
+    /// it from any replica.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt: Option<Box<InteractionRequest>>,
+    /// For a parked call that awaits a decision, what is to be decided.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub approval: Option<Box<Approval>>,
 }
 
 /// What a piece of [`OpenWork`] waits for.
@@ -135,4 +151,7 @@ pub enum WorkKind {
     /// The end of a [dream](crate::Dreaming) about the conversation. Its id is the dream's, once that has
     /// begun.
     Dream,
+    /// Nothing: it is a conversation's last turn, and it failed or was interrupted. Its id is its key. Only
+    /// [`open_work_of`](crate::Runtime::open_work_of) lists these.
+    Failed,
 }

@@ -96,14 +96,19 @@ impl Tasks {
     }
 
     /// Runs `work` to its end even if the caller stops waiting, so that no change is left half made.
-    pub(crate) async fn finish<T: Send + 'static>(
+    ///
+    /// The work is boxed at once. It can be large, and would be copied along with each caller's future.
+    pub(crate) fn finish<T: Send + 'static>(
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        if self.closing.is_cancelled() {
-            return Err(Error::shut_down());
+    ) -> impl Future<Output = Result<T>> {
+        let work = Box::pin(work);
+        async move {
+            if self.closing.is_cancelled() {
+                return Err(Error::shut_down());
+            }
+            self.finish_while_closing(work).await
         }
-        self.finish_while_closing(work).await
     }
 
     /// The same for work that a turn in its grace period may still need.

@@ -67,12 +67,17 @@ pub(crate) struct Lanes {
     agents: Registry<String, OpenAgent>,
     wanted: Mutex<Wanted>,
     has_wanted: Notify,
+    /// The models of each definition that has been opened or served, by its id.
+    models: Mutex<BTreeMap<String, Vec<String>>>,
 }
 
 // Handlers hold host code, which must not be dropped under the lock.
 impl Lanes {
     /// Opens a lane, or gives it another handler.
     pub(super) fn open(&self, name: &str, handler: Handler) {
+        if let Handler::Serve(definition) = &handler {
+            self.note_models(definition);
+        }
         let mut lanes = lock(&self.lanes);
         let rooms = lanes.get(name).map(|it| (Arc::clone(&it.room), Arc::clone(&it.room_for_new)));
         let (room, room_for_new) = rooms.unwrap_or_default();
@@ -80,6 +85,15 @@ impl Lanes {
         drop(lanes);
         self.opened.notify_one();
         self.wake_all();
+    }
+
+    pub(crate) fn note_models(&self, definition: &AgentDefinition) {
+        lock(&self.models)
+            .insert(definition.id().to_owned(), definition.0.models().cloned().collect());
+    }
+
+    pub(crate) fn models(&self) -> Vec<Vec<String>> {
+        lock(&self.models).values().cloned().collect()
     }
 
     /// Has every agent's alarms that are due answered now.

@@ -47,12 +47,14 @@ struct Answer {
 pub(crate) fn start(runtime: &Arc<RuntimeInner>, due: UnboundedReceiver<Due>) {
     let (closing, backlog) =
         (runtime.services.tasks.closing.clone(), Arc::clone(&runtime.services.backlog));
+    let services = Arc::clone(&runtime.services);
     let (index, runtime) = (Arc::clone(&runtime.services.index), Arc::downgrade(runtime));
     let embeddings = embedding::run(runtime.clone(), index);
     let answers = scheduler::run(due, move |due| Answer { runtime: runtime.clone(), due });
     tokio::spawn(async move {
-        let work = futures::future::join4(
+        let work = futures::future::join5(
             answers,
+            services.run_errands(),
             embeddings,
             poll_lanes(&backlog),
             poll_agents(&backlog),

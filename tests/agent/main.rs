@@ -7,6 +7,7 @@ mod common;
 mod definitions;
 mod ledger;
 mod memory;
+mod operating;
 mod prompts;
 mod refusals;
 mod secrets;

@@ -115,6 +115,23 @@ await scenarios({
     await agrees(reloaded);
   },
 
+  async "an effect outlives the edit of an earlier message"(id) {
+    const chat = new Chat(id);
+    await script(["Hello."], [call("look", 1), call("pay", 71)], ["Paid."], ["Morning."]);
+    await chat.sendMessage({ text: "Hi" });
+    await chat.sendMessage({ text: "Pay" });
+    equal(chat.part("approval-requested").approval.descriptor.summary, "Pay 71 cents.");
+    await chat.decide(true);
+    await chat.rest(3);
+    await chat.sendMessage({ text: "Good morning", messageId: chat.messages[0].id });
+    await chat.rest(4);
+    for (const page of [chat, await Chat.load(id)]) {
+      deepEqual(outline(page.messages), ["Good morning", "tool-pay output-available | Morning."]);
+      const { output, callProviderMetadata } = page.part("output-available");
+      deepEqual([output, callProviderMetadata], ["paid 71", { letta: { rewound: true } }]);
+    }
+  },
+
   async "a regenerated effect asks first"(id) {
     const chat = new Chat(id);
     await script([call("note", 1)], ["Noted."], [call("note", 1)], ["Left."]);

@@ -15,20 +15,23 @@ await scenarios({
       const texts = [...(await Promise.all([whole(post(API, request)), whole(post(API, request))])), await whole(post(API, request))];
       return [...new Set(texts.map((text) => text.match(/"delta":"(\w+)"/)[1]))];
     };
-    await script(["A"], ["B"], ["C"], ["D"], ["E", WAIT]);
+    await script(["A"], ["B"], ["dropped"], ["B"], ["C"], ["D"], ["E", WAIT]);
     deepEqual(await thrice(body(id, user("m", text("one")))), ["A"]);
     const edit = { ...body(id, user("m", text("uno"))), messageId: "m" };
     deepEqual(await thrice(edit), ["B"]);
     await whole(post(API, body(id, user("n", text("two")))));
+    // Saved again with a later turn, it is no repeat, and replaces that turn.
     deepEqual(await thrice(edit), ["B"]);
-    const again = { ...body(id, user("n", text("two"))), trigger: "regenerate-message" };
-    deepEqual(await thrice({ ...again, messageId: "n~reply" }), ["D"]);
+    deepEqual(outline(await stored(id)), ["uno", "B"]);
+    await whole(post(API, body(id, user("o", text("two")))));
+    const again = { ...body(id, user("o", text("two"))), trigger: "regenerate-message" };
+    deepEqual(await thrice({ ...again, messageId: "o~reply" }), ["D"]);
     const running = await Promise.all([post(API, again), post(API, again)]);
     await host("go");
     for (const response of running) match(await response.text(), /"delta":"E"/);
-    equal((await state()).requests.length, 5);
+    equal((await state()).requests.length, 7);
     deepEqual(outline(await stored(id)), ["uno", "B", "two", "E"]);
-    equal((await post(API, body(id, user("n", text("other words"))))).status, 409);
+    equal((await post(API, body(id, user("o", text("other words"))))).status, 409);
   },
 
   async "an event is not the client's to stop or edit"(id) {

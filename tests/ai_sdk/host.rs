@@ -40,7 +40,10 @@ fn definition(ledger: &Ledger) -> AgentDefinition {
         Err::<(), _>(std::io::Error::other("the SECRET database is down").into())
     });
     (common::define("desk").model(ScriptedModel::VISION_MODEL))
-        .tool(ledger.tool(), Permission::Ask)
+        .tool(
+            ledger.tool().summary(|it: Payment| format!("Pay {} cents.", it.cents)),
+            Permission::Ask,
+        )
         .tool(plain("look").idempotent(), Permission::Allow)
         .tool(plain("note"), Permission::Allow)
         .tool(plain("ship"), Permission::Defer)

@@ -1,4 +1,5 @@
-//! Headless Chromium, through ChromeDriver's WebDriver API.
+//! Headless Chromium, through ChromeDriver's WebDriver API. Each suite uses a part of it.
+#![allow(dead_code)]
 
 use std::{
     env, fs,
@@ -123,14 +124,14 @@ impl Browser {
         .await;
     }
 
-    /// Clicks the last button, label or conversation with this text.
+    /// Clicks the last button, label, link or conversation with this text.
     pub async fn click(&self, text: &str) {
         // The page takes a quick click on the same spot for half of a double click.
         let rested = self.clicked.lock().unwrap().map(|last| last + DOUBLE_CLICK);
         tokio::time::sleep_until(rested.unwrap_or_else(Instant::now).into()).await;
-        let shown = "[not(ancestor-or-self::*[@hidden])]";
+        let shown = "[not(ancestor-or-self::*[@hidden] | ancestor::dialog[not(@open)])]";
         let xpath = format!(
-            "(//button[not(@disabled)] | //label | //nav//b | //nav//small)[. = '{text}']{shown}"
+            "(//button[not(@disabled)] | //label | //nav//b | //nav//small | //a | //a/bdi | //summary)[. = '{text}']{shown}"
         );
         self.act(&xpath, "click", json!({})).await;
         *self.clicked.lock().unwrap() = Some(Instant::now());
@@ -142,6 +143,31 @@ impl Browser {
             let event = json!({"type": kind, "x": x, "y": y, "button": "left", "clickCount": 2});
             self.devtools("Input.dispatchMouseEvent", event).await;
         }
+    }
+
+    /// Focuses the last element at this XPath, and presses keys there.
+    pub async fn press(&self, xpath: &str, keys: &str) {
+        self.act(xpath, "value", json!({"text": keys})).await;
+    }
+
+    /// Gives the page a phone's screen, or else a desk's, and a dark or a light scheme.
+    pub async fn emulate(&self, is_phone: bool, is_dark: bool) {
+        let (width, height) = if is_phone { (375, 667) } else { (1120, 900) };
+        let screen =
+            json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": is_phone});
+        self.devtools("Emulation.setDeviceMetricsOverride", screen).await;
+        let scheme = json!({"name": "prefers-color-scheme", "value": if is_dark { "dark" } else { "light" }});
+        self.devtools("Emulation.setEmulatedMedia", json!({"features": [scheme]})).await;
+    }
+
+    /// Waits until a visible element that matches has these words.
+    pub async fn see_words(&self, selector: &str, words: &str) {
+        let script = format!(
+            "return [...document.querySelectorAll({selector:?})]
+                .some(found => found.checkVisibility() && found.textContent.includes({}))",
+            json!(words)
+        );
+        self.expect(&script, json!(true)).await;
     }
 
     /// The middle of the element that matches.

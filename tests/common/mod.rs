@@ -207,3 +207,8 @@ pub fn assert_unmarked(text: &str) {
         assert!(!text.contains(mark), "{mark} in {text}");
     }
 }
+
+/// A JPEG that ends in the middle of its first table.
+pub fn cut_jpeg() -> Vec<u8> {
+    b"\xff\xd8\xff\xe0\0\x10JFIF\0\x01\x01\0\0\x01\0\x01\0\0\xff\xdb\0\x43\0\x08\x06\x06".to_vec()
+}

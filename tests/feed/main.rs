@@ -2,6 +2,7 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+mod replacing;
 mod replicas;
 mod rewind;
 mod watching;

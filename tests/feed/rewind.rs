@@ -18,7 +18,7 @@ fn said<'a>(messages: impl IntoIterator<Item = &'a Message>) -> Vec<String> {
     messages.into_iter().filter(|it| it.role == Role::User).map(Message::text).collect()
 }
 
-async fn in_transcript(chat: &Conversation) -> Vec<String> {
+pub async fn in_transcript(chat: &Conversation) -> Vec<String> {
     said(chat.transcript().await.unwrap().unwrap_or_default().messages())
 }
 

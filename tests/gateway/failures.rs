@@ -209,7 +209,7 @@ async fn a_picture_that_the_provider_refuses_costs_one_turn() {
     });
     let model = model.await.unwrap();
     let runtime = pool::start_with(&model, |builder| builder).await;
-    let picture = || Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
+    let picture = || Image::from_bytes(include_bytes!("../../docs/console.png").to_vec()).unwrap();
     let pictures = || last_request(&model).json().to_string().matches("base64").count();
     for name in [ScriptedModel::ANTHROPIC_MODEL, ScriptedModel::OPENAI_MODEL] {
         let chat = chat(&runtime, define_on(name)).await;

@@ -107,7 +107,7 @@ async fn requests_get_the_repairs_of_the_other_formats() {
     let settings = ModelSettings::default().max_output_tokens(77).temperature(0.2).top_p(0.9);
     let desk = define_on(ScriptedModel::GOOGLE_MODEL).memory(MemoryAccess::Off);
     let chat = chat(&runtime, desk.model_settings(settings)).await;
-    let picture = || Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
+    let picture = || Image::from_bytes(include_bytes!("../../docs/console.png").to_vec()).unwrap();
     let pictures = || parts(last_request(&model).json(), "inlineData").count();
 
     assert_eq!(run(&chat, Input::text("good").with_image(picture())).await.text, "ok");

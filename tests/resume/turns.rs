@@ -96,7 +96,7 @@ async fn after_a_shutdown_turns_go_on_by_themselves_in_order_with_all_that_they_
     let definition = desk(ledger.tool(), Permission::Allow).tool(look, Permission::Allow);
     let definition = definition.model(ScriptedModel::VISION_MODEL).build().unwrap();
     let chat = runtime.open(definition.clone()).await.unwrap().conversation("main").await.unwrap();
-    let picture = Image::from_bytes(include_bytes!("../../docs/web.png").to_vec()).unwrap();
+    let picture = Image::from_bytes(include_bytes!("../../docs/console.png").to_vec()).unwrap();
     model.push([
         Reply::text("Paying.").and_call("pay", json!({"cents": 1})).usage(10, 0, 5),
         Reply::text("It is").and_wait(&gate),

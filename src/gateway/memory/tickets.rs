@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     gateway::fault::Next,
     letta::protocol::mark::AddedMemory,
+    types::{operation::SentRequest, time},
     util::{secret::Secret, sync::lock},
 };
 
@@ -56,6 +57,17 @@ struct State {
     fails_fast: bool,
     /// The id and the text of the added memory that the host has posted.
     added_memory: Option<(String, Secret)>,
+    /// What the provider has been sent, from when a directive asks for that.
+    sent: Option<Sent>,
+}
+
+#[derive(Default)]
+struct Sent(Vec<SentRequest>);
+
+impl std::fmt::Debug for Sent {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} requests", self.0.len())
+    }
 }
 
 impl Tickets {
@@ -73,8 +85,10 @@ impl Tickets {
         // Sweeping only when the map would grow keeps an insertion constant on average.
         if known.len() == known.capacity() {
             known.retain(|_, (ticket, used)| {
-                let kept_for =
-                    if lock(&ticket.state).input.is_some() { INPUT_KEPT_FOR } else { KEPT_FOR };
+                let state = lock(&ticket.state);
+                let is_awaited =
+                    state.input.is_some() || state.sent.iter().any(|it| !it.0.is_empty());
+                let kept_for = if is_awaited { INPUT_KEPT_FOR } else { KEPT_FOR };
                 Arc::strong_count(ticket) > 1 || now - *used < kept_for
             });
             let kept = known.len();
@@ -109,6 +123,23 @@ impl Ticket {
             Some((id, text)) if *id == in_directive.id => text.expose().to_owned(),
             _ => in_directive.text.clone(),
         }
+    }
+
+    pub(crate) fn keep_requests(&self) {
+        lock(&self.state).sent.get_or_insert_default();
+    }
+
+    pub(crate) fn note_sent(&self, body: &[u8], is_trial: bool) {
+        if let Some(Sent(sent)) = &mut lock(&self.state).sent {
+            let fits = body.len() <= SentRequest::MAX_BYTES;
+            let body = fits.then(|| String::from_utf8_lossy(body).into_owned());
+            sent.push(SentRequest { time: time::now(), body, is_trial });
+            SentRequest::keep_newest(sent);
+        }
+    }
+
+    pub(crate) fn take_sent(&self) -> Vec<SentRequest> {
+        lock(&self.state).sent.as_mut().map(std::mem::take).unwrap_or_default().0
     }
 
     pub(crate) fn has_asked_compaction(&self) -> bool {

@@ -167,6 +167,9 @@ pub(super) fn repair(original: &Original, memory: &Memory, variant: &Variant) ->
         expected: Expected::default(),
         makeup: Makeup::default(),
     };
+    if directive.as_ref().is_some_and(|directive| directive.keeps_requests) {
+        repaired.ticket.keep_requests();
+    }
     let lessons = memory.lessons.of(&repaired.model);
 
     let (mut sizes, mut left_out) = (Sizes::default(), HashSet::new());

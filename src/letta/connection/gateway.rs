@@ -9,12 +9,18 @@ use serde_json::json;
 use super::{Attachment, Connection, http_client, is_loopback};
 use crate::letta::protocol::{
     command::{Outbound, Scope},
-    detour::{CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, WINDOW_PATH, picture_holder},
+    detour::{
+        CANCEL_PATH, Detour, MEMORY_PATH, PICTURES_PATH, PROBE_PATH, REQUESTS_PATH, WINDOW_PATH,
+        picture_holder,
+    },
     mark::AddedMemory,
     record::{self, Content, StoredImage},
     seal::Seal,
 };
-use crate::types::ids::short_hash;
+use crate::{
+    types::{ids::short_hash, operation::SentRequest},
+    util::threads::blocking,
+};
 
 const LIMIT: Duration = Duration::from_secs(30);
 
@@ -101,6 +107,34 @@ impl Connection {
     pub(crate) async fn reported_window(&self, model: &str) -> Option<usize> {
         let (detour, (_, name)) = (self.detour_for(model)?, model.split_once('/')?);
         self.post(&detour, WINDOW_PATH, "", name.to_owned()).await?.parse().ok()
+    }
+
+    /// Whether the model's provider answers the gateway. `None` if no gateway says.
+    pub(crate) async fn probe_provider(&self, model: &str) -> Option<Result<(), String>> {
+        let Some(answer) = self.post(&self.detour_for(model)?, PROBE_PATH, "", String::new()).await
+        else {
+            return self
+                .has_reached_gateway
+                .get()
+                .map(|()| Err("is behind a gateway that is unreachable".to_owned()));
+        };
+        self.has_reached_gateway.get_or_init(|| ());
+        Some(serde_json::from_str::<Option<String>>(&answer).ok()?.map_or(Ok(()), Err))
+    }
+
+    /// Takes the requests that the gateway has kept under a ticket, when the future is awaited.
+    pub(crate) fn take_requests(
+        &self,
+        detour: &Detour,
+        ticket: &str,
+    ) -> BoxFuture<'static, Vec<SentRequest>> {
+        let answer = self.post(detour, REQUESTS_PATH, ticket, String::new());
+        async move {
+            let answer = answer.await.unwrap_or_default();
+            let read = move || Ok(serde_json::from_str(&answer).unwrap_or_default());
+            blocking(read).await.unwrap_or_default()
+        }
+        .boxed()
     }
 
     /// The gateway's answer, if it was reached.

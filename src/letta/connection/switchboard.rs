@@ -51,6 +51,8 @@ pub(crate) struct Connection {
     pub(in crate::letta) providers: Mutex<Vec<ProviderRecord>>,
     /// The home of a private server, whose providers the runtime routes itself.
     pub(in crate::letta) own_home: OnceLock<Home>,
+    /// Set once a gateway has answered this machine, which that of a remote server need never do.
+    pub(super) has_reached_gateway: OnceLock<()>,
     /// Held while a list that may be large is asked for.
     pub(in crate::letta) large_lists: tokio::sync::Mutex<()>,
     /// What is proven of each conversation that was used on this connection.
@@ -145,6 +147,7 @@ impl Connection {
             models: Mutex::default(),
             providers: Mutex::default(),
             own_home: OnceLock::new(),
+            has_reached_gateway: OnceLock::new(),
             large_lists: tokio::sync::Mutex::default(),
             proofs: Mutex::default(),
             secrets,

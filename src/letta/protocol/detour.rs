@@ -25,6 +25,10 @@ pub(crate) const PICTURES_PATH: &str = "pictures/";
 pub(crate) const MEMORY_PATH: &str = "memory/";
 /// The path below a detour that takes a model's name, and gives the window that its server reports.
 pub(crate) const WINDOW_PATH: &str = "window";
+/// The path below a detour that hands over a ticket's kept requests, and forgets them.
+pub(crate) const REQUESTS_PATH: &str = "requests/";
+/// The path below a detour that gives the reason why its provider is down, as a JSON string, or `null`.
+pub(crate) const PROBE_PATH: &str = "probe";
 /// The provider whose models Letta takes to be blind, so that their pictures go round it.
 pub(crate) const BLIND_PROVIDER: &str = "openai-compatible";
 

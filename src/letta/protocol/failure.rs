@@ -22,6 +22,10 @@ pub(crate) fn unreported(cause: &str, transient: bool) -> Error {
         Error::new(ErrorKind::Store, message)
     } else if mentions(&["Connection error", "ECONNREFUSED", "ENOTFOUND", "fetch failed"]) {
         unreachable(cause)
+    } else if mentions(&["Failed to prepare image for model"]) {
+        let message =
+            format!("Letta can't read one of the images ({cause}); send another, or none");
+        Error::new(ErrorKind::ImageInvalid, message)
     } else if mentions(&["Unknown model"]) {
         let message = format!("Letta doesn't offer the model ({cause}); check its provider");
         Error::new(ErrorKind::UnknownModel, message)

@@ -41,6 +41,9 @@ pub(crate) struct Directive {
     /// Whether the host sees to an outage itself, so that a refused request isn't made again.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub fails_fast: bool,
+    /// Whether the gateway is to keep what it sends, until the host takes it.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_requests: bool,
     pub output_limit: Option<u32>,
     pub context_window: Option<u32>,
     /// The agent's window, if Letta has been given a wider one and so never compacts by itself.

@@ -71,6 +71,13 @@ pub(crate) trait Channel: Send + Sync {
         None
     }
 
+    /// Takes the requests that the gateway has kept by the time that the future is awaited, if it keeps any.
+    fn take_requests(
+        &self,
+    ) -> Option<BoxFuture<'static, Vec<crate::types::operation::SentRequest>>> {
+        None
+    }
+
     /// How the conversation's last turn ended, if this link saw it.
     fn last_run(&self) -> Option<frame::LastRun> {
         None

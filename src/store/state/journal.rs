@@ -14,7 +14,7 @@ use super::{
     State,
     cause::Cause,
     keys::{Key, PENDING},
-    records::{Health, Settled, Unfinished},
+    records::{ConversationRecord, Details, Health, Settled, Unfinished},
 };
 use crate::types::{
     budget::{Allowance, Bounds},
@@ -24,6 +24,7 @@ use crate::types::{
     interaction::Origin,
     message::{Message, Part, ToolCall},
     outcome::Ending,
+    work::TurnCause,
 };
 
 /// What the model and the host are told of a call that was running when its turn ended.
@@ -73,6 +74,10 @@ pub(crate) struct Queued {
     pub max_resumes: u32,
     #[serde(with = "crate::types::time")]
     pub resume_until: SystemTime,
+    /// For a turn that replaces others: the count of rewinds that its conversation has once they are dropped.
+    /// It is journalled before that rewind, and is void without it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub after_rewind: Option<u64>,
 }
 
 impl Queued {
@@ -84,6 +89,18 @@ impl Queued {
     pub(crate) fn has_attempts_left(&self, state: &TurnState, now: SystemTime) -> bool {
         let is_allowed = state.is_resting || state.used_resumes < self.max_resumes;
         self.can_resume() && is_allowed && now < self.resume_until
+    }
+
+    /// Whether it is recorded even if it ends unsent. Otherwise its input would go with the turns that it
+    /// replaced.
+    pub(crate) fn is_always_recorded(&self) -> bool {
+        self.after_rewind.is_some()
+    }
+
+    /// Whether it was to replace turns, and their rewind never came.
+    pub(crate) fn is_void(&self, record: &ConversationRecord) -> bool {
+        self.after_rewind
+            .is_some_and(|needed| record.rewinds < needed && record.rewinding.is_none())
     }
 
     /// The budgets that the store counts its tokens in.
@@ -104,6 +121,15 @@ impl Queued {
         // A release puts an imported journal in its place before it deletes the held one.
         let caller = PENDING.at(caller);
         Ok(!state.has(&caller.held()).await? && !state.has(&caller).await?)
+    }
+
+    pub(crate) fn described_cause(&self) -> TurnCause {
+        // An event is the one input with no message.
+        self.cause.describe(self.message.parts.is_empty())
+    }
+
+    pub(crate) fn details(&self, state: &TurnState) -> Details {
+        state.details(&self.cause, self.described_cause())
     }
 
     pub(crate) fn journal_path(&self) -> String {
@@ -169,7 +195,8 @@ pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Re
     let has_given_up = queued.cause.is_background()
         && !state.is_resting
         && state.used_resumes >= queued.max_resumes;
-    if !state.is_committed() && !state.is_cancelled && !has_given_up {
+    if !state.is_committed() && !state.is_cancelled && !has_given_up && !queued.is_always_recorded()
+    {
         return Recovery::NeverSent;
     }
     let cut_off = state.cut_off_calls();
@@ -188,6 +215,7 @@ pub(crate) fn recover(queued: &Queued, entries: &[Entry], now: SystemTime) -> Re
         call_ids: outcome.tool_calls.iter().map(|call| call.id.clone()).collect(),
         is_replaced: state.is_replaced,
         allowances: queued.allowances(&state),
+        details: queued.details(&state),
         ..Settled::new(queued.id.clone(), queued.digest.clone(), now, outcome)
     };
     Recovery::Interrupted { settled: Box::new(settled), cut_off }

@@ -8,6 +8,7 @@ use super::{
         ContextEntry, CopyRecord, Dreamt, Erasure, LastErasure, MemoryIndex, Quotes, VectorEntry,
         Version,
     },
+    operating::{Acted, Errand, HasFailed},
     records::{
         AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
         Settled, Spending, Swept, Unfinished,
@@ -16,7 +17,10 @@ use super::{
 };
 use crate::{
     letta::client::AgentSpec,
-    types::ids::{AgentAddress, ConversationAddress, TurnKey, short_hash},
+    types::{
+        ids::{AgentAddress, ConversationAddress, TurnKey, short_hash},
+        operation::SentRequest,
+    },
 };
 
 /// The key of a record of `T`s or, if it ends with `/`, the prefix of many.
@@ -92,6 +96,13 @@ pub(crate) const CONTEXTS: Table<ContextEntry> = Table("contexts", PhantomData);
 pub(crate) const COPIES: Table<CopyRecord> = Table("copies", PhantomData);
 /// Kept under random names.
 pub(crate) const ERASURES: Table<Erasure> = Table("erasing", PhantomData);
+
+pub(crate) const FAILED: Table<HasFailed> = Table("failed", PhantomData);
+/// A record for each turn, under an expiring name that ends with the turn's.
+pub(crate) const REQUESTS: Table<SentRequest> = Table("requests", PhantomData);
+/// Kept under expiring names.
+pub(crate) const ERRANDS: Table<Errand> = Table("errands", PhantomData);
+pub(crate) const ACTIONS: Table<Acted> = Table("actions", PhantomData);
 
 /// Begins the name of a table whose records were imported, and wait for the host to release them.
 const HELD: &str = "held-";

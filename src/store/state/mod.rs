@@ -9,6 +9,7 @@ pub(crate) mod journal;
 pub(crate) mod keys;
 pub(crate) mod knowledge;
 mod lease;
+pub(crate) mod operating;
 pub(crate) mod records;
 mod store;
 #[cfg(feature = "testing")]

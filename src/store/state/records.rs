@@ -16,6 +16,7 @@ use crate::types::{
     message::{CallStatus, ToolCall},
     outcome::{Outcome, RunEnd},
     time,
+    work::TurnCause,
 };
 
 /// The agent of a definition and perhaps a tenant.
@@ -185,6 +186,12 @@ pub(crate) struct ConversationRecord {
     /// The latest calls that had an effect in turns that were rewound.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub dropped_calls: Vec<ToolCall>,
+    /// By the key of each of those, how many of the transcript's turns came before it.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub dropped_after: BTreeMap<String, usize>,
+    /// The key of its last turn, if that failed or was interrupted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failed_turn: Option<TurnKey>,
     /// The latest long calls with their results, for a rewind that drops the turn that told of one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub completed: Vec<ToolCall>,
@@ -283,6 +290,8 @@ impl ConversationRecord {
             rewinding: None,
             rewinds: 0,
             dropped_calls: Vec::new(),
+            dropped_after: BTreeMap::new(),
+            failed_turn: None,
             completed: Vec::new(),
         }
     }
@@ -330,7 +339,21 @@ pub(crate) struct Settled {
     /// The budgets that its tokens are taken from.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub allowances: Vec<Allowance>,
+    #[serde(default)]
+    pub details: Details,
     pub outcome: Outcome,
+}
+
+/// What a turn's report has beyond its outcome.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Details {
+    pub cause: TurnCause,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub decisions: BTreeMap<String, Resolution>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub retries: Vec<String>,
+    pub compactions: u32,
 }
 
 impl Settled {
@@ -346,6 +369,7 @@ impl Settled {
             left_out: Vec::new(),
             is_replaced: false,
             allowances: Vec::new(),
+            details: Details::default(),
             outcome,
         }
     }
@@ -394,6 +418,8 @@ pub(crate) struct Parked {
     pub address: ConversationAddress,
     pub origin: Origin,
     pub call: ToolCall,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub summary: Option<String>,
     pub warning: Option<String>,
     /// Its tool's revision at the time, if the tool is one that can change.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -163,6 +163,7 @@ impl FirstEntry {
             position,
             max_resumes,
             resume_until,
+            after_rewind: None,
         })
     }
 }

@@ -21,7 +21,12 @@ fn request(id: usize, kind: InteractionKind) -> InteractionRequest {
 fn approval(id: usize) -> InteractionRequest {
     request(
         id,
-        InteractionKind::Approval { tool: "pay".into(), arguments: json!({}), warning: None },
+        InteractionKind::Approval {
+            tool: "pay".into(),
+            arguments: json!({}),
+            summary: None,
+            warning: None,
+        },
     )
 }
 

@@ -15,7 +15,7 @@ use crate::{
         outcome::{Ending, Outcome},
         time,
     },
-    util::sync::lock,
+    util::{sync::lock, telemetry::Wait},
 };
 
 impl Driver {
@@ -27,6 +27,7 @@ impl Driver {
         let (queue, clock) = (&self.queue, &self.reviewer.clock);
         let (mut seat, feed) = (self.job.seat.take(), self.recorder.guard.feed.feed());
         let wait = async {
+            let _wait = Wait::Queue.begin();
             if let Some(ahead) = previous {
                 if ahead.now_or_never().is_none() {
                     // That turn may wait for a person.

@@ -120,8 +120,8 @@ impl Driver {
                 self.review_case(index, case, true);
                 return Ok(());
             }
-            Ruling::Park { warning, joins } => {
-                self.park(case.call, warning, joins, case.held.as_ref()).await?
+            Ruling::Park { summary, warning, joins } => {
+                self.park(case.call, summary, warning, joins, case.held.as_ref()).await?
             }
         };
         let mut held = case.held;
@@ -138,6 +138,7 @@ impl Driver {
     async fn park(
         &mut self,
         call: ToolCall,
+        summary: Option<String>,
         warning: Option<String>,
         joins: Option<Box<Parked>>,
         held: Option<&HeldName>,
@@ -158,6 +159,7 @@ impl Driver {
             origin: (*self.reviewer.origin).clone(),
             revision: self.job.tools.get(&call.name).and_then(|tool| tool.revision.clone()),
             call,
+            summary,
             warning,
             bounds: self.job.request.bounds.without_budget(),
             time: now,
@@ -223,7 +225,7 @@ impl Driver {
             gen_ai.operation.name = "execute_tool",
             gen_ai.tool.name = call.name,
             gen_ai.tool.call.id = call.id,
-            "error.type" = Empty,
+            "error.type" = Empty, otel.status_code = Empty,
         );
         let first_start = self.started_at.get(call.key()).copied().unwrap_or_else(Instant::now);
         let (reviewer, call) = (self.reviewer.clone(), self.started(call));
@@ -282,6 +284,9 @@ impl Driver {
         }
         let queue = &self.queue;
         queue.services.audit.record(&queue.address.agent.id, &call, code, took).await;
+        if self.machine.has_answered_step() {
+            self.requests.begin();
+        }
         journalled
     }
 }

@@ -18,8 +18,14 @@ impl Driver {
             }
         }
         self.input.take_if(|_| !self.machine.may_send_again());
-        self.recorder.plan_checkpoint(&self.machine);
         self.recorder.publish();
+        // On any other store, this runtime is the only one, and knows its own prompts.
+        if self.queue.services.state.is_shared()
+            && self.recorder.prompt != self.machine.state().prompt
+        {
+            self.machine.note(Mark::Prompt(self.recorder.prompt.clone()));
+        }
+        self.recorder.plan_checkpoint(&self.machine);
     }
 
     async fn carry_out(&mut self, command: Command) -> Result<()> {
@@ -39,6 +45,7 @@ impl Driver {
                 self.send(outbound).await?
             }
             Command::Emit(event) => {
+                self.requests.note(&event);
                 let is_compacted = matches!(event, Event::Compacted { .. });
                 self.recorder.show(event);
                 if is_compacted {

@@ -42,7 +42,12 @@ impl Driver {
         };
         self.check_budgets().await?;
         let (has_input, replaced) = match choice {
-            Some(choice) => self.prepare(&choice).await?,
+            Some(choice) => {
+                self.note_erasures().await;
+                let prepared = self.prepare(&choice).await?;
+                self.keep_requests().await;
+                prepared
+            }
             None => Default::default(),
         };
         let record = self.recorder.owner.record().await.map_err(Ending::Failed)?;
@@ -79,6 +84,8 @@ impl Driver {
         let (tools, builtins) = (tools.names(|_| true), tools.names(RegisteredTool::is_builtin));
         let input = Outbound::Input { client_id, content, tools, builtins, may_queue: false };
         self.send(input.clone()).await.map_err(Ending::Interrupted)?;
+        let model = self.channel.as_ref().and_then(|channel| channel.model());
+        self.requests.begin_attempt(model.unwrap_or_else(|| self.job.model.clone()));
         self.input = Some(input);
         if let Some(id) = self.recorder.queued.cause.approval().filter(|_| what == Delivery::Input)
         {

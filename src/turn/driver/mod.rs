@@ -9,6 +9,7 @@ mod delivery;
 mod guard;
 mod outcome_guard;
 mod recorder;
+mod requests;
 mod start;
 mod waits;
 
@@ -20,7 +21,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::{outcome_guard::OutcomeGuard, recorder::Recorder};
+use self::{outcome_guard::OutcomeGuard, recorder::Recorder, requests::Requests};
 use super::{
     ConversationLease, Job, TurnQueue,
     feed::FeedWriter,
@@ -50,7 +51,7 @@ use crate::{
         outcome::{Ending, Outcome},
         time::{self, after},
     },
-    util::{slots::Slots, turn_clock::Clock},
+    util::{slots::Slots, telemetry, turn_clock::Clock},
 };
 
 const ABORT_RETRY: Duration = Duration::from_millis(50);
@@ -105,6 +106,7 @@ struct Driver {
     probed: Option<String>,
     /// The tokens that this driver has charged to the turn's stored budgets.
     charged: u64,
+    requests: Requests,
 }
 
 pub(super) async fn run(turn: Box<AdmittedTurn>) {
@@ -112,11 +114,14 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
     let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
     let mut driver = Driver::new(&queue, owner, job, queued, recovered, guard);
 
+    let _live = queue.services.live.add();
+
     let mut begun = driver.reach_front(&mut previous).await;
     let (outcome, journal_is_gone) = loop {
         begun.unwrap_or_else(|ending| driver.stop_for(ending));
         driver.drive().await;
         driver.report_ending().await;
+        driver.end_requests().await;
         driver.machine.ending().cloned().inspect(|ending| driver.excuse(ending));
         let next = driver.machine.after_attempt(driver.is_cancelled(), time::now());
         if !matches!(next, Next::TryAgain(_)) {
@@ -132,6 +137,8 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
     driver.last_attempt = None;
     driver.recorder.guard.retire(journal_is_gone);
     record_in_span(&outcome);
+    let cause = driver.recorder.queued.described_cause();
+    telemetry::turn_ended(&queue.address.agent.id, cause, &outcome, driver.began.elapsed());
 
     let is_unconfirmed = driver.machine.health().is_none();
     if is_unconfirmed {
@@ -247,6 +254,7 @@ impl Driver {
             is_suspect: false,
             probed: None,
             charged: 0,
+            requests: Requests::default(),
         }
     }
 
@@ -430,14 +438,11 @@ fn stop_signal(
 fn record_in_span(outcome: &Outcome) {
     let span = tracing::Span::current();
     let usage = &outcome.usage;
-    span.record(
-        "gen_ai.usage.input_tokens",
-        usage.total_tokens().saturating_sub(usage.output_tokens),
-    );
+    span.record("gen_ai.usage.input_tokens", usage.all_input_tokens());
     span.record("gen_ai.usage.output_tokens", usage.output_tokens);
     span.record("letta_agent.status", tracing::field::debug(outcome.status));
     if let Some(error) = outcome.error.as_ref().filter(|_| outcome.status != Status::Completed) {
-        span.record("error.type", error.kind().code());
+        telemetry::record_error(&span, error.kind().code());
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{
     types::{
         error::{Error, ErrorKind, Result},
         event::Event,
+        interaction::InteractionRequest,
         time::after,
     },
 };
@@ -30,6 +31,8 @@ pub(super) struct Recorder {
     /// The events that reviews and tools report, which aren't journalled. They are boxed because a
     /// channel makes room for 32 items up front.
     pub side_events: UnboundedReceiver<Box<Event>>,
+    /// The prompt that is open, by the events that are published.
+    pub prompt: Option<Box<InteractionRequest>>,
     unpublished: Vec<Event>,
     journal: Journal,
 }
@@ -51,7 +54,16 @@ impl Recorder {
         side_events: UnboundedReceiver<Box<Event>>,
     ) -> Self {
         let (unpublished, journal) = (Vec::new(), Journal::Open);
-        Self { owner, queued, checkpoint_at: None, guard, side_events, unpublished, journal }
+        Self {
+            owner,
+            queued,
+            checkpoint_at: None,
+            guard,
+            side_events,
+            prompt: None,
+            unpublished,
+            journal,
+        }
     }
 
     /// Adds to what the watchers get next, behind the side events that happened before.
@@ -72,6 +84,13 @@ impl Recorder {
 
     pub(super) fn publish(&mut self) {
         self.take_side_events();
+        for event in &self.unpublished {
+            match event {
+                Event::PromptOpened { request } => self.prompt = Some(request.clone()),
+                Event::PromptClosed { .. } => self.prompt = None,
+                _ => {}
+            }
+        }
         if !self.unpublished.is_empty() {
             self.guard.feed.push(self.unpublished.drain(..));
         }

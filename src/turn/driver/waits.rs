@@ -15,6 +15,7 @@ use crate::{
         outcome::Ending,
         time::{self, until},
     },
+    util::telemetry::Wait,
 };
 
 impl Driver {
@@ -94,7 +95,7 @@ impl Driver {
     /// Waits for `over`. If the turn has waited for as long as it may, it fails with `error`. A
     /// shutdown doesn't wait for it.
     pub(super) async fn wait(&mut self, error: &Error, over: impl Future) -> Result<(), Ending> {
-        let give_up_at = self.machine.give_up_at(time::now());
+        let (give_up_at, _wait) = (self.machine.give_up_at(time::now()), Wait::Failure.begin());
         let over = timeout(until(give_up_at), over);
         let closing = &self.queue.services.tasks.closing;
         let waited = unless(&mut self.stop, closing.run_until_cancelled(over)).await?;

@@ -241,7 +241,8 @@ impl Machine {
 
     /// What is recorded of the turn. `None` if it never left the host, and so its key is free.
     pub(crate) fn settled(&self, ending: Ending, now: SystemTime) -> Option<Settled> {
-        let is_final = self.attempts.has_failed_for_good && self.has_no_caller();
+        let is_final = self.attempts.has_failed_for_good && self.has_no_caller()
+            || self.plan.queued.is_always_recorded();
         if !self.state().is_committed() && ending != Ending::Cancelled && !is_final {
             return None;
         }
@@ -260,6 +261,7 @@ impl Machine {
             left_out: self.left_out(),
             is_replaced,
             allowances: self.allowances(),
+            details: self.plan.queued.details(self.state()),
             outcome,
         })
     }

@@ -21,7 +21,7 @@ use crate::{
         records::Grant,
     },
     tool::{
-        run::{BRIEF, CallEnd, cut},
+        run::{BRIEF, CallEnd, REPEAT, cut},
         set::{Action, RegisteredTool},
     },
     types::{
@@ -35,6 +35,14 @@ impl Machine {
     pub(crate) fn runs_shell(&self) -> bool {
         let mut step = self.calls.all.iter().skip(self.calls.step_start);
         step.any(|entry| entry.stage == Stage::Running && entry.call.name == builtin::BASH)
+    }
+
+    /// Whether all the calls of a step have ended, so that Letta asks the model for the next.
+    pub(crate) fn has_answered_step(&self) -> bool {
+        let mut step = self.calls.all.iter().skip(self.calls.step_start);
+        self.phase == Phase::Running
+            && self.ending.is_none()
+            && step.all(|entry| entry.stage == Stage::Ended)
     }
 
     /// Takes over what the review changed or found: the arguments, the idempotency key and a person's
@@ -400,7 +408,14 @@ impl Machine {
             output = result::with_changed_arguments(&arguments, &output);
         }
         let (output, error) = (cut(output, limit), error.map(|error| cut(error, limit)));
-        entry.call = ToolCall { status, output: Some(output.clone()), error, ..entry.call.clone() };
+        let is_repeat = code == REPEAT && status.started();
+        entry.call = ToolCall {
+            status,
+            output: Some(output.clone()),
+            error,
+            is_repeat,
+            ..entry.call.clone()
+        };
         self.results_had_images |= !images.is_empty();
         entry.images = images;
         let call = entry.call.clone();

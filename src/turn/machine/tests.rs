@@ -157,6 +157,7 @@ impl Bench {
             queued: Arc::new(Queued {
                 max_resumes,
                 resume_until: UNIX_EPOCH + Duration::from_secs(60),
+                after_rewind: None,
                 ..queued()
             }),
             content: Content::default(),

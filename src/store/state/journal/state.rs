@@ -8,15 +8,23 @@ use serde_json::Value;
 
 use super::{CUT_OFF, Entry, Queued};
 use crate::{
-    store::state::{records::Grant, waiting::Backoff},
+    store::state::{
+        cause::Cause,
+        records::{Details, Grant},
+        waiting::Backoff,
+    },
     types::{
         budget::Allowance,
         event::Event,
         ids::TurnKey,
+        interaction::InteractionRequest,
         message::{CallStatus, ToolCall},
         outcome::{Ending, Outcome, Tally},
+        work::TurnCause,
     },
 };
+
+const MAX_RETRIES: usize = 50;
 
 /// What the journal knows beyond the events that watchers see. `key` is a call's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -64,6 +72,8 @@ pub(crate) enum Mark {
     Repeated {
         key: String,
     },
+    /// The prompt that is open from now on, so that other replicas can show it.
+    Prompt(Option<Box<InteractionRequest>>),
     /// The typed result.
     Value {
         value: Value,
@@ -126,6 +136,9 @@ pub(crate) struct TurnState {
     /// The cap that stands in for its budget if it goes on in another process.
     pub token_cap: Option<u64>,
     pub value: Option<Value>,
+    pub prompt: Option<Box<InteractionRequest>>,
+    retries: Vec<String>,
+    compactions: u32,
     has_started_tool: bool,
     may_have_parked: bool,
     /// How much of the text belongs to the steps that ended with calls, in bytes.
@@ -172,6 +185,9 @@ impl TurnState {
             steps: 0,
             token_cap: None,
             value: None,
+            prompt: None,
+            retries: Vec::new(),
+            compactions: 0,
             has_started_tool: false,
             may_have_parked: false,
             whole_text: 0,
@@ -186,8 +202,23 @@ impl TurnState {
             Event::Text { .. } => self.note_model_went_on(),
             Event::ToolCall { call } => self.facts_mut(call.key()).asked = call.fingerprint(),
             Event::ToolResult { call } => self.facts_mut(call.key()).seen = ResultSeen::Maybe,
+            Event::Retry { reason, .. } => {
+                self.retries.push(reason.clone());
+                self.retries.drain(..self.retries.len().saturating_sub(MAX_RETRIES));
+            }
+            Event::Compacted { .. } => self.compactions = self.compactions.saturating_add(1),
             _ => {}
         }
+    }
+
+    /// `described` is the cause as a host is told of it.
+    pub(crate) fn details(&self, cause: &Cause, described: TurnCause) -> Details {
+        let granted = self.calls.iter().filter_map(|(key, facts)| {
+            Some((key.clone(), facts.grant.as_ref()?.resolution.clone()))
+        });
+        let decided = cause.decided().map(|it| (it.parked.call.key().to_owned(), it.resolution()));
+        let (decisions, retries) = (granted.chain(decided).collect(), self.retries.clone());
+        Details { cause: described, decisions, retries, compactions: self.compactions }
     }
 
     pub(crate) fn mark(&mut self, mark: &Mark) {
@@ -197,7 +228,7 @@ impl TurnState {
                 self.resumes = self.resumes.saturating_add(1);
                 self.used_resumes =
                     self.used_resumes.saturating_add((*mark == Mark::Resumed).into());
-                self.is_resting = false;
+                (self.is_resting, self.prompt) = (false, None);
                 self.allow_asking_again();
             }
             Mark::Rests => self.is_resting = true,
@@ -219,6 +250,7 @@ impl TurnState {
             Mark::Parking => self.may_have_parked = true,
             Mark::Repeated { key } => self.facts_mut(key).seen = ResultSeen::Maybe,
             Mark::Value { value } => self.value = Some(value.clone()),
+            Mark::Prompt(prompt) => self.prompt.clone_from(prompt),
             Mark::Cancelled => self.is_cancelled = true,
             Mark::Replaced => (self.is_cancelled, self.is_replaced) = (true, true),
         }

@@ -30,6 +30,7 @@ pub(crate) fn queued() -> Queued {
         position: 0,
         max_resumes: 0,
         resume_until: SystemTime::UNIX_EPOCH,
+        after_rewind: None,
     }
 }
 
