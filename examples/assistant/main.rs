@@ -7,8 +7,11 @@
 //! cargo run --example assistant -- --user ada why
 //! cargo run --example assistant -- --user ada export exports/ada
 //! cargo run --example assistant -- --user ada erase
+//! cargo run --example assistant -- console
 //! ```
 
+#[path = "../support/console.rs"]
+mod console;
 #[path = "../support/mod.rs"]
 mod support;
 
@@ -53,6 +56,11 @@ enum Command {
     Export { folder: PathBuf },
     /// Erase all that is known of the user.
     Erase,
+    /// Serve the operator's console on loopback, until Ctrl-C.
+    Console {
+        #[arg(long, default_value_t = 8701)]
+        port: u16,
+    },
 }
 
 fn assistant(model: &str) -> letta_agent::Result<AgentDefinition> {
@@ -74,7 +82,9 @@ fn assistant(model: &str) -> letta_agent::Result<AgentDefinition> {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let options = Options::parse();
-    let setup = options.model.start(Runtime::builder("letta-agent-assistant"), script).await?;
+    let builder =
+        Runtime::builder("letta-agent-assistant").keep_requests(Duration::from_secs(3_600));
+    let setup = options.model.start(builder, script).await?;
     let result = run(&setup.runtime, assistant(&setup.model)?, options).await;
     setup.runtime.shutdown().await?;
     result
@@ -100,6 +110,10 @@ async fn run(
         },
         Command::Export { folder } => runtime.export(&user, folder).await?,
         Command::Erase => println!("Erased: {:?}", runtime.erase_tenant(&user).await?.agents),
+        Command::Console { port } => {
+            println!("Open {}", console::serve(runtime, assistant, port).await?);
+            tokio::signal::ctrl_c().await?;
+        }
     }
     Ok(())
 }

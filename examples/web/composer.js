@@ -1,6 +1,6 @@
 // The composer. A draft keeps its id until it is changed, so sending it again is the same turn.
 
-import { $, Problem, api, h, post, tell } from "./shared.js";
+import { $, Problem, api, keep, kept, post, removable, tell } from "./shared.js";
 
 const MAX_IMAGE_BYTES = 5 * 1024 * 1024;
 const MAX_IMAGES = 4;
@@ -11,21 +11,16 @@ const drafts = new Map();
 let shown;
 
 class Draft {
-  /** `onSent` gets the conversation's key and the text, once the server has a message. */
-  constructor(chat, onSent) {
-    Object.assign(this, { chat, onSent });
-    this.left = JSON.parse(sessionStorage.getItem(`draft:${chat}`)) ?? {};
+  /** `answer` gets a message first, and returns a promise if it takes that as the answer to a question. */
+  constructor(chat, answer) {
+    Object.assign(this, { chat, answer });
+    this.left = kept(`draft:${chat}`) ?? {};
     this.state = { ...EMPTY, ...this.left, uploading: 0, sending: false };
   }
 
   set(changes) {
     this.state = { ...this.state, id: crypto.randomUUID(), ...changes };
-    try {
-      sessionStorage.setItem(`draft:${this.chat}`, JSON.stringify(this.state));
-    } catch {
-      sessionStorage.removeItem(`draft:${this.chat}`);
-      tell("This draft is too long to keep if you reload the page.");
-    }
+    keep(`draft:${this.chat}`, this.state);
     if (this !== shown) return;
     const { text, images, uploading, sending } = this.state;
     if ($("text").value !== text) $("text").value = text;
@@ -34,24 +29,23 @@ class Draft {
     fit();
     if (!changes.images) return;
     const remove = (index) => this.state.sending || this.set({ images: images.toSpliced(index, 1) });
-    $("attached").replaceChildren(...images.map((sha256, index) =>
-      h("button", { type: "button", title: "Remove this image", onclick: () => remove(index) },
-        h("img", { src: `/api/images/${sha256}`, alt: "An image" }))));
+    $("attached").replaceChildren(...removable(images, remove));
   }
 
   async send() {
     const { id, text, images, uploading, sending } = this.state;
     if (sending || uploading || !(text.trim() || images.length)) return;
     tell();
-    this.set({ id, sending: true });
+    const answering = this.answer({ text, images });
+    this.set({ id, sending: true, isAnswer: Boolean(answering) });
     try {
-      await post(this.chat, { id, text, images });
+      await (answering || post(this.chat, { id, text, images }));
     } catch (error) {
       this.set({ id, sending: false });
       throw error;
     }
     this.set(EMPTY);
-    await this.onSent(this.chat, text);
+    $("scroller").scrollTop = 0;
   }
 
   async attach(files) {
@@ -71,15 +65,16 @@ class Draft {
   }
 }
 
-export async function showDraft(chat, onSent) {
-  if (!drafts.has(chat)) drafts.set(chat, new Draft(chat, onSent));
+export async function showDraft(chat, answer) {
+  if (!drafts.has(chat)) drafts.set(chat, new Draft(chat, answer));
   shown = drafts.get(chat);
   const { left } = shown;
   shown.left = {};
   shown.set(shown.state);
   // The page was reloaded before the server had answered.
   if (left.uploading) tell("An image was still being attached. Please attach it again.");
-  if (left.sending) await shown.send();
+  // An answer has no id by which a repeat is known, so it stays in the box.
+  if (left.sending && !left.isAnswer) await shown.send();
 }
 
 /** Grows with its text, up to the style sheet's limit. */
@@ -109,10 +104,8 @@ $("composer").onsubmit = (event) => {
 };
 for (const [index, suggestion] of $("welcome").querySelectorAll("button").entries()) {
   // It is a message of its own, and leaves the draft alone.
-  suggestion.onclick = async () => {
-    const [{ chat, onSent }, text] = [shown, suggestion.textContent];
+  suggestion.onclick = () => {
     tell();
-    await post(chat, { id: `suggestion-${index}`, text, images: [] });
-    await onSent(chat, text);
+    return post(shown.chat, { id: `suggestion-${index}`, text: suggestion.textContent, images: [] });
   };
 }

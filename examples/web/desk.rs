@@ -45,7 +45,17 @@ pub fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
         Ok(format!("Refunded {} cents on {order}.", args.cents))
     });
     // A second refund of an order gets the first one's result, in any conversation or later run.
-    let refund = refund.once_per(|args: Refund| format!("refund:{}", args.order));
+    let refund =
+        refund.once_per(|args: Refund| format!("refund:{}", args.order)).summary(|args: Refund| {
+            let item =
+                find(&args.order).map(|(_, item, _)| format!(" ({item})")).unwrap_or_default();
+            format!(
+                "Refund ${}.{:02} on order {}{item}",
+                args.cents / 100,
+                args.cents % 100,
+                args.order
+            )
+        });
     AgentDefinition::builder("support-desk")
         .model(model)
         .instructions(
@@ -55,6 +65,8 @@ pub fn definition(model: &str) -> letta_agent::Result<AgentDefinition> {
         .tool(look_up.idempotent(), Permission::Allow)
         .tool(refund, Permission::Ask)
         .ask_user()
+        // This desk has one user. A service gives each customer an agent of their own, with `open_for`.
+        .share_memory()
         .resume_after_crash()
         .build()
 }

@@ -4,7 +4,10 @@ use std::collections::HashMap;
 
 use axum::extract::ws::{self, WebSocket};
 use futures::{StreamExt, stream};
-use letta_agent::{Agent, Conversation, Error, Event, Message, Part, Update, ai_sdk::Refusal};
+use letta_agent::{
+    Agent, CallStatus, Conversation, Error, Event, Message, Part, ToolCall, Update,
+    ai_sdk::Refusal, sanitize,
+};
 use serde_json::{Value, json};
 
 /// Whenever this ends, the page connects again and starts afresh.
@@ -57,7 +60,12 @@ async fn send(socket: &mut WebSocket, news: Value) -> bool {
 }
 
 async fn list(agent: &Agent, waiting: &HashMap<String, bool>) -> letta_agent::Result<Value> {
-    let entries = agent.conversations().await?.into_iter().map(|info| {
+    let mut all = agent.conversations().await?;
+    for info in all.iter_mut().filter(|info| info.title.is_none()) {
+        // If this fails, the next list tries again.
+        info.title = name(agent, &info.key).await.unwrap_or_default();
+    }
+    let entries = all.into_iter().map(|info| {
         let (waiting, info) = (waiting.contains_key(&info.key), json!(info));
         json!({
             "key": info["key"],
@@ -69,7 +77,20 @@ async fn list(agent: &Agent, waiting: &HashMap<String, bool>) -> letta_agent::Re
     Ok(json!({"type": "list", "conversations": Vec::from_iter(entries)}))
 }
 
-/// Takes out what is meant for the host: full errors, and the turn's context.
+/// Names a conversation after its first message. The server does it, since a page can go at any moment.
+async fn name(agent: &Agent, key: &str) -> letta_agent::Result<Option<String>> {
+    let Some(chat) = agent.find_conversation(key).await? else { return Ok(None) };
+    let queued = chat.active_turns().await?.first().and_then(|turn| turn.input().cloned());
+    let recorded = chat.transcript().await?.unwrap_or_default().messages().next().cloned();
+    let Some(first) = recorded.or(queued) else { return Ok(None) };
+    if chat.info().await?.title.is_none() {
+        let words: String = sanitize(&first.text()).trim().chars().take(60).collect();
+        chat.rename(if words.is_empty() { "An image" } else { &words }).await?;
+    }
+    Ok(chat.info().await?.title)
+}
+
+/// Takes out what is meant for the host or the model: full errors, the turn's context, and why a call didn't run.
 async fn for_page(chat: &Conversation, mut update: Update) -> letta_agent::Result<Value> {
     match &mut update {
         Update::Reload { active, .. } => {
@@ -79,13 +100,20 @@ async fn for_page(chat: &Conversation, mut update: Update) -> letta_agent::Resul
             }
             let mut recorded = chat.transcript().await?.unwrap_or_default().turns;
             for turn in &mut recorded {
-                turn.error = None;
+                if let Some(key) = turn.error.take().and(turn.key.as_ref()) {
+                    let error = chat.report(key).await?.and_then(|report| report.error);
+                    turn.error = error.map(|error| Refusal::from(error).to_string());
+                }
                 turn.messages.iter_mut().for_each(hide_errors);
             }
-            return Ok(json!({"type": "reload", "recorded": recorded, "active": active}));
+            let mut rewound = chat.rewound_calls().await?;
+            rewound.iter_mut().for_each(|(_, call)| for_customer(call));
+            return Ok(
+                json!({"type": "reload", "recorded": recorded, "active": active, "rewound": rewound}),
+            );
         }
         Update::Event { event, .. } => match event {
-            Event::ToolResult { call, .. } => call.error = None,
+            Event::ToolResult { call, .. } => for_customer(call),
             Event::PromptOpened { request, .. } => request.origin.context = Value::Null,
             Event::Retry { reason, .. } | Event::Waiting { reason, .. } => reason.clear(),
             _ => {}
@@ -104,7 +132,13 @@ async fn for_page(chat: &Conversation, mut update: Update) -> letta_agent::Resul
 fn hide_errors(message: &mut Message) {
     for part in &mut message.parts {
         if let Part::ToolCall { call, .. } = part {
-            call.error = None;
+            for_customer(call);
         }
     }
+}
+
+fn for_customer(call: &mut ToolCall) {
+    let has_run =
+        matches!(call.status, CallStatus::Succeeded | CallStatus::Failed) && !call.is_repeat;
+    (call.error, call.output) = (None, call.output.take().filter(|_| has_run));
 }

@@ -33,6 +33,7 @@ function connect(view) {
     if (news.type === "list") {
       conversations = news.conversations;
       drawList();
+      if (found) searchSoon();
     } else {
       view.turns.update(news);
       view.isLoaded = true;
@@ -63,35 +64,32 @@ async function open() {
   tell();
   showRenaming(false);
   drawList();
-  await showDraft(key, onSent);
-}
-
-/** A conversation is named after its first message. */
-async function onSent(key, text) {
-  $("scroller").scrollTop = 0;
-  const title = [...text.trim()].slice(0, 60).join("") || "An image";
-  if (conversations && !titleOf(key)) await api("PUT", "title", { chat: key }, title);
+  await showDraft(key, (message) => chat.key === key && chat.turns.answer(message));
 }
 
 // The sidebar: conversations, or what a search found.
 
 function drawList() {
-  const link = (key, title, detail, match = null) => {
+  const all = conversations ?? [];
+  const link = (key, detail, match = null) => {
     const onclick = () => {
       document.body.classList.remove("menu");
       wanted = match;
       reveal();
     };
-    return h("a", { href: `#${encodeURIComponent(key)}`, ariaCurrent: !found && key === chat.key, onclick },
-      h("b", {}, title ?? "Untitled"), detail);
+    const id = JSON.stringify([key, match?.turn, match?.role]);
+    const isWaiting = all.some((known) => known.key === key && known.waiting);
+    return h("a", { id, href: `#${encodeURIComponent(key)}`, ariaCurrent: !found && key === chat.key, onclick },
+      h("b", {}, titleOf(key) ?? "Untitled"),
+      isWaiting && h("small", { className: "waiting" }, "Waiting for you"),
+      (match || !isWaiting) && h("small", {}, detail));
   };
-  const entry = ({ key, title, last_active, waiting }) =>
-    link(key, title, waiting
-      ? h("small", { className: "waiting" }, "Waiting for you")
-      : h("small", {}, new Date(last_active).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })));
-  const hit = (match) => link(match.conversation, match.title, h("small", {}, match.snippet), match);
-  const all = conversations ?? [];
+  const entry = ({ key, last_active }) =>
+    link(key, new Date(last_active).toLocaleString([], { dateStyle: "medium", timeStyle: "short" }));
+  const hit = (match) => link(match.conversation, match.snippet, match);
+  const focused = $("list").contains(document.activeElement) && document.activeElement.id;
   $("list").replaceChildren(...(found ? found.matches.map(hit) : all.map(entry)));
+  if (focused) $(focused)?.focus({ preventScroll: true });
   if (found?.truncated) $("list").append(h("p", {}, "There may be more."));
   else if (found && !found.matches.length) $("list").append(h("p", {}, "No matches."));
 
@@ -104,7 +102,8 @@ function drawList() {
 
 function reveal() {
   if (wanted?.conversation !== chat.key || !chat.isLoaded) return;
-  if (!chat.turns.reveal(wanted)) tell("That message is no longer in this conversation.");
+  // A match in a title has no turn.
+  if (wanted.turn && !chat.turns.reveal(wanted)) tell("That message is no longer in this conversation.");
   wanted = null;
 }
 
@@ -112,15 +111,20 @@ async function search() {
   const q = $("search").value.trim();
   const results = q ? await (await api("GET", "search", { q })).json() : null;
   if (q !== $("search").value.trim()) return;
-  found = results;
+  // A title is the start of a message, so a match in it is seldom news.
+  const isNews = ({ kind, conversation }) =>
+    kind !== "title" || !results.matches.some((other) => other.kind !== "title" && other.conversation === conversation);
+  found = results && { ...results, matches: results.matches.filter(isNews) };
   drawList();
 }
 
 let searchTimer;
-$("search").oninput = () => {
+function searchSoon() {
   clearTimeout(searchTimer);
   searchTimer = setTimeout(search, 250);
-};
+}
+
+$("search").oninput = searchSoon;
 $("new").onclick = () => {
   location.hash = crypto.randomUUID();
   document.body.classList.remove("menu");

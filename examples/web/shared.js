@@ -12,6 +12,23 @@ export function h(tag, properties, ...children) {
 export const button = (label, onclick, className = "") =>
   h("button", { type: "button", onclick, className }, label);
 
+/** Keeps what is half written through a reload. Without a value it is forgotten. */
+export function keep(name, value) {
+  sessionStorage.removeItem(name);
+  try {
+    if (value) sessionStorage.setItem(name, JSON.stringify(value));
+  } catch {
+    tell("This draft is too long to keep if you reload the page.");
+  }
+}
+
+export const kept = (name) => JSON.parse(sessionStorage.getItem(name));
+
+/** A row of small pictures, each a button that removes it. */
+export const removable = (images, remove) => images.map((sha256, index) =>
+  h("button", { type: "button", title: "Remove this image", onclick: () => remove(index) },
+    h("img", { src: `/api/images/${sha256}`, alt: "An image" })));
+
 /** An error whose message is meant for the customer. */
 export class Problem extends Error {}
 

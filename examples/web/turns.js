@@ -1,10 +1,11 @@
 // Draws a conversation's turns from its feed. Recorded and live messages have the same shape.
 
-import { $, api, button, h, post, tell } from "./shared.js";
+import { $, Problem, api, button, h, keep, kept, post, removable, tell } from "./shared.js";
 
 const CALL_STATUS = { not_started: "not started", succeeded: "done", unknown: "effect unknown" };
 const TURN_NOTE = {
   queued: "Queued",
+  behindPrompt: "Queued until you have responded above.",
   running: "Working…",
   paused: "Paused. This goes on by itself.",
   cancelled: "Stopped.",
@@ -19,12 +20,22 @@ function drawPart({ type, text, image, call }) {
   if (type === "image") return h("img", { src: `/api/images/${image.sha256}`, alt: "An image" });
   if (type !== "tool_call") return null;
   if (call.name === "ask_user") return drawQuestion(call);
-  const status = CALL_STATUS[call.status] ?? call.status;
+  // The desk's one named effect is the refund of an order.
+  const isRepeat = call.is_repeat && call.status === "succeeded";
+  const status = isRepeat ? "already refunded" : (CALL_STATUS[call.status] ?? call.status);
   return h("div", { className: "tool" },
-    h("header", {}, h("code", {}, call.name), h("span", { className: `badge ${call.status}` }, status)),
-    h("code", { className: "arguments" }, fields(call.arguments)),
+    h("header", {}, h("code", {}, call.name), h("span", { className: `badge ${isRepeat ? "repeat" : call.status}` }, status)),
+    isRepeat
+      ? h("span", {}, `Order ${call.arguments.order} was refunded earlier, so nothing more was paid.`)
+      : h("code", { className: "arguments" }, fields(call.arguments)),
     call.output && h("code", { className: "output" }, fields(parse(call.output))));
 }
+
+/** An edit takes back what was said, and not what was done. */
+const drawRewound = (calls) =>
+  h("section", { className: "rewound" },
+    h("small", {}, "This was done in a part of the conversation that has been replaced, and it still stands."),
+    ...calls.map((call) => drawPart({ type: "tool_call", call })));
 
 /** An open question is shown by its prompt alone, and one that was refused was never asked. */
 function drawQuestion({ status, arguments: asked, output }) {
@@ -40,6 +51,9 @@ function fields(value) {
   if (Object.getPrototypeOf(value ?? 0) !== Object.prototype) return JSON.stringify(value);
   return Object.entries(value).map(([name, field]) => `${name}: ${JSON.stringify(field)}`).join(", ");
 }
+
+/** Spells out characters that are invisible or reorder text. */
+const spelt = (text) => text.replace(/\p{C}/gu, (c) => `\\u{${c.codePointAt(0).toString(16)}}`);
 
 function parse(output) {
   try {
@@ -82,7 +96,12 @@ async function act(element, action) {
 
 function drawPrompt(chat, request) {
   const form = h("form", { className: "prompt" });
-  const respond = (response) => act(form, () => api("POST", "responses", { chat }, { id: request.id, ...response }));
+  // After a restart the same prompt has another id.
+  const draft = `response:${JSON.stringify([chat, request.turn, request.text])}`;
+  const respond = (response) => act(form, async () => {
+    await api("POST", "responses", { chat }, { id: request.id, ...response });
+    keep(draft);
+  });
   const field = (name, placeholder) => h("input", { name, maxLength: 2000, placeholder, ariaLabel: placeholder });
   let submit;
   if (request.kind === "approval") {
@@ -90,7 +109,9 @@ function drawPrompt(chat, request) {
     submit = () => respond({ type: "deny", reason: reason.value });
     form.append(
       h("b", {}, "Your approval is needed"),
-      h("code", { className: request.warning ? "warning" : "" }, request.text),
+      request.summary ? h("p", { className: "summary" }, request.summary) : "",
+      h("code", {}, request.summary ? spelt(fields(request.arguments)) : request.text),
+      request.summary && request.warning ? h("p", { className: "warning" }, request.warning) : "",
       row(button("Approve", () => respond({ type: "approve" }), "primary"), button("Deny", submit), reason));
   } else {
     const type = request.multi_select ? "checkbox" : "radio";
@@ -110,6 +131,11 @@ function drawPrompt(chat, request) {
     event.preventDefault();
     return submit();
   };
+  form.oninput = () => keep(draft, [...new FormData(form)]);
+  for (const [name, value] of kept(draft) ?? []) {
+    const inputs = [...form.querySelectorAll("input")].filter((input) => input.name === name);
+    inputs.forEach((input) => (name === "option" ? (input.checked ||= input.value === value) : (input.value = value)));
+  }
   return form;
 }
 
@@ -125,18 +151,23 @@ class Turn {
     this.asked = h("div", { className: "asked" }, action("Edit", () => this.edit(), "edit"), this.said);
     this.element = h("section", { className: "turn" },
       this.asked, this.reply, this.prompts, this.note, action("Regenerate", () => this.regenerate(), "again"));
+    if (kept(this.draft)) this.edit();
+  }
+
+  get draft() {
+    return `edit:${JSON.stringify([this.chat, this.key])}`;
   }
 
   show(status, problem) {
     this.status = this.element.dataset.status = status;
     this.reply.replaceChildren(...this.parts.map(drawPart).filter(Boolean));
-    this.note.textContent = this.promptId ? "" : (problem ?? TURN_NOTE[status] ?? "");
+    this.note.textContent = this.prompt ? "" : (problem ?? TURN_NOTE[status] ?? "");
   }
 
   /** The same prompt is left as it is, with whatever has been typed into it. */
   ask(request) {
-    if (this.promptId === request?.id) return;
-    this.promptId = request?.id;
+    if (this.prompt?.id === request?.id) return;
+    this.prompt = request;
     this.prompts.replaceChildren(...(request ? [drawPrompt(this.chat, request)] : []));
   }
 
@@ -156,14 +187,25 @@ class Turn {
   }
 
   edit() {
-    const { message } = this;
+    let message = kept(this.draft) ?? this.message;
     const field = h("textarea", { name: "edited", rows: 3, value: message.text, ariaLabel: "Your message" });
-    const close = () => editor.replaceWith(this.asked);
+    const images = h("div", { className: "attached" });
+    const change = (changes) => {
+      keep(this.draft, (message = { ...message, ...changes }));
+      if (!changes.images) return;
+      images.replaceChildren(...removable(message.images, (index) => change({ images: message.images.toSpliced(index, 1) })));
+    };
+    change(message);
+    field.oninput = () => change({ text: field.value });
+    const close = () => {
+      keep(this.draft);
+      editor.replaceWith(this.asked);
+    };
     const save = () => act(editor, async () => {
-      await post(this.chat, { ...message, text: field.value }, { messageId: message.id });
+      await post(this.chat, message, { messageId: message.id });
       close();
     });
-    const editor = h("div", { className: "editor" }, field,
+    const editor = h("div", { className: "editor" }, field, images,
       h("small", {}, "This replaces the message and all that follows it. Refunds are not undone."),
       row(button("Save and send", save, "primary"), button("Cancel", close)));
     this.asked.replaceWith(editor);
@@ -186,16 +228,19 @@ export class Turns {
     if (item.type === "reload") {
       const before = this.#all;
       this.#all = new Map();
-      const keep = (key, input) => this.#all.set(key, before.get(key) ?? new Turn(this.chat, key, input)).get(key);
+      const reuse = (key, input) => this.#all.set(key, before.get(key) ?? new Turn(this.chat, key, input)).get(key);
       // A recorded turn with no status is among the active ones, or is about to start again.
-      for (const { id, key = id, messages, status } of item.recorded) {
+      for (const { id, key = id, messages, status, error } of item.recorded) {
         const of = (role) => messages.find((message) => message.role === role);
-        this.#set(keep(key, of("user")), of("assistant")?.parts, status ?? "paused");
+        this.#set(reuse(key, of("user")), of("assistant")?.parts, status ?? "paused", { problem: error });
       }
       for (const { key, input, reply, prompt } of item.active) {
-        this.#set(keep(key, input), reply.parts, "queued", { prompt });
+        this.#set(reuse(key, input), reply.parts, "queued", { prompt });
       }
-      $("turns").replaceChildren(...[...this.#all.values()].map(({ element }) => element));
+      const elements = [...this.#all.values()].map(({ element }) => element);
+      const places = [...Map.groupBy(item.rewound, ([before]) => before)].sort(([a], [b]) => b - a);
+      for (const [place, calls] of places) elements.splice(place, 0, drawRewound(calls.map(([, call]) => call)));
+      $("turns").replaceChildren(...elements);
     } else if (item.type === "started") {
       if (!this.#all.has(item.turn)) {
         this.#all.set(item.turn, new Turn(this.chat, item.turn, item.input));
@@ -225,20 +270,42 @@ export class Turns {
   #showRunning() {
     const turn = [...this.#all.values()].find(({ status }) => status === "queued" || status === "running");
     if (turn?.status === "queued") turn.show("running");
+    for (const { status, note } of this.#all.values()) {
+      if (status === "queued") note.textContent = turn.prompt ? TURN_NOTE.behindPrompt : TURN_NOTE.queued;
+    }
+    $("text").placeholder = this.#question?.free_text ? "Write your answer" : "Write a message";
     $("stop").hidden = !turn;
     $("stop").onclick = () => act($("stop"), () => api("POST", "stop", { chat: this.chat }, turn.key));
   }
 
-  /** Scrolls to a search's match. Of several messages with its words, the time tells which. */
-  reveal({ role, snippet, time }) {
-    const squeeze = (text) => text.replace(/[\s…\p{C}]/gu, "");
-    const has = (parts) => squeeze(parts.map(({ text }) => text ?? "").join("")).includes(squeeze(snippet));
-    const fitting = [...this.#all.values()].filter((turn) => has(role === "user" ? turn.input.parts : turn.parts));
-    const turn = fitting.findLast(({ input }) => new Date(input.time) <= new Date(time)) ?? fitting[0];
-    const message = role === "user" ? turn?.said : turn?.reply;
+  get #question() {
+    return [...this.#all.values()].find(({ prompt }) => prompt?.kind === "question")?.prompt;
+  }
+
+  /** While a question is open, a message is its answer. It would otherwise wait behind it for good. */
+  answer({ text, images }) {
+    const question = this.#question;
+    if (!question) return null;
+    if (images.length || !question.free_text) throw new Problem("Please answer or skip the question above first.");
+    return api("POST", "responses", { chat: this.chat }, { id: question.id, type: "answer", text });
+  }
+
+  /** Scrolls to a search's match, and marks its words. */
+  reveal({ turn, role, snippet, words }) {
+    const message = this.#all.get(turn)?.[role === "user" ? "said" : "reply"];
     document.querySelector(".found")?.classList.remove("found");
-    message?.classList.add("found");
-    message?.scrollIntoView({ block: "center" });
-    return Boolean(message);
+    document.querySelectorAll("#turns mark").forEach((mark) => mark.parentNode.replaceChildren(mark.parentNode.textContent));
+    if (!message) return false;
+    message.classList.add("found");
+    // The places are in bytes of UTF-8, and a snippet has one space for any white space.
+    const bytes = new TextEncoder().encode(snippet);
+    const pattern = ({ start, end }) => new TextDecoder().decode(bytes.subarray(start, end))
+      .replace(/[\\^$.*+?()[\]{}|]/g, "\\$&").replaceAll(" ", "\\s+");
+    for (const paragraph of words.length ? message.querySelectorAll("p") : []) {
+      const pieces = paragraph.textContent.split(new RegExp(`(${words.map(pattern).join("|")})`, "i"));
+      paragraph.replaceChildren(...pieces.map((piece, index) => (index % 2 ? h("mark", {}, piece) : piece)));
+    }
+    (message.querySelector("mark") ?? message).scrollIntoView({ block: "center" });
+    return true;
   }
 }

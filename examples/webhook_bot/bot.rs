@@ -31,7 +31,11 @@ pub struct Settings {
 }
 
 /// From here on, this host answers messages and delivers replies, whichever replica took them.
-pub async fn start(runtime: &Runtime, settings: Settings, outside: Outside) -> Result<()> {
+pub async fn start(
+    runtime: &Runtime,
+    settings: Settings,
+    outside: Outside,
+) -> Result<AgentDefinition> {
     let Settings { model, fallback_models, monthly_tokens, time_zone } = settings;
     let shop = outside.clone();
     let before_turn = move |turn: NewTurn| {
@@ -63,7 +67,7 @@ pub async fn start(runtime: &Runtime, settings: Settings, outside: Outside) -> R
         }
     };
     runtime.outbox("replies")?.consume(reply).await?;
-    runtime.serve(bot).await
+    runtime.serve(bot.clone()).await.map(|()| bot)
 }
 
 /// What the customer is told of a turn, if anything.

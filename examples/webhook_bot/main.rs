@@ -10,6 +10,8 @@
 //! `letta-agent-gateway` has to run beside that server, with the model's provider.
 
 mod bot;
+#[path = "../support/console.rs"]
+mod console;
 mod outside;
 #[path = "../support/mod.rs"]
 mod support;
@@ -20,7 +22,7 @@ use axum::{
     Json, Router,
     extract::{Path, State},
     http::StatusCode,
-    routing::post,
+    routing::{get, post},
 };
 use clap::Parser;
 use letta_agent::{
@@ -33,6 +35,9 @@ use letta_agent::{
 struct Options {
     #[arg(long, default_value = "127.0.0.1:8700")]
     listen: SocketAddr,
+    /// The port of the operator's console on 127.0.0.1, or 0 for any free one.
+    #[arg(long, default_value_t = 0)]
+    console_port: u16,
     /// Where replies are posted. Without it, they are printed.
     #[arg(long)]
     reply_url: Option<reqwest::Url>,
@@ -87,7 +92,11 @@ async fn main() -> anyhow::Result<()> {
         monthly_tokens: options.monthly_tokens,
         time_zone: options.time_zone,
     };
-    bot::start(&runtime, settings, outside).await?;
+    let definition = bot::start(&runtime, settings, outside).await?;
+    eprintln!(
+        "The console is at {}",
+        console::serve(&runtime, definition, options.console_port).await?
+    );
 
     let accept = |State(runtime): State<Runtime>, Json(message)| async move {
         answer(bot::accept(&runtime, message, digest).await)
@@ -95,8 +104,17 @@ async fn main() -> anyhow::Result<()> {
     let report = |State(runtime): State<Runtime>, Path(id): Path<String>, link: String| async move {
         answer(bot::export_is_done(&runtime, &id, link).await)
     };
-    let routes =
-        Router::new().route("/messages", post(accept)).route("/exports/{id}", post(report));
+    let ready = |State(runtime): State<Runtime>| async move {
+        if runtime.health().await.can_serve {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    };
+    let routes = Router::new()
+        .route("/messages", post(accept))
+        .route("/exports/{id}", post(report))
+        .route("/ready", get(ready));
     println!("Listening on {own_url}");
     let stop = async { _ = tokio::signal::ctrl_c().await };
     axum::serve(listener, routes.with_state(runtime.clone())).with_graceful_shutdown(stop).await?;

@@ -5,6 +5,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod driver;
+mod hiding_nothing;
 mod restarting;
 mod revising;
 #[path = "../web/site.rs"]
@@ -100,6 +101,8 @@ async fn approvals_and_questions(site: &Site, page: &Browser) {
     new_conversation(page).await;
     page.click("Please refund order A-17").await;
     page.see(".prompt b", &["Your approval is needed"]).await;
+    let words = ["Refund $49.00 on order A-17 (Desk lamp)", r#"cents: 4900, order: "A-17""#];
+    page.see(".prompt :is(p, code)", &words).await;
     page.reload().await;
     page.see(".badge", &["done", "not started"]).await;
     page.see(".waiting", &["Waiting for you"; 2]).await;

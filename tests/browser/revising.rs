@@ -15,8 +15,7 @@ use crate::{
 #[tokio::test(flavor = "multi_thread")]
 async fn messages_are_edited_and_regenerated_on_a_phone() {
     let (site, page) = tokio::join!(Site::start(), Browser::start());
-    let phone = json!({"width": 375, "height": 667, "deviceScaleFactor": 1, "mobile": true});
-    page.devtools("Emulation.setDeviceMetricsOverride", phone).await;
+    page.emulate(true, false).await;
     page.go(&site.url).await;
     site.model.push([Reply::text("A"), Reply::error(400, "a secret"), Reply::text("B")]);
     page.upload("files", "square.png", &STANDARD.decode(PNG).unwrap()).await;
@@ -26,7 +25,7 @@ async fn messages_are_edited_and_regenerated_on_a_phone() {
     say(&page, "two").await;
     page.see(".note", &["Something went wrong on our side."]).await;
     page.reload().await;
-    page.see(".note", &["Sorry, this reply couldn't be finished."]).await;
+    page.see(".note", &["Something went wrong on our side."]).await;
     page.click("Regenerate").await;
     page.see(".message p", &["one", "A", "two", "B"]).await;
     site.model.push([Reply::text("C"), Reply::text("D")]);
