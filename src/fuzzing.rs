@@ -3,6 +3,7 @@
 #[cfg(feature = "postgres")]
 pub use crate::postgres::fuzz::postgres_url;
 pub use crate::{
+    archive::fuzz::archive,
     gateway::fuzz::{reply, request},
     history::fuzz::history,
     letta::protocol::fuzz::frames,

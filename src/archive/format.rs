@@ -167,14 +167,18 @@ fn read_text(dir: &PrivateDir, name: &str) -> Result<String> {
 impl Manifest {
     /// This blocks.
     pub(super) fn read(dir: &PrivateDir) -> Result<Self> {
+        Self::parse(dir, &read_text(dir, MANIFEST)?)
+    }
+
+    pub(super) fn parse(dir: &PrivateDir, text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             format: u64,
         }
-        let (text, unreadable) = (read_text(dir, MANIFEST)?, |why| damaged(dir, MANIFEST, why));
+        let unreadable = |why| damaged(dir, MANIFEST, why);
         let manifest: Self =
-            match serde_json::from_str::<Versioned>(&text).map_err(unreadable)?.format {
-                VERSION => serde_json::from_str(&text).map_err(unreadable)?,
+            match serde_json::from_str::<Versioned>(text).map_err(unreadable)?.format {
+                VERSION => serde_json::from_str(text).map_err(unreadable)?,
                 other => return Err(Error::newer_format(dir.path().display(), other)),
             };
         let mut seen = std::collections::HashSet::new();

@@ -278,8 +278,7 @@ impl Source<'_> {
         address: &ConversationAddress,
         mut items: Vec<Item>,
     ) -> Result<()> {
-        cast_doubt(&mut items);
-        drop_void_turns(&mut items);
+        hold_back(&mut items);
         let (path, mut transcript, mut messages) =
             (address.path(), Transcript::default(), Vec::new());
         let (below, mut own, mut notes) = (|name: &str| format!("{path}/{name}"), None, Vec::new());
@@ -356,6 +355,12 @@ impl Source<'_> {
         }
         Ok(())
     }
+}
+
+/// Makes a conversation's open work safe to go on with in another store.
+pub(super) fn hold_back(items: &mut Vec<Item>) {
+    cast_doubt(items);
+    drop_void_turns(items);
 }
 
 /// A turn that was to replace others is void without its rewind. A later rewind would pass for that one.

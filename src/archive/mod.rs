@@ -5,6 +5,8 @@
 
 pub(crate) mod export;
 mod format;
+#[cfg(fuzzing)]
+pub(crate) mod fuzz;
 pub(crate) mod import;
 mod readable;
 pub(crate) mod release;
