@@ -305,6 +305,15 @@ impl TurnQueue {
                 "that turn was imported unfinished, and is held; call `Runtime::release_imported`";
             return Err(Error::new(ErrorKind::Busy, message).with_turn_in_doubt(key.as_str(), true));
         }
+        // An input that an inbox has accepted keeps its key.
+        if has_key
+            && matches!(job.request.cause, Cause::Send | Cause::Round)
+            && let Some(waiting) =
+                mailbox::find_waiting(&self.services.state, &self.address.path(), key.as_str())
+                    .await?
+        {
+            same_input(&waiting.digest)?;
+        }
         let place = self.accept(&owner, &job).await?;
         let now = time::now();
         admission.position = admission.position.saturating_add(1).max(time::to_micros(now));

@@ -10,8 +10,8 @@ use super::{
 use crate::{
     definition::request::{TurnRequest, check_digest},
     store::state::{
-        LeaseGuard, State,
-        keys::{INBOX, Key, PROGRESS, SETTLED},
+        LeaseGuard, State, journal,
+        keys::{INBOX, Key, PENDING, PROGRESS, SETTLED},
         records::Settled,
         waiting::{Progress, Recurrence, Taken, Waiting},
     },
@@ -45,11 +45,20 @@ pub(crate) async fn slots(state: &State, path: &str) -> Result<Vec<Slot>> {
     Ok(keys.iter().filter_map(|key| Slot::read(key.name())).collect())
 }
 
+/// The input that waits under this key.
+pub(crate) async fn find_waiting(state: &State, path: &str, key: &str) -> Result<Option<Waiting>> {
+    find_in(state, &INBOX.at(&format!("{path}/")), key).await
+}
+
 /// The imported input with this key, while it awaits its release.
 pub(crate) async fn find_held(state: &State, path: &str, key: &str) -> Result<Option<Waiting>> {
-    let (held, hash) = (state.list(&INBOX.at(&format!("{path}/")).held()).await?, short_hash(key));
+    find_in(state, &INBOX.at(&format!("{path}/")).held(), key).await
+}
+
+async fn find_in(state: &State, inbox: &Key<Waiting>, key: &str) -> Result<Option<Waiting>> {
+    let (inputs, hash) = (state.list(inbox).await?, short_hash(key));
     let is_it = |slot: Slot| !slot.recurs() && slot.hash == hash;
-    match held.iter().find(|key| Slot::read(key.name()).is_some_and(is_it)) {
+    match inputs.iter().find(|key| Slot::read(key.name()).is_some_and(is_it)) {
         Some(key) => state.get(key).await,
         None => Ok(None),
     }
@@ -146,17 +155,22 @@ impl LockedInbox {
         waiting: &Waiting,
         limit: usize,
     ) -> Result<()> {
-        let known = match self.find(&waiting.key) {
-            Some(slot) => Some(self.read(&slot).await?.0.digest),
-            None => match self.settled(&waiting.key).await? {
-                Some(settled) => Some(settled.digest),
-                None => find_held(&self.backlog.state, &self.path, &waiting.key)
-                    .await?
-                    .map(|held| held.digest),
-            },
+        let (state, key) = (&self.backlog.state, &waiting.key);
+        if let Some(slot) = self.find(key) {
+            return check_digest(key, &self.read(&slot).await?.0.digest, &waiting.digest);
+        }
+        // `Conversation::send` may have the key. Its journal goes only after its outcome is stored.
+        let sent = PENDING.at(&format!("{}/{}", self.path, short_hash(key)));
+        if let Some((queued, _)) = journal::read(state, &sent).await? {
+            // That turn may yet fail unsent, so the same input is stored all the same.
+            check_digest(key, &queued.digest, &waiting.digest)?;
+        }
+        let known = match self.settled(key).await? {
+            Some(settled) => Some(settled.digest),
+            None => find_held(state, &self.path, key).await?.map(|held| held.digest),
         };
         if let Some(digest) = known {
-            return check_digest(&waiting.key, &digest, &waiting.digest);
+            return check_digest(key, &digest, &waiting.digest);
         }
         if self.slots.iter().filter(|slot| !slot.recurs()).count() >= limit {
             let message = format!(

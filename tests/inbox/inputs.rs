@@ -235,3 +235,26 @@ async fn serving_finishes_a_turn_that_was_cut_off() {
     assert_eq!((outcome.key.as_str(), outcome.status), ("cut", Status::Completed));
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_key_is_not_taken_for_other_input_between_the_inbox_and_send() {
+    let ((model, runtime), gate) = (pool::start().await, Gate::new());
+    let (desk, mail) = (define("desk").build().unwrap(), inbox(&runtime, "main"));
+    let agent = runtime.open_for(desk.clone(), "ann").await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    let mut deliveries = Deliveries::of(&runtime).await;
+    mail.send(message("waiting")).await.unwrap();
+    let refused = chat.send(Input::text("other").key("waiting")).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::KeyConflict);
+
+    model.push([Reply::new().and_wait(&gate).and_text("Done.")]);
+    let _running = chat.send(message("running")).await.unwrap();
+    within(gate.reached()).await;
+    let refused = mail.send(Input::text("other").key("running")).await.unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::KeyConflict);
+    gate.open();
+    runtime.serve(desk).await.unwrap();
+    assert_eq!([deliveries.next_key().await, deliveries.next_key().await], ["running", "waiting"]);
+    assert_eq!(last_request(&model).user_texts(), ["running", "waiting"]);
+    runtime.shutdown().await.unwrap();
+}
