@@ -99,6 +99,14 @@ impl Blank for Value {
     fn blank(&mut self, eraser: &Eraser) -> bool {
         match self {
             Self::String(text) => text.blank(eraser),
+            Self::Number(number) => {
+                let mut digits = number.to_string();
+                let is_changed = digits.blank(eraser);
+                if is_changed {
+                    *self = Self::String(digits);
+                }
+                is_changed
+            }
             Self::Array(items) => items.blank(eraser),
             Self::Object(fields) => {
                 let mut is_changed = false;

@@ -51,8 +51,8 @@ impl Agent {
     /// Replaces a text by `███` everywhere in this agent, whatever its letter case or Unicode form: in
     /// memory and its versions, transcripts, what the model is sent, outcomes, effects and waiting work.
     ///
-    /// Only text is blanked. Keys, ids, numbers, pictures and the definition stay, so no key or effect
-    /// becomes free, and a key that is sent again still gets its outcome. A call whose arguments or
+    /// A number in JSON that has the text becomes a string. Keys, ids, pictures and the definition stay, so
+    /// no key or effect becomes free, and a key that is sent again still gets its outcome. A call whose arguments or
     /// context changed is never run or reconciled: a parked one is withdrawn, and after an
     /// [`Unknown`](crate::CallStatus::Unknown) one its tool's next call needs approval.
     ///

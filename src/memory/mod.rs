@@ -186,8 +186,8 @@ impl Memory {
     }
 
     /// Like [`write`](Self::write), if the file still has this [version](MemoryFile::version), or with
-    /// `None` if there is no such file. It says whether it wrote. An erasure changes versions under their
-    /// numbers, so don't write back a text that you read before one.
+    /// `None` if there is no such file. It says whether it wrote. An erasure gives each file that it
+    /// changes a new version.
     ///
     /// ```
     /// # async fn example(memory: letta_agent::Memory, file: letta_agent::MemoryFile) -> letta_agent::Result<()> {

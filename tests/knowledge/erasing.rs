@@ -207,3 +207,43 @@ async fn what_a_remote_server_keeps_is_reported() {
     assert!(runtime.erase_tenant("ann").await.unwrap().unreached[0].contains("repository"));
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_number_in_a_calls_arguments_is_blanked_too() {
+    let (model, runtime, ledger) = start_shop().await;
+    let desk = define("desk").tool(ledger.tool(), Permission::Allow).build().unwrap();
+    let agent = runtime.open_for(desk, "ann").await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    model.push([pay(915_550_134)]);
+    run(&chat, Input::text("Pay").key("first").context(json!({"phone": 915_550_134}))).await;
+
+    agent.erase("915550134").await.unwrap();
+    assert_gone(runtime.state_dir(), "915550134");
+    let outcome = chat.turn("first").await.unwrap().unwrap().outcome().await;
+    assert_eq!(outcome.tool_calls[0].arguments, json!({"cents": "███"}));
+    assert_eq!(run(&chat, "Thanks").await.status, letta_agent::Status::Completed);
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_text_that_was_read_before_its_erasure_is_not_written_back() {
+    let (_model, runtime, ledger) = start_shop().await;
+    let agent = runtime.open_for(shop(&ledger), "ann").await.unwrap();
+    let (memory, text) = (agent.memory(), format!("Knows {WORD}."));
+    let version = async || {
+        let files = memory.list().await.unwrap();
+        files.into_iter().find(|file| file.path == "friend.md").map(|file| file.version)
+    };
+    memory.write("friend.md", "Knows nobody.").await.unwrap();
+    memory.write("friend.md", &text).await.unwrap();
+    let before = version().await;
+
+    agent.erase(WORD).await.unwrap();
+    assert_eq!(memory.write_if("friend.md", &text, before).await, Ok(false));
+    assert_gone(runtime.state_dir(), "quokka");
+    // The erasure's own version is not a change that a revert would have to keep.
+    let reverted = memory.revert(|change| Some(change.version) == before).await.unwrap();
+    assert_eq!(reverted.undone, ["friend.md"]);
+    assert_eq!(memory.write_if("friend.md", "Knows Bo.", version().await).await, Ok(true));
+    runtime.shutdown().await.unwrap();
+}

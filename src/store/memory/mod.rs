@@ -231,7 +231,18 @@ impl Locked<'_> {
     }
 
     /// Changes a version that is stored. After this, `index` no longer holds.
+    ///
+    /// If that changes a file as it is now, the file first gets a new version with the same change. So a
+    /// write that depends on the old number is refused, and can't bring the old text back.
     pub(crate) async fn rewrite(&mut self, number: u64, version: &Version) -> Result<()> {
+        let file = self.index.files.get(&version.path).filter(|file| file.version == number);
+        if let (Some(file), Some(content)) = (file, &version.content)
+            && file.digest != short_hash(content)
+        {
+            let copy = Version::new(&version.path, Some(content.clone()), Author::Host);
+            // It counts as undone from the start, so that a revert looks past it.
+            self.add(Version { undoes: Some(self.index.version + 1), ..copy }).await?;
+        }
         if !std::mem::replace(&mut self.is_rewritten, true) {
             self.lease.delete(&self.versions.index_key()).await?;
         }
