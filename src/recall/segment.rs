@@ -73,6 +73,10 @@ impl Segment {
             self.add_call(call, name.clone(), turn.time());
             self.count += 1;
         }
+        // A hook or a budget may have refused its input, which a search must not then show the model.
+        if turn.failed_unanswered() {
+            return;
+        }
         for message in &turn.messages {
             let text = message.text();
             if !text.trim().is_empty() {

@@ -10,7 +10,7 @@ use std::{
 
 use axum::{Json, Router, http::StatusCode, routing::post};
 use letta_agent::{
-    Agent, Decision, Embedder, ErrorKind, Input, Message, Part, Permission, Role,
+    Agent, Decision, Embedder, ErrorKind, Input, Message, Part, Permission, Role, Start, Status,
     history::{Match, MatchKind, Search},
     testing::Reply,
 };
@@ -298,5 +298,23 @@ async fn embeddings_are_made_in_the_background_stored_and_erased() {
         files::files_below(&vectors).is_empty()
             && Embedder::server("localhost:80", "toy", None).is_err()
     );
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
+async fn an_input_that_was_refused_is_not_recalled() {
+    let (model, runtime) = start().await;
+    let desk = define("desk").recall(3).before_turn(|turn| async move {
+        let has_card = turn.input.is_some_and(|input| input.text().contains("4111"));
+        Ok(if has_card { Start::refuse("Send no card numbers.") } else { Start::new() })
+    });
+    let agent = runtime.open_for(desk.build().unwrap(), "ann").await.unwrap();
+    let chat = agent.conversation("first").await.unwrap();
+    run(&chat, "My card is blue.").await;
+    assert_eq!(run(&chat, "My card is 4111 1111.").await.status, Status::Failed);
+
+    run(&agent.conversation("second").await.unwrap(), "What about my card?").await;
+    let request = last_request(&model);
+    assert!(request.mentions("My card is blue.") && !request.mentions("4111 1111"));
     runtime.shutdown().await.unwrap();
 }
