@@ -22,8 +22,8 @@ pub enum MemoryAccess {
 ///
 /// # Corner cases
 ///
-/// - It reads what the user and the agent said, up to 4,000 characters of each message, and no tool's
-///   result. Turns that are too many for a quarter of the window make several dreams.
+/// - It reads what the user and the agent said, and no tool's result. Turns that are too many for a
+///   quarter of the window, or for 27,000 characters, make several dreams. A message can take half of that.
 /// - The first dream of a conversation reads all of it, with what was imported.
 /// - After a dream that fails or that the hook refuses, the next one reads the same turns. It reads
 ///   fewer each time that the model fails, and passes over a turn that fails three times.

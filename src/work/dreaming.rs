@@ -37,7 +37,6 @@ use crate::{
     waiting::alarm::Alarm,
 };
 
-const MESSAGE_CHARS: usize = 4_000;
 const MAX_ENDS: usize = 32;
 /// Each failure halves what the next dream reads. After so many, a turn that fails alone is passed over.
 const FAILURES_BEFORE_SKIPPING: u32 = 3;
@@ -165,7 +164,7 @@ async fn begin(
     let room = shown::limit(agent.runtime.copies.window(&agent.address)) * 5 / 12;
     let (mut text, mut read) = (String::new(), Vec::new());
     for (turn, number) in turns.iter().zip(1..) {
-        let lines = quote(turn, number, MESSAGE_CHARS.min(room / 2));
+        let lines = quote(turn, number, room / 2);
         if !read.is_empty() && text.len() + lines.len() > room >> dreamt.failures.min(16) {
             break;
         }
