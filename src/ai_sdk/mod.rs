@@ -27,7 +27,7 @@
 //! resumes after a restart of the host, and an approval that was open is then asked for again.
 //!
 //! A client can't stop or edit a turn that no user wrote, such as an event, a reminder or a
-//! follow-up. But a new message cancels any turn that has a prompt open.
+//! follow-up. But a new message cancels a turn whose open prompt the client could have answered.
 //!
 //! # Keys
 //!

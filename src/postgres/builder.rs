@@ -39,7 +39,7 @@ impl PostgresStoreBuilder {
     }
 
     /// The schema that holds the tables, `letta_agent` by default: up to 63 of `a-z 0-9 _`.
-    /// Runtimes on different Letta servers need one each.
+    /// All replicas of one service share it.
     pub fn schema(self, schema: impl Into<String>) -> Self {
         Self { schema: schema.into(), ..self }
     }

@@ -75,7 +75,8 @@ impl Outbox {
     /// that double from a second to ten minutes. It holds up its own conversation's later outcomes,
     /// and no others.
     ///
-    /// A turn that was never sent, or that will resume, has no recorded outcome and so no delivery.
+    /// A turn that will resume has no recorded outcome and so no delivery, and the same goes for one of
+    /// `Conversation::send` that was never sent.
     /// Nor has a [task](crate::Tool::agent), whose answer goes to its caller.
     /// A delivery doesn't expire with its turn's key. On a database, adding or removing a consumer
     /// takes a second, because replicas read the list of consumers only that often.

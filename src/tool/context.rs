@@ -177,7 +177,7 @@ impl ToolContext {
     /// Each result may have as many images as [one input](crate::Limits::max_images). Those past
     /// the limits are left out, and the model is told so.
     ///
-    /// Only Letta stores them, so an outcome, a transcript and a result that is told again after a
+    /// They are kept only with what the model is sent, so an outcome, a transcript and a result that is told again after a
     /// crash have the text alone. If the model can't see or Letta can't decode the image, the turn
     /// fails, and the next one tells the model the call's text.
     ///

@@ -80,8 +80,9 @@ impl Budget {
     /// [monthly](Self::monthly) one each have a count of their own.
     ///
     /// A turn's tokens are taken from it once, through any crash. So are those of the turn's
-    /// compactions, tasks, follow-ups and reminders. Only a request that a crash or a cancel cuts
-    /// off goes uncounted, since the provider never reports it.
+    /// compactions, tasks, follow-ups and reminders. The provider never reports a request that is cut
+    /// off, by a crash, a cancel or the end of a trial, so that goes uncounted. So does a compaction that
+    /// the host asks for, which is no turn's.
     pub fn named(name: impl AsRef<str>, limit: u64) -> Self {
         Self::renewing(name.as_ref(), limit, None)
     }
