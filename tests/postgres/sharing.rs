@@ -67,12 +67,11 @@ async fn a_busy_conversation_names_its_owner() {
     assert_owned_by("a", b.send("chat", "another").await);
     assert_owned_by("a", b.join("chat", "running").await);
     assert_owned_by("a", b.try_to(Order::Cancel("chat".into())).await);
-    assert_owned_by("a", b.try_to(approve()).await);
     assert!(b.ask::<Vec<Value>>(Order::Prompts).await.is_empty(), "only the owner asks");
     b.send("chat", "earlier").await.expect("an ended turn needs no owner");
     assert_eq!(b.outcome("chat", "earlier").await, earlier);
 
-    a.try_to(approve()).await.unwrap();
+    b.try_to(approve()).await.expect("an answer reaches the owner through the store");
     fleet.until_paid("a 5").await;
     assert_ne!(a.prompt().await.id, id);
     let cancelled: Outcome = a.ask(Order::Cancel("chat".into())).await;
