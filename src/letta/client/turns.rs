@@ -12,6 +12,10 @@ use crate::{
     types::error::Result,
 };
 
+const STARTS_BETWEEN_SAVES: u32 = 200;
+/// Enough rounds of Letta's event loop to end one save and make another.
+const ROUNDS_TO_SAVE: u32 = 100;
+
 impl Connection {
     /// Loads the conversation with the host's tools. This sets off any input that Letta has queued
     /// for it.
@@ -21,6 +25,7 @@ impl Connection {
         directory: Option<&Path>,
         tools: &[Value],
     ) -> Result<()> {
+        self.let_starts_be_saved().await;
         let start = json!({
             "type": "runtime_start",
             "agent_id": scope.agent_id,
@@ -35,6 +40,25 @@ impl Connection {
             "external_tools": command::tool_groups(tools),
         });
         self.request_text(start).await.map(drop)
+    }
+
+    /// Letta saves each started conversation's mode in one file. It abandons a save if another start comes
+    /// meanwhile, and the next one copies the whole list once for each start that is unsaved. In an
+    /// unbroken burst no save would ever end, so now and then the starts wait for one.
+    async fn let_starts_be_saved(&self) {
+        let mut unsaved = self.unsaved_starts.lock().await;
+        if *unsaved >= STARTS_BETWEEN_SAVES {
+            // Each answer takes a round of the event loop, as each step of the save does.
+            let rounds = async {
+                for _ in 0..ROUNDS_TO_SAVE {
+                    let _ =
+                        self.exchange(json!({"type": "agent_retrieve", "agent_id": "none"})).await;
+                }
+            };
+            let _ = tokio::time::timeout(self.request_timeout / 2, rounds).await;
+            *unsaved = 0;
+        }
+        *unsaved += 1;
     }
 
     /// Replaces the host's tools in a conversation that is started.

@@ -55,6 +55,8 @@ pub(crate) struct Connection {
     pub(super) has_reached_gateway: OnceLock<()>,
     /// Held while a list that may be large is asked for.
     pub(in crate::letta) large_lists: tokio::sync::Mutex<()>,
+    /// How many conversations were started since Letta last had time to save its list of them.
+    pub(in crate::letta) unsaved_starts: tokio::sync::Mutex<u32>,
     /// What is proven of each conversation that was used on this connection.
     proofs: Mutex<HashMap<String, Proof>>,
     /// API keys and tokens to redact, since Letta may quote them in a refusal.
@@ -149,6 +151,7 @@ impl Connection {
             own_home: OnceLock::new(),
             has_reached_gateway: OnceLock::new(),
             large_lists: tokio::sync::Mutex::default(),
+            unsaved_starts: tokio::sync::Mutex::default(),
             proofs: Mutex::default(),
             secrets,
         })
