@@ -129,7 +129,7 @@ fn arguments_in(format: Format, mut output: &[u8]) -> Vec<String> {
 }
 
 /// The fields of a request that a repair may change.
-const REPAIRED: [&str; 14] = [
+const REPAIRED: [&str; 15] = [
     "contents",
     "generationConfig",
     "input",
@@ -140,6 +140,7 @@ const REPAIRED: [&str; 14] = [
     "system",
     "systemInstruction",
     "temperature",
+    "thinkingConfig",
     "toolConfig",
     "tool_stream",
     "top_p",
