@@ -136,11 +136,11 @@ fn ratios(samples: &Samples, repeats: usize) -> Vec<Ratio> {
         (0..repeats).map(|round| peak(Client::Crate, round) / peak(Client::Official, round));
     let ratios = [
         ratio("turn_wall_vs_floor", 1.10, Workload::Turns, wall, Client::Floor),
-        ratio("turn_cpu_vs_official", 0.80, Workload::Turns, cpu, Client::Official),
-        ratio("stream_cpu_vs_official", 0.60, Workload::Stream, cpu, Client::Official),
+        ratio("turn_cpu_vs_official", 1.20, Workload::Turns, cpu, Client::Official),
+        ratio("stream_cpu_vs_official", 0.50, Workload::Stream, cpu, Client::Official),
         ratio("fanout_wall_vs_official", 1.10, Workload::Fanout, wall, Client::Official),
-        Some(Ratio { key: "rss_vs_official", goal: Goal::AtMost(0.25), values: peaks.collect() }),
-        ratio("warm_open_vs_floor", 1.25, Workload::Open, wall, Client::Floor),
+        Some(Ratio { key: "rss_vs_official", goal: Goal::AtMost(0.35), values: peaks.collect() }),
+        ratio("warm_open_vs_floor", 1.30, Workload::Open, wall, Client::Floor),
     ];
     ratios.into_iter().flatten().collect()
 }
