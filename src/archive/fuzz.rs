@@ -1,5 +1,7 @@
 //! Fuzzes what an import reads.
 
+use serde_json::json;
+
 use super::{
     format::{AgentItem, Item, Manifest},
     import::hold_back,
@@ -16,12 +18,14 @@ pub fn archive(data: &[u8]) {
     let text = String::from_utf8_lossy(data);
     let (manifest, lines) = text.split_once('\n').unwrap_or((&text, ""));
     // The folder is only named in errors.
-    let dir = PrivateDir::open(&std::env::temp_dir()).unwrap();
+    let dir = PrivateDir::open(&std::env::temp_dir());
+    assert!(dir.is_ok(), "{dir:?}");
+    let Ok(dir) = dir else { return };
     let Ok(manifest) = Manifest::parse(&dir, manifest) else { return };
     let Some(agent) = manifest.agents.first() else { return };
     for item in lines.lines().flat_map(serde_json::from_str::<AgentItem>) {
-        let again: AgentItem = serde_json::from_value(serde_json::json!(item)).unwrap();
-        assert_eq!(again.fits(&agent.address), item.fits(&agent.address));
+        let again = serde_json::from_value::<AgentItem>(json!(item));
+        assert!(again.is_ok_and(|it| it.fits(&agent.address) == item.fits(&agent.address)));
     }
 
     let Some(listed) = agent.conversations.first() else { return };
@@ -32,10 +36,10 @@ pub fn archive(data: &[u8]) {
     readable::conversation(&address, &items);
     hold_back(&mut items);
     for item in &items {
-        let line = serde_json::to_string(item).unwrap();
-        let again: Item = serde_json::from_str(&line).unwrap();
-        assert!(again.fits(&address), "{line} can't be exported and imported again");
-        assert!(is_in_doubt(&again), "{line} would go on unasked");
+        let line = json!(item).to_string();
+        let fits = serde_json::from_str::<Item>(&line).is_ok_and(|it| it.fits(&address));
+        assert!(fits, "{line} can't be exported and imported again");
+        assert!(is_in_doubt(item), "{line} would go on unasked");
     }
 }
 
