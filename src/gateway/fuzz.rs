@@ -189,6 +189,8 @@ pub fn request(data: &[u8]) {
     let tools = before.get("tools").and_then(Value::as_array);
     if tools.is_some_and(|tools| tools.iter().any(is_directive))
         && count(GATEWAY_TOOL) == 1
+// Parsing drops a repeated field, and its quotation marks with it.
+&& count("\"") == serde_json::json!(before).to_string().matches('"').count()
         && count("\\u") == 0
     {
         assert!(!after["tools"].to_string().contains(GATEWAY_TOOL));
