@@ -44,11 +44,16 @@ impl Connection {
     async fn overtake(&self) -> Result<()> {
         sleep(PATIENCE).await;
         for _ in 0..2 {
-            match self.exchange(json!({"type": "agent_retrieve", "agent_id": "none"})).await {
-                Err(error) if !error.is_refusal() => return Err(error),
-                _ => {}
-            }
+            self.round_trip().await?;
         }
         Ok(())
+    }
+
+    /// Has Letta answer a command that costs it nothing.
+    pub(super) async fn round_trip(&self) -> Result<()> {
+        match self.exchange(json!({"type": "agent_retrieve", "agent_id": "none"})).await {
+            Err(error) if !error.is_refusal() => Err(error),
+            _ => Ok(()),
+        }
     }
 }

@@ -51,8 +51,7 @@ impl Connection {
             // Each answer takes a round of the event loop, as each step of the save does.
             let rounds = async {
                 for _ in 0..ROUNDS_TO_SAVE {
-                    let _ =
-                        self.exchange(json!({"type": "agent_retrieve", "agent_id": "none"})).await;
+                    let _ = self.round_trip().await;
                 }
             };
             let _ = tokio::time::timeout(self.request_timeout / 2, rounds).await;
