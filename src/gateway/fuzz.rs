@@ -186,11 +186,12 @@ pub fn request(data: &[u8]) {
         let tool = tool.get("function").unwrap_or(tool);
         tool["name"] == GATEWAY_TOOL
     };
+    // Parsing drops a repeated field, and its quotation marks with it.
+    let repeats_a_field = count("\"") != serde_json::json!(before).to_string().matches('"').count();
     let tools = before.get("tools").and_then(Value::as_array);
     if tools.is_some_and(|tools| tools.iter().any(is_directive))
         && count(GATEWAY_TOOL) == 1
-// Parsing drops a repeated field, and its quotation marks with it.
-&& count("\"") == serde_json::json!(before).to_string().matches('"').count()
+        && !repeats_a_field
         && count("\\u") == 0
     {
         assert!(!after["tools"].to_string().contains(GATEWAY_TOOL));

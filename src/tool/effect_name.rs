@@ -47,12 +47,12 @@ impl EffectName {
         Some(Self { hash: hash.to_owned(), agent: agent.clone() })
     }
 
-    /// It is given to outside systems, so it must never change for the same name.
     /// That of a stored record.
     pub(crate) fn at(agent: &AgentAddress, key: &Key<Effect>) -> Self {
         Self { hash: key.name().to_owned(), agent: agent.clone() }
     }
 
+    /// It is given to outside systems, so it must never change for the same name.
     pub(crate) fn idempotency_key(&self) -> String {
         format!("{KEY_PREFIX}{}", self.hash)
     }
