@@ -13,13 +13,13 @@ use std::{
 use deadpool_postgres::{Hook, HookError, Manager, ManagerConfig, Object, Pool, PoolError};
 use tokio::time::{Instant, timeout_at};
 use tokio_postgres::{
-    Config, Row,
+    Config, Row, SimpleQueryMessage,
     config::Host,
     error::{DbError, SqlState},
     types::{FromSqlOwned, ToSql, Type},
 };
 
-use super::dial::Dialer;
+use super::{dial::Dialer, renewals::Renewals};
 use crate::types::{
     error::{Error, ErrorKind, Result},
     time::after,
@@ -63,6 +63,7 @@ pub(super) struct Database {
     pool: Pool,
     timeout: Duration,
     unreplicated: Arc<AtomicU64>,
+    pub renewals: Renewals,
     pub schema: Schema,
     /// Host, port and database, for messages.
     pub place: String,
@@ -98,7 +99,7 @@ impl Database {
         let pool = pool.post_create(configure).build().map_err(|error| {
             Error::new(ErrorKind::InvalidConfig, format!("can't set up the pool: {error}"))
         })?;
-        Ok(Self { pool, timeout, unreplicated, schema, place })
+        Ok(Self { pool, timeout, unreplicated, renewals: Renewals::default(), schema, place })
     }
 
     /// Runs one statement, in one round trip.
@@ -110,11 +111,15 @@ impl Database {
     }
 
     /// Runs statements as one message, and so as one transaction that never waits for this side.
-    pub(super) async fn script(&self, sql: &str) -> Result<()> {
+    /// Returns how many rows the last one changed.
+    pub(super) async fn script(&self, sql: &str) -> Result<u64> {
         let (deadline, unreplicated) = (after(self.timeout), self.unreplicated());
         let client = self.client(deadline).await?;
-        let answer = timeout_at(deadline, client.batch_execute(sql)).await;
-        self.finish(client, answer.ok(), unreplicated)
+        let answer = timeout_at(deadline, client.simple_query(sql)).await;
+        Ok(match self.finish(client, answer.ok(), unreplicated)?.last() {
+            Some(SimpleQueryMessage::CommandComplete(rows)) => *rows,
+            _ => 0,
+        })
     }
 
     fn unreplicated(&self) -> u64 {
@@ -193,8 +198,8 @@ impl Database {
             return self.unavailable(cause);
         }
         let message = format!(
-            "can't use the database {} ({error}: {cause}); check the URL, its sslmode and the \
-             certificates",
+            "can't use the database {} ({error}: {cause}); check the URL and the certificates, or \
+             on a network that you trust add `sslmode=prefer`",
             self.place
         );
         Error::new(ErrorKind::InvalidConfig, message)

@@ -25,6 +25,7 @@ mod import;
 mod migrate;
 mod passfile;
 mod records;
+mod renewals;
 mod stores;
 mod target;
 #[cfg(test)]
@@ -76,10 +77,13 @@ impl PostgresStore {
     /// | `sslmode` | Encrypted | The server's certificate |
     /// |---|---|---|
     /// | `disable` | no | |
-    /// | `prefer` (the default), `allow` | if the server can | as for `require` |
+    /// | `prefer`, `allow` | if the server can | as for `require` |
     /// | `require` | yes | is not checked, or as for `verify-ca` if a root is given |
     /// | `verify-ca` | yes | comes from the given root |
     /// | `verify-full` | yes | names the host, and comes from the given root or, with none, the system's |
+    ///
+    /// The default is `verify-full`, where that of `psql` is `prefer`. It is `prefer` only if every host is a
+    /// socket or on loopback.
     ///
     /// `sslrootcert=system` turns every mode but `disable` into `verify-full`, and `ssl=true` is
     /// `require`. `sslcert` and `sslkey` name a client's certificate and its key, and `sslcrl` a list

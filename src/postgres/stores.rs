@@ -42,6 +42,9 @@ impl StateStore for PostgresStore {
     }
 
     async fn renew(&self, lease: &Lease, ttl: Duration) -> Result<()> {
+        if self.0.renewals.renew(&self.0, lease, ttl.min(FOREVER)).await {
+            return Ok(());
+        }
         let sql = format!("CALL {}.renew_lease($1, $2, $3, NULL)", self.0.schema);
         let (name, fence) = (lease.name(), lease.fence().cast_signed());
         let rows = (self.0)

@@ -43,6 +43,31 @@ async fn passes_both_conformance_suites() {
 }
 
 #[tokio::test]
+async fn leases_that_are_due_together_are_renewed_in_one_commit_and_a_lost_one_is_told() {
+    let database = Database::start().await;
+    let (store, mut leases) = (database.store().await, Vec::new());
+    for number in 0..50 {
+        leases.push(grant(&store, &format!("it's Zoë's \\ {number}"), LONG).await);
+    }
+    let renew_all = async |ttl| join_all(leases.iter().map(|lease| store.renew(lease, ttl))).await;
+    let lasting_over = async |minutes: u32| {
+        database
+            .count(&format!("leases WHERE expires > now() + interval '{minutes} minutes'"))
+            .await
+    };
+    assert!(renew_all(LONG * 2).await.iter().all(Result::is_ok));
+    assert_eq!(lasting_over(10).await, 50);
+    assert_eq!(database.count("(SELECT DISTINCT xmin::text FROM leases) AS commits").await, 1);
+
+    store.release(&leases[0]).await.unwrap();
+    grant(&store, leases[0].name(), LONG).await;
+    let mut renewed = renew_all(LONG * 3).await;
+    assert_eq!(renewed.remove(0).unwrap_err().kind(), ErrorKind::LeaseLost);
+    assert!(renewed.iter().all(Result::is_ok));
+    assert_eq!(lasting_over(20).await, 49);
+}
+
+#[tokio::test]
 async fn a_write_waits_for_the_disk_whatever_the_default_is() {
     let database = Database::start().await;
     let lease = grant(&database.store().await, "writer", LONG).await;
