@@ -116,6 +116,9 @@ impl Target {
                 )));
             }
         }
+        if !options.contains_key("sslmode") && !is_on_this_machine(&options) {
+            options.insert("sslmode".to_owned(), b"verify-full".to_vec());
+        }
         let mut security = security(&mut options, environment)?;
         if !sends_certificate {
             security.certificate = File::default();
@@ -138,6 +141,17 @@ impl Target {
         config.ssl_mode(security.mode);
         Ok(Self { config, security })
     }
+}
+
+/// Whether every host is a socket or on loopback, where nobody can come in between.
+fn is_on_this_machine(options: &Options) -> bool {
+    let hosts = options.get("hostaddr").or(options.get("host")).map_or(&[][..], Vec::as_slice);
+    String::from_utf8_lossy(hosts).split(',').all(|host| {
+        host.is_empty()
+            || host.starts_with('/')
+            || host.eq_ignore_ascii_case("localhost")
+            || host.parse::<std::net::IpAddr>().is_ok_and(|address| address.is_loopback())
+    })
 }
 
 fn take(options: &mut Options, name: &str) -> Option<String> {

@@ -5,6 +5,7 @@ use tokio_postgres::config::{Host, SslMode, TargetSessionAttrs};
 use super::{
     certificate::may_limit_names,
     target::{Environment, Target},
+    tls::Check,
 };
 use crate::util::secret::Secret;
 
@@ -41,6 +42,24 @@ fn a_url_is_taken_apart_as_libpq_does() {
         ("postgres:///app?hostaddr=10.0.0.7&sslmode=", ":@10.0.0.7:[]/app"),
     ] {
         assert_eq!(parts(&target(url, &Environment::default())), expected, "{url}");
+    }
+}
+
+#[test]
+fn a_server_on_another_machine_is_checked_unless_the_url_says_otherwise() {
+    for (url, is_checked) in [
+        ("postgres://db/app", true),
+        ("postgres://localhost,10.0.0.7/app", true),
+        ("postgres://localhost/app?hostaddr=10.0.0.7", true),
+        ("postgres://db/app?sslmode=", true),
+        ("postgres://db/app?sslmode=prefer", false),
+        ("postgres://LocalHost,127.0.0.2,[::1]/app", false),
+        ("postgres://%2Frun%2Fpg/app", false),
+        ("postgres:///app", false),
+    ] {
+        let security = target(url, &Environment::default()).security;
+        let found = (security.mode == SslMode::Require, security.check == Check::IssuerAndName);
+        assert_eq!(found, (is_checked, is_checked), "{url}");
     }
 }
 
