@@ -205,3 +205,23 @@ async fn what_the_model_deletes_leaves_every_later_prompt() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn letta_checks_every_commit_of_memory_but_the_first() {
+    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+    let trace = dir.path().join("git.log");
+    let server = letta_agent::testing::local_server().await.unwrap();
+    let server = server.env("GIT_TRACE", trace.to_str().unwrap());
+    let runtime = letta_agent::testing::TestRuntime::start_with(&model, |it| it.server(server))
+        .await
+        .unwrap();
+    // The check lists the files.
+    let has_checked = || std::fs::read_to_string(&trace).unwrap().contains("git ls-files");
+    let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
+    assert!(!has_checked());
+
+    let write = json!({"type": "write_memory_file", "agent_id": agent.letta_id(), "path": "a.md", "content": "No frontmatter."});
+    assert_eq!(agent.request(write).await.unwrap_err().kind(), ErrorKind::Server);
+    assert!(has_checked());
+    runtime.shutdown().await.unwrap();
+}

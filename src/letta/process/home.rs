@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     env,
+    ffi::OsStr,
     fs::File,
     path::{Path, PathBuf},
     sync::{Arc, OnceLock},
@@ -18,7 +19,7 @@ use tokio::{
 
 use super::{
     disk,
-    files::{Files, git_locks},
+    files::{Files, git_hooks, git_locks},
     ledger,
 };
 use crate::{
@@ -222,7 +223,8 @@ impl Home {
         command.env(BACKEND_VARIABLE, &self.backend);
         // Its options could take a search to files that the check of the call never saw.
         command.env_remove("RIPGREP_CONFIG_PATH");
-        add_git_settings(&mut command, server);
+        let hooks = self.private.then(|| self.backend.join(git_hooks::CONFIG));
+        add_git_settings(&mut command, server, hooks.as_deref());
         command
     }
 
@@ -260,7 +262,7 @@ impl Home {
 }
 
 /// Adds to the settings that git takes from its environment, after any that the host has there.
-fn add_git_settings(command: &mut Command, server: &Server) {
+fn add_git_settings(command: &mut Command, server: &Server, hooks: Option<&Path>) {
     const COUNT: &str = "GIT_CONFIG_COUNT";
     const SETTINGS: [(&str, &str); 2] = [
         // Letta reads file names from git's output, where one that isn't ASCII would be quoted.
@@ -269,7 +271,9 @@ fn add_git_settings(command: &mut Command, server: &Server) {
         ("core.fsync", "all"),
     ];
     let mut count: usize = server.variable(COUNT).and_then(|count| count.parse().ok()).unwrap_or(0);
-    for (key, value) in SETTINGS {
+    let settings = SETTINGS.into_iter().map(|(key, value)| (key, OsStr::new(value)));
+    for (key, value) in settings.chain(hooks.map(|config| (git_hooks::INCLUDE, config.as_os_str())))
+    {
         command.env(format!("GIT_CONFIG_KEY_{count}"), key);
         command.env(format!("GIT_CONFIG_VALUE_{count}"), value);
         count = count.saturating_add(1);

@@ -6,6 +6,7 @@
 
 mod agents;
 mod conversations;
+pub(super) mod git_hooks;
 pub(super) mod git_locks;
 mod log;
 mod memory;
@@ -33,13 +34,13 @@ impl Files {
         Self { home, backend: backend.with_drafts_on_top() }
     }
 
-    /// Mends what would keep Letta from starting. No server may be running.
+    /// Mends what would keep Letta from starting, and installs the hooks. No server may be running.
     pub(super) fn before_start(&self) -> Result<()> {
         self.backend.remove_dead_drafts("");
         self.remove_unreadable_shared_files()?;
         self.remove_dropped_again(std::time::Duration::ZERO)?;
         self.remake_damaged_agents();
-        Ok(())
+        git_hooks::install(&self.backend)
     }
 
     /// Empties the ledger, which holds the text of each input whose turn was cut off.
