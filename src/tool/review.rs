@@ -47,6 +47,8 @@ use crate::{
 pub(super) const BRIEF_WAIT: Duration = Duration::from_millis(100);
 const RENDERER_POLL: Duration = Duration::from_millis(100);
 
+const SHUTDOWN_FOLLOWS_WITHIN: Duration = Duration::from_secs(10);
+
 const REPEAT_WARNING: &str = "An identical call may have run earlier, and its effect is unknown \
                               or was not undone. Running it again may repeat that effect.";
 
@@ -377,9 +379,24 @@ impl Reviewer {
         let reply = reply.or_else(|| shown.asked.expire());
         drop(shown);
         if reply == Some(Reply::Cancel) {
+            if self.is_resumable {
+                let _ =
+                    tokio::time::timeout(SHUTDOWN_FOLLOWS_WITHIN, self.until_closing_or_rendered())
+                        .await;
+            }
             self.outlast_shutdown().await;
         }
         reply.ok_or_else(|| denied("expired", "Nobody answered in time, and the request expired."))
+    }
+
+    /// A host that is stopping often drops its renderer first, and the open prompts with it.
+    async fn until_closing_or_rendered(&self) {
+        loop {
+            tokio::time::sleep(RENDERER_POLL).await;
+            if self.closing.is_cancelled() || self.broker.has_renderer() {
+                return;
+            }
+        }
     }
 
     /// A renderer that goes away in a shutdown hasn't said no. If the turn can resume, the review

@@ -117,3 +117,26 @@ async fn an_approval_counts_after_a_cut_while_its_turn_waits_for_a_slot() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_prompt_comes_back_though_its_renderer_left_before_the_shutdown() {
+    let (model, ledger) = (model().await, Ledger::default());
+    let mut runtime = pool::start_with(&model, |it| it.shutdown_grace(Duration::ZERO)).await;
+    let definition = desk(&ledger, Permission::Ask).resume_after_crash().build().unwrap();
+    let chat = runtime.open(definition.clone()).await.unwrap().conversation("main").await.unwrap();
+    let mut prompts = runtime.interactions().connect().unwrap();
+    model.push([pay(900)]);
+    let mut turn = chat.send(Input::text("pay").key("k")).await.unwrap();
+    drop((next_prompt(&mut prompts).await, prompts));
+    while !matches!(within(turn.next()).await.unwrap(), Event::PromptClosed { .. }) {}
+
+    runtime.restart().await.unwrap();
+    let mut prompts = runtime.interactions().connect().unwrap();
+    let chat = runtime.open(definition).await.unwrap().conversation("main").await.unwrap();
+    next_prompt(&mut prompts).await.approve();
+    assert_eq!(
+        (statuses(&outcome_of(&chat, "k").await), ledger.cents()),
+        (vec![Succeeded], vec![900])
+    );
+    runtime.shutdown().await.unwrap();
+}
