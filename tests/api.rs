@@ -106,6 +106,7 @@ send! {
     Runtime::release_imported(_, _, _);
     Runtime::request(_, _);
     Runtime::serve(_, _);
+    Runtime::shared_audit_trail(_, _, _);
     Runtime::shutdown(_);
     Runtime::spent(_, _);
     Runtime::sync_knowledge(_, _, "");

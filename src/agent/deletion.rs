@@ -12,7 +12,7 @@ use crate::{
             IdentityLease,
             keys::{
                 self, CONTEXTS, CONVERSATIONS, DECIDED, DREAMS, EFFECTS, PARKED, PENDING, QUOTES,
-                SPECS, VECTORS,
+                SPECS, TASKS, VECTORS,
             },
             knowledge::Erasure,
             records::{AgentRecord, Intent},
@@ -162,6 +162,7 @@ async fn delete_the_rest(
     remove_vectors(runtime.state(), &address.path()).await?.release().await;
     lease.0.delete_all(&VECTORS.of_agent(address)).await?;
     lease.0.delete_all(&QUOTES.of_agent(address)).await?;
+    lease.0.delete_all(&TASKS.of_agent(address)).await?;
     lease.0.delete_all(&DREAMS.of_agent(address)).await?;
     runtime.services.index.forget(&address.path());
     removal::clear(&runtime.services.backlog, &lease.0, &address.path()).await?;

@@ -12,20 +12,20 @@ use futures::{FutureExt, StreamExt};
 
 use super::{binding::Create, registry};
 use crate::{
-    conversation::{Conversation, Source, inner::RuntimeInner},
+    conversation::{Conversation, Source, inner::RuntimeInner, tasks},
     definition::{
         AgentDefinition,
         request::{Content, TurnRequest},
         runtime_tools::Task,
     },
-    store::state::{cause::Cause, keys},
+    store::state::{cause::Cause, keys, operating::Wish, records::HandedTask},
     tool::{ToolContext, ToolError, context::Caller, pauses::WaitingTask},
     turn::Turn,
     types::{
         budget::Bounds,
         error::{Error, ErrorKind, Result},
         event::Event,
-        ids::{AgentAddress, ConversationAddress, ConversationKey},
+        ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
         message::Status,
         outcome::Outcome,
     },
@@ -48,7 +48,7 @@ pub(super) async fn hand_over(
             "Too many agents are at work above this one. Do it yourself.",
         ));
     };
-    let key = format!("task:{}", cx.call_key);
+    let key = format!("{}{}", tasks::KEY_PREFIX, cx.call_key);
     let agent = AgentAddress::new(definition.id(), cx.tenant_key())?;
     let address = ConversationAddress { agent, key: ConversationKey::new(&key)? };
     // The caller's subset names its own tools, and not this agent's.
@@ -104,6 +104,13 @@ async fn await_task(
                     return Ok(turn.cancel().await);
                 },
             },
+            Err(busy)
+                if busy.kind() == ErrorKind::Busy
+                    && cx.is_cancelled()
+                    && !caller.will_resume.load(Ordering::SeqCst) =>
+            {
+                cancel_elsewhere(&runtime, &address).await;
+            }
             Err(error) if may_pass(&error) => {}
             Err(error) => return Err(error.into()),
         }
@@ -113,6 +120,13 @@ async fn await_task(
         tokio::time::sleep(RETRY_INTERVAL).await;
     }
     Err(ToolError::from("the call was stopped").effect_unknown())
+}
+
+/// For a task that another replica has taken up. If this fails, the caller's next try asks again.
+async fn cancel_elsewhere(runtime: &Weak<RuntimeInner>, address: &ConversationAddress) {
+    if let Some((runtime, key)) = runtime.upgrade().zip(TurnKey::new(address.key.as_str()).ok()) {
+        let _ = runtime.services.queue(address).ask_elsewhere(Wish::Cancel(key)).await;
+    }
 }
 
 /// Waits for the task's outcome, and has its caller rest whenever the task does.
@@ -158,5 +172,6 @@ async fn submit(
         caller.pauses.end().await;
     }
     let chat = Conversation::open(&agent?, address.key.as_str(), Source::New).await?;
+    tasks::note(runtime.state(), &caller.address, HandedTask { address: address.clone() }).await?;
     chat.queue.submit(chat.job(request)).await
 }

@@ -27,7 +27,7 @@ use crate::{
             State,
             keys::{
                 self, AGENTS, CONVERSATIONS, DREAMS, EFFECTS, INBOX, INTENT_NAME, Key, PENDING,
-                PROGRESS, QUOTES, RUNS, SETTLED, SPECS, UNFINISHED,
+                PROGRESS, QUOTES, RUNS, SETTLED, SPECS, TASKS, UNFINISHED,
             },
             knowledge::{Dreamt, Erasure},
             records::{AgentRecord, Context},
@@ -358,6 +358,9 @@ async fn read(
             Versions::of_conversation(state, &path).all().await?.into_iter().map(Item::Note),
         );
         items.extend(state.get(&QUOTES.at(&path)).await?.map(Item::Quotes));
+        items.extend(
+            state.get_all(&TASKS.of_conversation(address)).await?.into_iter().map(Item::Task),
+        );
         items.extend(
             state.get(&DREAMS.at(&path)).await?.map(|it| Item::Dreamt(Dreamt { open: None, ..it })),
         );

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::SystemTime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
+    conversation::tasks,
     letta::{
         client::AgentSpec,
         protocol::{memory::is_note_path, message::LogMessage},
@@ -14,8 +15,8 @@ use crate::{
             journal::Entry,
             knowledge::{Dreamt, Quotes, Version},
             records::{
-                AgentRecord, ConversationRecord, Decided, Effect, Parked, RunEntry, Settled,
-                Unfinished,
+                AgentRecord, ConversationRecord, Decided, Effect, HandedTask, Parked, RunEntry,
+                Settled, Unfinished,
             },
             waiting::{Progress, Undelivered, Waiting},
         },
@@ -85,6 +86,7 @@ pub(super) enum Item {
     Note(Version),
     Quotes(Quotes),
     Dreamt(Dreamt),
+    Task(HandedTask),
     Outcome(String, Box<Settled>),
     Unfinished(String, Unfinished),
     Run(String, Vec<RunEntry>),
@@ -220,6 +222,11 @@ impl Item {
             Self::Conversation(record) => record.address == *address,
             Self::Model(_) | Self::Turn(_) | Self::Dreamt(_) => true,
             Self::Note(version) => is_note_path(&version.path),
+            Self::Task(HandedTask { address: task }) => {
+                task.agent.tenant == address.agent.tenant
+                    && is_logical_id(&task.agent.id)
+                    && task.key.as_str().starts_with(tasks::KEY_PREFIX)
+            }
             Self::Quotes(quotes) => quotes.key == address.key,
             Self::Message(message) => LogMessage::read(message.json()).as_ref() == Some(message),
             Self::Outcome(name, settled) => is_segment(name) && is_segment(settled.id.as_str()),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{identity, inner::RuntimeInner};
+use super::{identity, inner::RuntimeInner, tasks};
 use crate::{
     copies::AgentRef,
     letta::client::ConversationChange,
@@ -177,6 +177,7 @@ pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Resul
     };
     mailbox::clear(&queue.services.backlog, &address.path(), is_a_turns).await?;
     outbox::clear(state, &address.path()).await?;
+    tasks::begin_erasing(state, lease, address).await?;
     queue.services.transcripts.delete(&address.path()).await?;
     purge_knowledge(state, lease, &address.path()).await?;
     queue.services.index.forget(&address.path());

@@ -59,7 +59,7 @@ impl RuntimeInner {
         directories: Allowlist,
     ) -> Self {
         const OPENING: usize = 16;
-        const CREATING_PER_SERVER: usize = 4;
+        const CREATING_PER_SERVER: usize = 1;
 
         Self {
             memories: Arc::new(memory::Shared {

@@ -24,6 +24,7 @@ mod report;
 pub(crate) mod restore;
 pub(crate) mod rewind;
 pub(crate) mod run;
+pub(crate) mod tasks;
 mod transport;
 
 use std::{fmt, path::Path, sync::Arc, time::Duration};

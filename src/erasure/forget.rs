@@ -9,20 +9,21 @@ use tokio::time::{Instant, sleep};
 
 use super::{text::Pass, unlearning};
 use crate::{
-    conversation::{Conversation, forget, inner::RuntimeInner, memory::PAST},
+    conversation::{Conversation, forget, inner::RuntimeInner, memory::PAST, tasks},
     copies::AgentRef,
     store::{
         erasures::PendingErasure,
         requests,
         state::{
-            keys::{self, DREAMS, QUOTES},
+            keys::{self, DREAMS, ERASURES, QUOTES},
             knowledge::Erasure,
+            records::ConversationRecord,
         },
     },
     turn::{Exclusive, Mode},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{ConversationAddress, short_hash},
+        ids::{AgentAddress, ConversationAddress, short_hash},
         time::after,
     },
     waiting::mailbox,
@@ -32,15 +33,15 @@ const PAUSE: Duration = Duration::from_millis(200);
 
 impl Conversation {
     /// Cancels its turns, and erases it: its transcript, messages, pictures, own notes, turn keys, parked
-    /// calls, waiting inputs, schedules and undelivered outcomes. Opening the key again starts a new
-    /// conversation.
+    /// calls, waiting inputs, schedules and undelivered outcomes, and the tasks that it gave to other agents.
+    /// Opening the key again starts a new conversation.
     ///
     /// What dreams have learnt from it goes from the agent's memory and its versions, and what searches
     /// have quoted of it goes from other conversations. For that it waits for their running turns.
     ///
     /// The names of its [effects](crate::Tool::once_per) stay used, without their arguments and results.
-    /// What its own turns wrote into the agent's memory stays, and so do its forks and the tasks that it
-    /// gave to other agents: see [erasing](crate::guide::storage#erasing). A remote server can't delete
+    /// What its own turns wrote into the agent's memory stays, and so do its forks:
+    /// see [erasing](crate::guide::storage#erasing). A remote server can't delete
     /// one conversation, and keeps its messages, archived, until the agent is deleted.
     ///
     /// If a crash or an error cuts this short once it has begun, a runtime finishes it unasked.
@@ -61,14 +62,76 @@ impl Conversation {
             let (pending, created) = this.queue.exclusive(Mode::Removal, remove).await?;
             // Calls of other conversations may have joined one that was parked here.
             this.inner.wake();
-            finish(runtime, address, created, pending, runtime.state().patience()).await
+            finish(runtime, address, created, pending, runtime.state().patience()).await?;
+            finish_tasks(runtime, &address.agent).await
         };
         self.detached(forget).await
     }
 }
 
+/// Goes on with the erasure of the conversation that was made at `created`.
+pub(crate) async fn take_up(
+    runtime: &RuntimeInner,
+    address: &ConversationAddress,
+    created: Option<SystemTime>,
+    pending: PendingErasure,
+    patience: Duration,
+) -> Result<()> {
+    let queue = &runtime.services.queue(address);
+    // The key may name a new conversation by now.
+    let is_meant = |record: &ConversationRecord| Some(record.created) == created;
+    if runtime.state().get(&keys::conversation(address)).await?.as_ref().is_some_and(is_meant) {
+        let remove = |owner: Exclusive| async move {
+            let Some(record) = owner.find_record().await.filter(is_meant) else { return Ok(()) };
+            if !record.forgetting {
+                mailbox::clear(&runtime.services.backlog, &record.address.path(), |_| true).await?;
+            }
+            forget::remove(runtime, queue, &owner).await
+        };
+        queue.exclusive(Mode::Removal, remove).await?;
+    }
+    finish(runtime, address, created, pending, patience).await
+}
+
+/// Returns once no task of this agent's tenant waits to be erased. Each can add its own tasks.
+pub(crate) async fn finish_tasks(runtime: &RuntimeInner, caller: &AgentAddress) -> Result<()> {
+    let (state, mut give_up) = (runtime.state(), after(runtime.state().patience()));
+    loop {
+        let (mut has_finished_any, mut is_any_left) = (false, false);
+        for key in state.list(&ERASURES.all()).await? {
+            let Some(Erasure::Conversation { address, created }) =
+                state.get_unless_damaged(&key).await?
+            else {
+                continue;
+            };
+            if address.agent.tenant != caller.tenant
+                || !address.key.as_str().starts_with(tasks::KEY_PREFIX)
+            {
+                continue;
+            }
+            match PendingErasure::take_up(state, &key).await? {
+                Some(pending) => {
+                    Box::pin(take_up(runtime, &address, created, pending, state.patience()))
+                        .await?;
+                    has_finished_any = true;
+                }
+                None => is_any_left = true,
+            }
+        }
+        match (has_finished_any, is_any_left) {
+            (false, false) => return Ok(()),
+            (true, _) => give_up = after(state.patience()),
+            _ if runtime.services.tasks.closing.is_cancelled() => return Err(Error::shut_down()),
+            _ if Instant::now() >= give_up => {
+                return Err(Error::busy("a task's conversation", "its erasure"));
+            }
+            _ => sleep(PAUSE).await,
+        }
+    }
+}
+
 /// Once the conversation itself has gone. It is `Busy` if others stay in use for longer than `patience`.
-pub(crate) async fn finish(
+async fn finish(
     runtime: &RuntimeInner,
     address: &ConversationAddress,
     created: Option<SystemTime>,

@@ -60,6 +60,35 @@ impl Action {
 }
 
 impl Runtime {
+    /// The first `limit` records of the [audit trail](crate::Audit::files) of all replicas that are later than
+    /// `time`, oldest first.
+    ///
+    /// ```
+    /// # use std::time::{Duration, SystemTime};
+    /// # async fn example(runtime: letta_agent::Runtime) -> letta_agent::Result<()> {
+    /// let an_hour_ago = SystemTime::now() - Duration::from_secs(3_600);
+    /// for record in runtime.shared_audit_trail(an_hour_ago, 100).await? {
+    ///     println!("{} of {}: {}", record.tool, record.agent, record.code);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`InvalidConfig`](ErrorKind::InvalidConfig), if the store serves one process, whose trail is in its files.
+    pub async fn shared_audit_trail(
+        &self,
+        time: std::time::SystemTime,
+        limit: usize,
+    ) -> Result<Vec<AuditRecord>> {
+        if !self.inner.state().is_shared() {
+            let message =
+                "this store has no audit trail; read the files in `audit` in the state directory";
+            return Err(Error::new(ErrorKind::InvalidConfig, message));
+        }
+        self.inner.services.audit.stored_after(time, limit).await
+    }
+
     /// Does an operator's action once on all replicas, and puts it into the [audit trail](crate::Audit).
     ///
     /// A repeat waits for the first, runs nothing and returns `None`. That holds for as long as

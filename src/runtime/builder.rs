@@ -36,6 +36,7 @@ use crate::{
 };
 
 const DREAMS_IN_FLIGHT: usize = 4;
+const ADMISSIONS_AT_ONCE: usize = 32;
 const STATE_DIR_VARIABLE: &str = "LETTA_AGENT_STATE_DIR";
 
 /// Configures and starts a [`Runtime`].
@@ -176,7 +177,7 @@ impl RuntimeBuilder {
         Self { audit, ..self }
     }
 
-    /// How long the audit trail's [files](Audit::files) are kept. A day's file is removed within an
+    /// How long the audit trail's [files](Audit::files) and stored records are kept. A day's file is removed within an
     /// hour of when all of it is that old. The default is for ever.
     pub fn audit_retention(self, retention: Duration) -> Self {
         Self { audit_retention: Some(retention), ..self }
@@ -408,16 +409,18 @@ impl RuntimeBuilder {
         Ok(Services {
             backlog: Backlog::new(state.clone(), tasks.closing.clone(), scheduler),
             outages: Outages::new(state.clone()),
+            bounds: Arc::new(Bounds::new(dir.path(), self.servers(server))),
+            audit: AuditTrail::new(self.audit.clone(), dir, state.clone()),
             state,
             transcripts: TimedTranscripts::new(
                 transcripts.retention(self.retention).max_failed(self.max_failed),
                 self.timeouts.request,
             ),
             broker: ToolInteractions::new(),
-            bounds: Arc::new(Bounds::new(dir.path(), self.servers(server))),
-            audit: AuditTrail::new(self.audit.clone(), dir),
+
             tasks,
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
+            admissions: Slots::new(ADMISSIONS_AT_ONCE),
             secrets: self.secrets(server),
             queues: Default::default(),
             recovery_jobs: Default::default(),

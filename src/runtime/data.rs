@@ -61,8 +61,9 @@ impl Runtime {
 
     /// Deletes the agent of a definition's id, and says whether there was one.
     ///
-    /// Its turns are cancelled, and it goes from Letta and both stores with its memory, its keys and its
-    /// waiting work. A remote server leaves the memory's repository and its own transcripts on its disk.
+    /// Its turns are cancelled, and it goes from Letta and both stores with its memory, its keys, its
+    /// waiting work and the tasks that it gave to other agents. A remote server leaves the memory's repository
+    /// and its own transcripts on its disk.
     /// If a crash or an error cuts this short once it has begun, a runtime finishes it unasked.
     ///
     /// ```
@@ -80,7 +81,10 @@ impl Runtime {
     pub async fn delete_agent(&self, id: &str, tenant_key: Option<&str>) -> Result<bool> {
         let address = AgentAddress::new(id, tenant_key)?;
         self.detached(|runtime| async move {
-            Ok(!deletion::delete(&runtime, vec![address]).await?.agents.is_empty())
+            let deleted = deletion::delete(&runtime, vec![address.clone()]).await?.agents;
+            crate::erasure::forget::finish_tasks(&runtime, &address)
+                .await
+                .map(|()| !deleted.is_empty())
         })
         .await
     }
@@ -125,7 +129,7 @@ impl Runtime {
     /// | `agents/1/memory/` | the memory as it is now, to read |
     /// | `agents/1/conversations/1.md` | a transcript, to read |
     /// | `agents/1/agent.jsonl` | lines of `agent`, `spec` (its name, model and instructions), `version` (of a memory file) and `effect` |
-    /// | `agents/1/conversations/1.jsonl` | lines of `conversation`, `model`, `turn` (of the transcript), `message` (as the model sees it, with its pictures), `outcome`, `note` (a version of its own files), `quotes`, `dreamt`, `unfinished`, `run`, `parked` and `decision`, and for open work `journal`, `input`, `progress` and `delivery` |
+    /// | `agents/1/conversations/1.jsonl` | lines of `conversation`, `model`, `turn` (of the transcript), `message` (as the model sees it, with its pictures), `outcome`, `note` (a version of its own files), `quotes`, `dreamt`, `task`, `unfinished`, `run`, `parked` and `decision`, and for open work `journal`, `input`, `progress` and `delivery` |
     /// | `libraries/<id>.jsonl` | lines of `version`; an import takes it if the definition has no library yet |
     ///
     /// A line is a JSON object with one of those names as its only field. An import reads only the

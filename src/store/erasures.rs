@@ -32,6 +32,11 @@ impl PendingErasure {
         self.lease.put(&keys::last_erasure(), &LastErasure { id: random_id() }).await
     }
 
+    /// Lets any runtime take it up at once.
+    pub(crate) async fn leave(self) {
+        self.lease.release().await;
+    }
+
     pub(crate) async fn end(self, announce: bool) -> Result<()> {
         if announce {
             self.announce().await?;

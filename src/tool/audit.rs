@@ -9,9 +9,10 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use crate::{
+    store::state::{State, keys::Key, operating::expiring_name},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::sha256_hex,
+        ids::{random_id, sha256_hex},
         message::{CallStatus, ToolCall},
         time,
     },
@@ -23,6 +24,8 @@ use crate::{
 };
 
 const FORMAT_VERSION: u32 = 1;
+/// How many stored records are listed at once to remove them.
+const PAGE: usize = 1_000;
 
 /// Where the audit trail of tool calls and [operators' actions](crate::Runtime::act) goes.
 /// It never holds arguments or output.
@@ -41,6 +44,9 @@ enum Target {
 
 impl Audit {
     /// One NDJSON file for each UTC day, in `audit` in the state directory. This is the default.
+    ///
+    /// A replica's disk may not last. So on a store that replicas share, each record is also kept there,
+    /// and [`Runtime::shared_audit_trail`](crate::Runtime::shared_audit_trail) reads those of all replicas.
     pub fn files() -> Self {
         Self(Target::Files)
     }
@@ -114,25 +120,70 @@ impl AuditRecord {
     }
 }
 
+/// Records in the store are named after their time.
+fn stored(name: &str) -> Key<AuditRecord> {
+    crate::store::state::keys::Table::new("audit").at(name)
+}
+
 pub(crate) const UNKNOWN_TOOL: &str = "unknown_tool";
 
 #[derive(Clone, Debug)]
 pub(crate) struct AuditTrail {
     audit: Audit,
     state_dir: PrivateDir,
+    state: State,
     /// Appends to one file must not overlap.
     writing: Arc<std::sync::Mutex<()>>,
 }
 
 impl AuditTrail {
-    pub(crate) fn new(audit: Audit, state_dir: PrivateDir) -> Self {
-        Self { audit, state_dir, writing: Arc::default() }
+    pub(crate) fn new(audit: Audit, state_dir: PrivateDir, state: State) -> Self {
+        Self { audit, state_dir, state, writing: Arc::default() }
     }
 
-    /// Removes the file of each day that ended longer ago than `age`, and no other file.
+    /// The first `limit` records in the store that are later than `time`.
+    pub(crate) async fn stored_after(
+        &self,
+        time: SystemTime,
+        limit: usize,
+    ) -> Result<Vec<AuditRecord>> {
+        // No name has a letter this late in the alphabet.
+        let (after, mut records) = (stored(&expiring_name(time, "z")), Vec::new());
+        for key in self.state.list_range(&stored(""), after.as_str(), None, limit).await? {
+            records.extend(self.state.get(&key).await?);
+        }
+        Ok(records)
+    }
+
+    async fn remove_stored_before(&self, time: SystemTime) -> Result<()> {
+        let Some(lease) = self.state.try_lease("audit".to_owned()).await? else { return Ok(()) };
+        let (all, end) = (stored(""), stored(&expiring_name(time, "")));
+        loop {
+            let keys = self.state.list_range(&all, all.as_str(), Some(end.as_str()), PAGE).await?;
+            for key in &keys {
+                lease.delete(key).await?;
+            }
+            if keys.len() < PAGE {
+                lease.release().await;
+                return Ok(());
+            }
+        }
+    }
+
+    async fn store(&self, record: &AuditRecord) -> Result<()> {
+        if !self.state.is_shared() || !matches!(self.audit.0, Target::Files) {
+            return Ok(());
+        }
+        let key = stored(&expiring_name(record.time, &random_id()));
+        let lease = self.state.try_lease(key.as_str().to_owned()).await?;
+        lease.ok_or_else(|| Error::busy("an audit record", "another"))?.put(&key, record).await
+    }
+
+    /// Removes the file of each day that ended longer ago than `age`, and no other file, and the
+    /// stored records of that age.
     pub(crate) async fn remove_older_than(&self, age: Duration) -> Result<()> {
-        let cutoff = time::now().checked_sub(age);
-        let Some(cutoff) = cutoff.and_then(|time| jiff::Timestamp::try_from(time).ok()) else {
+        let Some(oldest) = time::now().checked_sub(age) else { return Ok(()) };
+        let Ok(cutoff) = jiff::Timestamp::try_from(oldest) else {
             return Ok(());
         };
         let (first_kept, dir) =
@@ -147,7 +198,11 @@ impl AuditTrail {
                 .filter(is_expired)
                 .try_for_each(|file| dir.remove(file))
         })
-        .await
+        .await?;
+        match self.state.is_shared() {
+            true => self.remove_stored_before(oldest).await,
+            false => Ok(()),
+        }
     }
 
     pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {
@@ -163,6 +218,7 @@ impl AuditTrail {
     pub(crate) async fn write(&self, record: AuditRecord) -> Result<()> {
         let (target, dir, writing) =
             (self.audit.0.clone(), self.state_dir.clone(), Arc::clone(&self.writing));
+        let in_store = record.clone();
         let write = move || match target {
             Target::Off => Ok(()),
             Target::Sink(sink) => {
@@ -180,9 +236,12 @@ impl AuditTrail {
         let slow = |_| {
             Error::new(
                 ErrorKind::StoreUnavailable,
-                "the audit trail is slow; check its disk or sink",
+                "the audit trail is slow; check its disk, store or sink",
             )
         };
-        tokio::time::timeout(Duration::from_secs(2), blocking(write)).await.map_err(slow)?
+        let both = futures::future::join(blocking(write), self.store(&in_store));
+        let (written, stored) =
+            tokio::time::timeout(Duration::from_secs(2), both).await.map_err(slow)?;
+        written.and(stored)
     }
 }

@@ -10,6 +10,7 @@
 //! - A turn that resumes does so before any later turn of its conversation runs.
 //! - Every admitted turn gives its watchers exactly one outcome.
 
+mod admission;
 mod budgets;
 mod doubts;
 pub(crate) mod dreams;
@@ -80,6 +81,8 @@ pub(crate) struct Services {
     pub tasks: Tasks,
     /// Caps the turns that are queued or running. Nobody waits for one of these.
     pub places: Arc<Semaphore>,
+    /// Paces admissions, so that a burst of sends doesn't crowd all other calls out of the store.
+    pub admissions: Arc<Slots>,
     /// API keys and tokens to redact, since a provider may quote them in an error.
     pub secrets: Vec<Secret>,
     pub queues: Registry<ConversationAddress, TurnQueue>,

@@ -1,6 +1,6 @@
-//! The cap on turns in flight.
+//! A cap on work that is under way, such as the turns in flight.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
@@ -30,7 +30,37 @@ impl Slots {
         self.take_again().await
     }
 
+    /// Does `work` in a slot. Work that takes longer than `hold` gives the slot back and goes on, so
+    /// that work which is stuck holds up no other.
+    pub(crate) async fn pace<T>(
+        &self,
+        tenant: String,
+        hold: Duration,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let (slot, mut work) = (self.take(tenant).await, pin!(work));
+        let done = tokio::time::timeout(hold, &mut work).await;
+        drop(slot);
+        match done {
+            Ok(done) => done,
+            Err(_) => work.await,
+        }
+    }
+
     pub(crate) async fn take_again(&self) -> Option<OwnedSemaphorePermit> {
         Arc::clone(&self.free).acquire_owned().await.ok()
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn paced_work_takes_turns_unless_it_is_stuck() {
+    let (slots, began) = (Slots::new(1), tokio::time::Instant::now());
+    let start_of = |seconds| {
+        slots.pace(String::new(), Duration::from_secs(5), async move {
+            let start = began.elapsed().as_secs();
+            tokio::time::sleep(Duration::from_secs(seconds)).await;
+            start
+        })
+    };
+    assert_eq!(futures::join!(start_of(2), start_of(60), start_of(1)), (0, 2, 7));
 }

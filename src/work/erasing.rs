@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use crate::{
     agent::deletion,
-    conversation::{forget, inner::RuntimeInner},
+    conversation::inner::RuntimeInner,
     copies::AgentRef,
     erasure::{self, text::Pass},
     store::{
@@ -17,12 +17,9 @@ use crate::{
         state::{
             keys::{self, ERASURES, Key},
             knowledge::{Erasure, LastErasure},
-            records::ConversationRecord,
         },
     },
-    turn::{Exclusive, Mode},
     types::error::{ErrorKind, Result},
-    waiting::mailbox,
 };
 
 /// The longest times between two looks for erasures, and from one that is found to a look at all copies.
@@ -105,23 +102,7 @@ async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
     let Some(erasure) = state.get(key).await? else { return Ok(()) };
     match (erasure, pending) {
         (Erasure::Conversation { address, created }, Some(pending)) => {
-            let queue = &runtime.services.queue(&address);
-            // The key may name a new conversation by now.
-            let is_meant = |record: &ConversationRecord| Some(record.created) == created;
-            if state.get(&keys::conversation(&address)).await?.as_ref().is_some_and(is_meant) {
-                let remove = |owner: Exclusive| async move {
-                    let Some(record) = owner.find_record().await.filter(is_meant) else {
-                        return Ok(());
-                    };
-                    if !record.forgetting {
-                        mailbox::clear(&runtime.services.backlog, &record.address.path(), |_| true)
-                            .await?;
-                    }
-                    forget::remove(runtime, queue, &owner).await
-                };
-                queue.exclusive(Mode::Removal, remove).await?;
-            }
-            erasure::forget::finish(runtime, &address, created, pending, Duration::ZERO).await
+            erasure::forget::take_up(runtime, &address, created, pending, Duration::ZERO).await
         }
         (Erasure::Agents(agents), Some(pending)) => {
             deletion::take_up(runtime, agents, pending).await.map(drop)

@@ -138,6 +138,35 @@ async fn a_conversation_an_agent_and_a_tenant_leave_nothing() {
 }
 
 #[tokio::test]
+async fn tasks_go_with_their_caller_at_any_depth_and_after_a_move() {
+    let (model, runtime, _) = start_shop().await;
+    let leading = |id, helper| {
+        define(id).tool(Tool::agent("ask", "Asks", helper), Permission::Allow).build().unwrap()
+    };
+    let lead = leading("lead", leading("middle", define("clerk").build().unwrap()));
+    let agent = runtime.open_for(lead.clone(), "ann").await.unwrap();
+    for (key, task) in [("main", WORD), ("other", "Count the wombats")] {
+        model.push([(); 2].map(|()| Reply::call("ask", json!({"task": task}))));
+        let outcome = run(&agent.conversation(key).await.unwrap(), "Ask").await;
+        assert_eq!(statuses(&outcome), [CallStatus::Succeeded]);
+    }
+    agent.conversation("main").await.unwrap().forget().await.unwrap();
+    assert_gone(runtime.state_dir(), "quokka");
+    let clerk = runtime.open_for(define("clerk").build().unwrap(), "ann").await.unwrap();
+    assert_eq!(clerk.conversations().await.unwrap().len(), 1);
+
+    let archive = tempfile::tempdir().unwrap();
+    runtime.export("ann", archive.path().join("ann")).await.unwrap();
+    runtime.erase_tenant("ann").await.unwrap();
+    runtime.import(archive.path().join("ann")).await.unwrap();
+    assert!(!traces(runtime.state_dir(), "wombats").is_empty());
+    assert!(runtime.delete_agent("lead", Some("ann")).await.unwrap());
+    assert_gone(runtime.state_dir(), "wombats");
+    assert!(runtime.find_agent("clerk", Some("ann")).await.unwrap().is_some());
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_call_whose_arguments_changed_is_neither_run_nor_reconciled() {
     erase_unknown_call(false).await;
     erase_unknown_call(true).await;

@@ -5,6 +5,7 @@
 //! start their own.
 #![cfg(unix)]
 
+mod audit;
 mod certificates;
 mod cluster;
 #[path = "../common/mod.rs"]

@@ -146,12 +146,19 @@ impl Connection {
         field(self.request(json!({"type": "agent_retrieve", "agent_id": id})).await?, "agent")
     }
 
+    /// Sends a command that creates an agent or a conversation. Each starts many gits, for some of which
+    /// Letta's one thread waits. Several at once would finish no sooner, and would stall every turn.
+    pub(super) async fn create(&self, command: Value) -> Result<Value> {
+        const HOLD: std::time::Duration = std::time::Duration::from_secs(1);
+        self.creations.pace(String::new(), HOLD, self.request(command)).await
+    }
+
     /// Creates an agent that has none of Letta's own tools.
     pub(crate) async fn create_agent(&self, spec: &AgentSpec, tag: &str) -> Result<LettaAgent> {
         let mut body = json!(spec);
         (body["tags"], body["tools"], body["include_base_tools"]) =
             (json!([tag]), json!([]), json!(false));
-        field(self.request(json!({"type": "agent_create", "body": body})).await?, "agent")
+        field(self.create(json!({"type": "agent_create", "body": body})).await?, "agent")
     }
 
     /// Applies `spec`. Letta merges settings, so those of `earlier` that it lacks are reset.

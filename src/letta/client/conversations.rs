@@ -153,7 +153,7 @@ impl Connection {
     ) -> Result<LettaConversation> {
         let body = json!({"agent_id": agent, "tags": [tag]});
         let create = json!({"type": "conversation_create", "body": body});
-        field(self.request(create).await?, "conversation")
+        field(self.create(create).await?, "conversation")
     }
 
     pub(crate) async fn fork_conversation(&self, from: &Scope) -> Result<LettaConversation> {

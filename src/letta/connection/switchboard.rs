@@ -57,6 +57,8 @@ pub(crate) struct Connection {
     pub(in crate::letta) large_lists: tokio::sync::Mutex<()>,
     /// How many conversations were started since Letta last had time to save its list of them.
     pub(in crate::letta) unsaved_starts: tokio::sync::Mutex<u32>,
+    /// Lets Letta create one agent or conversation at a time.
+    pub(in crate::letta) creations: Arc<crate::util::slots::Slots>,
     /// What is proven of each conversation that was used on this connection.
     proofs: Mutex<HashMap<String, Proof>>,
     /// API keys and tokens to redact, since Letta may quote them in a refusal.
@@ -152,6 +154,7 @@ impl Connection {
             has_reached_gateway: OnceLock::new(),
             large_lists: tokio::sync::Mutex::default(),
             unsaved_starts: tokio::sync::Mutex::default(),
+            creations: crate::util::slots::Slots::new(1),
             proofs: Mutex::default(),
             secrets,
         })

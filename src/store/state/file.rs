@@ -58,6 +58,7 @@ const EXTENSION: &str = ".jsonl";
 /// | `due/` | when each conversation next has work: an input, a delivery, a follow-up or a turn to recover |
 /// | `budgets/` | what each budget has spent |
 /// | `outages/` | the models that are down or limited, and when each is asked again |
+/// | `tasks/` | the conversations in which other agents did each conversation's tasks |
 /// | `runs/` | the rounds of `run_until` |
 /// | `format.jsonl` | that the store has been migrated to this format |
 /// | `swept.jsonl` | when expired keys were last removed |

@@ -10,8 +10,8 @@ use super::{
     },
     operating::{Acted, Errand, HasFailed},
     records::{
-        AgentRecord, ConversationRecord, Decided, Effect, Format, Intent, Parked, RunEntry,
-        Settled, Spending, Swept, Unfinished,
+        AgentRecord, ConversationRecord, Decided, Effect, Format, HandedTask, Intent, Parked,
+        RunEntry, Settled, Spending, Swept, Unfinished,
     },
     waiting::{AlarmRecord, Consumer, Progress, ProviderHealth, Undelivered, Waiting},
 };
@@ -73,6 +73,7 @@ pub(crate) const UNFINISHED: Table<Unfinished> = Table("unfinished", PhantomData
 pub(crate) const PARKED: Table<Parked> = Table("approvals", PhantomData);
 pub(crate) const DECIDED: Table<Decided> = Table("decisions", PhantomData);
 pub(crate) const RUNS: Table<RunEntry> = Table("runs", PhantomData);
+pub(crate) const TASKS: Table<HandedTask> = Table("tasks", PhantomData);
 pub(crate) const EFFECTS: Table<Effect> = Table("effects", PhantomData);
 pub(crate) const INBOX: Table<Waiting> = Table("inbox", PhantomData);
 pub(crate) const PROGRESS: Table<Progress> = Table("progress", PhantomData);
@@ -109,6 +110,11 @@ const HELD: &str = "held-";
 pub(crate) const INTENT_NAME: &str = "intent";
 
 impl<T> Table<T> {
+    /// For records whose type belongs to a later module.
+    pub(crate) const fn new(name: &'static str) -> Self {
+        Self(name, PhantomData)
+    }
+
     pub(crate) fn all(&self) -> Key<T> {
         Key::new(format!("{}/", self.0))
     }
