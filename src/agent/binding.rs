@@ -293,6 +293,7 @@ impl<'a> Binding<'a> {
             has_summary_prompt: true,
             erasure: String::new(),
             is_erasing: false,
+            is_importing: false,
         })
     }
 

@@ -1,6 +1,6 @@
 //! The agents that are open in a runtime, for work that begins with no handle.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures::TryFutureExt;
 
@@ -30,12 +30,16 @@ pub(crate) async fn bind(
     adopted: Option<LettaAgentId>,
     create: Create,
 ) -> Result<Arc<AgentInner>> {
-    let _creating = match runtime.state().has(&keys::agent(&address)).await? {
-        true => None,
-        false => runtime.creating.acquire().await.ok(),
-    };
+    const LONGEST_PACED: Duration = Duration::from_secs(2);
+
+    let is_new = !runtime.state().has(&keys::agent(&address)).await?;
     let open = binding::open(Arc::clone(runtime), definition, address, adopted, create);
-    let agent = runtime.services.tasks.finish(open).await?;
+    // Nothing begins until the block is polled.
+    let open = async { runtime.services.tasks.finish(open).await };
+    let agent = match is_new {
+        true => runtime.creating.pace(String::new(), LONGEST_PACED, Box::pin(open)).await?,
+        false => Box::pin(open).await?,
+    };
     runtime.agents.insert(&agent.address, &agent);
     Ok(agent)
 }

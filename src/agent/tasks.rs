@@ -18,14 +18,14 @@ use crate::{
         request::{Content, TurnRequest},
         runtime_tools::Task,
     },
-    store::state::{cause::Cause, keys, operating::Wish, records::HandedTask},
+    store::state::{cause::Cause, keys, records::HandedTask},
     tool::{ToolContext, ToolError, context::Caller, pauses::WaitingTask},
     turn::Turn,
     types::{
         budget::Bounds,
         error::{Error, ErrorKind, Result},
         event::Event,
-        ids::{AgentAddress, ConversationAddress, ConversationKey, TurnKey},
+        ids::{AgentAddress, ConversationAddress, ConversationKey},
         message::Status,
         outcome::Outcome,
     },
@@ -109,7 +109,10 @@ async fn await_task(
                     && cx.is_cancelled()
                     && !caller.will_resume.load(Ordering::SeqCst) =>
             {
-                cancel_elsewhere(&runtime, &address).await;
+                // If this fails, the next try asks again.
+                if let Some(runtime) = runtime.upgrade() {
+                    let _ = tasks::cancel_elsewhere(&runtime, &address).await;
+                }
             }
             Err(error) if may_pass(&error) => {}
             Err(error) => return Err(error.into()),
@@ -120,13 +123,6 @@ async fn await_task(
         tokio::time::sleep(RETRY_INTERVAL).await;
     }
     Err(ToolError::from("the call was stopped").effect_unknown())
-}
-
-/// For a task that another replica has taken up. If this fails, the caller's next try asks again.
-async fn cancel_elsewhere(runtime: &Weak<RuntimeInner>, address: &ConversationAddress) {
-    if let Some((runtime, key)) = runtime.upgrade().zip(TurnKey::new(address.key.as_str()).ok()) {
-        let _ = runtime.services.queue(address).ask_elsewhere(Wish::Cancel(key)).await;
-    }
 }
 
 /// Waits for the task's outcome, and has its caller rest whenever the task does.

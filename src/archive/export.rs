@@ -243,7 +243,10 @@ async fn write_agent(
 /// An archive has no erasures, so what one has yet to reach would stay in it for good.
 async fn await_erasures(state: &State, address: &AgentAddress) -> Result<()> {
     let is_own = |erasure: &Erasure| match erasure {
-        Erasure::Conversation { address: own, .. } => own.agent == *address,
+        // A task's erasure can lead to those of its own tasks, in any agent of the tenant.
+        Erasure::Conversation { address: own, first_caller, .. } => {
+            own.agent == *address || first_caller.is_some() && own.agent.tenant == address.tenant
+        }
         Erasure::Text { agent, .. } => agent == address,
         _ => false,
     };

@@ -222,7 +222,13 @@ impl Source<'_> {
             self.import_conversation(runtime, &lease.0, &address, items).await?;
         }
         if let Some(record) = record {
-            lease.0.put(&keys::agent(address), &AgentRecord { deleting: false, ..record }).await?;
+            lease
+                .0
+                .put(
+                    &keys::agent(address),
+                    &AgentRecord { deleting: false, is_importing: false, ..record },
+                )
+                .await?;
         }
         lease.release().await;
         undo.end(false).await
@@ -253,6 +259,7 @@ impl Source<'_> {
             deleting: true,
             erasure: random_id(),
             is_erasing: false,
+            is_importing: true,
             ..*record
         };
         lease.0.put(&keys::agent(address), &record).await?;

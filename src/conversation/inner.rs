@@ -31,6 +31,7 @@ use crate::{
         settings::Dreaming,
     },
     util::{
+        slots::Slots,
         sync::{Registry, lock},
         workspace::Allowlist,
     },
@@ -46,8 +47,9 @@ pub(crate) struct RuntimeInner {
     pub agents: Registry<AgentAddress, AgentInner>,
     /// Limits how many agents the background opens at once, or a backlog would time Letta out.
     pub opening: Semaphore,
-    /// The same for creating them, by anyone. It is apart, so that new agents hold up no old ones.
-    pub creating: Semaphore,
+    /// Paces the creation of agents, by anyone, to one for each server. It is apart, so that new agents hold
+    /// up no old ones.
+    pub creating: Arc<Slots>,
     pub memories: Arc<memory::Shared>,
     pub views: Views,
 }
@@ -59,7 +61,6 @@ impl RuntimeInner {
         directories: Allowlist,
     ) -> Self {
         const OPENING: usize = 16;
-        const CREATING_PER_SERVER: usize = 1;
 
         Self {
             memories: Arc::new(memory::Shared {
@@ -69,7 +70,7 @@ impl RuntimeInner {
                 index: Arc::clone(&services.index),
             }),
             views: Views::default(),
-            creating: Semaphore::new(CREATING_PER_SERVER * copies.links.all().count()),
+            creating: Slots::new(copies.links.all().count()),
             services,
             copies,
             directories,

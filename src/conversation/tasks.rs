@@ -3,20 +3,22 @@
 //! A task is noted before it is sent, and its caller is then looked at. A caller is marked before its tasks
 //! are listed for erasure. So either the erasure finds the task, or the task is never sent.
 
+use super::inner::RuntimeInner;
 use crate::{
     store::{
         erasures::PendingErasure,
         state::{
             LeaseGuard, State,
-            keys::{self, Key, TASKS},
+            keys::{self, ERASURES, Key, TASKS},
             knowledge::Erasure,
+            operating::Wish,
             records::HandedTask,
         },
     },
     turn::forgotten,
     types::{
         error::Result,
-        ids::{ConversationAddress, short_hash},
+        ids::{ConversationAddress, TurnKey, short_hash},
     },
 };
 
@@ -35,10 +37,14 @@ pub(crate) async fn note(
 ) -> Result<()> {
     let key = key_of(caller, &task);
     let lease = state.lease(key.as_str(), "the task").await?;
-    lease.put(&key, &task).await?;
+    let is_new = !state.has(&key).await?;
+    if is_new {
+        lease.put(&key, &task).await?;
+    }
     let is_kept = state.get(&keys::conversation(caller)).await?.is_some_and(|it| !it.forgetting)
         && has_agent(state, caller).await?;
-    if !is_kept {
+    // An earlier try may have sent the task, and then the erasure has to find it.
+    if is_new && !is_kept {
         lease.delete(&key).await?;
     }
     lease.release().await;
@@ -51,17 +57,45 @@ pub(super) async fn begin_erasing(
     lease: &LeaseGuard,
     caller: &ConversationAddress,
 ) -> Result<()> {
-    for key in state.list(&TASKS.of_conversation(caller)).await? {
-        if let Some(HandedTask { address }) = state.get_unless_damaged(&key).await?
+    let keys = state.list(&TASKS.of_conversation(caller)).await?;
+    if keys.is_empty() {
+        return Ok(());
+    }
+    // An import that is undone is tried again, and will then need its tasks.
+    let is_import = state
+        .get_unless_damaged(&keys::agent(&caller.agent))
+        .await?
+        .is_some_and(|it| it.is_importing);
+    let first_caller =
+        state.get_undamaged(&ERASURES.all()).await?.into_iter().find_map(|erasure| match erasure {
+            Erasure::Conversation { address, first_caller, .. } if address == *caller => {
+                first_caller
+            }
+            _ => None,
+        });
+    let first_caller = first_caller.or_else(|| Some(caller.clone()));
+    for key in keys {
+        if !is_import
+            && let Some(HandedTask { address }) = state.get_unless_damaged(&key).await?
             && has_agent(state, &address).await?
             && let Some(record) = state.get_unless_damaged(&keys::conversation(&address)).await?
         {
-            let erasure = Erasure::Conversation { address, created: Some(record.created) };
+            let (created, first_caller) = (Some(record.created), first_caller.clone());
+            let erasure = Erasure::Conversation { address, created, first_caller };
             PendingErasure::begin(state, &erasure).await?.leave().await;
         }
         lease.delete(&key).await?;
     }
     Ok(())
+}
+
+/// For a task that another replica has taken up.
+pub(crate) async fn cancel_elsewhere(
+    runtime: &RuntimeInner,
+    task: &ConversationAddress,
+) -> Result<()> {
+    let wish = Wish::Cancel(TurnKey::new(task.key.as_str())?);
+    runtime.services.queue(task).ask_elsewhere(wish).await.map(drop)
 }
 
 async fn has_agent(state: &State, address: &ConversationAddress) -> Result<bool> {

@@ -15,7 +15,7 @@ use crate::{
         erasures::PendingErasure,
         requests,
         state::{
-            keys::{self, DREAMS, ERASURES, QUOTES},
+            keys::{self, DREAMS, ERASURES, Key, QUOTES},
             knowledge::Erasure,
             records::ConversationRecord,
         },
@@ -23,7 +23,7 @@ use crate::{
     turn::{Exclusive, Mode},
     types::{
         error::{Error, ErrorKind, Result},
-        ids::{AgentAddress, ConversationAddress, short_hash},
+        ids::{ConversationAddress, short_hash},
         time::after,
     },
     waiting::mailbox,
@@ -54,7 +54,8 @@ impl Conversation {
                     this.check_agent(record).await?;
                 }
                 let created = record.map(|it| it.created);
-                let erasure = Erasure::Conversation { address: address.clone(), created };
+                let erasure =
+                    Erasure::Conversation { address: address.clone(), created, first_caller: None };
                 let pending = PendingErasure::begin(runtime.state(), &erasure).await?;
                 mailbox::clear(&runtime.services.backlog, &address.path(), |_| true).await?;
                 forget::remove(runtime, &this.queue, &owner).await.map(|()| (pending, created))
@@ -63,7 +64,7 @@ impl Conversation {
             // Calls of other conversations may have joined one that was parked here.
             this.inner.wake();
             finish(runtime, address, created, pending, runtime.state().patience()).await?;
-            finish_tasks(runtime, &address.agent).await
+            finish_tasks(runtime, |caller| caller == address).await
         };
         self.detached(forget).await
     }
@@ -93,29 +94,26 @@ pub(crate) async fn take_up(
     finish(runtime, address, created, pending, patience).await
 }
 
-/// Returns once no task of this agent's tenant waits to be erased. Each can add its own tasks.
-pub(crate) async fn finish_tasks(runtime: &RuntimeInner, caller: &AgentAddress) -> Result<()> {
+/// Returns once no task of these callers waits to be erased. Each can add its own tasks.
+pub(crate) async fn finish_tasks(
+    runtime: &RuntimeInner,
+    is_caller: impl Fn(&ConversationAddress) -> bool,
+) -> Result<()> {
     let (state, mut give_up) = (runtime.state(), after(runtime.state().patience()));
     loop {
         let (mut has_finished_any, mut is_any_left) = (false, false);
         for key in state.list(&ERASURES.all()).await? {
-            let Some(Erasure::Conversation { address, created }) =
-                state.get_unless_damaged(&key).await?
-            else {
-                continue;
-            };
-            if address.agent.tenant != caller.tenant
-                || !address.key.as_str().starts_with(tasks::KEY_PREFIX)
-            {
-                continue;
-            }
-            match PendingErasure::take_up(state, &key).await? {
-                Some(pending) => {
-                    Box::pin(take_up(runtime, &address, created, pending, state.patience()))
-                        .await?;
-                    has_finished_any = true;
+            match state.get_unless_damaged(&key).await? {
+                Some(Erasure::Conversation { address, created, first_caller: Some(caller) })
+                    if is_caller(&caller) =>
+                {
+                    let is_finished = finish_task(runtime, &key, &address, created).await?;
+                    has_finished_any |= is_finished;
+                    is_any_left |= !is_finished;
                 }
-                None => is_any_left = true,
+                // Whoever has just finished it may have added another.
+                None => has_finished_any |= !state.has(&key).await?,
+                _ => {}
             }
         }
         match (has_finished_any, is_any_left) {
@@ -123,10 +121,28 @@ pub(crate) async fn finish_tasks(runtime: &RuntimeInner, caller: &AgentAddress) 
             (true, _) => give_up = after(state.patience()),
             _ if runtime.services.tasks.closing.is_cancelled() => return Err(Error::shut_down()),
             _ if Instant::now() >= give_up => {
-                return Err(Error::busy("a task's conversation", "its erasure"));
+                return Err(Error::busy("a task's conversation", "another replica"));
             }
             _ => sleep(PAUSE).await,
         }
+    }
+}
+
+/// Says whether it is finished. If not, another runtime is at work on the task or on its erasure.
+async fn finish_task(
+    runtime: &RuntimeInner,
+    key: &Key<Erasure>,
+    address: &ConversationAddress,
+    created: Option<SystemTime>,
+) -> Result<bool> {
+    let Some(pending) = PendingErasure::take_up(runtime.state(), key).await? else {
+        return Ok(false);
+    };
+    match Box::pin(take_up(runtime, address, created, pending, Duration::ZERO)).await {
+        Err(error) if error.kind() == ErrorKind::Busy => {
+            tasks::cancel_elsewhere(runtime, address).await.map(|()| false)
+        }
+        finished => finished.map(|()| true),
     }
 }
 

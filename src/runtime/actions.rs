@@ -60,8 +60,11 @@ impl Action {
 }
 
 impl Runtime {
-    /// The first `limit` records of the [audit trail](crate::Audit::files) of all replicas that are later than
-    /// `time`, oldest first.
+    /// The first `limit` records of the [audit trail](crate::Audit::files) of all replicas from `time` on,
+    /// oldest first.
+    ///
+    /// For more, ask again from the last one's time, and leave out those that you have. A record is stored up
+    /// to two seconds after its time, so to follow the trail, stay that far behind the slowest clock.
     ///
     /// ```
     /// # use std::time::{Duration, SystemTime};
@@ -86,7 +89,7 @@ impl Runtime {
                 "this store has no audit trail; read the files in `audit` in the state directory";
             return Err(Error::new(ErrorKind::InvalidConfig, message));
         }
-        self.inner.services.audit.stored_after(time, limit).await
+        self.inner.services.audit.stored_since(time, limit).await
     }
 
     /// Does an operator's action once on all replicas, and puts it into the [audit trail](crate::Audit).

@@ -141,14 +141,13 @@ impl AuditTrail {
         Self { audit, state_dir, state, writing: Arc::default() }
     }
 
-    /// The first `limit` records in the store that are later than `time`.
-    pub(crate) async fn stored_after(
+    /// The first `limit` records in the store from `time` on.
+    pub(crate) async fn stored_since(
         &self,
         time: SystemTime,
         limit: usize,
     ) -> Result<Vec<AuditRecord>> {
-        // No name has a letter this late in the alphabet.
-        let (after, mut records) = (stored(&expiring_name(time, "z")), Vec::new());
+        let (after, mut records) = (stored(&expiring_name(time, "")), Vec::new());
         for key in self.state.list_range(&stored(""), after.as_str(), None, limit).await? {
             records.extend(self.state.get(&key).await?);
         }

@@ -190,14 +190,15 @@ impl TurnQueue {
                 "that turn was imported unfinished, and is held; call `Runtime::release_imported`";
             return Err(Error::new(ErrorKind::Busy, message).with_turn_in_doubt(key.as_str(), true));
         }
-        // An input that an inbox has accepted keeps its key.
-        if has_key
-            && matches!(job.request.cause, Cause::Send | Cause::Round)
-            && let Some(waiting) =
-                mailbox::find_waiting(&self.services.state, &self.address.path(), key.as_str())
-                    .await?
-        {
-            same_input(&waiting.digest)?;
+        // An input that an inbox has accepted keeps its key. The inbox accepts none until the journal is
+        // there for it to see.
+        let (state, path) = (&self.services.state, self.address.path());
+        let mut inbox = None;
+        if has_key && matches!(job.request.cause, Cause::Send | Cause::Round) {
+            inbox = Some(mailbox::lease(state, &path).await?);
+            if let Some(waiting) = mailbox::find_waiting(state, &path, key.as_str()).await? {
+                same_input(&waiting.digest)?;
+            }
         }
         let place = self.accept(&owner, &job).await?;
         let now = time::now();
@@ -238,6 +239,7 @@ impl TurnQueue {
             owner.note_orphan();
             return Err(error);
         }
+        drop(inbox);
         Ok(Admitted::New(Box::new(Journalled { admission, owner, job, queued, place })))
     }
 

@@ -45,6 +45,10 @@ pub(crate) async fn slots(state: &State, path: &str) -> Result<Vec<Slot>> {
     Ok(keys.iter().filter_map(|key| Slot::read(key.name())).collect())
 }
 
+pub(crate) async fn lease(state: &State, path: &str) -> Result<LeaseGuard> {
+    state.lease(&format!("inbox/{path}"), "the conversation's inbox").await
+}
+
 /// The input that waits under this key.
 pub(crate) async fn find_waiting(state: &State, path: &str, key: &str) -> Result<Option<Waiting>> {
     find_in(state, &INBOX.at(&format!("{path}/")), key).await
@@ -114,7 +118,7 @@ impl Waiting {
 impl LockedInbox {
     pub(crate) async fn lock(backlog: &Arc<Backlog>, path: &str) -> Result<Self> {
         let state = &backlog.state;
-        let lease = state.lease(&format!("inbox/{path}"), "the conversation's inbox").await?;
+        let lease = lease(state, path).await?;
         let slots = slots(state, path).await?;
         let progress = state.get(&PROGRESS.at(path)).await?.unwrap_or_default();
         Ok(Self { backlog: Arc::clone(backlog), path: path.to_owned(), lease, slots, progress })

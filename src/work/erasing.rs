@@ -101,7 +101,7 @@ async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
     let pending = PendingErasure::take_up(state, key).await?;
     let Some(erasure) = state.get(key).await? else { return Ok(()) };
     match (erasure, pending) {
-        (Erasure::Conversation { address, created }, Some(pending)) => {
+        (Erasure::Conversation { address, created, .. }, Some(pending)) => {
             erasure::forget::take_up(runtime, &address, created, pending, Duration::ZERO).await
         }
         (Erasure::Agents(agents), Some(pending)) => {

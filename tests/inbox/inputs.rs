@@ -258,3 +258,43 @@ async fn a_key_is_not_taken_for_other_input_between_the_inbox_and_send() {
     assert_eq!(last_request(&model).user_texts(), ["running", "waiting"]);
     runtime.shutdown().await.unwrap();
 }
+
+/// Holds each write of a journal's first entry.
+#[derive(Debug)]
+struct BeforeJournal(Gate);
+
+impl store::Hook for BeforeJournal {
+    async fn around(
+        &self,
+        write: store::Write,
+        make: impl Future<Output = letta_agent::Result<()>>,
+    ) -> letta_agent::Result<()> {
+        if write.to_string().starts_with("put pending/") && write.entry.contains("racing") {
+            self.0.pass().await;
+        }
+        make.await
+    }
+}
+
+#[tokio::test]
+async fn an_inbox_accepts_no_key_that_a_send_is_about_to_take() {
+    let (model, gate, dir) = (model().await, Gate::new(), tempfile::tempdir().unwrap());
+    let store = store::Hooked::open(dir.path(), BeforeJournal(gate.clone())).await.unwrap();
+    let runtime = pool::start_with(&model, |it| it.state_store(store)).await;
+    let agent = runtime.open_for(define("desk").build().unwrap(), "ann").await.unwrap();
+    let (chat, mail) = (agent.conversation("main").await.unwrap(), inbox(&runtime, "main"));
+    let other = async {
+        within(gate.reached()).await;
+        let mut other = std::pin::pin!(mail.send(Input::text("other").key("racing")));
+        let early = tokio::time::timeout(Duration::from_millis(300), &mut other).await;
+        assert!(early.is_err(), "the inbox didn't wait: {early:?}");
+        gate.open();
+        other.await
+    };
+    let (sent, other) = tokio::join!(run(&chat, message("racing")), other);
+    assert_eq!(
+        (sent.status, other.unwrap_err().kind()),
+        (Status::Completed, ErrorKind::KeyConflict)
+    );
+    runtime.shutdown().await.unwrap();
+}

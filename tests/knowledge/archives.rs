@@ -61,3 +61,70 @@ async fn work_that_was_open_is_held_and_then_repeats_nothing() {
     assert_eq!(Value::from_iter(parked), json!([{"cents": 2}, {"cents": 3}]));
     new.shutdown().await.unwrap();
 }
+
+/// Fails each write of an outcome of the agent `lead`, while it is set.
+#[derive(Debug, Clone)]
+struct FailsLead(std::sync::Arc<std::sync::atomic::AtomicBool>);
+
+impl store::Hook for FailsLead {
+    async fn around(
+        &self,
+        write: store::Write,
+        make: impl Future<Output = letta_agent::Result<()>>,
+    ) -> letta_agent::Result<()> {
+        if write.to_string().starts_with("put turns/lead")
+            && self.0.swap(false, std::sync::atomic::Ordering::SeqCst)
+        {
+            return Err(letta_agent::Error::new(letta_agent::ErrorKind::Store, "the disk is full"));
+        }
+        make.await
+    }
+}
+
+#[tokio::test]
+async fn an_import_that_is_undone_leaves_the_tasks_of_the_agents_before_it() {
+    let (model, dir) = (model().await, tempfile::tempdir().unwrap());
+    let hook = FailsLead(std::sync::Arc::new(true.into()));
+    let store = store::Hooked::open(&dir.path().join("new"), hook).await.unwrap();
+    let (old, new) =
+        tokio::join!(start_with(&model, |it| it), start_with(&model, |it| it.state_store(store)));
+    let clerk = define("clerk").build().unwrap();
+    let lead = define("lead")
+        .tool(letta_agent::Tool::agent("ask", "Asks", clerk.clone()), Permission::Allow);
+    let agent = old.open_for(lead.build().unwrap(), "ann").await.unwrap();
+    model.push([Reply::call("ask", serde_json::json!({"task": "Count"}))]);
+    run(&agent.conversation("main").await.unwrap(), "Ask").await;
+    let archive = dir.path().join("ann");
+    old.export("ann", &archive).await.unwrap();
+
+    new.import(&archive).await.unwrap_err();
+    eventually(async || new.import(&archive).await.ok()).await;
+    let clerk = new.open_for(clerk, "ann").await.unwrap();
+    let erasing = dir.path().join("new/records/erasing");
+    eventually(async || {
+        (!erasing.exists() || files::files_below(&erasing).is_empty()).then_some(())
+    })
+    .await;
+    assert_eq!(clerk.conversations().await.unwrap().len(), 1);
+    for runtime in [old, new] {
+        runtime.shutdown().await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn what_release_0_2_0_stored_and_exported_opens_whole() {
+    let stored = upgrade::unpack("0.2.0/files.tar.gz");
+    crate::either_store::assert_release_opens(
+        stored.path(),
+        letta_agent::Runtime::builder("test"),
+        None,
+    )
+    .await;
+    let (archive, empty) = (upgrade::unpack("0.2.0/archive.tar.gz"), tempfile::tempdir().unwrap());
+    crate::either_store::assert_release_opens(
+        empty.path(),
+        letta_agent::Runtime::builder("test"),
+        Some(archive.path()),
+    )
+    .await;
+}

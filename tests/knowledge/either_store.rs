@@ -150,3 +150,43 @@ pub async fn assert_outlives_letta(dir: &Path, builder: RuntimeBuilder) {
     assert!(model.requests().iter().any(|it| it.user_texts() == ["Hello", "Go on"]));
     runtime.shutdown().await.unwrap();
 }
+
+/// The store of release 0.2.0 has all that was planted in it, or gets that from its `archive`.
+pub async fn assert_release_opens(dir: &Path, builder: RuntimeBuilder, archive: Option<&Path>) {
+    let (model, ledger) = (model().await, Ledger::default());
+    let builder =
+        builder.state_dir(dir).provider(model.provider()).provider(model.vision_provider());
+    let builder = builder.server(local_server().await.unwrap()).key_retention(Duration::MAX);
+    let runtime = builder.start().await.unwrap();
+    if let Some(archive) = archive {
+        runtime.import(archive).await.unwrap();
+        runtime.outbox("replies").unwrap().consume(async |_| Err("down".into())).await.unwrap();
+        runtime.release_imported("shop", Some("ann")).await.unwrap();
+    }
+    let open = open_kinds(&runtime).await;
+    for kind in [WorkKind::Scheduled, WorkKind::Parked, WorkKind::Undelivered] {
+        assert!(open.contains(&kind) && !open.contains(&WorkKind::Damaged), "{open:?}");
+    }
+    assert!(runtime.knowledge("shop").read("hours.md").await.unwrap().contains("Nine to five."));
+    let agent = runtime.open_for(shop(&ledger), "ann").await.unwrap();
+    assert!(agent.memory().read("people.md").await.unwrap().contains("Knows QUOKKA."));
+    assert!(agent.memory().changes(99).await.unwrap().iter().any(|it| it.path == "deleted.md"));
+    let chat = agent.conversation("main").await.unwrap();
+    assert_eq!(chat.turn("first").await.unwrap().unwrap().outcome().await.text, "Hi quokka");
+    assert_eq!(chat.transcript().await.unwrap().unwrap().turns[0].key.as_deref(), Some("first"));
+
+    model.push([order("refund", 1, "again")]);
+    let again = run(&chat, "Again").await;
+    assert!(!again.rebuilt && again.tool_calls[0].is_repeat, "{again:?}");
+    let request = last_request(&model);
+    assert!(request.mentions("The user is quokka.") && request.system().contains("Knows QUOKKA."));
+    let parked = agent.pending_approvals().await.unwrap().remove(0);
+    agent.resolve(&parked.id, Decision::approved_by("Dana")).await.unwrap().text().await.unwrap();
+    assert_eq!(ledger.cents(), [4]);
+
+    let clerk = runtime.open_for(define("clerk").build().unwrap(), "ann").await.unwrap();
+    assert_eq!(clerk.conversations().await.unwrap().len(), 1);
+    runtime.delete_agent("lead", Some("ann")).await.unwrap();
+    assert!(clerk.conversations().await.unwrap().is_empty());
+    runtime.shutdown().await.unwrap();
+}

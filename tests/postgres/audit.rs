@@ -26,7 +26,7 @@ async fn the_trail_outlasts_a_replicas_disk_until_its_retention_ends() {
     let trail = second.shared_audit_trail(UNIX_EPOCH, 10).await.unwrap();
     let describe = |record: &AuditRecord| format!("{} {}", record.tool, record.code);
     assert_eq!(Vec::from_iter(trail.iter().map(describe)), ["pay ok", "look begun", "look ok"]);
-    assert_eq!(second.shared_audit_trail(trail[0].time, 1).await.unwrap(), trail[1..2]);
+    assert_eq!(second.shared_audit_trail(trail[1].time, 1).await.unwrap(), trail[1..2]);
 
     let brief =
         TestRuntime::start_with(&model, |it| shared(it).audit_retention(Duration::from_millis(1)));

@@ -36,6 +36,12 @@ async fn an_earlier_releases_agents_outlive_letta_once_they_are_taken_in() {
 }
 
 #[tokio::test]
+async fn what_release_0_2_0_stored_opens_whole() {
+    let (dir, _database, builder) = restore("0.2.0/postgres.tar.gz").await;
+    either_store::assert_release_opens(dir.path(), builder, None).await;
+}
+
+#[tokio::test]
 async fn a_search_on_one_replica_follows_the_turns_and_erasures_of_another() {
     let (database, model) = (Database::start().await, model().await);
     let mut replicas = Vec::new();

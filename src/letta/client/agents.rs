@@ -150,7 +150,9 @@ impl Connection {
     /// Letta's one thread waits. Several at once would finish no sooner, and would stall every turn.
     pub(super) async fn create(&self, command: Value) -> Result<Value> {
         const HOLD: std::time::Duration = std::time::Duration::from_secs(1);
-        self.creations.pace(String::new(), HOLD, self.request(command)).await
+        // Agents take turns, so that one with many new conversations holds up no other.
+        let agent = command["body"]["agent_id"].as_str().unwrap_or_default().to_owned();
+        self.creations.pace(agent, HOLD, self.request(command)).await
     }
 
     /// Creates an agent that has none of Letta's own tools.

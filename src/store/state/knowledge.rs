@@ -163,6 +163,9 @@ pub(crate) enum Erasure {
         address: ConversationAddress,
         #[serde(with = "crate::types::time::option")]
         created: Option<SystemTime>,
+        /// For a task: the conversation that the host has erased, and with which it goes.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        first_caller: Option<ConversationAddress>,
     },
     /// Each with its identity, unless it had yet to be created.
     Agents(Vec<(AgentAddress, Option<LettaAgentId>)>),

@@ -42,6 +42,9 @@ pub(crate) struct AgentRecord {
     /// Set while an erasure rewrites what its conversations share.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_erasing: bool,
+    /// Set until an import has stored all of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_importing: bool,
 }
 
 /// Written before Letta is asked to make something, and deleted once the result is stored.
