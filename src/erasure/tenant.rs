@@ -41,6 +41,8 @@ pub(crate) async fn agents_of(state: &State, tenant: &TenantKey) -> Result<Vec<A
 
 pub(crate) async fn erase(runtime: &RuntimeInner, tenant: &TenantKey) -> Result<Erased> {
     let mut report = Erased::default();
+    // A runtime that finishes the deletions after a crash doesn't see to this, so it comes first.
+    runtime.services.erase_budgets(tenant.as_str()).await?;
     // A turn that was running in the first round may have handed a task to an agent that was new.
     for _round in 0..2 {
         let addresses = agents_of(runtime.state(), tenant).await?;
@@ -51,5 +53,7 @@ pub(crate) async fn erase(runtime: &RuntimeInner, tenant: &TenantKey) -> Result<
         report.agents.extend(agents);
         report.unreached.extend(unreached);
     }
-    Ok(report)
+    // The turns that were cancelled have been charged since.
+    runtime.services.erase_budgets(tenant.as_str()).await?;
+    runtime.state().tidy().await.map(|()| report)
 }

@@ -77,6 +77,18 @@ impl Services {
         Ok(())
     }
 
+    /// Deletes the counts of the budgets with this name.
+    pub(crate) async fn erase_budgets(&self, name: &str) -> Result<()> {
+        for id in Budget::ids_named(name) {
+            if self.state.has(&BUDGETS.at(&id)).await? {
+                let lease = self.state.lease(&format!("budget/{id}"), "the budget").await?;
+                lease.delete(&BUDGETS.at(&id)).await?;
+                lease.release().await;
+            }
+        }
+        Ok(())
+    }
+
     /// `tokens` are all that the turn has used. They have to be in its journal or its outcome.
     pub(super) async fn charge(
         &self,

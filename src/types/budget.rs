@@ -77,7 +77,8 @@ impl Budget {
 
     /// A budget that lives in the store, across restarts and replicas. All budgets with this name
     /// count together, and each holds that count to its own limit. A [daily](Self::daily) and a
-    /// [monthly](Self::monthly) one each have a count of their own.
+    /// [monthly](Self::monthly) one each have a count of their own. If the name is a tenant's key, the
+    /// counts are [erased](crate::Runtime::erase_tenant) with that tenant.
     ///
     /// A turn's tokens are taken from it once, through any crash. So are those of the turn's
     /// compactions, tasks, follow-ups and reminders. The provider never reports a request that is cut
@@ -114,6 +115,13 @@ impl Budget {
             Some(Renewal::Monthly(_)) => "monthly",
         };
         Self::new(Allowance { id: format!("{kind}/{}", short_hash(name)), limit, renewal })
+    }
+
+    /// The paths of the records of all the budgets with this name.
+    pub(crate) fn ids_named(name: &str) -> [String; 3] {
+        let renewals =
+            [None, Some(Renewal::Daily(String::new())), Some(Renewal::Monthly(String::new()))];
+        renewals.map(|renewal| Self::renewing(name, 0, renewal).counter.terms.id.clone())
     }
 
     fn new(terms: Allowance) -> Self {

@@ -147,3 +147,24 @@ async fn a_cut_at_any_step_takes_a_turns_tokens_once() {
     }
     runtime.shutdown().await.unwrap();
 }
+
+#[tokio::test]
+async fn a_budget_that_is_named_by_a_tenants_key_is_erased_with_the_tenant() {
+    let runtime = pool::start_with(&costly().await, |it| it).await;
+    let agent = runtime.open_for(define("desk").build().unwrap(), "ann").await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    let budgets = [
+        Budget::monthly("ann", 9_000, "UTC").unwrap(),
+        Budget::named("ann", 9_000),
+        Budget::named("all", 9_000),
+    ];
+    for budget in &budgets {
+        run(&chat, Input::text("Hi").budget(budget)).await;
+        assert_eq!(runtime.spent(budget).await, Ok(1_100));
+    }
+    runtime.erase_tenant("ann").await.unwrap();
+    for (budget, spent) in budgets.iter().zip([0, 0, 1_100]) {
+        assert_eq!(runtime.spent(budget).await, Ok(spent));
+    }
+    runtime.shutdown().await.unwrap();
+}
