@@ -3,7 +3,7 @@
 //! This module exists in the documentation only.
 
 // The pages link to each other's files. In Markdown the first definition of a link wins, so here
-// `links.md` makes them lead to modules instead. It also blanks the README's screenshot, since
+// `links.md` makes them lead to modules instead. It also blanks the screenshot and the chart, since
 // rustdoc copies no pictures. `scripts/check-links` checks both forms of each link.
 macro_rules! page {
     ($(#[$condition:meta])* $name:ident) => {
