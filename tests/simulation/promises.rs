@@ -465,8 +465,14 @@ impl Book {
             );
         }
         for number in self.facts_saved.clone() {
-            let is_own = plan.jobs[plan.calls[number].job].place.shares_agent_with(place);
-            let is_right = system.contains(&fact(number)) == is_own;
+            let job = &plan.jobs[plan.calls[number].job];
+            let key = self.outcome(&job.key()).map_or(job.key(), |it| it.key.clone());
+            let is_own = job.place.shares_agent_with(place);
+            // A rewind undoes what its turns saved.
+            let is_right = match system.contains(&fact(number)) {
+                true => is_own,
+                false => !is_own || self.may_be_dropped(job.place, &key),
+            };
             self.require(
                 Kept,
                 is_right,
