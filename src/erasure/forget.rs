@@ -70,13 +70,13 @@ impl Conversation {
     }
 }
 
-/// Goes on with the erasure of the conversation that was made at `created`.
+/// Goes on with the erasure of the conversation that was made at `created`. It is `Busy` while others
+/// that it has to change are in use.
 pub(crate) async fn take_up(
     runtime: &RuntimeInner,
     address: &ConversationAddress,
     created: Option<SystemTime>,
     pending: PendingErasure,
-    patience: Duration,
 ) -> Result<()> {
     let queue = &runtime.services.queue(address);
     // The key may name a new conversation by now.
@@ -91,7 +91,7 @@ pub(crate) async fn take_up(
         };
         queue.exclusive(Mode::Removal, remove).await?;
     }
-    finish(runtime, address, created, pending, patience).await
+    finish(runtime, address, created, pending, Duration::ZERO).await
 }
 
 /// Returns once no task of these callers waits to be erased. Each can add its own tasks.
@@ -138,7 +138,7 @@ async fn finish_task(
     let Some(pending) = PendingErasure::take_up(runtime.state(), key).await? else {
         return Ok(false);
     };
-    match Box::pin(take_up(runtime, address, created, pending, Duration::ZERO)).await {
+    match Box::pin(take_up(runtime, address, created, pending)).await {
         Err(error) if error.kind() == ErrorKind::Busy => {
             tasks::cancel_elsewhere(runtime, address).await.map(|()| false)
         }

@@ -11,7 +11,7 @@ use tokio::{
 };
 
 use super::database::Database;
-use crate::{store::state::Lease, util::sync::lock};
+use crate::{store::state::Lease, types::ids::hex, util::sync::lock};
 
 const LONGEST_GATHERING: Duration = Duration::from_millis(150);
 
@@ -27,7 +27,7 @@ impl Renewals {
     /// tells whether it is lost.
     pub(super) async fn renew(&self, database: &Database, lease: &Lease, ttl: Duration) -> bool {
         // In hex, the name can't be taken for SQL.
-        let name: String = lease.name().bytes().map(|byte| format!("{byte:02x}")).collect();
+        let name = hex(lease.name().as_bytes());
         let row = format!("('{name}', {}, {})", lease.fence().cast_signed(), ttl.as_secs_f64());
         let (tell, mut told) = oneshot::channel();
         lock(&self.waiting).push((row, tell));

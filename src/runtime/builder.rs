@@ -417,7 +417,6 @@ impl RuntimeBuilder {
                 self.timeouts.request,
             ),
             broker: ToolInteractions::new(),
-
             tasks,
             places: Arc::new(Semaphore::new(self.queued_turns.min(Semaphore::MAX_PERMITS))),
             admissions: Slots::new(ADMISSIONS_AT_ONCE),

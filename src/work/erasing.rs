@@ -102,7 +102,7 @@ async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
     let Some(erasure) = state.get(key).await? else { return Ok(()) };
     match (erasure, pending) {
         (Erasure::Conversation { address, created, .. }, Some(pending)) => {
-            erasure::forget::take_up(runtime, &address, created, pending, Duration::ZERO).await
+            erasure::forget::take_up(runtime, &address, created, pending).await
         }
         (Erasure::Agents(agents), Some(pending)) => {
             deletion::take_up(runtime, agents, pending).await.map(drop)

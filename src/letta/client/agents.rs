@@ -147,7 +147,7 @@ impl Connection {
     }
 
     /// Sends a command that creates an agent or a conversation. Each starts many gits, for some of which
-    /// Letta's one thread waits. Several at once would finish no sooner, and would stall every turn.
+    /// Letta's one thread waits. Several at once would stall every turn.
     pub(super) async fn create(&self, command: Value) -> Result<Value> {
         const HOLD: std::time::Duration = std::time::Duration::from_secs(1);
         // Agents take turns, so that one with many new conversations holds up no other.
