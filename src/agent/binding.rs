@@ -33,6 +33,7 @@ use crate::{
         memory::Author,
         settings::MemoryAccess,
     },
+    util::boxed,
     waiting::{follow_ups, mailbox},
 };
 
@@ -71,6 +72,7 @@ impl Create {
 }
 
 /// Opens the agent at `address`. If there is none, it is `adopted`, or else created.
+#[boxed]
 pub(crate) async fn open(
     runtime: Arc<RuntimeInner>,
     definition: AgentDefinition,
@@ -166,6 +168,7 @@ impl<'a> Binding<'a> {
     }
 
     /// Also says whether Letta has just made the agent.
+    #[boxed]
     async fn make_unless_stored(
         &self,
         lease: &IdentityLease,

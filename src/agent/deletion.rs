@@ -24,6 +24,7 @@ use crate::{
         error::Result,
         ids::{AgentAddress, LettaAgentId},
     },
+    util::boxed,
     waiting::{mailbox, removal},
 };
 
@@ -80,6 +81,7 @@ async fn mark(
 }
 
 /// Deletes those of the agents that are marked or were never recorded. One that fails spares no other.
+#[boxed]
 pub(crate) async fn complete(
     runtime: &RuntimeInner,
     addresses: Vec<AgentAddress>,
@@ -148,6 +150,7 @@ pub(crate) async fn finish(
 }
 
 /// What belongs to the agent as a whole, and what is too damaged to name its conversation.
+#[boxed]
 async fn delete_the_rest(
     runtime: &RuntimeInner,
     lease: &IdentityLease,

@@ -11,6 +11,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::LettaAgentId,
     },
+    util::boxed,
 };
 
 /// The next server that is up and can serve the definition. Unless it `needs_model`, one whose
@@ -51,6 +52,7 @@ pub(super) async fn find<'a>(
 }
 
 /// Fails unless the server can serve the definition.
+#[boxed]
 pub(super) async fn check(link: &Link, definition: &Definition, needs_model: bool) -> Result<()> {
     check_builtins(link, definition)?;
     if needs_model {

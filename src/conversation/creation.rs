@@ -23,6 +23,7 @@ use crate::{
         ids::{ConversationAddress, LettaConversationId},
         memory::Author,
     },
+    util::boxed,
 };
 
 pub(super) async fn create(
@@ -219,6 +220,7 @@ pub(super) async fn abandon_fork(
 }
 
 /// Replaces a stuck Letta conversation by a copy of it. The host's key then names the copy.
+#[boxed]
 pub(super) async fn continue_in_fork(
     inner: &AgentInner,
     owner: &ConversationLease,

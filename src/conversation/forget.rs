@@ -31,6 +31,7 @@ use crate::{
         ids::ConversationAddress,
         memory::Author,
     },
+    util::boxed,
     waiting::{
         mailbox, outbox, removal,
         slot::{Slot, SlotKind},
@@ -41,6 +42,7 @@ use crate::{
 const LETTA_SETTLES: Duration = Duration::from_millis(300);
 
 /// It is safe to repeat.
+#[boxed]
 pub(crate) async fn remove(
     runtime: &RuntimeInner,
     queue: &TurnQueue,
@@ -147,6 +149,7 @@ async fn strip_authors(state: &State, record: &ConversationRecord) -> Result<()>
 }
 
 /// Deletes the context, the own notes, the embeddings and the quotes of the conversation at `path`.
+#[boxed]
 pub(crate) async fn purge_knowledge(state: &State, lease: &LeaseGuard, path: &str) -> Result<()> {
     lease.delete_all(&CONTEXTS.at(&format!("{path}/"))).await?;
     Versions::of_conversation(state, path).delete_all().await?;
@@ -158,6 +161,7 @@ pub(crate) async fn purge_knowledge(state: &State, lease: &LeaseGuard, path: &st
 }
 
 /// Deletes all that the stores hold of a conversation, but for its alarms and its record.
+#[boxed]
 pub(crate) async fn purge(queue: &TurnQueue, owner: &ConversationLease) -> Result<()> {
     let (state, lease, address) = (&queue.services.state, owner.lease(), &queue.address);
     for parked in state.get_undamaged(&PARKED.of_agent(&address.agent)).await? {

@@ -34,6 +34,7 @@ use crate::{
         ids::TurnId,
         message::{Part, Role, Status},
     },
+    util::boxed,
 };
 
 /// How far the clock of another machine's server usually is from the host's, and how far it may be.
@@ -52,6 +53,7 @@ enum Trace {
 }
 
 /// Letta's conversation of this record, or `None` if the id is gone or is now another's.
+#[boxed]
 pub(super) async fn find(
     runtime: &RuntimeInner,
     copy: &AgentCopy,
@@ -169,6 +171,7 @@ pub(super) async fn is_whole(
 }
 
 /// Whether a history goes up to the transcript's last completed turn.
+#[boxed]
 pub(super) async fn has_turns(
     history: &History,
     copy: &AgentCopy,

@@ -49,6 +49,7 @@ use crate::{
         interaction::InteractionResponse,
         outcome::{Outcome, RunOutcome},
     },
+    util::boxed,
 };
 
 /// A thread of turns with one agent, named by the host. It is cheap to clone.
@@ -92,6 +93,7 @@ impl Conversation {
     }
 
     /// Opens the conversation, provided that its remembered directory is still allowed.
+    #[boxed]
     pub(crate) async fn open(inner: &Arc<AgentInner>, key: &str, source: Source) -> Result<Self> {
         let this = Self::open_anywhere(inner, key, source).await?;
         if let Some(directory) = this.stored_record().await?.directory {
@@ -157,6 +159,7 @@ impl Conversation {
             .await
     }
 
+    #[boxed]
     pub(crate) async fn try_open(&self, owner: &Exclusive, source: &Source) -> Result<()> {
         let (inner, queue) = (&self.inner, &self.queue);
         match (self.live_record(owner).await?, source) {

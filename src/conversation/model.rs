@@ -9,9 +9,11 @@ use crate::{
     letta::{client::ConversationChange, connection::Attachment},
     turn::ConversationLease,
     types::error::Result,
+    util::boxed,
 };
 
 /// Gives the conversation the model `other`, or else its agent's.
+#[boxed]
 pub(super) async fn choose(
     inner: &AgentInner,
     owner: &ConversationLease,

@@ -24,7 +24,7 @@ use crate::{
         ids::ConversationAddress,
         sanitize::sanitize,
     },
-    util::threads::blocking,
+    util::{boxed, threads::blocking},
 };
 
 /// How many transcripts are read at once.
@@ -134,6 +134,7 @@ pub(crate) async fn conversations(
 }
 
 /// `None` if a part of it may be only in its history, which takes the open `agent` to read.
+#[boxed]
 pub(crate) async fn talk(
     runtime: &RuntimeInner,
     agent: Option<&Arc<AgentInner>>,

@@ -30,7 +30,7 @@ use crate::{
         ids::TurnId,
         message::Status,
     },
-    util::threads::blocking,
+    util::{boxed, threads::blocking},
 };
 
 /// What a server has of a conversation.
@@ -51,8 +51,7 @@ pub(super) async fn ensure_whole(
 ) -> Result<ConversationRecord> {
     let record = owner.record().await?;
     if copy.connection.proof(&record.proof_key()) != Some(Proof::Content) {
-        // Boxed, since few turns get here and all would carry its size.
-        Box::pin(prove_or_replace(runtime, copy, owner)).await?;
+        prove_or_replace(runtime, copy, owner).await?;
     }
     if !copy.is_private() {
         // The caller is about to change it, and a stored context would then be behind.
@@ -66,6 +65,7 @@ pub(super) async fn ensure_whole(
     owner.record().await
 }
 
+#[boxed]
 async fn prove_or_replace(
     runtime: &RuntimeInner,
     copy: &AgentCopy,
@@ -256,6 +256,7 @@ async fn rebuild(
 
 /// Stores what the conversation's copy has gained. If that can't be read after the turn `completed`,
 /// the copy is given up, and the next turn tells the model of that one from the transcript.
+#[boxed]
 pub(super) async fn keep(
     runtime: &RuntimeInner,
     owner: &ConversationLease,
@@ -284,6 +285,7 @@ pub(super) async fn keep(
 
 /// Has the store take in all that the conversation's copy holds. It makes no copy and changes none.
 /// One that is only in Letta is waited for, and with `waits` so is any other.
+#[boxed]
 pub(crate) async fn take_in(
     runtime: &RuntimeInner,
     agent: &AgentRef,

@@ -33,7 +33,7 @@ use crate::{
         limits::Limits,
         operation::SentRequest,
     },
-    util::slots::Slots,
+    util::{boxed, slots::Slots},
 };
 
 /// Arguments of this size fit in a frame of 4 MiB, even if every character needs an escape there.
@@ -76,15 +76,7 @@ impl Transport for AppServer {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 self.0.runtime.copies.doubt(&copy);
                 copy.connection.forget_proof(&owner.record().await?.proof_key());
-                Box::pin(self.prepare_in(
-                    &self.0.copy().await?,
-                    owner,
-                    tools,
-                    limits,
-                    choice,
-                    &view,
-                ))
-                .await
+                self.prepare_in(&self.0.copy().await?, owner, tools, limits, choice, &view).await
             }
             prepared => prepared,
         }
@@ -156,6 +148,7 @@ impl Transport for AppServer {
 }
 
 impl AppServer {
+    #[boxed]
     async fn prepare_in(
         &self,
         copy: &AgentCopy,
@@ -182,7 +175,7 @@ impl AppServer {
             connection.list_models(true).await?;
         }
         if choice.fails_fast || choice.other.is_some() {
-            Box::pin(check_model(link, model)).await?;
+            check_model(link, model).await?;
         }
         if definition.runs_tools() || !tools.is_empty() {
             link.require_guard(connection, model).await?;
@@ -191,11 +184,11 @@ impl AppServer {
         let mut socket = open_socket(copy, &record, model, view)?;
         let health = replay::suppress(&self.0, owner, copy, &mut socket.route, limits).await?;
         if health == Health::Stuck {
-            record = Box::pin(creation::continue_in_fork(&self.0, owner, copy)).await?;
+            record = creation::continue_in_fork(&self.0, owner, copy).await?;
             socket = open_socket(copy, &record, model, view)?;
         }
         let ticket = socket.ticket();
-        Box::pin(model::choose(&self.0, owner, copy, choice.other.as_ref())).await?;
+        model::choose(&self.0, owner, copy, choice.other.as_ref()).await?;
         owner.update_record(|record| record.applied.clone_from(&agent.applied)).await?;
         refresh_prompt(copy, owner, &record).await?;
         let keep = |text| {
@@ -226,7 +219,7 @@ impl AppServer {
         if !socket.connection.is_open() {
             return Err(socket.connection.cause());
         }
-        Ok(Box::new(socket))
+        Ok(Box::new(socket) as Box<dyn Channel>)
     }
 
     async fn attach(
@@ -243,7 +236,7 @@ impl AppServer {
         let known = current.as_ref().and_then(|current| current.directive.as_ref());
         let hidden_window = match known {
             Some(known) => known.hidden_window,
-            None => Box::pin(self.hide_window(socket, choice)).await?,
+            None => self.hide_window(socket, choice).await?,
         };
         // The gateway goes by the id, so a text that it may have been posted needs a new one.
         let memory = Some(short_hash(&socket.added_memory));
@@ -301,6 +294,7 @@ impl AppServer {
     }
 
     /// Gives the conversation a wide window if it needs one, and then returns the real one.
+    #[boxed]
     async fn hide_window(&self, socket: &Socket, choice: &ModelChoice) -> Result<Option<u64>> {
         let Socket { connection, scope, model, .. } = socket;
         if !connection.needs_wide_window(model) {

@@ -19,7 +19,7 @@ use crate::{
         ids::{ConversationAddress, LettaAgentId},
         time,
     },
-    util::sync::lock,
+    util::{boxed, sync::lock},
 };
 
 /// How long Letta may go on writing under a conversation's id after that was dropped. A turn whose
@@ -74,6 +74,7 @@ impl Copies {
     }
 
     /// Notes the earlier copies of a conversation of format version 1, so that they are dropped too.
+    #[boxed]
     pub(crate) async fn note_former(
         &self,
         copy: &AgentCopy,
@@ -105,6 +106,7 @@ impl Copies {
         Ok(())
     }
 
+    #[boxed]
     async fn drop_conversation(
         &self,
         link: &Link,
@@ -135,6 +137,7 @@ impl Copies {
     }
 
     /// Deletes a copy of an agent with all that is in it.
+    #[boxed]
     pub(super) async fn drop_agent(
         &self,
         link: &Link,
@@ -151,6 +154,7 @@ impl Copies {
         self.unshelve_agent(link, lease, path).await
     }
 
+    #[boxed]
     pub(crate) async fn remove_from_letta(&self, link: &Link, id: &LettaAgentId) -> Result<()> {
         match link.connection().await?.delete_agent(id).await {
             Err(error) if error.kind() == ErrorKind::NotFound && link.home().is_none() => Ok(()),
@@ -300,9 +304,10 @@ impl Copies {
         all.and(self.clear_traces().await)
     }
 
-    async fn sweep_agent(
-        self: &Arc<Self>,
-        link: &Arc<Link>,
+    #[boxed]
+    async fn sweep_agent<'a>(
+        self: &'a Arc<Self>,
+        link: &'a Arc<Link>,
         path: &str,
         idle: Option<Duration>,
     ) -> Result<()> {

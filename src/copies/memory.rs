@@ -20,6 +20,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::LettaAgentId,
     },
+    util::boxed,
 };
 
 /// After each turn Letta runs a git of its own, which holds the lock for a moment. These are the pauses
@@ -30,6 +31,7 @@ const PAUSES: [u64; 5] = [0, 100, 300, 600, 1000];
 type Changes = Vec<(String, Option<String>)>;
 
 /// The newest commit in a copy's memory.
+#[boxed]
 pub(super) async fn head(
     link: &Link,
     connection: &Connection,
@@ -120,6 +122,7 @@ impl Restoration<'_> {
     }
 
     /// Leaves nothing of what the copy had, as far as its server allows.
+    #[boxed]
     async fn rewrite(&mut self, index: &MemoryIndex) -> Result<()> {
         // What a crash leaves of this must not pass for somebody's commits.
         self.copy.commit = None;

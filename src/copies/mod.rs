@@ -44,7 +44,10 @@ use crate::{
         ids::{AgentAddress, LettaAgentId, LettaConversationId},
         time,
     },
-    util::sync::{Tasks, lock},
+    util::{
+        boxed,
+        sync::{Tasks, lock},
+    },
 };
 
 /// The copies on one runtime's servers.
@@ -155,6 +158,7 @@ impl Copies {
     }
 
     /// The library of the agent's definition, as it is now.
+    #[boxed]
     pub(crate) async fn library(&self, agent: &AgentAddress) -> Result<Arc<Shown>> {
         self.libraries.get(&self.state, &agent.id).await
     }
@@ -169,12 +173,13 @@ impl Copies {
     }
 
     /// The agent's copy on its server, made or brought up to date if need be.
-    pub(crate) async fn current(self: &Arc<Self>, agent: &AgentRef) -> Result<AgentCopy> {
+    #[boxed]
+    pub(crate) async fn current<'a>(self: &'a Arc<Self>, agent: &'a AgentRef) -> Result<AgentCopy> {
         let mut record = agent.record(&self.state).await?;
         let (link, connection) = match self.connected(&record) {
             Some(connected) => connected,
             None => {
-                let connected = Box::pin(self.await_server(&record)).await?;
+                let connected = self.await_server(&record).await?;
                 record = agent.record(&self.state).await?;
                 connected
             }
@@ -203,6 +208,7 @@ impl Copies {
 
     /// The copy that the agent's server may have, for reading its conversations. Nothing is proven of
     /// it. `None` if that server is down and the caller `waits` for none.
+    #[boxed]
     pub(crate) async fn existing(
         &self,
         agent: &AgentRef,
@@ -286,9 +292,10 @@ impl Copies {
     }
 
     /// It runs to its end even if the caller stops waiting, so that no git is killed halfway.
-    async fn restore(
-        self: &Arc<Self>,
-        agent: &AgentRef,
+    #[boxed]
+    async fn restore<'a>(
+        self: &'a Arc<Self>,
+        agent: &'a AgentRef,
         link: Arc<Link>,
         connection: Arc<Connection>,
         is_new: bool,

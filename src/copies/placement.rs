@@ -9,6 +9,7 @@ use crate::{
     letta::{Link, connection::Connection},
     store::state::{keys, records::AgentRecord},
     types::error::{Error, ErrorKind, Result},
+    util::boxed,
 };
 
 type Connected = (Arc<Link>, Arc<Connection>);
@@ -50,6 +51,7 @@ impl Copies {
             || timeout(self.grace_left(link), link.connection()).await.is_ok_and(|it| it.is_ok())
     }
 
+    #[boxed]
     pub(super) async fn await_server(&self, record: &AgentRecord) -> Result<Connected> {
         let link = self.server_of(record)?;
         let mut waiting = Box::pin(link.connection());

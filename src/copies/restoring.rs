@@ -18,7 +18,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         time,
     },
-    util::sync::lock,
+    util::{boxed, sync::lock},
 };
 
 /// The work on one copy, under its lease.
@@ -76,6 +76,7 @@ impl<'a> Restoration<'a> {
     }
 
     /// Says whether the copy has a memory, which an adopted agent may lack.
+    #[boxed]
     async fn bring_up_to_date(&mut self, wanted: &AgentRef, is_new: bool) -> Result<bool> {
         let proven = self.copies.proven(&self.link, wanted, &self.connection);
         let proven =
@@ -243,6 +244,7 @@ impl<'a> Restoration<'a> {
         self.lease.check()
     }
 
+    #[boxed]
     pub(super) async fn save(&mut self) -> Result<()> {
         if self.saved.as_ref() != Some(&self.copy) {
             self.copies

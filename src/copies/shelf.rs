@@ -23,7 +23,7 @@ use crate::{
         ids::LettaConversationId,
         time::{from_micros, to_micros},
     },
-    util::threads::blocking,
+    util::{boxed, threads::blocking},
 };
 
 const AGENT_FILE: &str = "agent.json";
@@ -96,6 +96,7 @@ impl Copies {
     }
 
     /// A note that is damaged counts as none.
+    #[boxed]
     pub(super) async fn load(&self, link: &Link, path: &str) -> Result<Option<CopyRecord>> {
         let file = self.on_shelf(&format!("{path}/{AGENT_FILE}"));
         match with_files(link, move |files| files.backend.read(&file)).await? {
@@ -157,6 +158,7 @@ impl Copies {
     }
 
     /// The copies below the path of an agent or of a conversation.
+    #[boxed]
     pub(super) async fn shelved_conversations(
         &self,
         link: &Link,

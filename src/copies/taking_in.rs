@@ -18,6 +18,7 @@ use crate::{
         },
     },
     types::{error::Result, memory::Author},
+    util::boxed,
 };
 
 /// How far back the store's last commit is looked for.
@@ -67,6 +68,7 @@ impl Restoration<'_> {
     }
 
     /// For a store that has no version yet. It needs the identity lease.
+    #[boxed]
     pub(super) async fn take_in_memory(&mut self) -> Result<()> {
         let (repository, mut locked) = (self.repository(), self.versions().lock().await?);
         let (on_disk, is_readable) = match &repository {
@@ -159,6 +161,7 @@ impl Restoration<'_> {
 
     /// `commits` are newest first. `changed` is what the store has had since the copy was last written,
     /// which wins. The crate's own commits repeat some of that, and so add nothing.
+    #[boxed]
     async fn add_commits(
         &self,
         locked: &mut Locked<'_>,

@@ -25,7 +25,7 @@ use crate::{
         ids::ConversationAddress,
         message::{CallStatus, ToolCall},
     },
-    util::threads::blocking,
+    util::{boxed, threads::blocking},
     waiting::{mailbox::LockedInbox, outbox},
 };
 
@@ -56,6 +56,7 @@ impl Pass<'_> {
         Ok(())
     }
 
+    #[boxed]
     async fn blank_locked(
         &mut self,
         owner: &ConversationLease,

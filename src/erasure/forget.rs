@@ -26,6 +26,7 @@ use crate::{
         ids::{ConversationAddress, short_hash},
         time::after,
     },
+    util::boxed,
     waiting::mailbox,
 };
 
@@ -72,6 +73,7 @@ impl Conversation {
 
 /// Goes on with the erasure of the conversation that was made at `created`. It is `Busy` while others
 /// that it has to change are in use.
+#[boxed]
 pub(crate) async fn take_up(
     runtime: &RuntimeInner,
     address: &ConversationAddress,
@@ -138,7 +140,7 @@ async fn finish_task(
     let Some(pending) = PendingErasure::take_up(runtime.state(), key).await? else {
         return Ok(false);
     };
-    match Box::pin(take_up(runtime, address, created, pending)).await {
+    match take_up(runtime, address, created, pending).await {
         Err(error) if error.kind() == ErrorKind::Busy => {
             tasks::cancel_elsewhere(runtime, address).await.map(|()| false)
         }

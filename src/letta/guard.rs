@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     types::error::{Error, ErrorKind, Result},
-    util::{sync::lock, threads::blocking},
+    util::{boxed, sync::lock, threads::blocking},
 };
 
 /// Where Letta keeps its providers, below its backend's directory.
@@ -44,6 +44,7 @@ impl ProviderRecord {
 
 impl Connection {
     /// Reads Letta's records of its providers again.
+    #[boxed]
     pub(super) async fn read_providers(&self) -> Result<()> {
         let records = match self.own_home.get().cloned() {
             // Letta's list leaves out the key of a provider that it also has a login for, as xAI.

@@ -24,7 +24,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::random_id,
     },
-    util::{fs::PrivateDir, secret::Secret, slots::Slots, sync::lock},
+    util::{boxed, fs::PrivateDir, secret::Secret, slots::Slots, sync::lock},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -264,6 +264,7 @@ impl Link {
 }
 
 impl LinkOptions {
+    #[boxed]
     async fn establish(&self) -> Result<Session> {
         match &self.backend {
             Backend::Remote(endpoint) => {

@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use super::{Link, connection::http_client};
-use crate::types::error::{Error, ErrorKind, Result};
+use crate::{
+    types::error::{Error, ErrorKind, Result},
+    util::boxed,
+};
 
 const PROBE_LIMIT: Duration = Duration::from_secs(5);
 
@@ -27,6 +30,7 @@ pub(crate) async fn check_models(link: &Link, models: impl Iterator<Item = &Stri
 
 /// Fails unless Letta offers the model. Letta itself accepts an agent with an unknown model, and
 /// only fails its first turn.
+#[boxed]
 pub(crate) async fn check_model(link: &Link, model: &str) -> Result<()> {
     const SHOWN: usize = 40;
     let connection = link.connection().await?;

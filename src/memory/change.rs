@@ -85,7 +85,7 @@ impl Memory {
             memory.unlock(identity, locked).await;
             changed
         };
-        self.shared.tasks.finish_while_closing(work).await
+        self.shared.tasks.finish_while_closing(Box::pin(work)).await
     }
 
     fn apply(

@@ -28,7 +28,7 @@ use crate::{
         time::FOREVER,
     },
     util::{
-        fs::PrivateDir, secret::Secret, slots::Slots, sync::Tasks, threads::blocking,
+        boxed, fs::PrivateDir, secret::Secret, slots::Slots, sync::Tasks, threads::blocking,
         workspace::Allowlist,
     },
     waiting::{Backlog, Due, migration},
@@ -295,6 +295,11 @@ impl RuntimeBuilder {
     /// - A [store's error](Runtime#errors), such as [`Store`](ErrorKind::Store) if the state
     ///   directory can't be made.
     pub async fn start(self) -> Result<Runtime> {
+        self.launch().await
+    }
+
+    #[boxed]
+    async fn launch(self) -> Result<Runtime> {
         let (dir, directories) = self.prepare().await?;
         let server = self.server_or(Server::local);
         let (scheduler, due) = tokio::sync::mpsc::unbounded_channel();

@@ -17,6 +17,7 @@ use crate::{
         error::{ErrorKind, Result},
         ids::{ConversationAddress, random_id},
     },
+    util::boxed,
 };
 
 fn key(address: &ConversationAddress, name: &str) -> Key<ContextEntry> {
@@ -34,6 +35,7 @@ impl ConversationRecord {
 
 /// `None` unless the store has it. One that is damaged counts as none, since a copy or the transcript
 /// can stand in for it.
+#[boxed]
 pub(crate) async fn read(
     state: &State,
     record: &ConversationRecord,
@@ -59,6 +61,7 @@ pub(crate) async fn read(
 }
 
 /// Stores a context under a new name, which counts once a record has it.
+#[boxed]
 pub(crate) async fn create(
     lease: &LeaseGuard,
     address: &ConversationAddress,
@@ -72,6 +75,7 @@ pub(crate) async fn create(
 }
 
 /// Deletes those of the conversation that its record doesn't name.
+#[boxed]
 pub(crate) async fn delete_others(
     state: &State,
     lease: &LeaseGuard,

@@ -17,6 +17,7 @@ use crate::{
         time,
     },
     util::{
+        boxed,
         fs::{Flush, PrivateDir},
         telemetry,
         threads::blocking,
@@ -204,6 +205,7 @@ impl AuditTrail {
         }
     }
 
+    #[boxed]
     pub(crate) async fn record(&self, agent: &str, call: &ToolCall, code: &str, took: Duration) {
         // A made-up name is the model's text, and could hold anything.
         let tool = if code == UNKNOWN_TOOL { "(unknown)" } else { &call.name };

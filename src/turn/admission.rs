@@ -24,6 +24,7 @@ use crate::{
         ids::{TurnId, TurnKey, random_id},
         time,
     },
+    util::boxed,
     waiting::mailbox,
 };
 
@@ -61,12 +62,9 @@ impl TurnQueue {
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
-        // The future is boxed so that its memory is freed after admission. Inline, it would be part
-        // of the task for the whole turn.
-        let (this, admit) = (
-            Arc::clone(self),
-            Box::pin(Arc::clone(self).admit(admission, held, key.clone(), job, None)),
-        );
+
+        let (this, admit) =
+            (Arc::clone(self), Arc::clone(self).admit(admission, held, key.clone(), job, None));
         self.services.tasks.spawn(async move {
             let tenant = this.address.agent.tenant_key().unwrap_or_default();
             match this.services.admissions.pace(tenant, LONGEST_PACED, admit).await {
@@ -110,7 +108,7 @@ impl TurnQueue {
         }
         let turn = self.make_live(*turn);
         let handle = Turn::watching(turn.feed.feed());
-        self.services.tasks.spawn_while_closing(driver::run(turn).instrument(span));
+        self.services.tasks.spawn_while_closing(Box::pin(driver::run(turn).instrument(span)));
         Ok(handle)
     }
 
@@ -132,6 +130,7 @@ impl TurnQueue {
         self.enqueue(&mut admission, owner, job, queued, place)
     }
 
+    #[boxed]
     async fn admit(
         self: Arc<Self>,
         mut admission: AdmissionGuard,

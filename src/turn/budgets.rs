@@ -18,6 +18,7 @@ use crate::{
         ids::AgentAddress,
         time,
     },
+    util::boxed,
 };
 
 /// How long a turn that hasn't ended is taken to have its journal. That can go with its conversation.
@@ -90,6 +91,7 @@ impl Services {
     }
 
     /// `tokens` are all that the turn has used. They have to be in its journal or its outcome.
+    #[boxed]
     pub(super) async fn charge(
         &self,
         allowances: &[Allowance],

@@ -3,6 +3,7 @@
 use super::{ConversationLease, TurnQueue};
 use crate::{
     types::{error::Result, ids::random_id, settings::Dreaming},
+    util::boxed,
     waiting::alarm::Alarm,
 };
 
@@ -28,6 +29,7 @@ impl TurnQueue {
     }
 
     /// A failure is only logged, since the next dream reads the same turns.
+    #[boxed]
     pub(crate) async fn dream_after_compaction(&self, owner: &ConversationLease) {
         if self.dreaming() == Dreaming::OnCompaction
             && let Err(error) = self.call_for_dream(owner).await

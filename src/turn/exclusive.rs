@@ -22,7 +22,7 @@ use crate::{
         error::{Error, Result},
         time,
     },
-    util::sync::lock,
+    util::{boxed, sync::lock},
 };
 
 /// Long enough for another replica to finish a look at the conversation, and no more.
@@ -76,15 +76,16 @@ impl TurnQueue {
         Ok(done)
     }
 
-    pub(super) async fn claim(
-        self: &Arc<Self>,
-        admission: &mut Admission,
+    #[boxed]
+    pub(super) async fn claim<'a>(
+        self: &'a Arc<Self>,
+        admission: &'a mut Admission,
         mode: Mode,
     ) -> Result<ConversationLease> {
         match mode {
             Mode::Wait | Mode::NoWait => {}
             Mode::Idle => self.wait_until_idle(admission).await?,
-            Mode::Still => Box::pin(self.bring_to_rest(admission)).await?,
+            Mode::Still => self.bring_to_rest(admission).await?,
             Mode::Removal => {
                 self.live_turns().iter().rev().for_each(|turn| drop(turn.cancel()));
                 admission.wait_for_last().await;
@@ -103,9 +104,10 @@ impl TurnQueue {
     }
 
     /// Finishes what an earlier owner or turn left unfinished.
-    pub(super) async fn catch_up(
-        self: &Arc<Self>,
-        lease: &ConversationLease,
+    #[boxed]
+    pub(super) async fn catch_up<'a>(
+        self: &'a Arc<Self>,
+        lease: &'a ConversationLease,
         admission: &mut Admission,
     ) -> Result<()> {
         self.open_transcript(lease).await?;
@@ -123,6 +125,7 @@ impl TurnQueue {
         Ok(())
     }
 
+    #[boxed]
     async fn bring_to_rest(&self, admission: &mut Admission) -> Result<()> {
         const BEFORE_SUSPENDING: Duration = Duration::from_secs(2);
         const LIMIT: Duration = Duration::from_secs(5);

@@ -5,7 +5,7 @@ use std::sync::{
     atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
-use tokio::sync::Mutex;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::ConversationAddress,
     },
+    util::boxed,
     waiting::{Backlog, alarm::Alarm},
 };
 
@@ -165,9 +166,18 @@ impl ConversationLease {
         &self,
         change: impl FnOnce(&mut Option<ConversationRecord>) -> Result<()>,
     ) -> Result<()> {
-        let mut current = Arc::clone(&self.0.record).lock_owned().await;
+        let current = Arc::clone(&self.0.record).lock_owned().await;
         let mut changed = current.clone();
         change(&mut changed)?;
+        self.replace_record(current, changed).await
+    }
+
+    #[boxed]
+    async fn replace_record(
+        &self,
+        mut current: OwnedMutexGuard<Option<ConversationRecord>>,
+        changed: Option<ConversationRecord>,
+    ) -> Result<()> {
         if changed == *current {
             return Ok(());
         }

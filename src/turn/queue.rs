@@ -29,7 +29,7 @@ use crate::{
         ids::{ConversationAddress, TurnKey},
         limits::Limits,
     },
-    util::sync::lock,
+    util::{boxed, sync::lock},
     waiting::{room::Seat, slot::Slot},
 };
 
@@ -132,6 +132,7 @@ impl TurnQueue {
     }
 
     /// Applies the transcript's rules on owners and retention, once.
+    #[boxed]
     pub(crate) async fn open_transcript(&self, owner: &ConversationLease) -> Result<()> {
         if self.transcript_opened.load(Ordering::Relaxed) {
             return Ok(());

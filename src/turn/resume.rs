@@ -96,7 +96,7 @@ impl TurnQueue {
             Entry::Progress { events, .. } => events,
             Entry::Queued(_) | Entry::Sending => Vec::new(),
         }));
-        self.services.tasks.spawn_while_closing(run(turn).instrument(span));
+        self.services.tasks.spawn_while_closing(Box::pin(run(turn).instrument(span)));
     }
 }
 

@@ -14,6 +14,7 @@ use crate::{
     },
     tool::run::cut,
     types::{error::Result, ids::TurnKey, memory::Reverted, message::ToolCall},
+    util::boxed,
 };
 
 /// The record is read before every turn, so it keeps few of these, and little of each.
@@ -38,7 +39,7 @@ impl TurnQueue {
                 lease.delete(&listed).await?;
             }
         }
-        let reverted = Box::pin(self.undo_memory(&rewinding)).await?;
+        let reverted = self.undo_memory(&rewinding).await?;
         // A transcript store doesn't check leases, so the lease is checked here just before it writes.
         let transcript = self.services.transcripts.of(address.path(), &letta_agent);
         transcript.drop_from(&rewinding.first_turn, || lease.check()).await?;
@@ -50,6 +51,7 @@ impl TurnQueue {
     }
 
     /// The definition says which of the two memories the turns wrote to, and may have changed since.
+    #[boxed]
     async fn undo_memory(&self, Rewinding { turns, since, .. }: &Rewinding) -> Result<Reverted> {
         let is_dropped = |_, version: &Version| {
             version.author.source().is_some_and(|(conversation, own)| {

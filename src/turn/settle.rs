@@ -27,7 +27,7 @@ use crate::{
         settings::Dreaming,
         time,
     },
-    util::{sync::lock, telemetry},
+    util::{boxed, sync::lock, telemetry},
     waiting::outbox,
 };
 
@@ -43,9 +43,10 @@ pub(super) enum Pass {
 
 impl TurnQueue {
     /// Settles or resumes the journals that no running turn looks after.
-    pub(super) async fn recover(
-        self: &Arc<Self>,
-        owner: &ConversationLease,
+    #[boxed]
+    pub(super) async fn recover<'a>(
+        self: &'a Arc<Self>,
+        owner: &'a ConversationLease,
         admission: &mut Admission,
     ) -> Result<()> {
         if !owner.has_orphans() {
@@ -212,6 +213,7 @@ impl TurnQueue {
     }
 
     /// Carries a recorded outcome to everything that depends on it, and then drops the journal.
+    #[boxed]
     pub(super) async fn conclude(
         &self,
         owner: &ConversationLease,
@@ -288,6 +290,7 @@ impl TurnQueue {
     }
 
     /// Ends a turn that never left the host.
+    #[boxed]
     pub(super) async fn free_key(&self, owner: &ConversationLease, queued: &Queued) -> Result<()> {
         lock(&self.services.unwritten).remove(&queued.id);
         // The scheduler starts a follow-up turn again from its decision, which also gets it listed.

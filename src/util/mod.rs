@@ -14,3 +14,10 @@ pub(crate) mod telemetry;
 pub(crate) mod threads;
 pub(crate) mod turn_clock;
 pub(crate) mod workspace;
+
+/// Makes an `async fn` return a boxed future, for one that is large or has many callers.
+///
+/// Without it, the function's state is part of each caller's, and its code is compiled again in each
+/// module and each host's crate that awaits it. An argument that the body never names is dropped at the
+/// call, so a guard has to be named there. `self: &'a Arc<Self>` needs its `'a` on another argument too.
+pub(crate) use async_recursion::async_recursion as boxed;

@@ -7,6 +7,8 @@ use std::{
     time::Duration,
 };
 
+use futures::{FutureExt, future::BoxFuture};
+use tokio::sync::oneshot;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::Instrument;
 
@@ -81,8 +83,13 @@ pub(crate) struct Tasks {
 
 impl Tasks {
     pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+        self.spawn_boxed(work.in_current_span().boxed())
+    }
+
+    /// With a box, Tokio's code for a task is compiled once and not for each caller.
+    fn spawn_boxed(&self, work: BoxFuture<'static, ()>) -> Result<()> {
         // Counted before the check, so that a shutdown that has begun can't miss the task.
-        let work = self.tracker.track_future(work.in_current_span());
+        let work = self.tracker.track_future(work);
         if self.closing.is_cancelled() {
             return Err(Error::shut_down());
         }
@@ -91,7 +98,7 @@ impl Tasks {
     }
 
     /// For work that has to run in order to end in good order.
-    pub(crate) fn spawn_while_closing(&self, work: impl Future<Output = ()> + Send + 'static) {
+    pub(crate) fn spawn_while_closing(&self, work: BoxFuture<'static, ()>) {
         self.tracker.spawn(work);
     }
 
@@ -102,7 +109,7 @@ impl Tasks {
         &self,
         work: impl Future<Output = Result<T>> + Send + 'static,
     ) -> impl Future<Output = Result<T>> {
-        let work = Box::pin(work);
+        let work = work.boxed();
         async move {
             if self.closing.is_cancelled() {
                 return Err(Error::shut_down());
@@ -114,10 +121,12 @@ impl Tasks {
     /// The same for work that a turn in its grace period may still need.
     pub(crate) async fn finish_while_closing<T: Send + 'static>(
         &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
+        work: BoxFuture<'static, Result<T>>,
     ) -> Result<T> {
-        let task = self.tracker.spawn(work.in_current_span());
-        task.await.unwrap_or_else(|_| Err(Error::shut_down()))
+        let (done, result) = oneshot::channel();
+        let work = work.map(|result| drop(done.send(result)));
+        self.spawn_while_closing(work.in_current_span().boxed());
+        result.await.unwrap_or_else(|_| Err(Error::shut_down()))
     }
 
     /// Takes no new work, and says whether the rest ended in time.

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use tokio::sync::Semaphore;
+use tokio::{
+    sync::{Semaphore, oneshot},
+    task::JoinHandle,
+};
 
 use crate::types::error::{Error, ErrorKind, Result};
 
@@ -14,10 +17,17 @@ pub(crate) async fn blocking<T: Send + 'static>(
     if crate::types::simulator::current().is_some() {
         return work();
     }
-    tokio::task::spawn_blocking(work).await.map_err(|error| {
+    let (done, mut result) = oneshot::channel();
+    spawn(Box::new(move || drop(done.send(work())))).await.map_err(|error| {
         Error::new(ErrorKind::ShutDown, "the async runtime stopped during file work")
             .with_source(error)
-    })?
+    })?;
+    result.try_recv().unwrap_or_else(|_| Err(Error::shut_down()))
+}
+
+/// It takes a box, so that Tokio's code for a task is compiled once and not for each caller.
+fn spawn(work: Box<dyn FnOnce() + Send>) -> JoinHandle<()> {
+    tokio::task::spawn_blocking(work)
 }
 
 /// [`blocking`] for a store, whose burst of turns would otherwise start hundreds of threads.

@@ -10,6 +10,7 @@ use crate::{
     store::state::{LeaseGuard, State, keys::PARKED, records::Parked},
     tool::parking,
     types::{error::Result, ids::AgentAddress, time::to_micros},
+    util::boxed,
 };
 
 /// The alarm of a call that is decided, or has joined another.
@@ -44,6 +45,7 @@ impl Backlog {
 
     /// Deletes a parked call, so that an identical one can be parked again. Unless the call is being
     /// dropped, its follow-up must have been sent or have an outcome.
+    #[boxed]
     pub(crate) async fn unpark(
         &self,
         lease: &LeaseGuard,

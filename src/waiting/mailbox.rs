@@ -21,6 +21,7 @@ use crate::{
         schedule::Rule,
         time::{self, to_micros},
     },
+    util::boxed,
 };
 
 /// Limited because all of an inbox's schedules are read to find its next turn.
@@ -116,6 +117,7 @@ impl Waiting {
 }
 
 impl LockedInbox {
+    #[boxed]
     pub(crate) async fn lock(backlog: &Arc<Backlog>, path: &str) -> Result<Self> {
         let state = &backlog.state;
         let lease = lease(state, path).await?;
@@ -300,6 +302,7 @@ impl LockedInbox {
     }
 
     /// If the turn that was taken has an outcome, takes its requests out of the inbox.
+    #[boxed]
     pub(crate) async fn finish(&mut self) -> Result<()> {
         let Some(Taken { turn, slots, occurrence, .. }) = self.progress.taken.clone() else {
             return Ok(());

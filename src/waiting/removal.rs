@@ -9,9 +9,11 @@ use crate::{
         keys::{ALARMS, INBOX, OUTBOX, PENDING, PROGRESS},
     },
     types::{error::Result, ids::definition_in},
+    util::boxed,
 };
 
 /// `path` is an agent's or a conversation's. Its turns, calls and deliveries have to be gone.
+#[boxed]
 pub(crate) async fn clear(backlog: &Arc<Backlog>, lease: &LeaseGuard, path: &str) -> Result<()> {
     let (state, below) = (&backlog.state, format!("{path}/"));
     let is_within = |other: &str| other == path || other.starts_with(&below);

@@ -27,6 +27,7 @@ use crate::{
         error::{ErrorKind, Result},
         time::{self, after},
     },
+    util::boxed,
     waiting::{
         Backlog, Due, HORIZON,
         alarm::{AGENTS_LANE, Alarm},
@@ -148,6 +149,7 @@ async fn due_after(
 }
 
 impl Answer {
+    #[boxed]
     async fn run(&self) -> Result<()> {
         let (Some(runtime), alarm) = (self.runtime.upgrade(), &self.due.alarm) else {
             return Ok(());

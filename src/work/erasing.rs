@@ -20,6 +20,7 @@ use crate::{
         },
     },
     types::error::{ErrorKind, Result},
+    util::boxed,
 };
 
 /// The longest times between two looks for erasures, and from one that is found to a look at all copies.
@@ -96,6 +97,7 @@ async fn finish_erasures(runtime: &Arc<RuntimeInner>) -> Result<()> {
     all
 }
 
+#[boxed]
 async fn finish(runtime: &RuntimeInner, key: &Key<Erasure>) -> Result<()> {
     let (state, announce) = (runtime.state(), runtime.copies.has_others());
     let pending = PendingErasure::take_up(state, key).await?;

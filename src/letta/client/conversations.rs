@@ -16,7 +16,7 @@ use crate::{
         ids::{LettaAgentId, LettaConversationId},
         time,
     },
-    util::threads::blocking,
+    util::{boxed, threads::blocking},
 };
 
 const ALL: usize = 1_000_000;
@@ -98,6 +98,7 @@ impl Connection {
     }
 
     /// Lowers `limit` until Letta sends the page.
+    #[boxed]
     async fn conversations_after(
         &self,
         agent: &LettaAgentId,

@@ -12,6 +12,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::LettaConversationId,
     },
+    util::boxed,
 };
 
 /// The records that hold what a model wrote, and so no picture.
@@ -65,10 +66,11 @@ impl Records<'_> {
                 None => break,
             }
         }
-        let earlier = Box::pin(self.models_record_before(before)).await?.unwrap_or_default();
+        let earlier = self.models_record_before(before).await?.unwrap_or_default();
         Ok(page_of(Some(placeholder(before, &earlier))))
     }
 
+    #[boxed]
     async fn models_record_before(&self, cursor: Option<&str>) -> Result<Option<Value>> {
         // Letta knows a cursor only if its record is of a type that is asked for.
         let mut later = cursor.map(Value::from);
@@ -107,6 +109,7 @@ impl Records<'_> {
         Ok(page.map(|page| page.messages))
     }
 
+    #[boxed]
     async fn list(&self, mut query: Value) -> Result<Option<String>> {
         query.as_object_mut().into_iter().for_each(|it| it.retain(|_, value| !value.is_null()));
         let may_be_large = self.has_pictures || query["limit"].as_u64() > Some(SHORT_LIST);

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use crate::{
     letta::connection::Connection,
     types::error::{Error, ErrorKind, Result},
+    util::boxed,
 };
 
 /// What a command is about.
@@ -31,12 +32,14 @@ impl Subject {
 impl Connection {
     /// The response to a command. A refusal is `NotFound` if what the command names isn't there,
     /// and otherwise `Server`.
+    #[boxed]
     pub(in crate::letta) async fn request(&self, command: Value) -> Result<Value> {
         let subject = Subject::of(&command);
         self.explain(self.exchange(command).await, subject).await
     }
 
     /// The same unparsed, for a response that may be large.
+    #[boxed]
     pub(in crate::letta) async fn request_text(&self, command: Value) -> Result<String> {
         let subject = Subject::of(&command);
         self.explain(self.exchange_text(command).await, subject).await
@@ -44,13 +47,14 @@ impl Connection {
 
     pub(super) async fn explain<T>(&self, answer: Result<T>, subject: Subject) -> Result<T> {
         match answer {
-            Err(error) if error.is_refusal() && Box::pin(self.is_missing(subject)).await? => {
+            Err(error) if error.is_refusal() && self.is_missing(subject).await? => {
                 Err(Error::new(ErrorKind::NotFound, error.to_string()))
             }
             answer => answer,
         }
     }
 
+    #[boxed]
     async fn is_missing(&self, Subject { agent, conversation }: Subject) -> Result<bool> {
         let of_agent = agent.as_ref().map_or(json!({}), |id| json!({"agent_id": id}));
         if let Some(id) = conversation

@@ -36,7 +36,7 @@ use crate::{
         message::CallStatus,
         time::after,
     },
-    util::{secret::Secret, sync::lock},
+    util::{boxed, secret::Secret, sync::lock},
 };
 
 /// An open socket. Once it closes it stays closed, and the supervisor makes another.
@@ -184,6 +184,7 @@ impl Connection {
     }
 
     /// The response to a command. One that comes in several frames has their `entries` joined.
+    #[boxed]
     pub(in crate::letta) async fn exchange(&self, command: Value) -> Result<Value> {
         let mut pending = self.begin(command)?;
         let mut entries = Vec::new();

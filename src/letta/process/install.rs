@@ -23,7 +23,7 @@ use crate::{
         server::Progress,
     },
     types::error::{Error, ErrorKind, Result},
-    util::{fs::PrivateDir, threads::blocking},
+    util::{boxed, fs::PrivateDir, threads::blocking},
 };
 
 pub(crate) const CLI_VARIABLE: &str = "LETTA_AGENT_CLI";
@@ -36,6 +36,7 @@ pub(super) fn named(server: &Server) -> Option<PathBuf> {
 }
 
 /// The executable that `server` should run in `home`.
+#[boxed]
 pub(crate) async fn locate(server: &Server, home: &Home) -> Result<PathBuf> {
     if let Some(named) = named(server) {
         let message = format!(
@@ -100,6 +101,7 @@ pub(crate) async fn require_git() -> Result<()> {
 }
 
 /// The pinned version in the user's cache, installed first if need be.
+#[boxed]
 pub(crate) async fn install(progress: &Progress) -> Result<PathBuf> {
     let cache = cache_dir()?;
     if let Some(executable) = find_install(&cache).await? {

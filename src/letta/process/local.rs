@@ -25,6 +25,7 @@ use crate::{
         ids::sha256_hex,
     },
     util::{
+        boxed,
         fs::PrivateDir,
         secret::{Address, Secret},
         threads::blocking,
@@ -68,6 +69,7 @@ impl Launcher {
     }
 
     /// Starts a server on loopback, and returns it with its URL. Port 0 means any.
+    #[boxed]
     pub(crate) async fn launch(&self, port: u16, token: &Secret) -> Result<(Guarded, Address)> {
         // The one on `PATH` may have been updated since.
         let executable = match self.has_run.swap(true, Ordering::Relaxed) {

@@ -21,7 +21,7 @@ use crate::{
         protocol::{LETTA_VERSION, version::Version},
     },
     types::error::{Error, ErrorKind, Result},
-    util::{sync::lock, threads::blocking},
+    util::{boxed, sync::lock, threads::blocking},
 };
 
 /// In the backend's directory: the newest untested version that has run on it, if any has.
@@ -43,6 +43,7 @@ async fn identify(executable: &Path) -> Option<(PathBuf, Stamp)> {
 }
 
 /// What `--version` says, if it is that of a Letta Code.
+#[boxed]
 pub(crate) async fn ask(executable: &Path, server: &Server) -> Result<Option<Version>> {
     let identity = identify(executable).await;
     // Even this writes Letta's settings.

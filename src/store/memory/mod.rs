@@ -22,6 +22,7 @@ use crate::{
         memory::Author,
         time,
     },
+    util::boxed,
 };
 
 const VERSIONS_PER_INDEX: u64 = 8;
@@ -129,6 +130,7 @@ impl<'a> Versions<'a> {
         MEMORY_INDEXES.at(&self.path)
     }
 
+    #[boxed]
     pub(crate) async fn find(&self, number: u64) -> Result<Option<Version>> {
         self.state.get(&self.key(number)).await
     }
@@ -144,6 +146,7 @@ impl<'a> Versions<'a> {
     }
 
     /// The files as they are now.
+    #[boxed]
     pub(crate) async fn index(&self) -> Result<MemoryIndex> {
         let stored = self.state.get_unless_damaged(&self.index_key()).await?;
         self.index_from(stored.unwrap_or_default()).await
@@ -194,6 +197,7 @@ impl<'a> Versions<'a> {
     }
 
     /// An agent's conversations' versions go with its own.
+    #[boxed]
     pub(crate) async fn delete_all(&self) -> Result<()> {
         let lease = self.state.lease(&format!("versions/{}", self.path), "the memory").await?;
         if self.state.has(&self.index_key()).await? {

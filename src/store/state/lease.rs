@@ -26,6 +26,7 @@ use crate::{
         ids::AgentAddress,
         time::{FOREVER, after},
     },
+    util::boxed,
 };
 
 const POLL: Duration = Duration::from_millis(40);
@@ -56,6 +57,7 @@ impl State {
     }
 
     /// Takes a lease unless another runtime has it for longer than `patience`. `what` names it.
+    #[boxed]
     pub(crate) async fn lease_within(
         &self,
         name: &str,
@@ -81,6 +83,7 @@ impl State {
     }
 
     /// Takes a lease if nobody has it, in this runtime or another. It may be dropped at any point.
+    #[boxed]
     pub(crate) async fn try_lease(&self, name: String) -> Result<Option<LeaseGuard>> {
         let Some(pass) = self.keep_runtime_off(&name) else { return Ok(None) };
         let state = self.clone();
@@ -211,7 +214,8 @@ impl LeaseGuard {
     /// land and overwrite this one. The next grant of the lease fences it off, and reads the store
     /// afresh.
     #[cfg_attr(not(feature = "testing"), expect(unused_variables))]
-    async fn write(&self, key: &str, write: impl Future<Output = Result<()>>) -> Result<()> {
+    #[boxed]
+    async fn write<'a>(&self, key: &'a str, write: BoxFuture<'a, Result<()>>) -> Result<()> {
         self.check_no_doubt()?;
         #[cfg(feature = "testing")]
         let write = self.state.0.tripwire.around(key, self.cuts_before, write);

@@ -29,7 +29,7 @@ pub use store::{Acquired, Lease, StateStore};
 use self::keys::Key;
 use crate::{
     types::error::{Error, ErrorKind, Result},
-    util::sync::Registry,
+    util::{boxed, sync::Registry},
 };
 
 /// Written into every entry. Raise it, with a migration, when old code would misread new entries.
@@ -117,7 +117,7 @@ impl State {
 
     /// A record's entries; none if it is missing.
     pub(crate) async fn entries<T: DeserializeOwned>(&self, key: &Key<T>) -> Result<Vec<T>> {
-        let lines = self.bounded(self.0.store.get(key.as_str())).await?.unwrap_or_default();
+        let lines = self.lines(key.as_str()).await?.unwrap_or_default();
         let mut entries = Vec::with_capacity(lines.len());
         for line in &lines {
             entries.extend(self.decode(key, line)?);
@@ -125,9 +125,14 @@ impl State {
         Ok(entries)
     }
 
+    #[boxed]
+    async fn lines(&self, key: &str) -> Result<Option<Vec<String>>> {
+        self.bounded(self.0.store.get(key)).await
+    }
+
     /// Whether there is such a record, be it readable or not.
     pub(crate) async fn has<T>(&self, key: &Key<T>) -> Result<bool> {
-        match self.bounded(self.0.store.get(key.as_str())).await {
+        match self.lines(key.as_str()).await {
             Err(error) if error.kind() == ErrorKind::Corrupt => Ok(true),
             read => read.map(|entries| entries.is_some()),
         }

@@ -15,7 +15,7 @@ use crate::{
         outcome::{Ending, Outcome},
         time,
     },
-    util::{sync::lock, telemetry::Wait},
+    util::{boxed, sync::lock, telemetry::Wait},
 };
 
 impl Driver {
@@ -47,23 +47,24 @@ impl Driver {
             // Recovery needs the admission lock, but its holder may have cancelled this turn and be
             // waiting for it to end. So the wait gives way to a stop, or the two would deadlock.
             let mut admission = unless(&mut self.stop, queue.admission()).await?;
-            Box::pin(queue.recover(owner, &mut admission)).await.map_err(Ending::Interrupted)?;
+            queue.recover(owner, &mut admission).await.map_err(Ending::Interrupted)?;
         }
         self.is_suspect = owner.find_record().await.is_some_and(|record| record.has_given_up);
         if !self.machine.is_recovered() {
             if self.is_suspect {
-                Box::pin(self.go_on()).await?;
+                self.go_on().await?;
             }
             self.job.request.bounds.check(0, 0).map_err(Ending::Failed)?;
             self.begin().await
         } else if self.queue.services.tasks.closing.is_cancelled() {
             Err(shutting_down())
         } else {
-            Box::pin(self.resume("the turn was cut off".to_owned())).await
+            self.resume("the turn was cut off".to_owned()).await
         }
     }
 
     /// Begins another attempt under the same lease.
+    #[boxed]
     pub(super) async fn try_again(&mut self, cause: Error) -> Result<(), Ending> {
         let Self { queue, reviewer, recorder, .. } = self;
         self.stop = stop_signal(queue, &recorder.guard, &reviewer.clock, &recorder.owner);
@@ -77,6 +78,7 @@ impl Driver {
         self.resume(cause.to_string()).await
     }
 
+    #[boxed]
     async fn resume(&mut self, reason: String) -> Result<(), Ending> {
         self.go_on().await?;
         if self.machine.left_unconfirmed() {
@@ -96,7 +98,7 @@ impl Driver {
     }
 
     async fn begin(&mut self) -> Result<(), Ending> {
-        Box::pin(self.ask_hook()).await?;
+        self.ask_hook().await?;
         self.job.tools = unless(&mut self.stop, self.job.tools.current()).await?;
         self.reviewer.tools = self.job.tools.clone();
         if let Some(caller) = &mut self.reviewer.caller {
@@ -119,6 +121,7 @@ impl Driver {
     }
 
     /// Returns the outcome, and whether the journal is gone.
+    #[boxed]
     pub(super) async fn settle(&mut self, ending: Ending) -> (Outcome, bool) {
         self.note_if_replaced();
         self.task.take().into_iter().for_each(|task| (task.cancel)());
@@ -136,6 +139,7 @@ impl Driver {
     }
 
     /// Leaves the turn to its journal, and suspends the lease so that no turn runs before it.
+    #[boxed]
     pub(super) async fn suspend(&mut self, cause: &Error) -> Outcome {
         self.excuse(&Ending::Interrupted(cause.clone()));
         self.note_if_replaced();
@@ -176,7 +180,7 @@ impl Driver {
         }
         let (queue, owner, queued) = (&self.queue, &self.recorder.owner, &self.recorder.queued);
         let Some(settled) = self.machine.settled(ending.clone(), time::now()) else {
-            return match Box::pin(queue.free_key(owner, queued)).await {
+            return match queue.free_key(owner, queued).await {
                 Err(error) if self.machine.has_attempts_left(time::now()) => Err(error),
                 freed => Ok((self.machine.outcome(ending), freed)),
             };

@@ -29,6 +29,7 @@ use crate::{
         outcome::Ending,
         time::{self, FOREVER, until},
     },
+    util::boxed,
 };
 
 /// How long a turn that resumes waits for the host to connect its renderer, unless the call is
@@ -39,6 +40,7 @@ const RENDERER_GRACE: Duration = Duration::from_secs(5);
 const PROMPT_GRACE: Duration = Duration::from_secs(60);
 
 impl Driver {
+    #[boxed]
     pub(super) async fn begin_review(&mut self, review: Review) -> Result<()> {
         let Review { index, call, stage, repeats_unknown } = review;
         let Some(tool) = self.job.tools.get(&call.name).cloned() else { return Ok(()) };
@@ -93,6 +95,7 @@ impl Driver {
         self.review = Some(review.boxed());
     }
 
+    #[boxed]
     pub(super) async fn apply_ruling(
         &mut self,
         index: CallIndex,
@@ -177,6 +180,7 @@ impl Driver {
         Ok(Verdict::Parked { id: parked.approval_id().to_owned() })
     }
 
+    #[boxed]
     pub(super) async fn mark_started(&mut self, call: ToolCall) -> Result<()> {
         let (key, tool) = (call.key().to_owned(), self.job.tools.get(&call.name));
         let long = tool.and_then(|tool| tool.effect.long);
@@ -233,6 +237,7 @@ impl Driver {
         self.tools.push(running.instrument(span).boxed());
     }
 
+    #[boxed]
     pub(super) async fn on_ran(&mut self, index: CallIndex, ran: Result<Ran>) {
         match ran {
             Ok(Ran::Ended(end)) => self.machine.ran(index, end),
@@ -257,6 +262,7 @@ impl Driver {
 
     /// Journals and audits a call's result. The result is durable before the model or a watcher
     /// hears of it.
+    #[boxed]
     pub(super) async fn record_call(&mut self, call: ToolCall, code: &'static str) -> Result<()> {
         let took =
             self.started_at.remove(call.key()).map_or(Duration::ZERO, |start| start.elapsed());

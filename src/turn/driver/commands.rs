@@ -8,6 +8,7 @@ use crate::{
     store::state::journal::Mark,
     turn::machine::Command,
     types::{error::Result, event::Event, outcome::Ending, time},
+    util::boxed,
 };
 
 impl Driver {
@@ -31,16 +32,14 @@ impl Driver {
     async fn carry_out(&mut self, command: Command) -> Result<()> {
         match command {
             Command::Deliver { client_id, what } => {
-                if let Err(ending) = Box::pin(self.deliver(client_id, what)).await {
+                if let Err(ending) = self.deliver(client_id, what).await {
                     self.machine.undelivered(ending);
                 }
             }
-            Command::SendAgain { pause, may_queue } => {
-                Box::pin(self.send_again(pause, may_queue)).await?
-            }
+            Command::SendAgain { pause, may_queue } => self.send_again(pause, may_queue).await?,
             Command::Send(outbound) => {
                 if self.leads_to_next_step(&outbound) {
-                    Box::pin(self.refresh_memory()).await;
+                    self.refresh_memory().await;
                 }
                 self.send(outbound).await?
             }
@@ -49,7 +48,7 @@ impl Driver {
                 let is_compacted = matches!(event, Event::Compacted { .. });
                 self.recorder.show(event);
                 if is_compacted {
-                    Box::pin(self.queue.dream_after_compaction(&self.recorder.owner)).await;
+                    self.queue.dream_after_compaction(&self.recorder.owner).await;
                 }
             }
             Command::Mark(_) => {}
@@ -57,18 +56,18 @@ impl Driver {
             Command::CheckBudgets => {
                 self.check_budgets().await.unwrap_or_else(|ending| self.stop_for(ending));
             }
-            Command::Review(review) => Box::pin(self.begin_review(review)).await?,
+            Command::Review(review) => self.begin_review(review).await?,
             Command::DropReview => {
                 // Another client answered the prompt, and the turn goes on.
                 if self.review.take().is_some() && self.machine.ending().is_none() {
-                    Box::pin(self.go_on()).await.unwrap_or_else(|ending| self.stop_for(ending));
+                    self.go_on().await.unwrap_or_else(|ending| self.stop_for(ending));
                 }
             }
-            Command::MarkStarted(call) => Box::pin(self.mark_started(call)).await?,
+            Command::MarkStarted(call) => self.mark_started(call).await?,
             Command::Run(index, call) => self.run_tool(index, call),
             Command::Reconcile(index, call) => self.reconcile(index, call),
             Command::Follow(index, call) => self.follow(index, call),
-            Command::Record { call, code } => Box::pin(self.record_call(call, code)).await?,
+            Command::Record { call, code } => self.record_call(call, code).await?,
             Command::SignalTools => {
                 if let Some(caller) = &self.reviewer.caller {
                     caller
@@ -94,6 +93,7 @@ impl Driver {
     }
 
     /// The call has had its effect, so its result is sent whatever becomes of this.
+    #[boxed]
     async fn refresh_memory(&mut self) {
         match unless(&mut self.stop, self.job.transport.refresh(&self.recorder.owner)).await {
             Ok(Ok(())) => {}

@@ -17,12 +17,14 @@ use crate::{
         outcome::Ending,
         time,
     },
+    util::boxed,
 };
 
 /// How many turns back a replaced input is looked for. Follow-ups can come between it and the next.
 const REPLACED_DEPTH: usize = 10;
 
 impl Driver {
+    #[boxed]
     pub(super) async fn deliver(
         &mut self,
         client_id: String,
@@ -100,6 +102,7 @@ impl Driver {
         Ok(())
     }
 
+    #[boxed]
     pub(super) async fn send_again(&mut self, pause: Duration, queues: bool) -> Result<()> {
         if !pause.is_zero() {
             tokio::time::sleep(pause).await;

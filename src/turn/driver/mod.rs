@@ -51,7 +51,7 @@ use crate::{
         outcome::{Ending, Outcome},
         time::{self, after},
     },
-    util::{slots::Slots, telemetry, turn_clock::Clock},
+    util::{boxed, slots::Slots, telemetry, turn_clock::Clock},
 };
 
 const ABORT_RETRY: Duration = Duration::from_millis(50);
@@ -109,6 +109,7 @@ struct Driver {
     requests: Requests,
 }
 
+#[boxed]
 pub(super) async fn run(turn: Box<AdmittedTurn>) {
     let AdmittedTurn { queue, owner, job, queued, recovered, feed, mut previous, done } = *turn;
     let guard = OutcomeGuard::new(&queue, feed, &queued, &owner);
@@ -129,9 +130,9 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
             driver.names.clear();
         }
         match next {
-            Next::TryAgain(cause) => begun = Box::pin(driver.try_again(cause)).await,
-            Next::Suspend(cause) => break (Box::pin(driver.suspend(&cause)).await, false),
-            Next::Settle(ending) => break Box::pin(driver.settle(ending)).await,
+            Next::TryAgain(cause) => begun = driver.try_again(cause).await,
+            Next::Suspend(cause) => break (driver.suspend(&cause).await, false),
+            Next::Settle(ending) => break driver.settle(ending).await,
         }
     };
     driver.last_attempt = None;
@@ -144,7 +145,7 @@ pub(super) async fn run(turn: Box<AdmittedTurn>) {
     if is_unconfirmed {
         driver.recorder.publish();
         driver.recorder.guard.feed.end(|| outcome.clone());
-        Box::pin(driver.await_late_confirmation()).await;
+        driver.await_late_confirmation().await;
     }
     // Release the lease before publishing the outcome. A host that sees the outcome may send the
     // next turn to another replica at once, and that must not be `Busy`.
@@ -295,16 +296,16 @@ impl Driver {
             channel.as_mut().filter(|_| check.is_none()).map(|channel| channel.frames().recv());
         tokio::select! {
             biased;
-            Some((index, ran)) = self.tools.next() => Box::pin(self.on_ran(index, ran)).await,
+            Some((index, ran)) = self.tools.next() => self.on_ran(index, ran).await,
             ending = &mut self.stop => self.stop_for(ending),
             () = until(give_up) => return false,
             Some(event) = self.recorder.side_events.recv() => self.recorder.show_side_event(*event),
             Some(pause) = self.pauses.recv() => {
-                Box::pin(self.on_pause(pause)).await.unwrap_or_else(|ending| self.stop_for(ending));
+                self.on_pause(pause).await.unwrap_or_else(|ending| self.stop_for(ending));
             }
             (index, case, ruling) = or_never(review.as_mut()) => {
                 self.review = None;
-                Box::pin(self.apply_ruling(index, case, ruling)).await;
+                self.apply_ruling(index, case, ruling).await;
             }
             () = until(self.recorder.checkpoint_at) => {
                 if let Err(error) = self.flush(None).await {
@@ -398,6 +399,7 @@ impl Driver {
     }
 
     /// Gives Letta a second chance to confirm a stop, which spares the next turn a fork.
+    #[boxed]
     async fn await_late_confirmation(&mut self) {
         let give_up = Some(after(self.job.limits.cancel));
         let closing = self.queue.services.tasks.closing.clone();

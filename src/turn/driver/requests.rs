@@ -17,7 +17,7 @@ use crate::{
         operation::SentRequest,
         outcome::Ending,
     },
-    util::telemetry,
+    util::{boxed, telemetry},
 };
 
 /// A turn waits no longer for what a gateway has kept.
@@ -99,7 +99,7 @@ impl Driver {
         };
         self.requests.end(None, error);
         self.requests.model = None;
-        if let Err(error) = Box::pin(self.store_requests()).await {
+        if let Err(error) = self.store_requests().await {
             tracing::warn!(%error, "can't keep what the model was sent");
         }
     }
@@ -122,6 +122,7 @@ impl Driver {
         self.requests.kept = take().filter(|_| is_clear);
     }
 
+    #[boxed]
     async fn store_requests(&mut self) -> Result<()> {
         let (services, turn) = (&self.queue.services, &self.recorder.queued);
         let wanted = (

@@ -23,10 +23,12 @@ use crate::{
         outcome::Ending,
         time::{self, until},
     },
+    util::boxed,
 };
 
 impl Driver {
     /// Asks the definition's hook, unless the turn has got past that.
+    #[boxed]
     pub(super) async fn ask_hook(&mut self) -> Result<(), Ending> {
         let (state, queued) = (self.machine.state(), Arc::clone(&self.recorder.queued));
         let hook = self.job.definition.as_ref().and_then(|definition| definition.0.hook.clone());

@@ -15,10 +15,11 @@ use crate::{
         outcome::Ending,
         time::{self, until},
     },
-    util::telemetry::Wait,
+    util::{boxed, telemetry::Wait},
 };
 
 impl Driver {
+    #[boxed]
     pub(super) async fn on_pause(&mut self, pause: Pause) -> Result<(), Ending> {
         match pause {
             _ if self.machine.ending().is_some() => Ok(()),
@@ -55,6 +56,7 @@ impl Driver {
     }
 
     /// Gets the places that the turn needs to run, unless it has them.
+    #[boxed]
     pub(super) async fn go_on(&mut self) -> Result<(), Ending> {
         // The wait can be long, and the watchers should know that a prompt is closed.
         self.recorder.publish();

@@ -15,7 +15,7 @@ use crate::{
         error::{Error, ErrorKind, Result},
         ids::LettaAgentId,
     },
-    util::{fs::PrivateDir, threads::blocking},
+    util::{boxed, fs::PrivateDir, threads::blocking},
 };
 
 const GIT_LIMIT: Duration = Duration::from_secs(120);
@@ -184,6 +184,7 @@ impl Repository {
     ///
     /// It gives what git prints, or `None` if git reports a failure. A git that is killed has reported
     /// nothing about the repository, so that is an error.
+    #[boxed]
     async fn git(&self, arguments: &[&str]) -> Result<Option<Vec<u8>>> {
         const SETTINGS: [&str; 6] = [
             "user.name=letta-agent",
