@@ -36,6 +36,8 @@ pub(crate) const QUIET: [(&str, &str); 3] =
 
 pub(crate) const BACKEND_VARIABLE: &str = "LETTA_LOCAL_BACKEND_DIR";
 const SETTINGS: &str = ".letta/settings.json";
+/// The size from which glibc gives a block of memory back when it is freed.
+const MMAP_THRESHOLD: &str = "MALLOC_MMAP_THRESHOLD_";
 
 /// The variables by which a Letta session's children find their way back to it.
 const SESSION_VARIABLES: [&str; 4] = ["AGENT_ID", "CONVERSATION_ID", "MEMORY_DIR", "USER_CWD"];
@@ -216,6 +218,11 @@ impl Home {
             command.env("LETTA_CODE_OFFLINE", "1").env("LETTA_SKIP_KEYCHAIN_CHECK", "1");
             // With a built-in, a model could leave code or a schedule in the home, to run unasked.
             command.env("LETTA_DISABLE_MODS", "1").env("LETTA_DISABLE_CRON_SCHEDULER", "1");
+        }
+        // Node forks for each git, which copies the page tables of its heap. Left to itself, glibc keeps
+        // 45 MB there that Letta needed only to load, and each git costs twice as much.
+        if server.variable(MMAP_THRESHOLD).is_none() {
+            command.env(MMAP_THRESHOLD, (1 << 20).to_string());
         }
         // Letta describes the repository around its directory to the model.
         command.envs(self.workspace.parent().map(|dir| ("GIT_CEILING_DIRECTORIES", dir)));
