@@ -164,9 +164,11 @@ pub(super) async fn is_whole(
     record: &ConversationRecord,
     turns: &[TranscriptTurn],
 ) -> Result<bool> {
-    match copy.connection.records(&record.letta_id, record.has_pictures).any().await {
-        Err(error) if is_unreadable(&error) => Ok(false),
-        read => read.and(has_turns(&history_of(copy, record), copy, record, turns).await),
+    let (records, history) =
+        (copy.connection.records(&record.letta_id, record.has_pictures), history_of(copy, record));
+    match futures::join!(records.any(), has_turns(&history, copy, record, turns)) {
+        (Err(error), _) if is_unreadable(&error) => Ok(false),
+        (read, has_turns) => read.and(has_turns),
     }
 }
 

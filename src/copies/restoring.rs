@@ -31,6 +31,8 @@ pub(super) struct Restoration<'a> {
     pub copy: CopyRecord,
     /// What the shelf says of it.
     saved: Option<CopyRecord>,
+    /// What Letta has said of it, unless it has been changed since.
+    found: Option<LettaAgent>,
 }
 
 impl<'a> Restoration<'a> {
@@ -51,7 +53,7 @@ impl<'a> Restoration<'a> {
         }
         let copy =
             saved.clone().unwrap_or_else(|| CopyRecord::unknown(&agent, agent.identity.clone()));
-        let mut this = Self { copies, link, connection, lease, agent, copy, saved };
+        let mut this = Self { copies, link, connection, lease, agent, copy, saved, found: None };
         let has_memory = this.bring_up_to_date(wanted, is_new).await;
         let Self { link, connection, lease, agent, copy, .. } = this;
         let has_memory =
@@ -107,8 +109,11 @@ impl<'a> Restoration<'a> {
         self.save().await.map(|()| has_memory)
     }
 
-    async fn window(&self) -> Result<usize> {
-        let found = self.connection.retrieve_agent(&self.copy.id).await?;
+    async fn window(&mut self) -> Result<usize> {
+        let found = match self.found.take() {
+            Some(found) => found,
+            None => self.connection.retrieve_agent(&self.copy.id).await?,
+        };
         let reported =
             self.connection.reported_window(found.model.as_deref().unwrap_or_default()).await;
         Ok(found.context_window().into_iter().chain(reported).min().unwrap_or(u32::MAX as usize))
@@ -127,6 +132,7 @@ impl<'a> Restoration<'a> {
         {
             self.note_spec(spec);
         }
+        self.found = Some(found);
         Ok(())
     }
 
@@ -140,7 +146,10 @@ impl<'a> Restoration<'a> {
         match found.filter(|_| !is_only_copy || self.connection.peer.backend == self.agent.backend)
         {
             Some(found) if is_only_copy => self.take_in(&found).await.map(|()| found.has_memfs()),
-            Some(found) => self.check_instructions(&found).await.map(|()| found.has_memfs()),
+            Some(found) => {
+                self.check_instructions(&found).await?;
+                Ok(self.found.insert(found).has_memfs())
+            }
             None if is_only_copy => {
                 let what =
                     format!("the agent {} of {:?}", self.agent.identity, self.agent.address.id);
@@ -189,7 +198,7 @@ impl<'a> Restoration<'a> {
     async fn apply_spec(&mut self) -> Result<()> {
         let (spec, before) = (self.spec().await?, self.copy.clone());
         // After a crash in between, no spec matches the note, so the next one is applied in full.
-        self.copy.spec = None;
+        (self.copy.spec, self.found) = (None, None);
         self.copy.settings.extend(spec.model_settings.clone());
         self.save().await?;
         let old = self.connection.retrieve_agent(&self.copy.id).await?.model;

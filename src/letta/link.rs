@@ -3,7 +3,7 @@
 use std::{fmt, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, future::BoxFuture, try_join};
 use serde_json::Value;
 use tokio::{
     sync::{Mutex, watch},
@@ -321,7 +321,10 @@ impl LinkOptions {
         if let Backend::Started(Launcher { home, preparation: Some(_), .. }) = &self.backend {
             connection.own_home.get_or_init(|| home.clone());
         }
-        connection.read_providers().await?;
+        if !self.providers.is_empty() {
+            connection.read_providers().await?;
+        }
+
         let mut is_changed = false;
         for provider in &self.providers {
             is_changed |= connection.connect_provider(provider).await.map_err(|error| {
@@ -335,12 +338,10 @@ impl LinkOptions {
                 Error::new(ErrorKind::InvalidConfig, message)
             })?;
         }
-        if is_changed {
-            connection.read_providers().await?;
-        }
+        let ((), models) = try_join!(connection.read_providers(), connection.list_models(false))?;
         // Letta's first list after a start is empty, and turns fail with "Unknown model" until
         // there has been a second.
-        if connection.list_models(false).await?.is_empty() || is_changed {
+        if is_changed || models.is_empty() {
             connection.list_models(false).await?;
         }
         Ok(connection)
