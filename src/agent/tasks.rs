@@ -48,7 +48,7 @@ pub(super) async fn hand_over(
             "Too many agents are at work above this one. Do it yourself.",
         ));
     };
-    let key = format!("{}{}", tasks::KEY_PREFIX, cx.call_key);
+    let key = format!("{}{}", HandedTask::KEY_PREFIX, cx.call_key);
     let agent = AgentAddress::new(definition.id(), cx.tenant_key())?;
     let address = ConversationAddress { agent, key: ConversationKey::new(&key)? };
     // The caller's subset names its own tools, and not this agent's.

@@ -5,7 +5,6 @@ use std::{collections::BTreeMap, time::SystemTime};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
-    conversation::tasks,
     letta::{
         client::AgentSpec,
         protocol::{memory::is_note_path, message::LogMessage},
@@ -225,7 +224,7 @@ impl Item {
             Self::Task(HandedTask { address: task }) => {
                 task.agent.tenant == address.agent.tenant
                     && is_logical_id(&task.agent.id)
-                    && task.key.as_str().starts_with(tasks::KEY_PREFIX)
+                    && task.key.as_str().starts_with(HandedTask::KEY_PREFIX)
             }
             Self::Quotes(quotes) => quotes.key == address.key,
             Self::Message(message) => LogMessage::read(message.json()).as_ref() == Some(message),

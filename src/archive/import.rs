@@ -317,9 +317,7 @@ impl Source<'_> {
                 Item::Message(message) => messages.push(message),
                 Item::Note(version) => notes.push(version),
                 Item::Quotes(quotes) => lease.put(&QUOTES.at(&path), &quotes).await?,
-                Item::Task(task) => {
-                    lease.put(&crate::conversation::tasks::key_of(address, &task), &task).await?
-                }
+                Item::Task(task) => lease.put(&keys::task(address, &task), &task).await?,
                 Item::Dreamt(dreamt) => lease.put(&DREAMS.at(&path), &dreamt).await?,
                 Item::Outcome(name, settled) => {
                     lease.put(&SETTLED.at(&below(&name)), &settled).await?

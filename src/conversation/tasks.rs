@@ -9,7 +9,7 @@ use crate::{
         erasures::PendingErasure,
         state::{
             LeaseGuard, State,
-            keys::{self, ERASURES, Key, TASKS},
+            keys::{self, ERASURES, TASKS},
             knowledge::Erasure,
             operating::Wish,
             records::HandedTask,
@@ -18,16 +18,9 @@ use crate::{
     turn::forgotten,
     types::{
         error::Result,
-        ids::{ConversationAddress, TurnKey, short_hash},
+        ids::{ConversationAddress, TurnKey},
     },
 };
-
-/// Begins the key of a task's conversation and of its turn.
-pub(crate) const KEY_PREFIX: &str = "task:";
-
-pub(crate) fn key_of(caller: &ConversationAddress, task: &HandedTask) -> Key<HandedTask> {
-    TASKS.at(&format!("{}/{}", caller.path(), short_hash(&task.address.path())))
-}
 
 /// Fails if the caller is being erased.
 pub(crate) async fn note(
@@ -35,7 +28,7 @@ pub(crate) async fn note(
     caller: &ConversationAddress,
     task: HandedTask,
 ) -> Result<()> {
-    let key = key_of(caller, &task);
+    let key = keys::task(caller, &task);
     let lease = state.lease(key.as_str(), "the task").await?;
     let is_new = !state.has(&key).await?;
     if is_new {

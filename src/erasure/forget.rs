@@ -7,15 +7,15 @@ use std::{
 
 use tokio::time::{Instant, sleep};
 
-use super::{text::Pass, unlearning};
+use super::{tasks, text::Pass, unlearning};
 use crate::{
-    conversation::{Conversation, forget, inner::RuntimeInner, memory::PAST, tasks},
+    conversation::{Conversation, forget, inner::RuntimeInner, memory::PAST},
     copies::AgentRef,
     store::{
         erasures::PendingErasure,
         requests,
         state::{
-            keys::{self, DREAMS, ERASURES, Key, QUOTES},
+            keys::{self, DREAMS, QUOTES},
             knowledge::Erasure,
             records::ConversationRecord,
         },
@@ -30,7 +30,7 @@ use crate::{
     waiting::mailbox,
 };
 
-const PAUSE: Duration = Duration::from_millis(200);
+pub(super) const PAUSE: Duration = Duration::from_millis(200);
 
 impl Conversation {
     /// Cancels its turns, and erases it: its transcript, messages, pictures, own notes, turn keys, parked
@@ -65,7 +65,7 @@ impl Conversation {
             // Calls of other conversations may have joined one that was parked here.
             this.inner.wake();
             finish(runtime, address, created, pending, runtime.state().patience()).await?;
-            finish_tasks(runtime, |caller| caller == address).await
+            tasks::finish(runtime, |caller| caller == address).await
         };
         self.detached(forget).await
     }
@@ -94,58 +94,6 @@ pub(crate) async fn take_up(
         queue.exclusive(Mode::Removal, remove).await?;
     }
     finish(runtime, address, created, pending, Duration::ZERO).await
-}
-
-/// Returns once no task of these callers waits to be erased. Each can add its own tasks.
-pub(crate) async fn finish_tasks(
-    runtime: &RuntimeInner,
-    is_caller: impl Fn(&ConversationAddress) -> bool,
-) -> Result<()> {
-    let (state, mut give_up) = (runtime.state(), after(runtime.state().patience()));
-    loop {
-        let (mut has_finished_any, mut is_any_left) = (false, false);
-        for key in state.list(&ERASURES.all()).await? {
-            match state.get_unless_damaged(&key).await? {
-                Some(Erasure::Conversation { address, created, first_caller: Some(caller) })
-                    if is_caller(&caller) =>
-                {
-                    let is_finished = finish_task(runtime, &key, &address, created).await?;
-                    has_finished_any |= is_finished;
-                    is_any_left |= !is_finished;
-                }
-                // Whoever has just finished it may have added another.
-                None => has_finished_any |= !state.has(&key).await?,
-                _ => {}
-            }
-        }
-        match (has_finished_any, is_any_left) {
-            (false, false) => return Ok(()),
-            (true, _) => give_up = after(state.patience()),
-            _ if runtime.services.tasks.closing.is_cancelled() => return Err(Error::shut_down()),
-            _ if Instant::now() >= give_up => {
-                return Err(Error::busy("a task's conversation", "another replica"));
-            }
-            _ => sleep(PAUSE).await,
-        }
-    }
-}
-
-/// Says whether it is finished. If not, another runtime is at work on the task or on its erasure.
-async fn finish_task(
-    runtime: &RuntimeInner,
-    key: &Key<Erasure>,
-    address: &ConversationAddress,
-    created: Option<SystemTime>,
-) -> Result<bool> {
-    let Some(pending) = PendingErasure::take_up(runtime.state(), key).await? else {
-        return Ok(false);
-    };
-    match take_up(runtime, address, created, pending).await {
-        Err(error) if error.kind() == ErrorKind::Busy => {
-            tasks::cancel_elsewhere(runtime, address).await.map(|()| false)
-        }
-        finished => finished.map(|()| true),
-    }
 }
 
 /// Once the conversation itself has gone. It is `Busy` if others stay in use for longer than `patience`.

@@ -9,6 +9,7 @@ mod conversation;
 mod eraser;
 pub(crate) mod forget;
 mod shared;
+pub(crate) mod tasks;
 pub(crate) mod tenant;
 pub(crate) mod text;
 mod unlearning;

@@ -311,7 +311,7 @@ impl RuntimeBuilder {
         }
         let links = Links::start(first, added).await?;
         // Not before, so that a host whose Letta is refused can still go back to its last release.
-        let store_id = match migration::run(&services.backlog).await {
+        let store_id = match migration::run(&services.backlog, &services.transcripts).await {
             Ok(id) => id,
             Err(error) => {
                 links.close().await;

@@ -82,7 +82,7 @@ impl Runtime {
         let address = AgentAddress::new(id, tenant_key)?;
         self.detached(|runtime| async move {
             let deleted = deletion::delete(&runtime, vec![address.clone()]).await?.agents;
-            crate::erasure::forget::finish_tasks(&runtime, |caller| caller.agent == address)
+            crate::erasure::tasks::finish(&runtime, |caller| caller.agent == address)
                 .await
                 .map(|()| !deleted.is_empty())
         })

@@ -1,20 +1,24 @@
 //! Brings a store of format version 1 up to date, once.
 //!
-//! That version had no alarms for journals and parked calls. Each step here is safe to repeat, and
-//! the record that says that all are done comes last, so the next start finishes one that was cut
-//! short. Other records stay as they are, and are upgraded as they are read.
+//! That version had no alarms for journals and parked calls, and didn't note whose task a conversation
+//! is. Each step here is safe to repeat, and the record that says that all are done comes last, so the
+//! next start finishes one that was cut short. Other records stay as they are, and are upgraded as they
+//! are read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join_all};
 
 use super::{Backlog, alarm::Alarm, follow_ups};
 use crate::{
-    store::state::{
-        LeaseGuard, State,
-        journal::Entry,
-        keys::{self, AGENTS, DECIDED, INTENT_NAME, Key, PARKED, PENDING},
-        records::{AgentRecord, Format},
+    store::{
+        state::{
+            LeaseGuard, State,
+            journal::Entry,
+            keys::{self, AGENTS, CONVERSATIONS, DECIDED, INTENT_NAME, Key, PARKED, PENDING},
+            records::{AgentRecord, ConversationRecord, Format, HandedTask},
+        },
+        transcript::TimedTranscripts,
     },
     types::{
         error::{ErrorKind, Result},
@@ -26,7 +30,7 @@ use crate::{
 const BATCH: usize = 16;
 
 /// Returns the store's id.
-pub(crate) async fn run(backlog: &Backlog) -> Result<String> {
+pub(crate) async fn run(backlog: &Backlog, transcripts: &TimedTranscripts) -> Result<String> {
     let state = &backlog.state;
     if let Some(format) = state.get(&keys::format()).await? {
         return Ok(format.id);
@@ -34,7 +38,7 @@ pub(crate) async fn run(backlog: &Backlog) -> Result<String> {
     let lease = state.lease("migration", "the upgrade of the store").await?;
     let migrated = match state.get(&keys::format()).await? {
         Some(format) => Ok(format.id),
-        None => migrate(backlog, &lease).await,
+        None => migrate(backlog, transcripts, &lease).await,
     };
     lease.release().await;
     match migrated {
@@ -44,7 +48,11 @@ pub(crate) async fn run(backlog: &Backlog) -> Result<String> {
     }
 }
 
-async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<String> {
+async fn migrate(
+    backlog: &Backlog,
+    transcripts: &TimedTranscripts,
+    lease: &LeaseGuard,
+) -> Result<String> {
     let state = &backlog.state;
     // Once its record has the new version, an older release refuses the agent, and so can't give it
     // work that has no alarm.
@@ -64,8 +72,48 @@ async fn migrate(backlog: &Backlog, lease: &LeaseGuard) -> Result<String> {
     for alarms in alarms.chunks(BATCH) {
         side_by_side(alarms.iter().map(|alarm| backlog.store_alarm(lease, alarm))).await?;
     }
+    note_tasks(state, transcripts, lease).await?;
     let format = Format { id: random_id() };
     lease.put(&keys::format(), &format).await.map(|()| format.id)
+}
+
+/// Notes each task below the conversation that gave it, so that it is erased with that.
+async fn note_tasks(
+    state: &State,
+    transcripts: &TimedTranscripts,
+    lease: &LeaseGuard,
+) -> Result<()> {
+    let mut records = Vec::new();
+    for keys in state.list(&CONVERSATIONS.all()).await?.chunks(BATCH) {
+        let read = try_join_all(keys.iter().map(|key| state.get_unless_damaged(key))).await?;
+        records.extend(read.into_iter().flatten());
+    }
+    // A task's key has its call's, which is the id of the caller's turn, a dash and a number.
+    let mut tasks = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
+    for ConversationRecord { address, .. } in &records {
+        let call = address.key.as_str().strip_prefix(HandedTask::KEY_PREFIX);
+        if let Some((turn, _)) = call.and_then(|call| call.rsplit_once('-')) {
+            let of_tenant = tasks.entry(address.agent.tenant_key()).or_default();
+            of_tenant.entry(turn).or_default().push(HandedTask { address: address.clone() });
+        }
+    }
+    // A fork has its source's turns too, and the tasks are the source's.
+    let mut callers = Vec::from_iter(&records);
+    callers.sort_by_key(|record| record.created);
+    for ConversationRecord { address, letta_agent, .. } in callers {
+        let of_tenant = tasks.get_mut(&address.agent.tenant_key());
+        let Some(unclaimed) = of_tenant.filter(|tasks| !tasks.is_empty()) else { continue };
+        let transcript = match transcripts.of(address.path(), letta_agent).read().await {
+            Err(error) if error.kind() == ErrorKind::Corrupt => None,
+            read => read?,
+        };
+        for turn in transcript.unwrap_or_default().turns {
+            for task in unclaimed.remove(turn.id.as_str()).unwrap_or_default() {
+                lease.put(&keys::task(address, &task), &task).await?;
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Waits for all of them before it returns an error, so that no write lands after a failed start.

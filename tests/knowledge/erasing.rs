@@ -167,6 +167,33 @@ async fn tasks_go_with_their_caller_at_any_depth_and_after_a_move() {
 }
 
 #[tokio::test]
+async fn tasks_of_the_first_format_go_with_their_caller_and_not_with_its_fork() {
+    let (model, mut runtime, _) = start_shop().await;
+    let ask = Tool::agent("ask", "Asks", define("clerk").build().unwrap());
+    let lead = define("lead").tool(ask, Permission::Allow).build().unwrap();
+    let agent = runtime.open_for(lead.clone(), "ann").await.unwrap();
+    for (key, task) in [("main", WORD), ("other", "Count the wombats")] {
+        model.push([Reply::call("ask", json!({"task": task}))]);
+        run(&agent.conversation(key).await.unwrap(), "Ask").await;
+    }
+    agent.conversation("main").await.unwrap().fork("copy").await.unwrap();
+    runtime.shutdown().await.unwrap();
+    // That format had neither.
+    std::fs::remove_dir_all(runtime.state_dir().join("records/tasks")).unwrap();
+    std::fs::remove_file(runtime.state_dir().join("records/format.jsonl")).unwrap();
+    runtime.restart().await.unwrap();
+
+    let agent = runtime.open_for(lead, "ann").await.unwrap();
+    let clerk = runtime.open_for(define("clerk").build().unwrap(), "ann").await.unwrap();
+    for (key, tasks_left) in [("copy", 2), ("main", 1)] {
+        agent.conversation(key).await.unwrap().forget().await.unwrap();
+        assert_eq!(clerk.conversations().await.unwrap().len(), tasks_left);
+    }
+    assert_gone(runtime.state_dir(), "quokka");
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn a_call_whose_arguments_changed_is_neither_run_nor_reconciled() {
     erase_unknown_call(false).await;
     erase_unknown_call(true).await;

@@ -175,6 +175,10 @@ pub(crate) fn conversation_lease(path: &str) -> String {
     format!("conversation/{path}")
 }
 
+pub(crate) fn task(caller: &ConversationAddress, task: &HandedTask) -> Key<HandedTask> {
+    TASKS.at(&format!("{}/{}", caller.path(), short_hash(&task.address.path())))
+}
+
 pub(crate) fn swept() -> Key<Swept> {
     Key::new("swept".to_owned())
 }

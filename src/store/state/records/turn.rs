@@ -113,6 +113,11 @@ pub(crate) struct HandedTask {
     pub address: ConversationAddress,
 }
 
+impl HandedTask {
+    /// With the call's key after it, it is the key of a task's conversation and of its turn.
+    pub(crate) const KEY_PREFIX: &str = "task:";
+}
+
 /// The journal of a `run_until`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
