@@ -154,7 +154,7 @@ async fn a_host_in_a_git_hook_keeps_memory_in_the_backend_that_it_names() {
     let mut host = Command::new(std::env::current_exe().unwrap());
     host.args(["--ignored", "--exact", "server::hooked_host"]).kill_on_drop(true).env_clear();
     host.env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", dir.path());
-    host.env("LETTA_AGENT_CLI", letta_executable().await.unwrap()).env("BACKEND", &backend);
+    host.env("LETTA_AGENT_CLI", letta_executable().await.unwrap()).env("HOST_BACKEND", &backend);
     host.env("GIT_DIR", theirs.join(".git")).env("GIT_INDEX_FILE", theirs.join(".git/index"));
     let output = within(host.output()).await.unwrap();
 
@@ -166,8 +166,9 @@ async fn a_host_in_a_git_hook_keeps_memory_in_the_backend_that_it_names() {
 #[tokio::test]
 #[ignore = "the host that another test starts"]
 async fn hooked_host() {
+    let Ok(backend) = std::env::var("HOST_BACKEND") else { return };
     // Unlike other tests' servers, it inherits the host's environment.
-    let server = Server::local().env("LETTA_LOCAL_BACKEND_DIR", std::env::var("BACKEND").unwrap());
+    let server = Server::local().env("LETTA_LOCAL_BACKEND_DIR", backend);
     let runtime = TestRuntime::start_with(&model().await, |it| it.server(server)).await.unwrap();
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();
     agent.memory().write("tea.md", "Likes oolong.").await.unwrap();

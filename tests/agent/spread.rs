@@ -84,6 +84,7 @@ async fn started_servers_each_keep_their_own_agents() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_dead_server_disturbs_only_its_own_agents() {
     let (model, dir, mut servers) =
         (model().await, tempfile::tempdir().unwrap(), two_servers().await);

@@ -22,6 +22,7 @@ async fn a_state_directory_with_every_kind_of_record_opens_whole() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_migration_that_is_cut_off_is_finished_and_the_work_goes_on() {
     for fate in [migration::Parked::Approved, migration::Parked::Expired] {
         let dir = upgrade::unpack("every-record/files.tar.gz");

@@ -52,8 +52,8 @@ async fn a_server_behind_tls_needs_a_certificate_for_its_name() {
     let mut host = Command::new(env::current_exe().unwrap());
     host.args(["--ignored", "--exact", "tls::trusting_host"]).kill_on_drop(true);
     host.env("SSL_CERT_FILE", roots)
-        .env("TLS_PORT", port.to_string())
-        .env("TLS_TOKEN", server.token());
+        .env("HOST_PORT", port.to_string())
+        .env("HOST_TOKEN", server.token());
     let output = within(host.output()).await.unwrap();
     let said = String::from_utf8_lossy(&output.stdout);
     assert!(said.contains("1 passed"), "{said}");
@@ -62,7 +62,7 @@ async fn a_server_behind_tls_needs_a_certificate_for_its_name() {
 #[tokio::test]
 #[ignore = "the host that another test starts"]
 async fn trusting_host() {
-    let (port, token) = (env::var("TLS_PORT").unwrap(), env::var("TLS_TOKEN").unwrap());
+    let (Ok(port), Ok(token)) = (env::var("HOST_PORT"), env::var("HOST_TOKEN")) else { return };
     let at = |host| Server::remote(format!("wss://{host}:{port}")).without_gateway().token(&token);
     assert_error(&start_error(at("127.0.0.1")).await, ErrorKind::Disconnected, "certificate");
 

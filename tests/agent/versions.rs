@@ -20,6 +20,7 @@ fn pretend(path: &Path, version: &str, rest: &str) {
 #[tokio::test]
 #[ignore = "the host that another test starts"]
 async fn choosing_host() {
+    let Ok(report) = std::env::var("HOST_REPORT") else { return };
     let own_home = std::env::var_os("OWN_HOME").is_some();
     let server = if own_home { Server::local().use_user_home() } else { Server::local() };
     let error = match std::env::var_os("STATE") {
@@ -28,7 +29,7 @@ async fn choosing_host() {
         }
         None => start_error(server).await,
     };
-    fs::write(std::env::var("REPORT").unwrap(), json!(error).to_string()).unwrap();
+    fs::write(report, json!(error).to_string()).unwrap();
 }
 
 #[tokio::test]
@@ -40,7 +41,7 @@ async fn letta_is_taken_from_the_path_only_if_it_is_tested() {
         script(&bin.join("git"), "");
         let mut host = Command::new(std::env::current_exe().unwrap());
         host.args(["--ignored", "--exact", "versions::choosing_host"]).env_clear();
-        host.env("HOME", home).env("PATH", &bin).env("REPORT", home.join("report"));
+        host.env("HOME", home).env("PATH", &bin).env("HOST_REPORT", home.join("report"));
         let output = within(host.envs(env.iter().copied()).output()).await.unwrap();
         assert!(output.status.success(), "{output:?}");
         serde_json::from_slice(&fs::read(home.join("report")).unwrap()).unwrap()

@@ -147,6 +147,7 @@ impl Bank {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_kill_at_any_step_of_parking_runs_nothing_and_leaves_one_approval_at_most() {
     let (bank, mut seen) = (Bank::open().await, Vec::new());
     // This connects the model.
@@ -182,6 +183,7 @@ async fn a_kill_at_any_step_of_parking_runs_nothing_and_leaves_one_approval_at_m
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_kill_at_any_step_after_a_decision_runs_the_call_at_most_once_and_tells_the_model() {
     let bank = Bank::open().await;
     let (mut runtime, mut agent) = bank.start().await;

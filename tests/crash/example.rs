@@ -11,6 +11,7 @@ use crate::{
 };
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_durable_worker_books_each_job_once_however_often_it_is_killed() {
     let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
     let launches = Launches::watch(dir.path(), None).await;

@@ -105,6 +105,7 @@ async fn come_from_ai_sdk_letta(runtime: &Runtime, mapping: &Value) -> Result<Ag
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_agent_from_elsewhere_is_adopted_with_its_memory_and_history() {
     let (model, mut server) = (model().await, TestServer::start().await.unwrap());
     let (old_dir, new_dir) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());

@@ -26,6 +26,7 @@ async fn cut_short(git: &Path, launches: &Launches, change: impl Future<Output =
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_kill_in_the_middle_of_a_memory_commit_needs_no_repair() {
     let (dir, model) = (tempfile::tempdir().unwrap(), model().await);
     let (launches, builder) = watched(dir.path(), &model).await;

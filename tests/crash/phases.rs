@@ -197,11 +197,13 @@ async fn survives_faults(kind: Kind) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_killed_host_a_killed_server_or_a_cut_link_with_a_remote_server() {
     survives_faults(Kind::Remote).await;
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_killed_host_a_killed_server_or_a_cut_link_with_a_started_server() {
     survives_faults(Kind::Started).await;
 }

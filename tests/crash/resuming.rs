@@ -32,6 +32,7 @@ async fn assert_one_turn(rig: &Rig, job: &Job) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn every_turn_finishes_after_each_fault_at_each_phase() {
     let cases = [Kind::Remote, Kind::Started]
         .into_iter()
@@ -70,6 +71,7 @@ async fn every_turn_finishes_after_each_fault_at_each_phase() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_fault_at_each_step_of_resuming_is_survived_too() {
     let steps = [
         ("counting", in_host(&["before append", "resumed"])),
@@ -117,6 +119,7 @@ async fn a_turn_that_keeps_killing_its_host_ends_and_says_what_its_tool_did() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_soak_of_random_faults_finishes_every_turn_with_one_effect() {
     let (faults, seed) = (setting("SOAK_KILLS", 20), setting("SOAK_SEED", 7));
     let (mut rng, mut heard) = (Rng::with_seed(seed), Heard::default());

@@ -71,6 +71,7 @@ pub fn random_moment(rng: &mut Rng) -> Watch {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn random_faults_never_repeat_a_turn_or_a_tool() {
     let (kills, seed) = (setting("SOAK_KILLS", 20), setting("SOAK_SEED", 7));
     let (mut rng, mut heard) = (Rng::with_seed(seed), Heard::default());

@@ -92,6 +92,7 @@ async fn fail_every_write(stays_full: bool) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn any_one_write_may_fail_and_the_disk_may_fill_up_at_any() {
     // The writes aren't sampled, since each is judged by the ones that came before it.
     for (_, stays_full) in matrix::sample([("one write", false), ("a full disk", true)], 1) {

@@ -124,6 +124,7 @@ async fn ctrl_c_in_chat_cancels_the_turn_and_not_the_program() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_refund_desk_pays_a_large_refund_once_and_only_when_it_is_approved() {
     let home = tempfile::tempdir().unwrap();
     let desk = async |args: &[&str]| {
@@ -147,6 +148,7 @@ async fn the_refund_desk_pays_a_large_refund_once_and_only_when_it_is_approved()
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_assistant_recalls_dreams_explains_exports_and_erases() {
     let home = tempfile::tempdir().unwrap();
     let ask =

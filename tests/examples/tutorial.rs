@@ -57,6 +57,7 @@ fn library<'a>(built: &'a [Value], name: &str) -> &'a str {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn each_step_of_the_tutorial_prints_what_it_shows_and_the_last_is_the_example() {
     let (built, home) = (build("tutorial").await, tempfile::tempdir().unwrap());
     let (mut program, mut commands) = (Program::default(), 0);

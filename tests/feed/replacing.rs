@@ -47,6 +47,7 @@ async fn what_the_replaced_turns_did_is_still_shown_and_a_repeat_replaces_nothin
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_crash_at_any_write_leaves_the_old_turns_or_the_new_one() {
     let (_model, runtime) = pool::start().await;
     for definition in [define("once"), define("resumes").resume_after_crash()] {

@@ -63,6 +63,7 @@ async fn watchers_get_the_same_items_and_resume_with_no_gap_or_repeat() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_watcher_that_stops_reading_holds_up_nobody_and_is_told_to_reload() {
     let (model, runtime) = pool::start().await;
     let chat = chat(&runtime, define("desk")).await;

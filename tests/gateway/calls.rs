@@ -105,6 +105,7 @@ async fn a_broken_call_runs_nothing_and_asks_nobody_in_any_format() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn calls_with_one_id_or_none_each_run_once_and_get_their_own_result() {
     let (model, runtime) = pool::start().await;
     for name in FORMATS {

@@ -198,6 +198,7 @@ async fn a_cancel_closes_the_request_of_a_silent_provider() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_picture_that_the_provider_refuses_costs_one_turn() {
     let most = Arc::new(Mutex::new(1));
     let taken = Arc::clone(&most);

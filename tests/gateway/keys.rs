@@ -28,6 +28,7 @@ async fn key_of(runtime: &Runtime, model: &ScriptedModel, name: &str) -> (String
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn keys_leave_letta_where_the_host_has_them_and_are_never_lost() {
     let (model, dir) = (model().await, tempfile::tempdir().unwrap());
     let (dir, server) = (dir.path(), local_server().await.unwrap());

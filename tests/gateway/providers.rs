@@ -134,6 +134,7 @@ async fn server_with(trap: &ScriptedModel) -> Server {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_cut_call_runs_nothing_and_a_whole_one_runs_on_every_provider() {
     let (model, trap) = (model().await, model().await);
     let server = server_with(&trap).await;
@@ -177,6 +178,7 @@ async fn a_cut_call_runs_nothing_and_a_whole_one_runs_on_every_provider() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn providers_that_only_the_environment_names_are_guarded_too() {
     let (model, dir) = (model().await, tempfile::tempdir().unwrap());
     let origin = origin_of(&model);

@@ -73,6 +73,7 @@ async fn a_login_and_a_provider_with_a_format_of_its_own_are_refused() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn no_call_runs_once_a_provider_or_a_model_has_been_changed_to_go_direct() {
     let (model, mut server) = (model().await, TestServer::start().await.unwrap());
     let (_gateway, guarded) = pool::gateway_to(&model).await;

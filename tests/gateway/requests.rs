@@ -19,6 +19,7 @@ fn uncached(message: &Value) -> String {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_request_is_short_says_nothing_of_the_machine_and_keeps_its_prefix() {
     let (model, runtime) = start_all_formats().await;
     for (memory, limit) in [(MemoryAccess::ReadWrite, 2_150), (MemoryAccess::Off, 600)] {
@@ -74,6 +75,7 @@ async fn a_request_is_short_says_nothing_of_the_machine_and_keeps_its_prefix() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn apart_from_its_repairs_a_provider_gets_what_it_would_with_no_gateway() {
     let model = model().await;
     let origin = origin_of(&model);

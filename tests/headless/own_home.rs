@@ -22,6 +22,9 @@ const KEY: &str = "key-from-the-settings";
 #[tokio::test]
 #[ignore = "the host that another test starts"]
 async fn queue_host() {
+    if !is_host() {
+        return;
+    }
     let builder = Runtime::builder("queue").allow_directory("~/src");
     let letta = Headless::start(builder.clone()).await.unwrap();
     let session = match letta.sessions().await.unwrap().first() {

@@ -102,6 +102,7 @@ async fn check(site: Site, earlier: &Site, files: &[PathBuf], damage: Damage) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn damage_to_any_file_is_healed_and_stays_with_its_tenant() {
     let site = Site::new().await;
     site.tell("one").await;
@@ -125,6 +126,7 @@ async fn damage_to_any_file_is_healed_and_stays_with_its_tenant() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_power_cut_that_empties_every_recent_file_is_healed_and_leaves_nothing_to_erase() {
     let site = Site::new().await;
     site.tell("one").await;
@@ -162,6 +164,7 @@ async fn a_power_cut_that_empties_every_recent_file_is_healed_and_leaves_nothing
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
     let site = Site::new().await;
     let runtime = site.start().await;
@@ -194,6 +197,7 @@ async fn a_damaged_ledger_of_inputs_takes_no_tenant_down() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_memory_that_is_lost_with_all_its_history_comes_back_from_the_store() {
     let site = Site::new().await;
     site.tell("one").await;

@@ -53,6 +53,7 @@ async fn check(site: &Site, runtime: &Runtime, thief: &str, operation: &str, is_
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_id_that_letta_gave_out_again_is_never_used_for_the_old_key() {
     let site = Site::new().await;
     site.tell("one").await;
@@ -85,6 +86,7 @@ async fn an_id_that_letta_gave_out_again_is_never_used_for_the_old_key() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_same_holds_on_a_remote_server_where_a_recap_stands_in_for_the_context() {
     let (site, mut server) = (Site::new().await, TestServer::start().await.unwrap());
     let runtime =
@@ -110,6 +112,7 @@ async fn the_same_holds_on_a_remote_server_where_a_recap_stands_in_for_the_conte
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_old_record_of_a_fork_does_not_claim_another_fork_that_shares_its_turns() {
     let site = Site::new().await;
     site.tell("one").await;

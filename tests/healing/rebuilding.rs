@@ -8,11 +8,13 @@ use serde_json::json;
 use crate::{common::*, site::*};
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_conversation_goes_on_from_the_store_as_if_nothing_had_happened() {
     lose_messages(false).await;
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn one_that_only_letta_had_goes_on_from_its_transcript_and_says_so() {
     lose_messages(true).await;
 }

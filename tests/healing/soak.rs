@@ -35,6 +35,7 @@ async fn assert_all_go_on(site: &Site, chats: &[(String, Conversation)], round: 
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn kills_during_busy_writing_lose_no_conversation() {
     let (site, mut rng) = (Site::new().await, fastrand::Rng::with_seed(7));
     let runtime = site.start().await;

@@ -18,6 +18,7 @@ fn one_resume(definition: AgentDefinitionBuilder) -> AgentDefinitionBuilder {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn orderly_restarts_use_up_none() {
     let (model, ledger) = (model().await, Ledger::default());
     let mut runtime = pool::start_with(&model, |it| it.shutdown_grace(Duration::ZERO)).await;
@@ -97,6 +98,7 @@ async fn be_host(config: &[String]) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_turn_that_kills_its_host_is_the_only_one_to_give_up() {
     if let Ok(config) = std::env::var(HOST_VARIABLE) {
         return be_host(&serde_json::from_str::<Vec<String>>(&config).unwrap()).await;
@@ -124,7 +126,11 @@ async fn kill_hosts_by(killer: &str) {
         serde_json::json!([letta.url(), letta.token(), model_url, dir.path(), killer]).to_string();
     for code in [9, 9, 9, 0] {
         let mut host = tokio::process::Command::new(std::env::current_exe().unwrap());
-        host.args(["attempts::a_turn_that_kills_its_host_is_the_only_one_to_give_up", "--exact"]);
+        host.args([
+            "attempts::a_turn_that_kills_its_host_is_the_only_one_to_give_up",
+            "--exact",
+            "--ignored",
+        ]);
         host.env(HOST_VARIABLE, &config).stdout(Stdio::null()).kill_on_drop(true);
         assert_eq!(within(host.status()).await.unwrap().code(), Some(code), "{killer}");
     }

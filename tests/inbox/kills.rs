@@ -157,7 +157,7 @@ pub async fn at_each_step<T>(test: &str, database: impl AsyncFnOnce() -> (T, Dat
     for &step in &steps {
         let config = serde_json::to_string(&Config { step: Some(step), ..config.clone() }).unwrap();
         let mut host = tokio::process::Command::new(std::env::current_exe().unwrap());
-        host.args([test, "--exact", "--nocapture"])
+        host.args([test, "--exact", "--include-ignored", "--nocapture"])
             .env(CONFIG_VARIABLE, config)
             .stdout(Stdio::null());
         let code = host.kill_on_drop(true).status().await.unwrap().code();

@@ -33,6 +33,7 @@ async fn a_kill_at_any_step_leaves_each_message_one_turn_and_a_delivery() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn every_message_is_answered_through_outages_and_kills() {
     soak::run("every_message_is_answered_through_outages_and_kills", async || ((), None)).await;
 }

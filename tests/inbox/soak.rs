@@ -185,7 +185,7 @@ pub async fn run<T>(test: &str, database: impl AsyncFnOnce() -> (T, Database)) {
     };
     let spawn = || -> Child {
         let mut host = Command::new(std::env::current_exe().unwrap());
-        host.args([test, "--exact", "--nocapture"])
+        host.args([test, "--exact", "--include-ignored", "--nocapture"])
             .env(CONFIG_VARIABLE, serde_json::to_string(&config).unwrap());
         host.stdout(Stdio::null()).kill_on_drop(true).spawn().unwrap()
     };

@@ -9,11 +9,13 @@ use serde_json::{Value, json};
 use crate::{common::*, either_store::assert_round_trip, planting::*};
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_tenant_is_the_same_after_an_export_and_an_import() {
     assert_round_trip(|builder| builder).await;
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn work_that_was_open_is_held_and_then_repeats_nothing() {
     let (model, ledger, dir) = (model().await, Ledger::default(), tempfile::tempdir().unwrap());
     let (old, new) = tokio::join!(start_with(&model, |it| it), start_with(&model, |it| it));

@@ -127,6 +127,7 @@ async fn a_dream_reads_the_new_turns_with_its_own_tools_model_and_budget() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_dream_resumes_after_a_crash_and_loses_no_write_of_others() {
     let ((dreamer, mut runtime), gates) = (Dreamer::start().await, [Gate::new(), Gate::new()]);
     let desk = || define_for_strangers("desk").dreaming(Dreaming::OnCompaction);
@@ -196,6 +197,7 @@ async fn forgetting_takes_what_dreams_learnt_from_a_conversation() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn turns_are_read_again_after_a_rewind_and_passed_over_if_they_always_fail() {
     let (dreamer, runtime) = Dreamer::start().await;
     let agent = open(&runtime, define("desk").dreaming(Dreaming::OnCompaction)).await;

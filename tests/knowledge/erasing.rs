@@ -90,6 +90,7 @@ async fn an_erasure_waits_for_a_turn_that_goes_on_to_write_the_text() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_conversation_an_agent_and_a_tenant_leave_nothing() {
     let (model, runtime, ledger) = start_shop().await;
     let (dir, agent) = (runtime.state_dir(), runtime.open_for(shop(&ledger), "ann").await.unwrap());
@@ -138,6 +139,7 @@ async fn a_conversation_an_agent_and_a_tenant_leave_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn tasks_go_with_their_caller_at_any_depth_and_after_a_move() {
     let (model, runtime, _) = start_shop().await;
     let leading = |id, helper| {
@@ -167,6 +169,7 @@ async fn tasks_go_with_their_caller_at_any_depth_and_after_a_move() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn tasks_of_the_first_format_go_with_their_caller_and_not_with_its_fork() {
     let (model, mut runtime, _) = start_shop().await;
     let ask = Tool::agent("ask", "Asks", define("clerk").build().unwrap());
@@ -194,6 +197,7 @@ async fn tasks_of_the_first_format_go_with_their_caller_and_not_with_its_fork() 
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_call_whose_arguments_changed_is_neither_run_nor_reconciled() {
     erase_unknown_call(false).await;
     erase_unknown_call(true).await;

@@ -148,6 +148,7 @@ async fn the_host_finds_messages_calls_notes_and_knowledge_best_first() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_literal_search_covers_every_transcript_and_title() {
     let (_model, runtime) = pool::start().await;
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();

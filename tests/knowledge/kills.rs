@@ -163,7 +163,9 @@ pub async fn at_each_write(test: &str, database: Database) {
     let has_died = async |cases| {
         let config = Config { dir: dir.path().into(), database: database.clone(), cases };
         let mut host = tokio::process::Command::new(std::env::current_exe().unwrap());
-        host.args([test, "--exact", "--nocapture"]).stdout(Stdio::null()).kill_on_drop(true);
+        host.args([test, "--exact", "--include-ignored", "--nocapture"])
+            .stdout(Stdio::null())
+            .kill_on_drop(true);
         host.env(CONFIG_VARIABLE, serde_json::to_string(&config).unwrap());
         let code = host.status().await.unwrap().code();
         assert!(matches!(code, Some(0 | 9)), "{cases:?}: {code:?}");

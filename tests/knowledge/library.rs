@@ -13,6 +13,7 @@ fn save(dir: &Path, path: &str, bytes: impl AsRef<[u8]>) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn every_tenants_model_reads_it_and_none_changes_it() {
     let (model, runtime) = pool::start().await;
     let (library, desk) = (runtime.knowledge("desk"), define("desk").build().unwrap());

@@ -20,6 +20,7 @@ mod taking_in;
 mod versions;
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_erasure_is_finished_after_a_kill_at_any_write() {
     kills::at_each_write("an_erasure_is_finished_after_a_kill_at_any_write", None).await;
 }

@@ -126,6 +126,7 @@ async fn a_stranger_learns_only_that_a_named_effect_is_done() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_write_over_unseen_text_is_refused_and_an_edit_goes_through() {
     let (model, runtime) = pool::start().await;
     let (agent, [slow, quick]) = open(&runtime, define("desk"), ["slow", "quick"]).await;
@@ -236,6 +237,7 @@ async fn without_a_gateway_a_strangers_notes_are_shown_with_the_tools() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn what_is_always_shown_fits_the_window() {
     let (model, runtime) = start().await;
     let narrow = |it: AgentDefinitionBuilder| {
@@ -283,6 +285,7 @@ async fn what_is_always_shown_fits_the_window() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_write_lands_once_though_its_turn_resumes_and_makes_it_again() {
     let ((model, mut runtime), gate) = (start().await, Gate::new());
     let desk = || define("desk").resume_after_crash();
@@ -315,6 +318,7 @@ async fn a_write_lands_once_though_its_turn_resumes_and_makes_it_again() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_rewind_undoes_the_changes_that_nothing_later_rests_on() {
     let (model, runtime) = pool::start().await;
     for definition in [define("shared"), define_for_strangers("strangers")] {

@@ -110,6 +110,7 @@ async fn a_conversation_and_a_memory_go_back_and_forth() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn every_replica_drops_what_is_erased_and_one_that_was_down_does_so_first() {
     let service = Service::new().await;
     let (a, mut b) = tokio::join!(service.replica(|it| it), service.replica(|it| it));

@@ -45,6 +45,7 @@ fn earlier_messages(request: &ModelRequest) -> Vec<Value> {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn without_lettas_directory_the_model_is_sent_the_same_in_every_format() {
     let (model, ledger) = (model().await, Ledger::default());
     let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
@@ -116,6 +117,7 @@ impl Hook for Sizes {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_turn_stores_only_what_is_new_and_a_half_made_repository_heals() {
     let (model, dir, sizes) = (model().await, tempfile::tempdir().unwrap(), Sizes::default());
     let (written, store) = (sizes.0.clone(), Hooked::open(dir.path(), sizes).await.unwrap());

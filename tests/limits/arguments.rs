@@ -49,6 +49,7 @@ async fn check_limits(runtime: &Runtime, model: &ScriptedModel, name: &str) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_oversized_call_never_reaches_letta_or_disturbs_another_turn() {
     let (model, gate) = (model().await, Gate::new());
     let runtime = start_all_formats(&model).await;

@@ -61,6 +61,7 @@ async fn assert_read_whole(chat: &Conversation, model: &ScriptedModel, text: &st
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn only_the_providers_refusal_of_the_input_itself_fails_a_turn() {
     let model = ScriptedModel::start(small_model).await.unwrap();
     let runtime = start_all_formats(&model).await;

@@ -24,6 +24,7 @@ fn picture() -> Image {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_conversation_with_large_pictures_is_read_and_goes_on_after_a_restart() {
     let model = model().await;
     let mut runtime = start_all_formats(&model).await;

@@ -12,6 +12,7 @@ use crate::{
 };
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_refused_line_of_memory_is_withheld_in_every_conversation_and_stays_stored() {
     for (rule, name) in [Word, WordInReply].into_iter().cycle().zip(ALL_FORMATS) {
         let picky = Picky::start(&[rule]).await;

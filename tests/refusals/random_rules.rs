@@ -28,6 +28,7 @@ const RULES: [Rule; 17] = [
 ];
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn no_conversation_stays_broken_and_no_tool_runs_twice() {
     for seed in matrix::sample(0..8, 2) {
         let mut random = fastrand::Rng::with_seed(seed);

@@ -72,6 +72,7 @@ async fn a_message_that_failed_for_any_cause_is_shown_once_when_it_is_sent_again
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_refused_result_or_earlier_text_is_withheld_and_the_call_is_still_told_of() {
     for (rule, name) in [WordInReply, Word].into_iter().cycle().zip(ALL_FORMATS) {
         let picky = Picky::start(&[]).await;
@@ -137,6 +138,7 @@ async fn a_decision_that_a_failed_turn_carried_is_told_again() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_form_that_the_provider_refuses_is_repaired_once_for_all_conversations() {
     let [_, claude, gpt, gemini] = ALL_FORMATS;
     for (name, rules) in [
@@ -206,6 +208,7 @@ async fn a_field_that_an_error_names_is_dropped_with_no_trial() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_size_in_any_words_is_a_compaction_unless_it_is_the_inputs() {
     let said = [
         (400, "Fehler 7731"),
@@ -275,6 +278,7 @@ async fn an_accounts_trouble_changes_nothing_in_the_conversation() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_picture_reaches_any_provider_or_fails_its_turn_alone() {
     for name in ALL_FORMATS {
         let picky = Picky::start(&[PicturesOver(2)]).await;

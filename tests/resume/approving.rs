@@ -88,6 +88,7 @@ fn json_from_outside_cannot_name_an_approver_or_change_arguments() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_approval_counts_after_a_cut_while_its_turn_waits_for_a_slot() {
     let model = model().await;
     let one_at_a_time =

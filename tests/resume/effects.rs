@@ -41,6 +41,7 @@ fn doubt() -> ToolError {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_check_settles_a_timeout_and_a_call_starts_again_only_after_its_deadline() {
     let (model, runtime) = pool::start().await;
     // A start whose journal takes this long to write is skipped, and three starts are counted below.

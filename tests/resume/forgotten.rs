@@ -37,6 +37,7 @@ async fn assert_completes(chat: &Conversation, turn: &Turn, wanted: &[CallStatus
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
     let echo = || json!({"command": "echo hi", "description": "Greet"});
     let script = move |request: &ModelRequest| match request.reminders().contains("Make it again") {
@@ -104,6 +105,7 @@ async fn approvals_and_answers_count_however_many_turns_have_begun_since() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn between_the_attempts_a_cancel_stops_the_call_and_the_loss_of_letta_does_not() {
     let mut server = TestServer::start().await.unwrap();
     let (model, runtime, store) =

@@ -36,6 +36,7 @@ fn forgetful(request: &ModelRequest) -> Reply {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_turn_that_is_cut_off_at_any_step_finishes_with_one_effect() {
     let model = ScriptedModel::start(forgetful).await.unwrap();
     let runtime = pool::start_with(&model, |builder| builder).await;
@@ -324,6 +325,7 @@ async fn a_turn_that_would_end_at_its_result_first_finishes_the_calls_beside_it(
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_identical_calls_before_a_restart_count_towards_a_loop() {
     let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
     let mut runtime = impatient(&model).await;

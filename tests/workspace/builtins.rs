@@ -127,6 +127,7 @@ async fn a_projects_settings_skip_no_prompt_and_run_nothing() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_shell_command_ends_with_its_call() {
     let (_keep, project) = scratch();
     let (model, runtime) = start_allowing(&project).await;

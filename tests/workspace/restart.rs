@@ -26,6 +26,9 @@ async fn open(dir: &Path, base_url: &str) -> (Runtime, Conversation) {
 #[tokio::test]
 #[ignore = "the host that another test starts and kills"]
 async fn doomed_host() {
+    if !is_host() {
+        return;
+    }
     let (_runtime, chat) = open(given("HOST_DIR").as_ref(), &given("HOST_MODEL")).await;
     run_with(&chat, "job", rounds(3), &["before the crash"; 3]).await;
     panic!("it should have been killed");
