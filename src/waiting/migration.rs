@@ -5,9 +5,12 @@
 //! next start finishes one that was cut short. Other records stay as they are, and are upgraded as they
 //! are read.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 
 use super::{Backlog, alarm::Alarm, follow_ups};
 use crate::{
@@ -28,6 +31,8 @@ use crate::{
 
 /// How many records are written side by side, so that they share the wait for the disk.
 const BATCH: usize = 16;
+/// How long a replica waits for another's migration, which may read every transcript.
+const PATIENCE: Duration = Duration::from_secs(60 * 60);
 
 /// Returns the store's id.
 pub(crate) async fn run(backlog: &Backlog, transcripts: &TimedTranscripts) -> Result<String> {
@@ -35,7 +40,7 @@ pub(crate) async fn run(backlog: &Backlog, transcripts: &TimedTranscripts) -> Re
     if let Some(format) = state.get(&keys::format()).await? {
         return Ok(format.id);
     }
-    let lease = state.lease("migration", "the upgrade of the store").await?;
+    let lease = state.lease_within("migration", "the upgrade of the store", PATIENCE).await?;
     let migrated = match state.get(&keys::format()).await? {
         Some(format) => Ok(format.id),
         None => migrate(backlog, transcripts, &lease).await,
@@ -85,8 +90,9 @@ async fn note_tasks(
 ) -> Result<()> {
     let mut records = Vec::new();
     for keys in state.list(&CONVERSATIONS.all()).await?.chunks(BATCH) {
-        let read = try_join_all(keys.iter().map(|key| state.get_unless_damaged(key))).await?;
-        records.extend(read.into_iter().flatten());
+        for read in join_all(keys.iter().map(|key| state.get(key))).await {
+            records.extend(unless_unreadable(read)?);
+        }
     }
     // A task's key has its call's, which is the id of the caller's turn, a dash and a number.
     let mut tasks = BTreeMap::<_, BTreeMap<_, Vec<_>>>::new();
@@ -103,10 +109,8 @@ async fn note_tasks(
     for ConversationRecord { address, letta_agent, .. } in callers {
         let of_tenant = tasks.get_mut(&address.agent.tenant_key());
         let Some(unclaimed) = of_tenant.filter(|tasks| !tasks.is_empty()) else { continue };
-        let transcript = match transcripts.of(address.path(), letta_agent).read().await {
-            Err(error) if error.kind() == ErrorKind::Corrupt => None,
-            read => read?,
-        };
+        let transcript =
+            unless_unreadable(transcripts.of(address.path(), letta_agent).read().await)?;
         for turn in transcript.unwrap_or_default().turns {
             for task in unclaimed.remove(turn.id.as_str()).unwrap_or_default() {
                 lease.put(&keys::task(address, &task), &task).await?;
@@ -114,6 +118,22 @@ async fn note_tasks(
         }
     }
     Ok(())
+}
+
+/// One conversation that can't be read must not keep the runtime from starting.
+fn unless_unreadable<T>(read: Result<Option<T>>) -> Result<Option<T>> {
+    match read {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::Corrupt | ErrorKind::NewerFormat | ErrorKind::Store
+            ) =>
+        {
+            tracing::warn!(%error, "a conversation can't be read, so erasing it will leave its earlier tasks");
+            Ok(None)
+        }
+        read => read,
+    }
 }
 
 /// Waits for all of them before it returns an error, so that no write lands after a failed start.

@@ -169,13 +169,12 @@ async fn tasks_go_with_their_caller_at_any_depth_and_after_a_move() {
 }
 
 #[tokio::test]
-#[ignore = "slow"]
 async fn tasks_of_the_first_format_go_with_their_caller_and_not_with_its_fork() {
     let (model, mut runtime, _) = start_shop().await;
     let ask = Tool::agent("ask", "Asks", define("clerk").build().unwrap());
     let lead = define("lead").tool(ask, Permission::Allow).build().unwrap();
     let agent = runtime.open_for(lead.clone(), "ann").await.unwrap();
-    for (key, task) in [("main", WORD), ("other", "Count the wombats")] {
+    for (key, task) in [("other", "Count the wombats"), ("main", WORD)] {
         model.push([Reply::call("ask", json!({"task": task}))]);
         run(&agent.conversation(key).await.unwrap(), "Ask").await;
     }
@@ -184,6 +183,9 @@ async fn tasks_of_the_first_format_go_with_their_caller_and_not_with_its_fork() 
     // That format had neither.
     std::fs::remove_dir_all(runtime.state_dir().join("records/tasks")).unwrap();
     std::fs::remove_file(runtime.state_dir().join("records/format.jsonl")).unwrap();
+    let other = files::files_that_mention(&runtime.state_dir().join("transcripts"), "Count the");
+    other.iter().for_each(|file| std::fs::write(file, "Not a transcript\n").unwrap());
+    assert_eq!(other.len(), 2, "a caller's and its task's");
     runtime.restart().await.unwrap();
 
     let agent = runtime.open_for(lead, "ann").await.unwrap();
