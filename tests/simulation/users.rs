@@ -184,7 +184,10 @@ async fn send(world: &Arc<World>, what: &str, job: &Job, input: Input) {
         ask(world, what, send.clone()).await;
         {
             let mut book = world.book();
-            let resumes = place.agent != KIOSK && !book.failed_hooks.remove(&job.key());
+            if book.failed_hooks.remove(&job.key()) {
+                book.accepted.remove(&number);
+            }
+            let resumes = place.agent != KIOSK;
             let is_final = |it: &Outcome| it.sent || it.status == Status::Cancelled;
             let has_ended = book.answers.get(&number).is_some_and(is_final);
             if has_ended || resumes && book.accepted.contains_key(&number) {
