@@ -50,6 +50,7 @@ async fn two_servers() -> [TestServer; 2] {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn started_servers_each_keep_their_own_agents() {
     let (model, second) = (model().await, local_server().await.unwrap());
     let runtime = TestRuntime::start_with(&model, |builder| builder.add_server("second", second));

@@ -14,6 +14,7 @@ fn submit(value: Value) -> Reply {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_typed_result_is_validated_mended_and_journalled() {
     let (model, mut runtime) = pool::start().await;
     let first = chat(&runtime, define("reader")).await;

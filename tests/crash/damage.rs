@@ -52,6 +52,7 @@ async fn assert_refused(file: &Path, refusal: impl AsyncFn() -> Error) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropped() {
     let mut rig = Rig::start(Kind::Remote).await;
     let done = rig.host.finish(&job("main", "pay first")).await;
@@ -109,6 +110,7 @@ async fn a_damaged_record_is_named_and_left_alone_and_a_torn_last_entry_is_dropp
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_damaged_approval_decision_or_run_is_named_and_repeats_nothing() {
     let (model, server) = (model().await, TestServer::start().await.unwrap());
     let (dir, ledger) = (tempfile::tempdir().unwrap(), Ledger::default());

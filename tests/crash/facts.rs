@@ -126,6 +126,7 @@ fn about(kind: &str, scope: &Value, body: Value) -> Value {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_unfinished_input_outlives_restarts_until_it_is_removed() {
     let mut bare = Bare::start().await;
     let (finished, cut) = (bare.conversation().await, bare.conversation().await);

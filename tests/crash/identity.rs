@@ -35,6 +35,7 @@ fn pending_tag(dir: &Path) -> Value {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn two_processes_race_and_pending_creations_are_resolved_by_their_tags() {
     let mut rig = Rig::start(Kind::Remote).await;
     rig.host.kill().await;

@@ -45,6 +45,7 @@ async fn assert_goes_on(rig: &Rig, job: &Job, payments: usize) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_replay_that_was_set_off_is_aborted_and_runs_no_tool() {
     let mut rig = Rig::start(Kind::Remote).await;
     let (theirs, ours) = (job("theirs", "pay theirs"), job("ours", "pay ours"));

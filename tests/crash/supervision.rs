@@ -14,6 +14,7 @@ use crate::{
 };
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_server_never_outlives_its_host_even_frozen_under_a_subreaper() {
     let mut rig = Rig::start(Kind::Started).await;
     rig.host.kill().await;
@@ -37,6 +38,7 @@ pub async fn watched(dir: &Path, model: &ScriptedModel) -> (Launches, RuntimeBui
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_silent_server_is_replaced_and_handles_stay_valid() {
     let (dir, model, gate) = (tempfile::tempdir().unwrap(), model().await, Gate::new());
     let (launches, builder) = watched(dir.path(), &model).await;

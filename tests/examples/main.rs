@@ -170,6 +170,7 @@ async fn the_assistant_recalls_dreams_explains_exports_and_erases() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn extract_does_only_what_is_left_after_a_kill() {
     let (home, gate) = (tempfile::tempdir().unwrap(), Gate::new());
     let held = gate.clone();

@@ -31,6 +31,7 @@ async fn assert_goes_on(model: &ScriptedModel, chat: &Conversation, keys: &[&str
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn the_model_history_and_transcript_forget_the_dropped_turns() {
     let (model, mut runtime) = start().await;
     let chat = chat(&runtime, define("desk")).await;

@@ -22,7 +22,7 @@ const KEY: &str = "key-from-the-settings";
 #[tokio::test]
 #[ignore = "the host that another test starts"]
 async fn queue_host() {
-    if !is_host() {
+    if std::env::var_os("HOST_SAYS").is_none() {
         return;
     }
     let builder = Runtime::builder("queue").allow_directory("~/src");

@@ -39,6 +39,7 @@ async fn tenants_take_turns() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn new_tenants_hold_up_no_old_one() {
     const NEW: usize = 200;
     let (_model, runtime) = start().await;

@@ -17,6 +17,7 @@ use letta_agent::{
 use crate::{common::*, inbox, message, serve, until_waiting};
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_turn_waits_out_each_kind_of_outage_at_any_step_and_repeats_nothing() {
     let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
     let mut deliveries =

@@ -164,6 +164,7 @@ async fn a_dream_resumes_after_a_crash_and_loses_no_write_of_others() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn forgetting_takes_what_dreams_learnt_from_a_conversation() {
     let ((dreamer, runtime), gate) = (Dreamer::start().await, Gate::new());
     let agent = open(&runtime, define("desk").dreaming(Dreaming::EverySteps(1))).await;

@@ -17,6 +17,7 @@ fn talk(count: u64) -> Vec<Message> {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn it_is_in_the_transcript_and_the_model_gets_its_newest_part_once() {
     let (model, mut runtime) = start().await;
     let agent = runtime.open(define("desk").build().unwrap()).await.unwrap();

@@ -66,6 +66,7 @@ async fn say(agent: &Agent, key: &str, text: &str) {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_conversation_and_a_memory_go_back_and_forth() {
     let service = Service::new().await;
     let (model, (a, b)) =

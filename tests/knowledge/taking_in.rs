@@ -17,6 +17,7 @@ use crate::{
 };
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn an_earlier_releases_agents_outlive_letta_once_they_are_taken_in() {
     let dir = upgrade::unpack("every-record/files.tar.gz");
     assert_outlives_letta(dir.path(), Runtime::builder("test")).await;

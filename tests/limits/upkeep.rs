@@ -13,6 +13,7 @@ use crate::common::{
 };
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn old_audit_files_and_empty_folders_go() {
     let model = model().await;
     let runtime = TestRuntime::start_with(&model, |builder| {

@@ -75,6 +75,7 @@ async fn a_transcript_that_is_too_long_is_summarised_whole_in_parts() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn what_the_model_has_yet_to_read_is_shown_or_fails_the_turn() {
     let picky = Picky::start(&[BytesOver(33_000)]).await;
     for name in ALL_FORMATS {

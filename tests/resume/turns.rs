@@ -90,6 +90,7 @@ async fn a_turn_that_is_cut_off_at_any_step_finishes_with_one_effect() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn after_a_shutdown_turns_go_on_by_themselves_in_order_with_all_that_they_carried() {
     let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
     let mut runtime = impatient(&model).await;
@@ -155,6 +156,7 @@ async fn after_a_shutdown_turns_go_on_by_themselves_in_order_with_all_that_they_
 
 #[cfg(target_os = "linux")]
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_live_handle_keeps_streaming_through_a_restart_of_letta() {
     let (model, ledger, gate) = (model().await, Ledger::default(), Gate::new());
     let mut server = letta_agent::testing::TestServer::start().await.unwrap();

@@ -18,11 +18,6 @@ pub fn host(test: &str, dir: &Path, base_url: &str) -> Command {
     command
 }
 
-/// Whether [`host`] started this process, and not somebody who runs the ignored tests.
-pub fn is_host() -> bool {
-    std::env::var_os("HOST_MODEL").is_some()
-}
-
 pub fn given(name: &str) -> String {
     std::env::var(name).expect("another test starts this one")
 }

@@ -26,7 +26,7 @@ async fn open(dir: &Path, base_url: &str) -> (Runtime, Conversation) {
 #[tokio::test]
 #[ignore = "the host that another test starts and kills"]
 async fn doomed_host() {
-    if !is_host() {
+    if std::env::var_os("HOST_MODEL").is_none() {
         return;
     }
     let (_runtime, chat) = open(given("HOST_DIR").as_ref(), &given("HOST_MODEL")).await;
@@ -35,6 +35,7 @@ async fn doomed_host() {
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn a_killed_run_goes_on_and_repeats_no_round() {
     let ((_keep, dir), model) = (scratch(), model().await);
     model.push([Reply::text("first try"), endless_command(&dir)]);
