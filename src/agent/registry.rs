@@ -37,8 +37,8 @@ pub(crate) async fn bind(
     // Nothing begins until the block is polled.
     let open = async { runtime.services.tasks.finish(open).await };
     let agent = match is_new {
-        true => runtime.creating.pace(String::new(), LONGEST_PACED, Box::pin(open)).await?,
-        false => Box::pin(open).await?,
+        true => runtime.creating.pace(String::new(), LONGEST_PACED, open).await?,
+        false => open.await?,
     };
     runtime.agents.insert(&agent.address, &agent);
     Ok(agent)

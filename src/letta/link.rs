@@ -324,7 +324,6 @@ impl LinkOptions {
         if !self.providers.is_empty() {
             connection.read_providers().await?;
         }
-
         let mut is_changed = false;
         for provider in &self.providers {
             is_changed |= connection.connect_provider(provider).await.map_err(|error| {

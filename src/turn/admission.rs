@@ -62,9 +62,8 @@ impl TurnQueue {
         // Admission runs in a task of its own, so that a caller who drops this future can't leave a
         // turn journalled but not running.
         let (admitted, answer) = oneshot::channel();
-
-        let (this, admit) =
-            (Arc::clone(self), Arc::clone(self).admit(admission, held, key.clone(), job, None));
+        let this = Arc::clone(self);
+        let admit = Arc::clone(self).admit(admission, held, key.clone(), job, None);
         self.services.tasks.spawn(async move {
             let tenant = this.address.agent.tenant_key().unwrap_or_default();
             match this.services.admissions.pace(tenant, LONGEST_PACED, admit).await {

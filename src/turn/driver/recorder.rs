@@ -118,7 +118,7 @@ impl Recorder {
             }
         }
         let journal = PENDING.of_turn(&self.queued.address, &self.queued.key);
-        let written = Box::pin(self.owner.lease().append(&journal, &entry)).await;
+        let written = self.owner.lease().append(&journal, &entry).await;
         written.inspect_err(|_| self.journal = Journal::Failed)?;
         machine.written(&entry);
         Ok(())
