@@ -356,6 +356,7 @@ impl Source<'_> {
         if !transcript.turns.is_empty() {
             runtime.transcript(&record).save(transcript, || lease.check()).await?;
             runtime.services.transcripts.keep(&path);
+            runtime.services.index.forget(&path);
         }
         if is_stored {
             record.context = context::create(lease, address, messages).await?;

@@ -85,7 +85,9 @@ pub(super) async fn add_to_transcript(
         })
         .await?;
     transcript.turns.extend(turns);
-    runtime.transcript(&record).save(transcript, || owner.lease().check()).await
+    let saved = runtime.transcript(&record).save(transcript, || owner.lease().check()).await;
+    runtime.services.index.forget(&record.address.path());
+    saved
 }
 
 /// A turn is what the user says, and the replies up to when the user speaks again.

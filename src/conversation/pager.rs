@@ -18,6 +18,9 @@ use crate::{
     util::{sync::lock, threads::blocking},
 };
 
+/// The id of the turn that stands for all that only Letta's history has.
+pub(super) const HISTORY: &str = "history";
+
 /// A page with no records is far shorter than this, so a longer one need not be parsed here.
 const EMPTY_PAGE_BYTES: usize = 1024;
 
@@ -66,7 +69,7 @@ impl Conversation {
         let mut earlier = blocking(move || Ok(project_text(&records))).await?;
         let first = turns.iter().find_map(TranscriptTurn::time);
         earlier.retain(|message| first.is_none() || message.time < first);
-        turns.insert(0, TranscriptTurn::imported("history".to_owned(), earlier));
+        turns.insert(0, TranscriptTurn::imported(HISTORY.to_owned(), earlier));
         Ok((turns, true))
     }
 }

@@ -7,11 +7,12 @@ use futures::{StreamExt, stream};
 use super::{
     Conversation,
     inner::{AgentInner, RuntimeInner},
+    pager::HISTORY,
 };
 use crate::{
     history::{Search, SearchResults},
     memory::frontmatter,
-    recall::{self, Hit, Place, Query, Source, segment::Segment},
+    recall::{self, Hit, Place, Query, Source, Talk, segment::Segment},
     store::{
         memory::{Owner, Versions},
         state::{
@@ -144,8 +145,8 @@ pub(crate) async fn talk(
     let ConversationRecord { created, rewinds, rewinding, erasures, last_turn, .. } = record;
     let stamp = format!("{created:?} {rewinds} {} {:?}", rewinding.is_some(), erasures.last());
     let segment = match index.talk(&path, &stamp, last_turn.as_deref()).await? {
-        Some(known) => known,
-        None => {
+        Talk::Known(known) => known,
+        Talk::ToRead(reading) => {
             let (mut turns, is_whole) = match agent {
                 Some(agent) => Conversation::new(agent, &record.address).searchable().await?,
                 None if runtime.transcript_may_lack_turns(record) => return Ok(None),
@@ -158,9 +159,9 @@ pub(crate) async fn talk(
                 ),
             };
             turns.retain(|turn| turn.status.is_some());
-            let (last, dropped) =
-                (turns.last().map(|turn| turn.id.clone()), record.dropped_calls.clone());
-            let (index, path) = (Arc::clone(index), path.clone());
+            // Letta's history may have the text of a running turn, so no turn is added after it.
+            let last = turns.last().map(|turn| turn.id.clone()).filter(|id| id != HISTORY);
+            let (index, dropped) = (Arc::clone(index), record.dropped_calls.clone());
             // It is kept even if the search has stopped waiting for it.
             blocking(move || {
                 let mut segment = Segment::default();
@@ -168,7 +169,7 @@ pub(crate) async fn talk(
                 dropped.iter().for_each(|call| segment.add_dropped_call(call));
                 let segment = Arc::new(segment);
                 if is_whole {
-                    index.keep_talk(&path, &stamp, last, Arc::clone(&segment));
+                    index.keep_talk(reading, last, Arc::clone(&segment));
                 }
                 Ok(segment)
             })

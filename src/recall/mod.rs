@@ -12,6 +12,6 @@ mod words;
 
 pub use embedder::Embedder;
 pub(crate) use embedder::MAX_CHARS;
-pub(crate) use index::{DEFAULT_MAX_BYTES, Index};
+pub(crate) use index::{DEFAULT_MAX_BYTES, Index, Talk};
 pub(crate) use rank::{Hit, Place, Query, Source, rank};
 pub(crate) use vectors::{Vector, Vectors, lease_vectors, remove_vectors};

@@ -225,6 +225,7 @@ impl TurnQueue {
         if let Some(record) = owner.find_record().await {
             let (mut turn, counts_steps) =
                 (in_flight(queued), matches!(self.dreaming(), Dreaming::EverySteps(_)));
+            let (index, is_shared) = (&self.services.index, self.services.state.is_shared());
             // The mark by which a failed turn is found comes before the record's word, and goes after it.
             let mark = FAILED.at(&self.address.path());
             let has_failed = outcome.error.is_some() && queued.cause != Cause::Dream;
@@ -234,11 +235,12 @@ impl TurnQueue {
             let note = |record: &mut ConversationRecord| {
                 record.failed_turn = has_failed.then(|| queued.key.clone());
                 record.note_settled(queued, settled);
-                if record.last_turn.replace(turn.id.clone()).as_ref() != Some(&turn.id)
-                    && counts_steps
-                {
-                    record.undreamt_steps =
-                        record.undreamt_steps.saturating_add(outcome.usage.steps);
+                if record.last_turn.as_ref() != Some(&turn.id) {
+                    record.last_turn = (counts_steps || is_shared).then(|| turn.id.clone());
+                    if counts_steps {
+                        record.undreamt_steps =
+                            record.undreamt_steps.saturating_add(outcome.usage.steps);
+                    }
                 }
             };
             owner.update_record(note).await?;
@@ -251,13 +253,18 @@ impl TurnQueue {
             turn.error = outcome.error.as_ref().map(ToString::to_string);
             turn.messages
                 .extend(Some(outcome.message.clone()).filter(|reply| !reply.parts.is_empty()));
-            let transcript = self.services.transcripts.of(self.address.path(), &record.letta_agent);
-            match pass {
-                Pass::First => transcript.record(&queued.model, &turn).await?,
-                Pass::Recovery => transcript.record_once(&queued.model, &turn).await?,
-            }
-            self.services.index.add_turn(&self.address.path(), record.last_turn.as_deref(), turn);
-            self.services.index.want_vectors(&Owner::Conversation(self.address.clone()));
+            let path = self.address.path();
+            let previous = if is_shared { record.last_turn } else { index.last_turn(&path) };
+            let transcript = self.services.transcripts.of(path.clone(), &record.letta_agent);
+            let recorded = match pass {
+                Pass::First => transcript.record(&queued.model, &turn).await,
+                Pass::Recovery => transcript.record_once(&queued.model, &turn).await,
+            };
+            // A write that failed may have landed, and a recovered turn may have been there before.
+            let is_appended = recorded.is_ok() && matches!(pass, Pass::First);
+            index.add_turn(&path, previous.as_deref().filter(|_| is_appended), turn);
+            recorded?;
+            index.want_vectors(&Owner::Conversation(self.address.clone()));
             self.dream_after_steps(owner).await?;
         }
         let (services, tokens) = (&self.services, outcome.usage.total_tokens());

@@ -46,6 +46,24 @@ async fn best(agent: &Agent, query: &str) -> Option<Match> {
 }
 
 #[tokio::test]
+async fn a_warm_search_finds_each_later_turn_and_import_once() {
+    let (_model, runtime) = pool::start().await;
+    let agent = runtime.open_for(define("desk").build().unwrap(), "ann").await.unwrap();
+    let chat = agent.conversation("main").await.unwrap();
+    let found = async || agent.search(Search::ranked("boiler")).await.unwrap().matches;
+    let count = async || found().await.iter().filter(|it| it.snippet.contains("boiler")).count();
+    assert_eq!(count().await, 0);
+    for (round, day) in [(0, 1), (1, 2)] {
+        run(&chat, "The boiler is loud.").await;
+        assert_eq!(count().await, 3 * round + 1);
+        chat.import(talk(day, &["The boiler is old."])).await.unwrap();
+        run(&chat, "Who fixes a boiler?").await;
+        assert_eq!(count().await, 3 * round + 3);
+    }
+    runtime.shutdown().await.unwrap();
+}
+
+#[tokio::test]
 async fn the_host_finds_messages_calls_notes_and_knowledge_best_first() {
     let ((model, runtime), ledger) = (pool::start().await, Ledger::default());
     let desk = define("desk").tool(ledger.tool(), Permission::Defer).build().unwrap();

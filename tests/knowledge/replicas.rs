@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use letta_agent::{
     Agent, FileStateStore, InMemoryTranscriptStore, Result, Runtime, RuntimeBuilder, StateStore,
+    history::Search,
     testing::{Gate, Reply, ScriptedModel, TestRuntime, local_server},
 };
 use serde_json::json;
@@ -83,6 +84,10 @@ async fn a_conversation_and_a_memory_go_back_and_forth() {
         assert!(last_request(model).system().contains(&format!("[{text}]")));
         let history = there.conversation("main").await.unwrap().history();
         assert_eq!(history.tail(20).await.unwrap().len(), 2 * number + 2);
+        for agent in [here, there] {
+            let found = agent.search(Search::ranked(*text)).await.unwrap().matches;
+            assert_eq!(found.iter().filter(|it| it.snippet == *text).count(), 1, "{found:?}");
+        }
     }
 
     // Between two steps of a turn.

@@ -69,7 +69,7 @@ pub trait StateStore: Debug + Send + Sync + 'static {
         format!("the record {key}")
     }
 
-    /// Whether a lease that isn't renewed ends. A store that serves one process at a time can say
+    /// Whether a lease that isn't renewed ends. A store that serves one runtime at a time can say
     /// `false`, so that a laptop's sleep or a debugger's pause interrupts no turn.
     fn leases_expire(&self) -> bool {
         true

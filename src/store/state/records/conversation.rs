@@ -48,7 +48,9 @@ pub(crate) struct ConversationRecord {
     /// When its last turn ended, to within a few seconds.
     #[serde(default, with = "crate::types::time::option", skip_serializing_if = "Option::is_none")]
     pub last_active: Option<SystemTime>,
-    /// The id of its transcript's last turn, which may have yet to be written.
+    /// The id of its transcript's last turn, which may have yet to be written. It tells other replicas
+    /// that their index is behind, and has a turn's steps counted once. Where neither is needed a turn
+    /// leaves it empty, and so mostly doesn't have to write this record.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_turn: Option<String>,
     /// The model's steps since a dream was last called for.
