@@ -354,9 +354,8 @@ impl Source<'_> {
         let Some((mut record, is_stored)) = own else { return Ok(()) };
         Versions::of_conversation(runtime.state(), &path).replace(notes).await?;
         if !transcript.turns.is_empty() {
-            runtime.transcript(&record).save(transcript, || lease.check()).await?;
+            runtime.replace_transcript(&record, transcript, lease).await?;
             runtime.services.transcripts.keep(&path);
-            runtime.services.index.forget(&path);
         }
         if is_stored {
             record.context = context::create(lease, address, messages).await?;

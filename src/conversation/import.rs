@@ -85,9 +85,7 @@ pub(super) async fn add_to_transcript(
         })
         .await?;
     transcript.turns.extend(turns);
-    let saved = runtime.transcript(&record).save(transcript, || owner.lease().check()).await;
-    runtime.services.index.forget(&record.address.path());
-    saved
+    runtime.replace_transcript(&record, transcript, owner.lease()).await
 }
 
 /// A turn is what the user says, and the replies up to when the user speaks again.

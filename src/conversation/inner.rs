@@ -18,10 +18,10 @@ use crate::{
     memory::{self, Memory},
     store::{
         state::{
-            State,
+            LeaseGuard, State,
             records::{AgentRecord, ConversationRecord},
         },
-        transcript::TranscriptHandle,
+        transcript::{Transcript, TranscriptHandle},
     },
     tool::set::Toolset,
     turn::{Job, Services},
@@ -90,6 +90,18 @@ impl RuntimeInner {
 
     pub(crate) fn transcript<'a>(&'a self, record: &'a ConversationRecord) -> TranscriptHandle<'a> {
         self.services.transcripts.of(record.address.path(), &record.letta_agent)
+    }
+
+    /// Drops the conversation from the index too, even after an error, since the write may have landed.
+    pub(crate) async fn replace_transcript(
+        &self,
+        record: &ConversationRecord,
+        transcript: Transcript,
+        lease: &LeaseGuard,
+    ) -> Result<()> {
+        let saved = self.transcript(record).save(transcript, || lease.check()).await;
+        self.services.index.forget(&record.address.path());
+        saved
     }
 }
 
